@@ -1,0 +1,121 @@
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+/// A tag, metadata and a payload, any of which may be empty. Cloning copies no bytes.
+///
+/// ```
+/// let message = ferrow_core::Message::new(vec![0; 1024]).with_tag(7).with_metadata("layer 3");
+/// assert_eq!(message.payload().len(), 1024);
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Message {
+    tag: u64,
+    metadata: Bytes,
+    payload: Bytes,
+    descriptors: Option<Arc<[OwnedFd]>>,
+}
+
+impl Message {
+    /// The longest metadata, in bytes.
+    pub const MAX_METADATA_BYTES: usize = u16::MAX as usize;
+    /// The most descriptors on one message.
+    pub const MAX_DESCRIPTORS: usize = 64;
+
+    /// A message with tag 0 and no metadata.
+    #[inline]
+    pub fn new(payload: impl Into<Bytes>) -> Self {
+        Self { tag: 0, metadata: Bytes::new(), payload: payload.into(), descriptors: None }
+    }
+
+    /// Sets the tag, a number that means nothing to the transport.
+    #[inline]
+    pub fn with_tag(mut self, tag: u64) -> Self {
+        self.tag = tag;
+        self
+    }
+
+    /// Sets the metadata.
+    #[inline]
+    pub fn with_metadata(mut self, metadata: impl Into<Bytes>) -> Self {
+        self.metadata = metadata.into();
+        self
+    }
+
+    /// Attaches descriptors, for a connection that
+    /// [passes them](crate::PeerInfo::passes_descriptors). The peer gets duplicates.
+    pub fn with_descriptors(mut self, descriptors: Vec<OwnedFd>) -> Self {
+        self.descriptors = (!descriptors.is_empty()).then(|| descriptors.into());
+        self
+    }
+
+    /// The tag.
+    #[inline]
+    pub fn tag(&self) -> u64 {
+        self.tag
+    }
+
+    /// The metadata.
+    #[inline]
+    pub fn metadata(&self) -> &Bytes {
+        &self.metadata
+    }
+
+    /// The payload.
+    #[inline]
+    pub fn payload(&self) -> &Bytes {
+        &self.payload
+    }
+
+    /// The attached descriptors. They close with the last clone of the message.
+    #[inline]
+    pub fn descriptors(&self) -> &[OwnedFd] {
+        self.descriptors.as_deref().unwrap_or_default()
+    }
+
+    /// Borrows the tag, metadata and payload.
+    #[inline]
+    pub fn borrowed(&self) -> MessageRef<'_> {
+        MessageRef { tag: self.tag, metadata: &self.metadata, payload: &self.payload }
+    }
+}
+
+/// A message whose bytes are borrowed, for a send that copies them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MessageRef<'a> {
+    /// A number that means nothing to the transport.
+    pub tag: u64,
+    /// The metadata.
+    pub metadata: &'a [u8],
+    /// The payload.
+    pub payload: &'a [u8],
+}
+
+impl<'a> MessageRef<'a> {
+    /// A message with tag 0 and no metadata.
+    #[inline]
+    pub fn new(payload: &'a [u8]) -> Self {
+        Self { tag: 0, metadata: &[], payload }
+    }
+
+    /// Sets the tag.
+    #[inline]
+    pub fn with_tag(self, tag: u64) -> Self {
+        Self { tag, ..self }
+    }
+
+    /// Sets the metadata.
+    #[inline]
+    pub fn with_metadata(self, metadata: &'a [u8]) -> Self {
+        Self { metadata, ..self }
+    }
+}
+
+impl<'a, T: AsRef<[u8]> + ?Sized> From<&'a T> for MessageRef<'a> {
+    #[inline]
+    fn from(payload: &'a T) -> Self {
+        Self::new(payload.as_ref())
+    }
+}

@@ -1,0 +1,114 @@
+use std::collections::{TryReserveError, VecDeque};
+
+use bytes::{Bytes, BytesMut};
+
+const SMALLEST_BYTES: usize = 4 << 10;
+/// Sizes are powers of two from 4 KiB to 128 MiB. Larger buffers are not kept.
+const SIZES: usize = 16;
+/// The most that the pool tracks of one size, in buffers and in bytes.
+const SHELF_BUFFERS: usize = 256;
+const SHELF_BYTES: usize = 256 << 20;
+
+/// Buffers that are reused once every [`Bytes`] view into them has been dropped.
+///
+/// ```
+/// let mut pool = ferrow_core::BufferPool::default();
+/// let mut buffer = pool.take(100);
+/// buffer.extend_from_slice(b"row");
+/// let view = buffer.split().freeze();
+/// let place = view.as_ptr();
+/// pool.give_back(buffer, 100);
+/// drop(view);
+/// assert_eq!(pool.take(100).as_ptr(), place);
+/// ```
+#[derive(Debug, Default)]
+pub struct BufferPool {
+    shelves: [VecDeque<BytesMut>; SIZES],
+}
+
+impl BufferPool {
+    /// An empty buffer with room for `bytes`.
+    pub fn take(&mut self, bytes: usize) -> BytesMut {
+        self.reuse(bytes).unwrap_or_else(|| BytesMut::with_capacity(rounded(bytes)))
+    }
+
+    /// An empty buffer with room for `bytes`, if that takes no allocation.
+    pub fn reuse(&mut self, bytes: usize) -> Option<BytesMut> {
+        let size = rounded(bytes);
+        let shelf = self.shelves.get_mut(shelf_of(size))?;
+        // The newest free buffer is the likeliest to be in the processor's cache.
+        let found = shelf.iter_mut().rposition(|buffer| buffer.try_reclaim(size))?;
+        shelf.remove(found)
+    }
+
+    /// Returns what is left of a buffer that was taken for `bytes`. Views into it may live on.
+    pub fn give_back(&mut self, mut buffer: BytesMut, bytes: usize) {
+        let size = rounded(bytes);
+        let Some(shelf) = self.shelves.get_mut(shelf_of(size)) else { return };
+        if shelf.len() >= SHELF_BUFFERS.min(SHELF_BYTES / size) {
+            shelf.pop_front();
+        }
+        buffer.clear();
+        shelf.push_back(buffer);
+    }
+
+    /// Enlarges `buffer`, keeping its contents, to what [`take`](Self::take) gives for `bytes`.
+    ///
+    /// # Errors
+    /// When the memory cannot be had. The contents are then lost.
+    pub fn grow(buffer: &mut BytesMut, bytes: usize) -> Result<(), TryReserveError> {
+        let mut vector = Vec::from(std::mem::take(buffer));
+        vector.try_reserve_exact(rounded(bytes).saturating_sub(vector.len()))?;
+        *buffer = Bytes::from(vector).into();
+        Ok(())
+    }
+
+    /// Lets go of every buffer. Each is freed with its last view.
+    pub fn clear(&mut self) {
+        *self = Self::default();
+    }
+}
+
+fn rounded(bytes: usize) -> usize {
+    match bytes.max(SMALLEST_BYTES).checked_next_power_of_two() {
+        Some(size) if shelf_of(size) < SIZES => size,
+        _ => bytes,
+    }
+}
+
+fn shelf_of(size: usize) -> usize {
+    (size - 1).ilog2() as usize + 1 - SMALLEST_BYTES.ilog2() as usize
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_buffer_is_not_reused_while_a_view_of_it_lives() {
+        let mut pool = BufferPool::default();
+        let mut buffer = pool.take(10);
+        buffer.extend_from_slice(b"held");
+        let view = buffer.split().freeze();
+        pool.give_back(buffer, 10);
+        assert!(pool.reuse(10).is_none());
+        drop(view);
+        assert!(pool.reuse(10).is_some());
+    }
+
+    #[test]
+    fn a_grown_buffer_keeps_its_contents_and_joins_the_pool() {
+        let mut pool = BufferPool::default();
+        let mut buffer = pool.take(10);
+        buffer.extend_from_slice(b"kept");
+        BufferPool::grow(&mut buffer, 100_000).unwrap();
+        assert_eq!(buffer.split(), b"kept"[..]);
+        pool.give_back(buffer, 100_000);
+        assert!(pool.reuse(100_000).unwrap().capacity() >= 100_000);
+    }
+
+    #[test]
+    fn memory_that_cannot_be_had_is_an_error() {
+        assert!(BufferPool::grow(&mut BytesMut::new(), usize::MAX / 2).is_err());
+    }
+}

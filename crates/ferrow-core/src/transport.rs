@@ -1,0 +1,153 @@
+use std::os::fd::RawFd;
+use std::time::{Duration, Instant};
+
+use crate::{
+    Address, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef, PeerInfo,
+    SendError, Token,
+};
+
+/// Carries messages over connections. It has one owner, never blocks, and reports through
+/// [`poll`](Self::poll), so a handler can reply without re-entrancy.
+///
+/// **The delivery promise.** On an open, reliable connection messages arrive once and in order,
+/// across any number of broken sockets. Every send that is taken has one
+/// [`Outcome`](crate::Outcome). Nothing moves, heartbeats included, unless the owner polls.
+pub trait Transport: Send {
+    /// Starts to take requests at `address`, and returns the address as bound: port 0 becomes
+    /// the port chosen. A transport may listen at several.
+    ///
+    /// # Errors
+    /// [`Error::AddressInUse`], [`Error::SecretRequired`], [`Error::UnsupportedScheme`].
+    fn listen(&mut self, address: &Address) -> Result<Address, Error>;
+
+    /// Starts a new connection. [`Event::Connected`] or [`Event::Ended`] follows. Sends made
+    /// meanwhile are queued.
+    ///
+    /// # Errors
+    /// Only for what can be told at once, such as [`Error::UnsupportedScheme`].
+    fn connect(
+        &mut self,
+        address: &Address,
+        options: &ConnectOptions,
+    ) -> Result<ConnectionId, Error>;
+
+    /// Returns the one shared connection to the peer at `address`, and starts it if there is
+    /// none. Connections made by [`connect`](Self::connect) are private, and never returned.
+    ///
+    /// A peer is a transport, not an address. When a new dial reaches a peer that already has a
+    /// shared connection, because it dialled first or goes by two names, [`Event::Merged`]
+    /// follows. Asking for a peer accepts that peer's own request. When the peer is this very
+    /// transport, what is sent on the connection arrives on it.
+    ///
+    /// # Errors
+    /// As for `connect`.
+    fn peer(&mut self, address: &Address, options: &ConnectOptions) -> Result<ConnectionId, Error>;
+
+    /// Opens a [requested](Event::Requested) connection, if it is not open yet.
+    ///
+    /// # Errors
+    /// [`Error::UnknownConnection`] when the request has expired.
+    fn accept(&mut self, connection: ConnectionId) -> Result<(), Error>;
+
+    /// Turns down a [requested](Event::Requested) connection, and tells the peer why.
+    ///
+    /// # Errors
+    /// [`Error::UnknownConnection`] when the request has expired.
+    fn reject(&mut self, connection: ConnectionId, reason: &str) -> Result<(), Error>;
+
+    /// Copies `message` into the queue, behind those already sent on `connection`. It leaves with
+    /// its neighbours, at the latest on the next [`flush`](Self::flush) or `poll`.
+    ///
+    /// With a `token`, its outcome comes as [`Event::Completed`]. Without one it costs no event,
+    /// and its outcome follows from the counts in [`Event::Ended`].
+    ///
+    /// # Errors
+    /// [`SendError::Full`] when the peer is behind; try again after [`Event::Writable`].
+    fn send(
+        &mut self,
+        connection: ConnectionId,
+        message: MessageRef<'_>,
+        token: Option<Token>,
+    ) -> Result<(), SendError>;
+
+    /// Like [`send`](Self::send), but holds a reference to a large payload instead of copying
+    /// it, until the send has its outcome. It also passes the message's descriptors.
+    ///
+    /// # Errors
+    /// As for `send`.
+    fn send_owned(
+        &mut self,
+        connection: ConnectionId,
+        message: &Message,
+        token: Option<Token>,
+    ) -> Result<(), SendError>;
+
+    /// Writes what is queued, as far as it goes without blocking.
+    fn flush(&mut self);
+
+    /// Applies or lifts back-pressure. While paused, the peer gets no new credit: what it had
+    /// credit for still arrives, and heartbeats and acknowledgements go on.
+    ///
+    /// # Errors
+    /// [`Error::UnknownConnection`].
+    fn set_paused(&mut self, connection: ConnectionId, paused: bool) -> Result<(), Error>;
+
+    /// Takes no more sends, delivers those queued, and then ends the connection. Messages still
+    /// arrive until [`Event::Ended`], which comes within `timeout`. Zero gives up at once.
+    ///
+    /// # Errors
+    /// [`Error::UnknownConnection`].
+    fn close(&mut self, connection: ConnectionId, timeout: Duration) -> Result<(), Error>;
+
+    /// Does a bounded amount of work, and appends what happened to `events`. With the same
+    /// vector each time, a steady flow of messages allocates nothing.
+    fn poll(&mut self, events: &mut Vec<Event>);
+
+    /// Says whether the owner may sleep. The answer holds until the next call that takes
+    /// `&mut self`.
+    fn prepare_wait(&mut self) -> Wait;
+
+    /// What is known of the other side. It is complete from [`Event::Requested`] or
+    /// [`Event::Connected`] on, and `None` once the connection has ended.
+    fn peer_info(&self, connection: ConnectionId) -> Option<PeerInfo>;
+
+    /// The connection's running totals, or `None` once it has ended.
+    fn counters(&self, connection: ConnectionId) -> Option<Counters>;
+}
+
+/// What the owner of a [`Transport`] does when it has nothing else to do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Wait {
+    /// There is work now.
+    PollAgain,
+    /// Poll again once `descriptor` is readable, or at `deadline`.
+    Sleep {
+        /// The same for the transport's whole life. Level- and edge-triggered waits both work.
+        descriptor: RawFd,
+        /// When the next timer is due, if there is one.
+        deadline: Option<Instant>,
+    },
+    /// Nothing will signal new work. Poll as often as latency is worth.
+    NoDescriptor {
+        /// When the next timer is due, if there is one.
+        deadline: Option<Instant>,
+    },
+}
+
+/// Makes transports, for code that needs a fresh one later, such as after a fork.
+pub trait TransportFactory: Send + Sync {
+    /// A new transport, with no listeners and no connections.
+    ///
+    /// # Errors
+    /// When the system lacks the resources, or a setting is out of range.
+    fn create(&self) -> Result<Box<dyn Transport>, Error>;
+}
+
+impl<F> TransportFactory for F
+where
+    F: Fn() -> Result<Box<dyn Transport>, Error> + Send + Sync,
+{
+    fn create(&self) -> Result<Box<dyn Transport>, Error> {
+        self()
+    }
+}

@@ -1,0 +1,60 @@
+use std::io;
+use std::os::fd::{AsRawFd, RawFd};
+use std::time::Instant;
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::time::TimeSpec;
+
+/// Wakes a thread that sleeps on a descriptor. A ring is kept until a wait takes it.
+#[derive(Debug)]
+pub struct Bell(EventFd);
+
+impl Bell {
+    /// A bell that has not been rung.
+    ///
+    /// # Errors
+    /// When the process is out of descriptors.
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?))
+    }
+
+    /// Ends the current wait, or else the next one.
+    pub fn ring(&self) {
+        // This fails only when the counter is full, and then the bell is already ringing.
+        _ = self.0.write(1);
+    }
+
+    /// Sleeps until the bell rings, `descriptor` is readable, `deadline` passes or a signal is
+    /// handled. Returns whether the bell rang.
+    ///
+    /// # Errors
+    /// When the kernel is out of memory.
+    pub fn wait(&self, descriptor: Option<RawFd>, deadline: Option<Instant>) -> io::Result<bool> {
+        // poll(2) skips a negative descriptor.
+        let [rang, _] = wait_readable([self.0.as_raw_fd(), descriptor.unwrap_or(-1)], deadline)?;
+        Ok(rang && self.0.read().is_ok())
+    }
+}
+
+/// Sleeps until one of `descriptors` is readable, `deadline` passes or a signal is handled.
+/// Returns whether each is readable.
+///
+/// # Errors
+/// When the kernel is out of memory.
+pub fn wait_readable<const N: usize>(
+    descriptors: [RawFd; N],
+    deadline: Option<Instant>,
+) -> io::Result<[bool; N]> {
+    let mut entries = descriptors.map(|fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 });
+    let timeout = deadline.map(|at| TimeSpec::from(at.saturating_duration_since(Instant::now())));
+    let timeout = timeout.as_ref().map_or(std::ptr::null(), |timeout| timeout.as_ref());
+    // SAFETY: `entries` holds `N` records, and `timeout` is null or outlives the call. A stale
+    // descriptor is only reported in `revents`.
+    let result = unsafe { libc::ppoll(entries.as_mut_ptr(), N as _, timeout, std::ptr::null()) };
+    match Errno::result(result) {
+        Ok(_) | Err(Errno::EINTR) => Ok(entries.map(|entry| entry.revents != 0)),
+        Err(error) => Err(error.into()),
+    }
+}

@@ -1,0 +1,107 @@
+//! Noticing a fork, and keeping the child's hands off the parent's sockets.
+
+use std::ops::{Deref, DerefMut};
+use std::os::fd::AsRawFd;
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+
+use nix::libc;
+
+/// Linux's default ceiling on descriptors. One above it stays open in a child.
+const TRACKED_DESCRIPTORS: usize = 1 << 20;
+
+static FORKS: AtomicU64 = AtomicU64::new(0);
+/// One bit for each descriptor in a [`CloseOnFork`]. A fork handler may take no lock.
+static MARKED: [AtomicU64; TRACKED_DESCRIPTORS / 64] =
+    [const { AtomicU64::new(0) }; TRACKED_DESCRIPTORS / 64];
+static WORDS_IN_USE: AtomicUsize = AtomicUsize::new(0);
+
+/// The process that something was made in. Checking it costs one load and no system call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Process(u64);
+
+impl Process {
+    /// The calling process.
+    pub fn current() -> Self {
+        watch_forks();
+        Self(FORKS.load(Relaxed))
+    }
+
+    /// False in a child that was forked after this value was made.
+    #[inline]
+    pub fn is_current(self) -> bool {
+        self.0 == FORKS.load(Relaxed)
+    }
+}
+
+/// A descriptor that a forked child does not keep open.
+///
+/// Otherwise a worker that outlives its parent would hide the parent's death from its peers. In
+/// the child the number stays valid, but refers to a file on which every operation fails.
+#[derive(Debug)]
+pub struct CloseOnFork<T: AsRawFd>(T);
+
+impl<T: AsRawFd> CloseOnFork<T> {
+    /// Wraps `owner`, which must own its descriptor.
+    pub fn new(owner: T) -> Self {
+        watch_forks();
+        let descriptor = owner.as_raw_fd() as usize;
+        if let Some(word) = MARKED.get(descriptor / 64) {
+            WORDS_IN_USE.fetch_max(descriptor / 64 + 1, Relaxed);
+            word.fetch_or(1 << (descriptor % 64), Relaxed);
+        }
+        Self(owner)
+    }
+}
+
+impl<T: AsRawFd> Drop for CloseOnFork<T> {
+    fn drop(&mut self) {
+        let descriptor = self.0.as_raw_fd() as usize;
+        if let Some(word) = MARKED.get(descriptor / 64) {
+            word.fetch_and(!(1 << (descriptor % 64)), Relaxed);
+        }
+    }
+}
+
+impl<T: AsRawFd> Deref for CloseOnFork<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T: AsRawFd> DerefMut for CloseOnFork<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.0
+    }
+}
+
+fn watch_forks() {
+    // Not a `Once`: a fork during its first call would leave it locked in the child. Threads that
+    // race here register the handler twice, which does no harm.
+    static WATCHING: AtomicBool = AtomicBool::new(false);
+    if !WATCHING.load(Relaxed) {
+        // SAFETY: the handler uses only atomics and async-signal-safe calls.
+        let failed = unsafe { libc::pthread_atfork(None, None, Some(enter_child)) };
+        WATCHING.store(failed == 0, Relaxed);
+    }
+}
+
+extern "C" fn enter_child() {
+    FORKS.fetch_add(1, Relaxed);
+    // SAFETY: the path is a C string.
+    let inert = unsafe { libc::open(c"/".as_ptr(), libc::O_PATH | libc::O_CLOEXEC) };
+    if inert < 0 {
+        return;
+    }
+    for (index, word) in MARKED.iter().take(WORDS_IN_USE.load(Relaxed)).enumerate() {
+        let marks = word.swap(0, Relaxed);
+        for bit in (0..64).filter(|bit| marks >> bit & 1 == 1) {
+            // SAFETY: the owner of a marked descriptor agreed to this. Its number stays open, so
+            // it cannot come to name somebody else's file.
+            unsafe { libc::dup3(inert, (index * 64 + bit) as libc::c_int, libc::O_CLOEXEC) };
+        }
+    }
+    // SAFETY: `inert` was opened above, and nothing else knows it.
+    unsafe { libc::close(inert) };
+}
