@@ -10,9 +10,13 @@
 mod bell;
 mod directory;
 mod fork;
+mod memory;
+mod spawn;
 mod stream;
 
 pub use bell::{Bell, wait_readable};
 pub use directory::ensure_private_directory;
 pub use fork::{CloseOnFork, Process};
+pub use memory::proportional_memory;
+pub use spawn::die_with_parent;
 pub use stream::{Received, receive, send};
