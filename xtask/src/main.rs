@@ -2,11 +2,14 @@
 
 #![forbid(unsafe_code)]
 
+mod rules;
+mod workspace;
+
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Parser;
 
 /// The workspace's own tasks.
@@ -19,6 +22,8 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<OsString>,
     },
+    /// Check which crate uses which, and where `unsafe` may live
+    Check,
 }
 
 fn main() -> Result<()> {
@@ -26,6 +31,13 @@ fn main() -> Result<()> {
         Task::Bench { arguments } => {
             let run = ["run", "--release", "--package=ferrow-benches", "--bin=ferrow-bench", "--"];
             Err(cargo().args(run).args(arguments).exec()).context("cannot run cargo")
+        }
+        Task::Check => {
+            let workspace = workspace::Workspace::read()?;
+            let breaches = rules::breaches(&workspace);
+            ensure!(breaches.is_empty(), "rules are broken:\n  {}", breaches.join("\n  "));
+            println!("{} crates keep the rules on edges and `unsafe`", workspace.members.len());
+            Ok(())
         }
     }
 }
