@@ -1,0 +1,140 @@
+//! Bytes that are appended once and never change.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::fence;
+
+use crate::mapping::{Format, HEADER_BYTES, Mapping};
+use crate::prefetch::{CACHE_LINE_BYTES, prefetch};
+
+const FORMAT: Format = Format { name: c"ferrow-segment", signature: *b"\x01\x00FRWSEG" };
+/// The header's word that holds the offset at which the published bytes end.
+const END_WORD: usize = 1;
+
+/// A reader's view of a segment. Clones share one mapping.
+#[derive(Clone, Debug)]
+pub struct Segment(Arc<Mapping>);
+
+impl Segment {
+    /// The offset of the first byte appended. It is aligned to a cache line.
+    pub const START: usize = HEADER_BYTES;
+
+    /// Maps the segment behind [`SegmentWriter::descriptor`], which may then be closed.
+    ///
+    /// # Errors
+    /// When it is not a sealed segment of this version, or address space has run out.
+    pub fn open(descriptor: BorrowedFd<'_>) -> io::Result<Self> {
+        Ok(Self(Arc::new(Mapping::open(&FORMAT, descriptor)?)))
+    }
+
+    /// The `bytes` bytes at `offset`, or `None` unless all of them have been appended.
+    #[inline]
+    pub fn get(&self, offset: usize, bytes: usize) -> Option<&[u8]> {
+        let published = self.0.words()[END_WORD].load(Relaxed) as usize;
+        fence(Acquire);
+        if offset < Self::START || offset.checked_add(bytes)? > published.min(self.0.bytes()) {
+            return None;
+        }
+        // SAFETY: the range is inside the mapping, which the seals keep from shrinking, and it is
+        // published, so its only writer will not touch it again.
+        Some(unsafe { std::slice::from_raw_parts(self.0.base().add(offset), bytes) })
+    }
+
+    /// Starts to load the `bytes` bytes at `offset` into the processor's cache.
+    #[inline]
+    pub fn prefetch(&self, offset: usize, bytes: usize) {
+        let end = offset.saturating_add(bytes).min(self.0.bytes());
+        let mut line = offset - offset % CACHE_LINE_BYTES;
+        while line < end {
+            prefetch(self.0.base().wrapping_add(line));
+            line += CACHE_LINE_BYTES;
+        }
+    }
+}
+
+/// The one writer of a segment. Room that is not used takes address space, and no memory.
+#[derive(Debug)]
+pub struct SegmentWriter {
+    segment: Segment,
+    file: OwnedFd,
+    end: usize,
+    committed: usize,
+}
+
+impl SegmentWriter {
+    /// An empty segment whose offsets run from [`Segment::START`] to `capacity`.
+    ///
+    /// # Errors
+    /// When descriptors, address space or memory have run out, or `capacity` is below the start.
+    pub fn create(capacity: usize) -> io::Result<Self> {
+        let (mapping, file) = Mapping::create(&FORMAT, capacity)?;
+        let segment = Segment(Arc::new(mapping));
+        let mut writer = Self { segment, file, end: 0, committed: 0 };
+        writer.publish(Segment::START);
+        Ok(writer)
+    }
+
+    /// What another process gives to [`Segment::open`].
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    /// A reader for this process, which shares the writer's mapping.
+    pub fn reader(&self) -> &Segment {
+        &self.segment
+    }
+
+    /// The offset that the next byte will have.
+    #[inline]
+    pub fn end(&self) -> usize {
+        self.end
+    }
+
+    /// The offset that [`end`](Self::end) cannot pass.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.segment.0.bytes()
+    }
+
+    /// The offset up to which [`commit`](Self::commit) has provided memory.
+    #[inline]
+    pub fn committed(&self) -> usize {
+        self.committed
+    }
+
+    /// Provides memory up to `offset`, ahead of the appends that will fill it. That is faster than
+    /// a fault for each page, and a step that covers a [huge page](crate::HUGE_PAGE_BYTES) gets
+    /// one, if the kernel has it.
+    ///
+    /// # Errors
+    /// When the system is out of memory.
+    pub fn commit(&mut self, offset: usize) -> io::Result<()> {
+        self.segment.0.commit(self.committed..offset)?;
+        self.committed = offset.clamp(self.committed, self.capacity());
+        Ok(())
+    }
+
+    /// Copies `bytes` to the end, and publishes them.
+    ///
+    /// # Panics
+    /// When they would pass the [capacity](Self::capacity).
+    #[inline]
+    pub fn append(&mut self, bytes: &[u8]) {
+        assert!(bytes.len() <= self.capacity() - self.end, "the segment is full");
+        // SAFETY: the range is inside the writable mapping. It is not published, so no slice
+        // covers it, `bytes` included.
+        unsafe {
+            let end = self.segment.0.base().add(self.end);
+            end.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+        }
+        self.publish(self.end + bytes.len());
+    }
+
+    #[inline]
+    fn publish(&mut self, end: usize) {
+        self.end = end;
+        self.segment.0.words()[END_WORD].store(end as u64, Release);
+    }
+}
