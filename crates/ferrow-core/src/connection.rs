@@ -104,12 +104,20 @@ pub struct PeerInfo {
     pub authenticated: bool,
     /// Whether messages may carry [descriptors](crate::Message::with_descriptors).
     pub passes_descriptors: bool,
+    /// Whether this is the one connection that [`peer`](crate::Transport::peer) returns.
+    pub shared: bool,
 }
 
 impl PeerInfo {
     /// A peer at `address` of which nothing else is known yet.
     pub fn new(address: Address) -> Self {
-        Self { address, class: Class::default(), authenticated: false, passes_descriptors: false }
+        Self {
+            address,
+            class: Class::default(),
+            authenticated: false,
+            passes_descriptors: false,
+            shared: false,
+        }
     }
 }
 

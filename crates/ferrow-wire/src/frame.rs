@@ -1,0 +1,222 @@
+//! The two headers of an open connection.
+//!
+//! Messages lie end to end in one long sequence of bytes. Frames carry slices of that sequence,
+//! so many small messages share a frame and a large one spans many.
+
+use ferrow_core::{Message, MessageRef};
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
+
+pub(crate) const FRAME_HEADER_BYTES: usize = 24;
+pub(crate) const MESSAGE_HEADER_BYTES: usize = 16;
+/// Nothing can interrupt a frame, so this bounds how long an acknowledgement waits behind data.
+pub(crate) const MAX_FRAME_BYTES: usize = 1 << 20;
+
+/// Why a [`Link`](crate::Link) cannot go on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum LinkError {
+    /// A header has an unknown kind, or a field that must be zero is not.
+    #[error("a header is malformed")]
+    Malformed,
+    /// A frame is longer than any may be.
+    #[error("a frame claims {0} bytes, where the limit is {MAX_FRAME_BYTES}")]
+    FrameTooLarge(u32),
+    /// A message is longer than this side allows.
+    #[error("a message claims a payload of {0} bytes, which is over the limit")]
+    PayloadTooLarge(u32),
+    /// The peer acknowledged bytes that were never sent.
+    #[error("the peer acknowledged bytes that were never sent")]
+    AcknowledgedUnsent,
+    /// The peer took back an acknowledgement.
+    #[error("the peer took back an acknowledgement")]
+    AcknowledgementWithdrawn,
+    /// The peer sent bytes that it had no credit for.
+    #[error("the peer sent more than it had credit for")]
+    CreditExceeded,
+    /// The peer ended its side within a message, or sent bytes after the end.
+    #[error("the peer's end does not follow its last message")]
+    MisplacedEnd,
+    /// The descriptors that arrived are not those that the messages announce.
+    #[error("the descriptors do not match the messages")]
+    DescriptorMismatch,
+    /// There is no memory for an arriving message.
+    #[error("there is no memory for a message of {0} bytes")]
+    OutOfMemory(usize),
+    /// The peer gave up, for the reason given.
+    #[error("{0}")]
+    PeerAborted(&'static str),
+}
+
+/// Why a side gives a connection up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Abort {
+    Deadline = 1,
+    Dropped = 2,
+    Protocol = 3,
+    TooLarge = 4,
+    OutOfMemory = 5,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FrameKind {
+    /// This many bytes follow. With none it is an acknowledgement or a heartbeat.
+    Data(usize),
+    /// All that the sender sent has been acknowledged, and it will send no more.
+    End,
+    Abort(u8),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct FrameHeader {
+    pub(crate) kind: FrameKind,
+    /// How many bytes of the other side's sequence have arrived.
+    pub(crate) acknowledged: u64,
+    /// The offset up to which the other side may send.
+    pub(crate) credit: u64,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct RawFrameHeader {
+    kind: u8,
+    code: u8,
+    zero: U16,
+    length: U32,
+    acknowledged: U64,
+    credit: U64,
+}
+
+impl FrameHeader {
+    pub(crate) fn encode(self) -> [u8; FRAME_HEADER_BYTES] {
+        let (kind, code, length) = match self.kind {
+            FrameKind::Data(length) => (1, 0, length as u32),
+            FrameKind::End => (2, 0, 0),
+            FrameKind::Abort(code) => (3, code, 0),
+        };
+        transmute!(RawFrameHeader {
+            kind,
+            code,
+            zero: U16::ZERO,
+            length: length.into(),
+            acknowledged: self.acknowledged.into(),
+            credit: self.credit.into(),
+        })
+    }
+
+    pub(crate) fn decode(bytes: [u8; FRAME_HEADER_BYTES]) -> Result<Self, LinkError> {
+        let raw: RawFrameHeader = transmute!(bytes);
+        let kind = match (raw.kind, raw.code, raw.zero.get(), raw.length.get()) {
+            (1, 0, 0, length) if length as usize <= MAX_FRAME_BYTES => {
+                FrameKind::Data(length as usize)
+            }
+            (1, 0, 0, length) => return Err(LinkError::FrameTooLarge(length)),
+            (2, 0, 0, 0) => FrameKind::End,
+            (3, code, 0, 0) => FrameKind::Abort(code),
+            _ => return Err(LinkError::Malformed),
+        };
+        Ok(Self { kind, acknowledged: raw.acknowledged.get(), credit: raw.credit.get() })
+    }
+}
+
+impl Abort {
+    /// What the code of an abort frame says, in words about its sender.
+    pub(crate) fn explain(code: u8) -> &'static str {
+        match code {
+            1 => "its deadline for closing passed",
+            2 => "its transport was shut down",
+            3 => "it received bytes that break the protocol",
+            4 => "it received a message over its size limit",
+            5 => "it ran out of memory",
+            _ => "it gave no known reason",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct MessageHeader {
+    tag: U64,
+    payload_bytes: U32,
+    metadata_bytes: U16,
+    descriptors: u8,
+    zero: u8,
+}
+
+impl MessageHeader {
+    /// The sizes must have been checked against their limits.
+    #[inline]
+    pub(crate) fn encode(
+        message: MessageRef<'_>,
+        descriptors: usize,
+    ) -> [u8; MESSAGE_HEADER_BYTES] {
+        transmute!(Self {
+            tag: message.tag.into(),
+            payload_bytes: (message.payload.len() as u32).into(),
+            metadata_bytes: (message.metadata.len() as u16).into(),
+            descriptors: descriptors as u8,
+            zero: 0,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn decode(
+        bytes: [u8; MESSAGE_HEADER_BYTES],
+        max_payload_bytes: usize,
+    ) -> Result<Self, LinkError> {
+        let header: Self = transmute!(bytes);
+        if header.zero != 0 || header.descriptors() > Message::MAX_DESCRIPTORS {
+            return Err(LinkError::Malformed);
+        }
+        if header.payload_bytes.get() as usize > max_payload_bytes {
+            return Err(LinkError::PayloadTooLarge(header.payload_bytes.get()));
+        }
+        Ok(header)
+    }
+
+    pub(crate) fn tag(&self) -> u64 {
+        self.tag.get()
+    }
+
+    pub(crate) fn metadata_bytes(&self) -> usize {
+        self.metadata_bytes.get().into()
+    }
+
+    /// The metadata and the payload together.
+    pub(crate) fn body_bytes(&self) -> usize {
+        self.metadata_bytes() + self.payload_bytes.get() as usize
+    }
+
+    pub(crate) fn descriptors(&self) -> usize {
+        self.descriptors.into()
+    }
+}
+
+/// Collects a header that arrives in pieces.
+#[derive(Debug)]
+pub(crate) struct PartialHeader<const N: usize> {
+    bytes: [u8; N],
+    filled: usize,
+}
+
+impl<const N: usize> PartialHeader<N> {
+    pub(crate) const EMPTY: Self = Self { bytes: [0; N], filled: 0 };
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.filled == 0
+    }
+
+    /// Takes what it needs from the front of `input`, and returns the header once it is whole.
+    #[inline]
+    pub(crate) fn fill(&mut self, input: &mut &[u8]) -> Option<[u8; N]> {
+        if let (0, Some((whole, rest))) = (self.filled, input.split_first_chunk()) {
+            *input = rest;
+            return Some(*whole);
+        }
+        let (taken, rest) = input.split_at(input.len().min(N - self.filled));
+        self.bytes[self.filled..][..taken.len()].copy_from_slice(taken);
+        self.filled += taken.len();
+        *input = rest;
+        (self.filled == N).then(|| std::mem::replace(self, Self::EMPTY).bytes)
+    }
+}

@@ -1,0 +1,44 @@
+//! Ferrow's protocol, with no I/O and no clock.
+//!
+//! A [`Link`] turns messages into bytes and back, and survives the loss of the stream that
+//! carries them:
+//!
+//! ```
+//! use ferrow_core::{Class, ConnectionId, Event};
+//! use ferrow_wire::{Context, Link, Settings};
+//!
+//! let mut context = Context::new(std::time::Instant::now());
+//! let [mut left, mut right] = [1, 2].map(|id| {
+//!     Link::new(ConnectionId::from_raw(id), Class::ReliableOrdered, &Settings::default())
+//! });
+//! left.attach(&context);
+//! right.attach(&context);
+//! left.send(&mut context, "hello".into(), None)?;
+//!
+//! // The receiver grants credit; then the message can go.
+//! let credit = right.poll_output(&mut context).unwrap();
+//! left.handle_input(&mut context, credit)?;
+//! let data = left.poll_output(&mut context).unwrap();
+//! right.handle_input(&mut context, data)?;
+//!
+//! assert!(matches!(&context.events[..], [Event::Message { message, .. }] if message.payload() == "hello"));
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! A [`StreamTransport`] adds the handshake, reconnection and peers by name, and is a whole
+//! [`Transport`](ferrow_core::Transport) over any [`Network`] of byte streams.
+
+#![forbid(unsafe_code)]
+
+mod frame;
+mod handshake;
+mod link;
+mod network;
+mod settings;
+mod transport;
+
+pub use frame::LinkError;
+pub use link::{Context, Link};
+pub use network::{Network, Origin, ReadBuffers, StreamEvent, StreamId};
+pub use settings::Settings;
+pub use transport::StreamTransport;

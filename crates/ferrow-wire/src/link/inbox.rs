@@ -1,0 +1,143 @@
+use std::os::fd::OwnedFd;
+
+use bytes::{Buf, Bytes};
+use ferrow_core::{BufferPool, ConnectionId, Event, Message};
+
+use super::Context;
+use super::lease::{LARGE_BUFFER_BYTES, Lease};
+use crate::frame::{LinkError, MESSAGE_HEADER_BYTES, MessageHeader, PartialHeader};
+
+/// Cuts the incoming sequence into messages.
+///
+/// A message that lies within one read becomes a view of it. Any other is assembled in a buffer
+/// of its own, which grows with the bytes that arrive and not with what the header claims.
+#[derive(Debug)]
+pub(super) struct Inbox {
+    connection: ConnectionId,
+    max_payload_bytes: usize,
+    header: PartialHeader<MESSAGE_HEADER_BYTES>,
+    assembling: Option<MessageHeader>,
+    pub(super) assembly: Lease,
+    /// Descriptors that arrived ahead of the messages that announce them.
+    pub(super) descriptors: Vec<OwnedFd>,
+    pub(super) delivered: u64,
+}
+
+impl Inbox {
+    pub(super) fn new(connection: ConnectionId, max_payload_bytes: usize) -> Self {
+        Self {
+            connection,
+            max_payload_bytes,
+            header: PartialHeader::EMPTY,
+            assembling: None,
+            assembly: Lease::default(),
+            descriptors: Vec::new(),
+            delivered: 0,
+        }
+    }
+
+    pub(super) fn is_between_messages(&self) -> bool {
+        self.header.is_empty() && self.assembling.is_none()
+    }
+
+    /// The size of the message being assembled, or zero.
+    pub(super) fn assembling_bytes(&self) -> usize {
+        self.assembling.map_or(0, |header| header.body_bytes())
+    }
+
+    /// Takes `input`, the next bytes of the sequence, which lie within `read`.
+    pub(super) fn handle(
+        &mut self,
+        context: &mut Context,
+        read: &Bytes,
+        mut input: &[u8],
+    ) -> Result<(), LinkError> {
+        while !input.is_empty() {
+            if self.assembling.is_some() {
+                let taken = self.make_room()?.min(input.len());
+                self.assembly.buffer.extend_from_slice(&input[..taken]);
+                input.advance(taken);
+                self.finish_assembly(context)?;
+            } else if let Some(bytes) = self.header.fill(&mut input) {
+                let header = MessageHeader::decode(bytes, self.max_payload_bytes)?;
+                match input.split_off(..header.body_bytes()) {
+                    Some(body) => self.deliver(context, header, read.slice_ref(body))?,
+                    None => self.begin_assembly(&mut context.pool, header),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn begin_assembly(&mut self, pool: &mut BufferPool, header: MessageHeader) {
+        let size = header.body_bytes();
+        self.assembling = Some(header);
+        if self.assembly.room() < size {
+            self.assembly.release(pool);
+            match pool.reuse(size) {
+                Some(buffer) => self.assembly = Lease { buffer, size },
+                None => self.assembly.renew(pool, size.min(LARGE_BUFFER_BYTES)),
+            }
+        }
+    }
+
+    /// How many bytes of the message being assembled may be appended now. That is at least one.
+    pub(super) fn make_room(&mut self) -> Result<usize, LinkError> {
+        let (size, filled) = (self.assembling_bytes(), self.assembly.buffer.len());
+        if self.assembly.room() == 0 {
+            self.assembly.size = size.min(4 * filled);
+            BufferPool::grow(&mut self.assembly.buffer, self.assembly.size)
+                .map_err(|_| LinkError::OutOfMemory(size))?;
+        }
+        Ok(self.assembly.room().min(size - filled))
+    }
+
+    /// Delivers the message being assembled, if it is whole.
+    pub(super) fn finish_assembly(&mut self, context: &mut Context) -> Result<(), LinkError> {
+        let filled = self.assembly.buffer.len();
+        let Some(header) = self.assembling.take_if(|header| header.body_bytes() == filled) else {
+            return Ok(());
+        };
+        let body = self.assembly.buffer.split().freeze();
+        self.assembly.shrink(&mut context.pool);
+        self.deliver(context, header, body)
+    }
+
+    #[inline]
+    fn deliver(
+        &mut self,
+        context: &mut Context,
+        header: MessageHeader,
+        mut body: Bytes,
+    ) -> Result<(), LinkError> {
+        let mut message = match header.metadata_bytes() {
+            0 => Message::new(body),
+            length => {
+                let metadata = body.split_to(length);
+                Message::new(body).with_metadata(metadata)
+            }
+        };
+        if header.descriptors() > 0 {
+            message = message.with_descriptors(self.take_descriptors(header.descriptors())?);
+        }
+        self.delivered += 1;
+        let message = message.with_tag(header.tag());
+        context.events.push(Event::Message { connection: self.connection, message });
+        Ok(())
+    }
+
+    #[cold]
+    fn take_descriptors(&mut self, count: usize) -> Result<Vec<OwnedFd>, LinkError> {
+        if count > self.descriptors.len() {
+            return Err(LinkError::DescriptorMismatch);
+        }
+        Ok(self.descriptors.drain(..count).collect())
+    }
+
+    /// Forgets a message of which only a part has arrived.
+    pub(super) fn discard_partial(&mut self, pool: &mut BufferPool) {
+        self.header = PartialHeader::EMPTY;
+        self.assembling = None;
+        self.assembly.release(pool);
+    }
+}

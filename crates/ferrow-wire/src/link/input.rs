@@ -1,0 +1,181 @@
+//! What a link reads: where the bytes land, and what each frame changes.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use bytes::{Buf, Bytes};
+use ferrow_core::{BufferPool, Message, Outcome};
+
+use super::lease::{LARGE_BUFFER_BYTES, Lease, SMALL_BUFFER_BYTES};
+use super::{Context, Link};
+use crate::ReadBuffers;
+use crate::frame::{Abort, FRAME_HEADER_BYTES, FrameHeader, FrameKind, LinkError, PartialHeader};
+
+/// From this size on, a message is read straight into its own buffer.
+const DIRECT_READ_BYTES: usize = 64 << 10;
+
+/// The receiving state of one stream.
+#[derive(Debug)]
+pub(super) struct Reader {
+    header: PartialHeader<FRAME_HEADER_BYTES>,
+    body_left: usize,
+    heard_first_frame: bool,
+    /// Where reads land, unless they go straight into a large message.
+    landing: Lease,
+    /// The size of the next landing buffer. It grows while reads fill what they are offered.
+    landing_bytes: usize,
+}
+
+impl Default for Reader {
+    fn default() -> Self {
+        Self {
+            header: PartialHeader::EMPTY,
+            body_left: 0,
+            heard_first_frame: false,
+            landing: Lease::default(),
+            landing_bytes: SMALL_BUFFER_BYTES,
+        }
+    }
+}
+
+impl Reader {
+    pub(super) fn shrink(&mut self, pool: &mut BufferPool) {
+        self.landing.shrink(pool);
+        self.landing_bytes = SMALL_BUFFER_BYTES;
+    }
+}
+
+impl Link {
+    /// Takes the next bytes of the stream, cut anywhere. Without a stream they are ignored.
+    ///
+    /// # Errors
+    /// When the peer gave up or broke the protocol. Call [`end`](Self::end) next.
+    pub fn handle_input(&mut self, context: &mut Context, read: Bytes) -> Result<(), LinkError> {
+        let mut input = &read[..];
+        while !input.is_empty()
+            && let Some(stream) = &mut self.stream
+        {
+            stream.heartbeat.last_heard = context.now;
+            if stream.reader.body_left > 0 {
+                let body = &input[..input.len().min(stream.reader.body_left)];
+                input.advance(body.len());
+                self.take_body(body.len(), |link| link.inbox.handle(context, &read, body))?;
+            } else if let Some(header) = stream.reader.header.fill(&mut input) {
+                self.handle_frame(context, FrameHeader::decode(header)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads once through `read`, and handles what came. Returns what `read` did.
+    pub(crate) fn receive(
+        &mut self,
+        context: &mut Context,
+        read: impl FnOnce(ReadBuffers<'_>, &mut Vec<OwnedFd>) -> io::Result<usize>,
+    ) -> Result<io::Result<usize>, LinkError> {
+        let Some(stream) = &mut self.stream else { return Ok(Ok(0)) };
+        let reader = &mut stream.reader;
+        let mut direct = 0;
+        if self.inbox.assembling_bytes() >= DIRECT_READ_BYTES {
+            direct = self.inbox.make_room()?.min(reader.body_left);
+            // What follows a large message is likely another, whose start would be copied.
+            reader.landing_bytes = SMALL_BUFFER_BYTES;
+        }
+        if reader.landing.room() < reader.landing_bytes / 2 {
+            reader.landing.renew(&mut context.pool, reader.landing_bytes);
+        }
+        let offered = reader.landing.room().min(reader.landing_bytes);
+        let buffers =
+            [(&mut self.inbox.assembly.buffer, direct), (&mut reader.landing.buffer, offered)];
+        let count = match read(buffers, &mut self.inbox.descriptors) {
+            Ok(count) if count > 0 => count,
+            nothing => return Ok(nothing),
+        };
+
+        stream.heartbeat.last_heard = context.now;
+        let landed = reader.landing.buffer.split().freeze();
+        if direct == 0 && landed.len() == offered {
+            reader.landing_bytes = LARGE_BUFFER_BYTES.min(4 * reader.landing_bytes);
+        }
+        if direct > 0 {
+            self.take_body(count.min(direct), |link| link.inbox.finish_assembly(context))?;
+        }
+        self.handle_input(context, landed)?;
+        // One message's descriptors may wait for its body, and the next one's for its header.
+        if self.inbox.descriptors.len() > 2 * Message::MAX_DESCRIPTORS {
+            return Err(LinkError::DescriptorMismatch);
+        }
+        Ok(Ok(count))
+    }
+
+    /// Counts `bytes` of a frame's body as received, if `deliver` can use them.
+    fn take_body(
+        &mut self,
+        bytes: usize,
+        deliver: impl FnOnce(&mut Self) -> Result<(), LinkError>,
+    ) -> Result<(), LinkError> {
+        let delivered = self.inbox.delivered;
+        deliver(self)?;
+        self.received += bytes as u64;
+        self.bytes_received += bytes as u64;
+        self.progressed = true;
+        if let Some(stream) = &mut self.stream {
+            stream.reader.body_left -= bytes;
+            // Part of a message is worth no frame of its own: it settles no send.
+            stream.writer.owes_frame |= self.inbox.delivered > delivered;
+        }
+        Ok(())
+    }
+
+    fn handle_frame(
+        &mut self,
+        context: &mut Context,
+        header: FrameHeader,
+    ) -> Result<(), LinkError> {
+        self.handle_acknowledged(context, header)?;
+        match header.kind {
+            FrameKind::Data(0) => {}
+            FrameKind::Data(_) if self.peer_ended => return Err(LinkError::MisplacedEnd),
+            FrameKind::Data(length) if self.received + length as u64 > self.granted => {
+                return Err(LinkError::CreditExceeded);
+            }
+            FrameKind::Data(length) => {
+                if let Some(stream) = &mut self.stream {
+                    stream.reader.body_left = length;
+                }
+            }
+            FrameKind::End if !self.inbox.is_between_messages() => {
+                return Err(LinkError::MisplacedEnd);
+            }
+            FrameKind::End => (self.peer_ended, self.closing) = (true, true),
+            FrameKind::Abort(code) => return Err(LinkError::PeerAborted(Abort::explain(code))),
+        }
+        Ok(())
+    }
+
+    fn handle_acknowledged(
+        &mut self,
+        context: &mut Context,
+        header: FrameHeader,
+    ) -> Result<(), LinkError> {
+        let FrameHeader { acknowledged, credit, .. } = header;
+        let Some(stream) = &mut self.stream else { return Ok(()) };
+        let is_first = !std::mem::replace(&mut stream.reader.heard_first_frame, true);
+        if acknowledged > if is_first { self.written } else { stream.writer.cursor } {
+            return Err(LinkError::AcknowledgedUnsent);
+        }
+        if acknowledged < self.outbox.settled {
+            return Err(LinkError::AcknowledgementWithdrawn);
+        }
+        if is_first {
+            stream.writer.cursor = acknowledged;
+        }
+        stream.writer.credit = stream.writer.credit.max(credit);
+        self.progressed |= acknowledged > self.outbox.settled || acknowledged == self.written;
+        if acknowledged > self.outbox.settled {
+            self.round_trip.handle_acknowledged(context.now, acknowledged);
+            self.settle(context, acknowledged, Outcome::Acknowledged);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,165 @@
+//! What a link writes: when a frame is due, and what goes into it.
+
+use std::io::{self, IoSlice};
+use std::os::fd::OwnedFd;
+
+use bytes::{Bytes, BytesMut};
+
+use super::{Context, Link};
+use crate::frame::{Abort, FRAME_HEADER_BYTES, FrameHeader, FrameKind, MAX_FRAME_BYTES};
+
+/// The most slices in one write.
+const MAX_PARTS: usize = 16;
+
+/// The sending state of one stream.
+#[derive(Debug)]
+pub(super) struct Writer {
+    /// The offset of the next byte to write.
+    pub(super) cursor: u64,
+    /// The offset up to which the peer allows writing. It is zero until the peer's first frame.
+    pub(super) credit: u64,
+    /// Whether to send a frame even if there are no bytes for it.
+    pub(super) owes_frame: bool,
+    header: [u8; FRAME_HEADER_BYTES],
+    header_left: usize,
+    body_left: usize,
+    end_started: bool,
+}
+
+impl Writer {
+    pub(super) fn new() -> Self {
+        Self {
+            cursor: 0,
+            credit: 0,
+            owes_frame: true,
+            header: [0; FRAME_HEADER_BYTES],
+            header_left: 0,
+            body_left: 0,
+            end_started: false,
+        }
+    }
+
+    fn is_between_frames(&self) -> bool {
+        self.header_left == 0 && self.body_left == 0
+    }
+
+    pub(super) fn has_ended(&self) -> bool {
+        self.end_started && self.is_between_frames()
+    }
+}
+
+impl Link {
+    /// The next bytes to write to the stream, if there are any. All of them must be written
+    /// before those of a later call.
+    pub fn poll_output(&mut self, context: &mut Context) -> Option<Bytes> {
+        let mut output = BytesMut::new();
+        _ = self.transmit(context, |parts, _| {
+            output.reserve(parts.iter().map(|part| part.len()).sum());
+            parts.iter().for_each(|part| output.extend_from_slice(part));
+            Ok(output.len())
+        });
+        (!output.is_empty()).then(|| output.freeze())
+    }
+
+    /// How many queued bytes the peer has given credit for, and the stream has yet to take.
+    #[inline]
+    pub(crate) fn sendable_bytes(&self) -> u64 {
+        self.stream.as_ref().map_or(0, |stream| {
+            self.outbox.bytes.end().min(stream.writer.credit).saturating_sub(stream.writer.cursor)
+        })
+    }
+
+    /// Offers the next bytes to `write`, which says how many it took. Returns false if there
+    /// was nothing to offer.
+    pub(crate) fn transmit(
+        &mut self,
+        context: &mut Context,
+        write: impl FnOnce(&[IoSlice<'_>], &[OwnedFd]) -> io::Result<usize>,
+    ) -> io::Result<bool> {
+        if let Some(kind) = self.next_frame() {
+            self.begin_frame(kind);
+        }
+        let Some(stream) = self.stream.as_mut().filter(|stream| !stream.writer.is_between_frames())
+        else {
+            return Ok(false);
+        };
+        let writer = &mut stream.writer;
+
+        let mut parts = [IoSlice::new(&[]); MAX_PARTS];
+        parts[0] = IoSlice::new(&writer.header[FRAME_HEADER_BYTES - writer.header_left..]);
+        let body = writer.cursor..writer.cursor + writer.body_left as u64;
+        let used = 1 + self.outbox.bytes.gather(body.clone(), &mut parts[1..]);
+        let attached = self.outbox.with_descriptors.front().filter(|(at, _)| body.contains(at));
+        let taken =
+            write(&parts[..used], attached.map_or(&[], |(_, message)| message.descriptors()))?;
+
+        let of_body = taken.saturating_sub(writer.header_left);
+        writer.header_left -= taken - of_body;
+        writer.body_left -= of_body;
+        writer.cursor += of_body as u64;
+        stream.heartbeat.last_sent = context.now;
+        let cursor = writer.cursor;
+        if attached.is_some() {
+            self.outbox.with_descriptors.pop_front();
+            self.report_room(context);
+        }
+        if cursor > self.written {
+            self.record_written(context, cursor);
+        }
+        Ok(true)
+    }
+
+    fn record_written(&mut self, context: &Context, cursor: u64) {
+        if self.round_trip.timing.is_none() {
+            let finished = self.outbox.last_end_before(cursor).filter(|end| *end > self.written);
+            self.round_trip.timing = finished.map(|end| (end, context.now));
+        }
+        self.bytes_sent += cursor - self.written;
+        self.written = cursor;
+        if !self.replays {
+            self.outbox.bytes.release(cursor);
+        }
+    }
+
+    /// The frame to begin now, if the last is done and another is due.
+    fn next_frame(&self) -> Option<FrameKind> {
+        let writer =
+            &self.stream.as_ref().filter(|stream| stream.writer.is_between_frames())?.writer;
+        // Descriptors travel with the first byte of a frame, so their message starts one.
+        let mut starts = self.outbox.with_descriptors.iter().map(|(at, _)| *at);
+        let room = starts.find(|at| *at > writer.cursor).map_or(u64::MAX, |at| at - writer.cursor);
+        let length = self.sendable_bytes().min(room).min(MAX_FRAME_BYTES as u64) as usize;
+        let owes_credit = self.credit_to_grant() - self.granted > self.window_bytes / 4;
+        if self.is_flushed() && !writer.end_started {
+            Some(FrameKind::End)
+        } else {
+            (length > 0 || writer.owes_frame || owes_credit).then_some(FrameKind::Data(length))
+        }
+    }
+
+    fn credit_to_grant(&self) -> u64 {
+        if self.paused { self.granted } else { self.received.saturating_add(self.window_bytes) }
+    }
+
+    fn begin_frame(&mut self, kind: FrameKind) {
+        self.granted = self.credit_to_grant();
+        let Some(stream) = &mut self.stream else { return };
+        let writer = &mut stream.writer;
+        writer.header =
+            FrameHeader { kind, acknowledged: self.received, credit: self.granted }.encode();
+        writer.header_left = FRAME_HEADER_BYTES;
+        writer.owes_frame = false;
+        match kind {
+            FrameKind::Data(length) => writer.body_left = length,
+            FrameKind::End => writer.end_started = true,
+            FrameKind::Abort(_) => {}
+        }
+    }
+
+    /// The last frame of a link that is given up. There is none in the middle of another.
+    pub(crate) fn abort_frame(&self, why: Abort) -> Option<[u8; FRAME_HEADER_BYTES]> {
+        self.stream.as_ref().filter(|stream| stream.writer.is_between_frames())?;
+        let kind = FrameKind::Abort(why as u8);
+        Some(FrameHeader { kind, acknowledged: self.received, credit: self.granted }.encode())
+    }
+}

@@ -1,0 +1,105 @@
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::ops::Range;
+
+use bytes::Bytes;
+use ferrow_core::BufferPool;
+
+use super::lease::{LARGE_BUFFER_BYTES, Lease, SMALL_BUFFER_BYTES};
+
+/// The outgoing bytes that may still have to be written, addressed by their offset in the
+/// link's sequence.
+#[derive(Debug, Default)]
+pub(super) struct ReplayBuffer {
+    /// Finished pieces, each with the offset at which it ends.
+    pieces: VecDeque<(u64, Bytes)>,
+    /// The bytes after the last piece, to which copies are appended.
+    tail: Lease,
+    end: u64,
+}
+
+impl ReplayBuffer {
+    /// The offset after the last byte.
+    #[inline]
+    pub(super) fn end(&self) -> u64 {
+        self.end
+    }
+
+    #[inline]
+    pub(super) fn copy(&mut self, pool: &mut BufferPool, bytes: &[u8]) {
+        if bytes.len() <= self.tail.room() {
+            self.tail.buffer.extend_from_slice(bytes);
+            self.end += bytes.len() as u64;
+        } else {
+            self.copy_across_buffers(pool, bytes);
+        }
+    }
+
+    #[cold]
+    fn copy_across_buffers(&mut self, pool: &mut BufferPool, mut bytes: &[u8]) {
+        while bytes.len() > self.tail.room() {
+            let (fitting, rest) = bytes.split_at(self.tail.room());
+            self.copy(pool, fitting);
+            // A buffer that filled before it was acknowledged was too small.
+            let wanted = rest.len().max(self.tail.size).max(2 * self.tail.buffer.len());
+            self.finish_tail();
+            self.tail.renew(pool, wanted.clamp(SMALL_BUFFER_BYTES, LARGE_BUFFER_BYTES));
+            bytes = rest;
+        }
+        self.copy(pool, bytes);
+    }
+
+    /// Appends `bytes` without copying them.
+    pub(super) fn hold(&mut self, bytes: Bytes) {
+        self.finish_tail();
+        self.end += bytes.len() as u64;
+        self.pieces.push_back((self.end, bytes));
+    }
+
+    fn finish_tail(&mut self) {
+        if !self.tail.buffer.is_empty() {
+            self.pieces.push_back((self.end, self.tail.buffer.split().freeze()));
+        }
+    }
+
+    /// Fills `parts` with the start of `range`. Returns how many it used.
+    pub(super) fn gather<'a>(&'a self, range: Range<u64>, parts: &mut [IoSlice<'a>]) -> usize {
+        let first = self.pieces.partition_point(|(end, _)| *end <= range.start);
+        let pieces = self.pieces.range(first..).map(|(end, bytes)| (*end, &bytes[..]));
+        let (mut used, mut at) = (0, range.start);
+        for ((end, bytes), part) in pieces.chain([(self.end, &self.tail.buffer[..])]).zip(parts) {
+            if at == range.end {
+                break;
+            }
+            let wanted = (end.min(range.end) - at) as usize;
+            *part = IoSlice::new(&bytes[bytes.len() - (end - at) as usize..][..wanted]);
+            (used, at) = (used + 1, at + wanted as u64);
+        }
+        used
+    }
+
+    /// Lets go of the pieces that end at or before `offset`.
+    pub(super) fn release(&mut self, offset: u64) {
+        while self.pieces.front().is_some_and(|(end, _)| *end <= offset) {
+            self.pieces.pop_front();
+        }
+        if offset == self.end {
+            self.tail.buffer.clear();
+        }
+    }
+
+    /// Moves the bytes of `other` from `offset` on to the end of this buffer.
+    pub(super) fn append(&mut self, mut other: Self, offset: u64) {
+        other.finish_tail();
+        other.release(offset);
+        for (end, bytes) in other.pieces {
+            let kept = bytes.len().min((end - offset) as usize);
+            self.hold(bytes.slice(bytes.len() - kept..));
+        }
+    }
+
+    pub(super) fn shrink(&mut self, pool: &mut BufferPool) {
+        self.tail.shrink(pool);
+        self.pieces.shrink_to(4);
+    }
+}

@@ -1,0 +1,116 @@
+use std::io::{self, IoSlice};
+use std::os::fd::OwnedFd;
+use std::time::Instant;
+
+use bytes::BytesMut;
+use ferrow_core::{Address, Error, Wait};
+
+/// A [`Network`]'s name for one byte stream. It is never used for another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct StreamId(pub u64);
+
+/// Where a read puts its bytes: appended to each buffer in turn, up to the number given with it.
+/// Each buffer has the capacity for that.
+pub type ReadBuffers<'a> = [(&'a mut BytesMut, usize); 2];
+
+/// Who is at the other end of a stream, as far as the network can tell.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Origin {
+    /// Anybody. The peer proves the secret, if there is one, and a broken stream is resumed.
+    Remote,
+    /// A process of this machine, whose user is admitted. Descriptors pass, and the end of the
+    /// stream is final.
+    Local,
+    /// A process that is not admitted, for the reason given.
+    Stranger(String),
+}
+
+/// What a [`Network`] reports.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum StreamEvent {
+    /// A listener has a new stream.
+    Accepted {
+        /// The stream.
+        stream: StreamId,
+        /// Where it came from.
+        from: Address,
+        /// Who is there.
+        origin: Origin,
+    },
+    /// A dial succeeded.
+    Connected {
+        /// The stream.
+        stream: StreamId,
+        /// Who is there.
+        origin: Origin,
+    },
+    /// A dial failed. [`io::ErrorKind::ConnectionReset`] and `WouldBlock` invite another try.
+    Failed {
+        /// The stream, which still has to be closed.
+        stream: StreamId,
+        /// Why.
+        cause: io::Error,
+    },
+    /// A read may get bytes, the end of the stream or an error. This is repeated on every poll
+    /// for as long as it holds.
+    Readable(StreamId),
+    /// A stream whose write answered `WouldBlock` has room.
+    Writable(StreamId),
+}
+
+/// Byte streams and a clock: all that a [`StreamTransport`](crate::StreamTransport) needs of the
+/// world. No call blocks.
+pub trait Network: Send {
+    /// The time, which never goes back.
+    fn now(&self) -> Instant;
+
+    /// Starts to accept streams at `address`, and returns the address as bound.
+    ///
+    /// # Errors
+    /// As [`Transport::listen`](ferrow_core::Transport::listen).
+    fn listen(&mut self, address: &Address) -> Result<Address, Error>;
+
+    /// Starts a stream to `address`. [`StreamEvent::Connected`] or `Failed` follows.
+    ///
+    /// # Errors
+    /// [`Error::UnsupportedScheme`].
+    fn dial(&mut self, address: &Address) -> Result<StreamId, Error>;
+
+    /// Reads once, and returns the bytes appended. Zero is the end of the stream.
+    ///
+    /// # Errors
+    /// `WouldBlock` when there is nothing yet. Any other error is final.
+    fn read(
+        &mut self,
+        stream: StreamId,
+        buffers: ReadBuffers<'_>,
+        descriptors: &mut Vec<OwnedFd>,
+    ) -> io::Result<usize>;
+
+    /// Writes at least one byte of `parts`, with `descriptors` attached to the first, and returns
+    /// how many went.
+    ///
+    /// # Errors
+    /// `WouldBlock` when there is no room. After any other error, reads give what had already
+    /// arrived and then the end of the stream.
+    fn write(
+        &mut self,
+        stream: StreamId,
+        parts: &[IoSlice<'_>],
+        descriptors: &[OwnedFd],
+    ) -> io::Result<usize>;
+
+    /// Ends the stream, or the dial. Bytes already written still go.
+    fn close(&mut self, stream: StreamId);
+
+    /// Appends what has happened to `events`. `now` is a reading of [`now`](Self::now).
+    ///
+    /// # Errors
+    /// Only when the whole network is unusable.
+    fn poll(&mut self, now: Instant, events: &mut Vec<StreamEvent>) -> io::Result<()>;
+
+    /// As [`Transport::prepare_wait`](ferrow_core::Transport::prepare_wait).
+    fn prepare_wait(&mut self) -> Wait;
+}

@@ -1,0 +1,162 @@
+use std::time::Instant;
+
+use ferrow_core::{Address, ConnectOptions, ConnectionId, EndReason, PeerInfo};
+use slotmap::{DefaultKey, Key, KeyData, SlotMap};
+
+use super::backoff::Backoff;
+use crate::handshake::{Incarnation, LinkKey};
+use crate::{Context, Link, StreamId};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// This side has asked, and has no verdict yet.
+    Connecting,
+    /// The peer has asked, and the owner has not answered.
+    Requested,
+    /// Open, and waiting for a stream to carry it.
+    Detached,
+    /// Open, on this stream.
+    Carried(StreamId),
+    /// Open, with this very transport as its peer.
+    Looped,
+}
+
+/// What the side that dials needs in order to do so again.
+#[derive(Debug)]
+pub(super) struct Dialler {
+    pub(super) options: ConnectOptions,
+    pub(super) backoff: Backoff,
+    pub(super) retry_at: Option<Instant>,
+}
+
+#[derive(Debug)]
+pub(super) struct Connection {
+    pub(super) link: Link,
+    pub(super) phase: Phase,
+    pub(super) info: PeerInfo,
+    pub(super) key: LinkKey,
+    pub(super) peer: Option<Incarnation>,
+    /// `None` on the side that listened.
+    pub(super) dialler: Option<Dialler>,
+    /// The stream that is being dialled or is shaking hands for this connection.
+    pub(super) candidate: Option<StreamId>,
+    /// The number of the peer's latest request.
+    pub(super) attempt: u64,
+    pub(super) resumes: bool,
+    pub(super) streams_carried: u64,
+    /// When to give up, unless a stream carries the connection by then.
+    pub(super) deadline: Instant,
+    /// What to report if it does give up.
+    pub(super) trouble: EndReason,
+    /// Set once the owner has closed it.
+    pub(super) close_by: Option<Instant>,
+    /// The time under which it stands among the timers.
+    pub(super) armed: Option<Instant>,
+    /// Whether it is on the list of those to flush.
+    pub(super) dirty: bool,
+    /// Whether its stream takes no bytes for now.
+    pub(super) blocked: bool,
+    /// Whether it has queued or read bytes since memory was last given back.
+    pub(super) busy: bool,
+    /// `Some` for a shared connection.
+    pub(super) names: Option<Names>,
+}
+
+/// The ways in which a shared connection can be asked for.
+#[derive(Debug, Default)]
+pub(super) struct Names {
+    pub(super) addresses: Vec<Address>,
+    pub(super) merged: Vec<ConnectionId>,
+}
+
+impl Connection {
+    pub(super) fn new(
+        link: Link,
+        phase: Phase,
+        info: PeerInfo,
+        key: LinkKey,
+        deadline: Instant,
+    ) -> Self {
+        Self {
+            link,
+            phase,
+            info,
+            key,
+            peer: None,
+            dialler: None,
+            candidate: None,
+            attempt: 0,
+            resumes: false,
+            streams_carried: 0,
+            deadline,
+            trouble: EndReason::TimedOut,
+            close_by: None,
+            armed: None,
+            dirty: false,
+            blocked: false,
+            busy: false,
+            names: None,
+        }
+    }
+
+    pub(super) fn has_stream(&self) -> bool {
+        matches!(self.phase, Phase::Carried(_) | Phase::Looped)
+    }
+
+    pub(super) fn next_timeout(&self, context: &Context) -> Option<Instant> {
+        let retry_at = self.dialler.as_ref().and_then(|dialler| dialler.retry_at);
+        let own =
+            if self.has_stream() { self.link.poll_timeout(context) } else { Some(self.deadline) };
+        [own, retry_at, self.close_by].into_iter().flatten().min()
+    }
+
+    /// The reason to give for an end in good order.
+    pub(super) fn orderly_end(&self) -> EndReason {
+        if self.close_by.is_some() { EndReason::Closed } else { EndReason::PeerClosed }
+    }
+}
+
+/// Connections by id. An id holds its slot's generation, so a stale one finds nothing.
+#[derive(Default)]
+pub(super) struct Connections(SlotMap<DefaultKey, Connection>);
+
+#[inline]
+fn slot(id: ConnectionId) -> DefaultKey {
+    KeyData::from_ffi(id.raw()).into()
+}
+
+fn id_of(slot: DefaultKey) -> ConnectionId {
+    ConnectionId::from_raw(slot.data().as_ffi())
+}
+
+impl Connections {
+    pub(super) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub(super) fn insert(&mut self, make: impl FnOnce(ConnectionId) -> Connection) -> ConnectionId {
+        id_of(self.0.insert_with_key(|slot| make(id_of(slot))))
+    }
+
+    #[inline]
+    pub(super) fn get(&self, id: ConnectionId) -> Option<&Connection> {
+        self.0.get(slot(id))
+    }
+
+    #[inline]
+    pub(super) fn get_mut(&mut self, id: ConnectionId) -> Option<&mut Connection> {
+        self.0.get_mut(slot(id))
+    }
+
+    pub(super) fn remove(&mut self, id: ConnectionId) -> Option<Connection> {
+        self.0.remove(slot(id))
+    }
+
+    pub(super) fn ids(&self) -> Vec<ConnectionId> {
+        self.0.keys().map(id_of).collect()
+    }
+
+    pub(super) fn values_mut(&mut self) -> impl Iterator<Item = &mut Connection> {
+        self.0.values_mut()
+    }
+}

@@ -1,0 +1,170 @@
+//! The side that asks: dialling, the request, the verdict, and trying again.
+
+use std::io;
+
+use bytes::Bytes;
+use ferrow_core::{Address, ConnectOptions, ConnectionId, EndReason, Error, Event, PeerInfo};
+
+use super::backoff::Backoff;
+use super::connection::{Connection, Dialler, Phase};
+use super::opening::Role;
+use super::{StreamTransport, after};
+use crate::handshake::{Incarnation, Intent, LinkKey, Request, Verdict};
+use crate::{Link, Network, Origin, StreamId};
+
+impl<N: Network> StreamTransport<N> {
+    pub(super) fn begin_connect(
+        &mut self,
+        address: &Address,
+        options: ConnectOptions,
+    ) -> Result<ConnectionId, Error> {
+        self.check_usable()?;
+        let (size, limit) = (options.payload.len(), ConnectOptions::MAX_PAYLOAD_BYTES);
+        if size > limit {
+            return Err(Error::Limit(format!(
+                "a connect payload of {size} bytes is over the limit of {limit}"
+            )));
+        }
+        self.check_room().map_err(Error::Limit)?;
+
+        self.context.now = self.network.now();
+        let deadline = after(self.context.now, options.timeout);
+        let key = LinkKey(self.entropy.bytes());
+        let mut info = PeerInfo::new(address.clone());
+        info.class = options.class;
+        let id = self.connections.insert(|id| {
+            let link = Link::new(id, options.class, &self.settings);
+            let dialler = Some(Dialler { options, backoff: Backoff::default(), retry_at: None });
+            Connection { dialler, ..Connection::new(link, Phase::Connecting, info, key, deadline) }
+        });
+        self.dial(id).inspect_err(|_| _ = self.remove(id))?;
+        self.arm(id);
+        Ok(id)
+    }
+
+    pub(super) fn dial(&mut self, id: ConnectionId) -> Result<(), Error> {
+        let Some(connection) = self.connections.get_mut(id) else { return Ok(()) };
+        let stream = self.network.dial(&connection.info.address)?;
+        connection.candidate = Some(stream);
+        self.dials.insert(stream, id);
+        Ok(())
+    }
+
+    pub(super) fn handle_connected(&mut self, stream: StreamId, origin: Origin) {
+        let Some(id) = self.dials.remove(&stream) else { return };
+        match origin {
+            Origin::Stranger(who) => self.end(id, EndReason::Unauthorized(who)),
+            origin => self.begin_handshake(stream, Role::Dialled(id), origin),
+        }
+    }
+
+    pub(super) fn handle_failed_dial(&mut self, stream: StreamId, cause: &io::Error) {
+        let Some(&id) = self.dials.get(&stream) else { return };
+        let Some(connection) = self.connections.get(id) else { return };
+        let text = format!("cannot connect to {}: {cause}", connection.info.address);
+        let reason = match cause.kind() {
+            io::ErrorKind::ConnectionReset | io::ErrorKind::WouldBlock => EndReason::PeerLost(text),
+            _ => EndReason::Refused(text),
+        };
+        self.handle_failed_attempt(id, reason);
+    }
+
+    /// Tries again later, unless `reason` is an answer that would not change.
+    pub(super) fn handle_failed_attempt(&mut self, id: ConnectionId, reason: EndReason) {
+        self.drop_streams(id);
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        let patient =
+            connection.dialler.as_ref().is_some_and(|dialler| dialler.options.wait_for_listener);
+        match (connection.phase, reason) {
+            (Phase::Connecting, reason @ (EndReason::PeerLost(_) | EndReason::TimedOut)) => {
+                connection.trouble = reason
+            }
+            (Phase::Connecting, reason @ EndReason::Refused(_)) if patient => {
+                connection.trouble = reason
+            }
+            (Phase::Connecting, reason) => return self.end(id, reason),
+            (_, EndReason::Refused(text)) => connection.trouble = EndReason::PeerLost(text),
+            // What broke the connection says more than that it is still broken.
+            (_, EndReason::PeerLost(_) | EndReason::TimedOut) => {}
+            (_, reason) => connection.trouble = reason,
+        }
+        self.plan_retry(id);
+    }
+
+    pub(super) fn plan_retry(&mut self, id: ConnectionId) {
+        if let Some(dialler) =
+            self.connections.get_mut(id).and_then(|connection| connection.dialler.as_mut())
+        {
+            let [jitter] = self.entropy.bytes();
+            dialler.retry_at = Some(self.context.now + dialler.backoff.next(jitter));
+        }
+        self.arm(id);
+    }
+
+    pub(super) fn handle_hello(&mut self, id: ConnectionId, stream: StreamId, peer: Incarnation) {
+        let Some(connection) = self.connections.get(id) else { return };
+        let intent = match connection.phase {
+            Phase::Connecting if connection.names.is_some() => Intent::Shared,
+            Phase::Connecting => Intent::Private,
+            _ if connection.peer == Some(peer) => Intent::Resume,
+            _ => return self.end(id, EndReason::PeerRestarted),
+        };
+        if intent == Intent::Shared && !self.claim_peer(id, peer) {
+            return;
+        }
+        let Some(terms) = self.openings.get(&stream).map(|opening| self.terms(&opening.origin))
+        else {
+            return;
+        };
+        let (Some(connection), Some(opening)) =
+            (self.connections.get_mut(id), self.openings.get_mut(&stream))
+        else {
+            return;
+        };
+        connection.peer = Some(peer);
+        self.requests_made += 1;
+        opening.handshake.say_request(&Request {
+            intent,
+            class: connection.info.class,
+            timeout: connection.deadline.duration_since(self.context.now),
+            key: connection.key,
+            attempt: self.requests_made,
+            terms,
+            payload: connection
+                .dialler
+                .as_ref()
+                .map_or(Bytes::new(), |dialler| dialler.options.payload.clone()),
+        });
+        if intent != Intent::Resume {
+            // The owner of the other side may take the whole timeout to decide.
+            connection.trouble = EndReason::TimedOut;
+            self.time_handshake(stream, false);
+        }
+    }
+
+    pub(super) fn handle_verdict(&mut self, id: ConnectionId, stream: StreamId, verdict: Verdict) {
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        match verdict {
+            Verdict::Accepted(terms) => {
+                if let (Phase::Connecting, Some(dialler)) =
+                    (connection.phase, &mut connection.dialler)
+                {
+                    dialler.options.payload = Bytes::new();
+                    self.context.events.push(Event::Connected { connection: id });
+                }
+                self.agree(id, stream, terms);
+                self.carry(id, stream);
+            }
+            Verdict::Rejected(reason) => self.end(id, EndReason::Rejected(reason)),
+            Verdict::Unauthorized(reason) => {
+                self.handle_failed_attempt(id, EndReason::Unauthorized(reason))
+            }
+            Verdict::Busy => self.handle_failed_attempt(id, EndReason::TimedOut),
+            // The peer had this side's end and answered it, and only the answer was lost.
+            Verdict::Forgotten if connection.link.is_flushed() => self.end(id, EndReason::Closed),
+            Verdict::Forgotten => {
+                self.end(id, EndReason::PeerAborted("it no longer knows the connection".into()))
+            }
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! How a connection gains a stream, loses one, and ends.
+
+use std::io::IoSlice;
+use std::time::Duration;
+
+use ferrow_core::{ConnectionId, EndReason, Event};
+
+use super::backoff::Backoff;
+use super::connection::{Connection, Phase};
+use super::timers::Timer;
+use super::{StreamTransport, after};
+use crate::frame::Abort;
+use crate::handshake::Verdict;
+use crate::{Network, StreamId};
+
+impl<N: Network> StreamTransport<N> {
+    /// Hands a stream whose handshake is over to its connection.
+    pub(super) fn carry(&mut self, id: ConnectionId, stream: StreamId) {
+        self.forget_opening(stream);
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        connection.phase = Phase::Carried(stream);
+        connection.candidate = None;
+        connection.blocked = false;
+        connection.streams_carried += 1;
+        connection.link.attach(&self.context);
+        self.carriers.insert(stream, id);
+        self.mark_dirty(id);
+        self.arm(id);
+    }
+
+    /// Closes whatever streams the connection has.
+    pub(super) fn drop_streams(&mut self, id: ConnectionId) {
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        if let Phase::Carried(stream) = connection.phase {
+            connection.phase = Phase::Detached;
+            connection.link.detach(&mut self.context);
+            self.carriers.remove(&stream);
+            self.network.close(stream);
+        }
+        if let Some(stream) = connection.candidate.take() {
+            self.close_opening(stream);
+        }
+    }
+
+    /// The stream of an open connection has broken: resume, wait for the peer to, or end.
+    pub(super) fn lose_stream(&mut self, id: ConnectionId, trouble: EndReason) {
+        self.drop_streams(id);
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        if connection.link.is_complete() || !connection.resumes {
+            return self.conclude(id, trouble);
+        }
+        // Only progress buys more time. A path that connects but carries nothing runs out of it.
+        if connection.link.take_progress() {
+            let mut patience = self.settings.reconnect_timeout;
+            match &mut connection.dialler {
+                Some(dialler) => dialler.backoff = Backoff::default(),
+                None if trouble == EndReason::KeepaliveLapsed => {}
+                None => {
+                    patience = patience
+                        .saturating_add(connection.link.peer_keepalive().unwrap_or_default())
+                }
+            }
+            connection.deadline = after(self.context.now, patience);
+        }
+        connection.trouble = trouble;
+        self.plan_retry(id);
+    }
+
+    pub(super) fn begin_close(&mut self, id: ConnectionId, timeout: Duration) {
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        if connection.phase == Phase::Requested {
+            return self.turn_down(id, "it was closed before it was accepted");
+        }
+        let deadline = after(self.context.now, timeout);
+        connection.close_by =
+            Some(connection.close_by.map_or(deadline, |earlier| earlier.min(deadline)));
+        connection.link.close();
+        if timeout.is_zero() {
+            return self.abort(id, Abort::Deadline, EndReason::Aborted);
+        }
+        self.mark_dirty(id);
+        self.arm(id);
+    }
+
+    pub(super) fn turn_down(&mut self, id: ConnectionId, reason: &str) {
+        if let Some(stream) =
+            self.connections.get_mut(id).and_then(|connection| connection.candidate.take())
+        {
+            self.dismiss(stream, Some(&Verdict::Rejected(reason.into())));
+        }
+        self.end(id, EndReason::Closed);
+    }
+
+    /// Ends the connection, and tells the peer if the stream has room.
+    pub(super) fn abort(&mut self, id: ConnectionId, why: Abort, reason: EndReason) {
+        if let Some(connection) = self.connections.get(id)
+            && let Phase::Carried(stream) = connection.phase
+            && let Some(frame) = connection.link.abort_frame(why)
+        {
+            _ = self.network.write(stream, &[IoSlice::new(&frame)], &[]);
+        }
+        self.end(id, reason);
+    }
+
+    /// Ends the connection for `trouble`, or in good order if both sides were done anyway.
+    pub(super) fn conclude(&mut self, id: ConnectionId, trouble: EndReason) {
+        let complete = self.connections.get(id).filter(|connection| connection.link.is_complete());
+        self.end(id, complete.map_or(trouble, Connection::orderly_end));
+    }
+
+    pub(super) fn end(&mut self, id: ConnectionId, reason: EndReason) {
+        if let Some(connection) = self.remove(id) {
+            let outcomes = connection.link.end(&mut self.context);
+            self.context.events.push(Event::Ended { connection: id, reason, outcomes });
+        }
+    }
+
+    /// Takes the connection out of every table.
+    pub(super) fn remove(&mut self, id: ConnectionId) -> Option<Connection> {
+        self.drop_streams(id);
+        let connection = self.connections.remove(id)?;
+        if let Some(armed) = connection.armed {
+            self.timers.remove(&(armed, Timer::Connection(id)));
+        }
+        if let (None, Some(peer)) = (&connection.dialler, connection.peer) {
+            self.admitted.remove(&(peer, connection.key));
+        }
+        self.peers.forget(id, &connection);
+        Some(connection)
+    }
+
+    /// Ends everything, because the network is unusable.
+    pub(super) fn fail(&mut self, reason: String) {
+        for id in self.connections.ids() {
+            self.end(id, EndReason::EndpointFailed(reason.clone()));
+        }
+        while let Some(&stream) = self.openings.keys().next() {
+            self.close_opening(stream);
+        }
+        self.timers.clear();
+        self.context.events.push(Event::EndpointFailed { reason: reason.clone() });
+        self.failure = Some(reason);
+    }
+}
+
+impl<N: Network> Drop for StreamTransport<N> {
+    /// Writes what goes without waiting, and tells the peers, so that none waits for a resume.
+    fn drop(&mut self) {
+        self.write_dirty();
+        for id in self.connections.ids() {
+            self.abort(id, Abort::Dropped, EndReason::Aborted);
+        }
+    }
+}

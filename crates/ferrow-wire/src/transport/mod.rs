@@ -1,0 +1,298 @@
+//! Connections over byte streams.
+//!
+//! ```text
+//! connect -> Connecting --.                 .-- stream breaks --> Detached --> ends
+//!                          >--> Carried <--<                         |
+//! listen  -> Requested  --'        |        '------- resumes --------'
+//!                                  '--> ends
+//! ```
+
+mod admission;
+mod backoff;
+mod connection;
+mod dialling;
+mod entropy;
+mod lifecycle;
+mod opening;
+mod peers;
+mod timers;
+mod traffic;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::{Duration, Instant};
+use std::{fmt, io, mem};
+
+use ferrow_core::{
+    Address, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef, PeerInfo,
+    Secret, SendError, Token, Transport, Wait,
+};
+
+use self::connection::{Connection, Connections, Phase};
+use self::entropy::Entropy;
+use self::opening::Opening;
+use self::peers::Peers;
+use self::timers::Timer;
+pub(crate) use self::timers::after;
+use crate::handshake::{Incarnation, LinkKey, ProofKey};
+use crate::{Context, Network, Settings, StreamEvent, StreamId};
+
+/// A poll reads no further stream once it has this many events.
+const EVENTS_PER_POLL: usize = 1024;
+
+/// A whole [`Transport`] over any [`Network`]. Real sockets and the simulator run this same code.
+pub struct StreamTransport<N: Network> {
+    network: N,
+    settings: Settings,
+    key: Option<ProofKey>,
+    entropy: Entropy,
+    incarnation: Incarnation,
+    requests_made: u64,
+    context: Context,
+    connections: Connections,
+    peers: Peers,
+    /// The connections that peers asked for, as their requests name them.
+    admitted: BTreeMap<(Incarnation, LinkKey), ConnectionId>,
+    /// Each stream is in one of these three, as it is dialled, shakes hands and carries a link.
+    dials: BTreeMap<StreamId, ConnectionId>,
+    openings: BTreeMap<StreamId, Opening>,
+    carriers: BTreeMap<StreamId, ConnectionId>,
+    /// The openings that belong to no connection, oldest first.
+    unknown: BTreeSet<(Instant, StreamId)>,
+    /// What the network reported and a poll has yet to handle, last first.
+    backlog: Vec<StreamEvent>,
+    dirty: VecDeque<ConnectionId>,
+    timers: BTreeSet<(Instant, Timer)>,
+    tidy_planned: bool,
+    failure: Option<String>,
+}
+
+impl<N: Network> StreamTransport<N> {
+    /// A transport that makes [remote](crate::Origin::Remote) peers prove `secret`, if there is
+    /// one. All its ids and nonces come from `seed`, which must be fresh and unpredictable.
+    ///
+    /// # Errors
+    /// [`Error::Limit`] when a setting is out of range.
+    pub fn new(
+        network: N,
+        settings: Settings,
+        secret: Option<&Secret>,
+        seed: [u8; 32],
+    ) -> Result<Self, Error> {
+        settings.check()?;
+        let mut entropy = Entropy::new(seed);
+        Ok(Self {
+            context: Context::new(network.now()),
+            network,
+            settings,
+            key: secret.map(ProofKey::derive),
+            incarnation: Incarnation(entropy.bytes()),
+            entropy,
+            requests_made: 0,
+            connections: Connections::default(),
+            peers: Peers::default(),
+            admitted: BTreeMap::new(),
+            dials: BTreeMap::new(),
+            openings: BTreeMap::new(),
+            carriers: BTreeMap::new(),
+            unknown: BTreeSet::new(),
+            backlog: Vec::new(),
+            dirty: VecDeque::new(),
+            timers: BTreeSet::new(),
+            tidy_planned: false,
+            failure: None,
+        })
+    }
+
+    fn check_usable(&self) -> Result<(), Error> {
+        match &self.failure {
+            Some(reason) => {
+                Err(Error::io("use a transport that has failed", io::Error::other(reason.clone())))
+            }
+            None => Ok(()),
+        }
+    }
+
+    fn check_room(&self) -> Result<(), String> {
+        let limit = self.settings.max_connections;
+        if self.connections.len() < limit {
+            Ok(())
+        } else {
+            Err(format!("the limit of {limit} connections is reached"))
+        }
+    }
+
+    /// The connection that the owner means by `id`, at the present time.
+    fn find(&mut self, id: ConnectionId) -> Result<(ConnectionId, &mut Connection), Error> {
+        self.context.now = self.network.now();
+        let found = self.resolve(id);
+        Ok((found, self.connections.get_mut(found).ok_or(Error::UnknownConnection(id))?))
+    }
+
+    fn handle_network(&mut self) {
+        if self.backlog.is_empty() {
+            if let Err(error) = self.network.poll(self.context.now, &mut self.backlog) {
+                self.backlog.clear();
+                return self.fail(error.to_string());
+            }
+            self.backlog.reverse();
+        }
+        while let Some(event) = self.backlog.pop() {
+            match event {
+                StreamEvent::Accepted { stream, from, origin } => {
+                    self.handle_accepted(stream, from, origin)
+                }
+                StreamEvent::Connected { stream, origin } => self.handle_connected(stream, origin),
+                StreamEvent::Failed { stream, cause } => self.handle_failed_dial(stream, &cause),
+                StreamEvent::Readable(stream) => match self.carriers.get(&stream) {
+                    Some(&id) => self.read(id, stream),
+                    None => self.read_handshake(stream),
+                },
+                StreamEvent::Writable(stream) => match self.carriers.get(&stream) {
+                    Some(&id) => self.unblock(id),
+                    None => self.write_handshake(stream),
+                },
+            }
+            if self.context.events.len() >= EVENTS_PER_POLL && !self.backlog.is_empty() {
+                return;
+            }
+        }
+        // Only now, or an owner that was slow to poll would blame its peers for the silence.
+        self.fire_timers();
+    }
+}
+
+impl<N: Network> Transport for StreamTransport<N> {
+    fn listen(&mut self, address: &Address) -> Result<Address, Error> {
+        self.check_usable()?;
+        self.network.listen(address)
+    }
+
+    fn connect(
+        &mut self,
+        address: &Address,
+        options: &ConnectOptions,
+    ) -> Result<ConnectionId, Error> {
+        self.begin_connect(address, options.clone())
+    }
+
+    fn peer(&mut self, address: &Address, options: &ConnectOptions) -> Result<ConnectionId, Error> {
+        self.find_or_dial(address, options)
+    }
+
+    fn accept(&mut self, connection: ConnectionId) -> Result<(), Error> {
+        let (id, found) = self.find(connection)?;
+        if found.dialler.is_some() {
+            return Err(Error::NotRequested(connection));
+        }
+        self.open_requested(id);
+        Ok(())
+    }
+
+    fn reject(&mut self, connection: ConnectionId, reason: &str) -> Result<(), Error> {
+        let (id, found) = self.find(connection)?;
+        if found.phase != Phase::Requested {
+            return Err(Error::NotRequested(connection));
+        }
+        self.turn_down(id, reason);
+        Ok(())
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        connection: ConnectionId,
+        message: MessageRef<'_>,
+        token: Option<Token>,
+    ) -> Result<(), SendError> {
+        self.send_with(connection, |connection, context| {
+            connection.link.send(context, message, token)
+        })
+    }
+
+    fn send_owned(
+        &mut self,
+        connection: ConnectionId,
+        message: &Message,
+        token: Option<Token>,
+    ) -> Result<(), SendError> {
+        self.send_with(connection, |connection, context| {
+            if !message.descriptors().is_empty() && !connection.info.passes_descriptors {
+                return Err(SendError::CannotPassDescriptors);
+            }
+            connection.link.send_owned(context, message, token)
+        })
+    }
+
+    fn flush(&mut self) {
+        if !self.dirty.is_empty() {
+            self.context.now = self.network.now();
+            self.write_dirty();
+        }
+    }
+
+    fn set_paused(&mut self, connection: ConnectionId, paused: bool) -> Result<(), Error> {
+        let (id, found) = self.find(connection)?;
+        found.link.set_paused(paused);
+        self.mark_dirty(id);
+        Ok(())
+    }
+
+    fn close(&mut self, connection: ConnectionId, timeout: Duration) -> Result<(), Error> {
+        let (id, _) = self.find(connection)?;
+        self.begin_close(id, timeout);
+        Ok(())
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        self.context.now = self.network.now();
+        // Links write straight into the caller's vector.
+        events.append(&mut self.context.events);
+        mem::swap(events, &mut self.context.events);
+        if self.failure.is_none() {
+            self.write_dirty();
+            self.handle_network();
+        }
+        mem::swap(events, &mut self.context.events);
+    }
+
+    fn prepare_wait(&mut self) -> Wait {
+        self.flush();
+        if !(self.context.events.is_empty() && self.backlog.is_empty() && self.dirty.is_empty()) {
+            return Wait::PollAgain;
+        }
+        if self.failure.is_some() {
+            return Wait::NoDescriptor { deadline: None };
+        }
+        let timer = self.timers.first().map(|(due, _)| *due);
+        let earliest = |other: Option<Instant>| other.into_iter().chain(timer).min();
+        match self.network.prepare_wait() {
+            Wait::PollAgain => Wait::PollAgain,
+            Wait::Sleep { descriptor, deadline } => {
+                Wait::Sleep { descriptor, deadline: earliest(deadline) }
+            }
+            Wait::NoDescriptor { deadline } => Wait::NoDescriptor { deadline: earliest(deadline) },
+        }
+    }
+
+    fn peer_info(&self, connection: ConnectionId) -> Option<PeerInfo> {
+        let connection = self.connections.get(self.resolve(connection))?;
+        let mut info = connection.info.clone();
+        info.shared = connection.names.is_some();
+        Some(info)
+    }
+
+    fn counters(&self, connection: ConnectionId) -> Option<Counters> {
+        let connection = self.connections.get(self.resolve(connection))?;
+        let mut counters = connection.link.counters();
+        counters.reconnects = connection.streams_carried.saturating_sub(1);
+        Some(counters)
+    }
+}
+
+impl<N: Network> fmt::Debug for StreamTransport<N> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StreamTransport")
+            .field("connections", &self.connections.len())
+            .finish_non_exhaustive()
+    }
+}

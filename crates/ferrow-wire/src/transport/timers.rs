@@ -1,0 +1,101 @@
+//! Everything that happens because time has passed.
+
+use std::time::{Duration, Instant};
+
+use ferrow_core::{ConnectionId, EndReason};
+
+use super::StreamTransport;
+use crate::frame::Abort;
+use crate::{Network, StreamId};
+
+/// How long memory that a burst left behind is kept for the next.
+const TIDY_AFTER: Duration = Duration::from_secs(1);
+/// Longer waits are cut to this, so that adding one to the time cannot overflow.
+const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+
+pub(crate) fn after(now: Instant, wait: Duration) -> Instant {
+    now + wait.min(FOREVER)
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Timer {
+    Connection(ConnectionId),
+    Handshake(StreamId),
+    Tidy,
+}
+
+impl<N: Network> StreamTransport<N> {
+    /// Makes sure that the connection's timer fires no later than it must. One that fires early
+    /// is set again then, so messages never touch the timers.
+    pub(super) fn arm(&mut self, id: ConnectionId) {
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        let Some(due) = connection.next_timeout(&self.context) else { return };
+        if connection.armed.is_none_or(|armed| due < armed) {
+            if let Some(armed) = connection.armed.replace(due) {
+                self.timers.remove(&(armed, Timer::Connection(id)));
+            }
+            self.timers.insert((due, Timer::Connection(id)));
+        }
+    }
+
+    pub(super) fn fire_timers(&mut self) {
+        while let Some(&(due, timer)) = self.timers.first()
+            && due <= self.context.now
+        {
+            self.timers.pop_first();
+            match timer {
+                Timer::Connection(id) => self.handle_connection_timer(id),
+                Timer::Handshake(stream) => self.fail_handshake(stream, EndReason::TimedOut),
+                Timer::Tidy => self.tidy(),
+            }
+        }
+    }
+
+    fn handle_connection_timer(&mut self, id: ConnectionId) {
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        let now = self.context.now;
+        connection.armed = None;
+        if connection.close_by.is_some_and(|deadline| deadline <= now) {
+            self.abort(id, Abort::Deadline, EndReason::Aborted);
+        } else if connection.has_stream() {
+            if connection.link.handle_timeout(&self.context) {
+                self.mark_dirty(id);
+            } else {
+                self.lose_stream(id, EndReason::KeepaliveLapsed);
+            }
+        } else if connection.deadline <= now {
+            let trouble = connection.trouble.clone();
+            self.end(id, trouble);
+        } else if let Some(dialler) = &mut connection.dialler
+            && dialler.retry_at.take_if(|at| *at <= now).is_some()
+            && let Err(error) = self.dial(id)
+        {
+            self.end(id, EndReason::EndpointFailed(error.to_string()));
+        }
+        self.arm(id);
+    }
+
+    /// Notes that buffers are in use, which have to be given back once things are quiet.
+    pub(super) fn plan_tidy(&mut self) {
+        if !std::mem::replace(&mut self.tidy_planned, true) {
+            self.timers.insert((self.context.now + TIDY_AFTER, Timer::Tidy));
+        }
+    }
+
+    fn tidy(&mut self) {
+        self.tidy_planned = false;
+        let mut any_busy = false;
+        for connection in self.connections.values_mut() {
+            if std::mem::take(&mut connection.busy) {
+                any_busy = true;
+            } else {
+                connection.link.shrink(&mut self.context);
+            }
+        }
+        if any_busy {
+            self.plan_tidy();
+        } else {
+            self.context.pool.clear();
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! Moving the bytes of open connections.
+
+use std::io;
+
+use ferrow_core::{ConnectionId, EndReason, SendError};
+
+use super::StreamTransport;
+use super::connection::{Connection, Phase};
+use crate::frame::{Abort, FRAME_HEADER_BYTES};
+use crate::{Context, LinkError, Network, StreamId};
+
+/// With this much queued, waiting for more would save nothing.
+const WRITE_AT_BYTES: u64 = 128 << 10;
+
+impl<N: Network> StreamTransport<N> {
+    /// Lets `queue` put a message into the connection's link.
+    #[inline]
+    pub(super) fn send_with(
+        &mut self,
+        id: ConnectionId,
+        queue: impl FnOnce(&mut Connection, &mut Context) -> Result<(), SendError>,
+    ) -> Result<(), SendError> {
+        let id = self.resolve(id);
+        let connection = self.connections.get_mut(id).ok_or(SendError::Closed)?;
+        queue(connection, &mut self.context)?;
+        let write_now = !connection.blocked && connection.link.sendable_bytes() >= WRITE_AT_BYTES;
+        if !(connection.dirty && connection.busy) {
+            connection.busy = true;
+            self.mark_dirty(id);
+            self.plan_tidy();
+        }
+        if write_now {
+            self.context.now = self.network.now();
+            self.write(id);
+        }
+        Ok(())
+    }
+
+    /// Notes that the connection may have something to write.
+    pub(super) fn mark_dirty(&mut self, id: ConnectionId) {
+        if let Some(connection) = self.connections.get_mut(id)
+            && !std::mem::replace(&mut connection.dirty, true)
+        {
+            self.dirty.push_back(id);
+        }
+    }
+
+    pub(super) fn write_dirty(&mut self) {
+        for _ in 0..self.dirty.len() {
+            if let Some(id) = self.dirty.pop_front()
+                && let Some(connection) = self.connections.get_mut(id)
+            {
+                connection.dirty = false;
+                self.write(id);
+            }
+        }
+    }
+
+    pub(super) fn write(&mut self, id: ConnectionId) {
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        match connection.phase {
+            Phase::Carried(stream) => {
+                while !connection.blocked {
+                    let write = |parts: &[io::IoSlice<'_>], descriptors: &_| {
+                        self.network.write(stream, parts, descriptors)
+                    };
+                    match connection.link.transmit(&mut self.context, write) {
+                        Ok(true) => {}
+                        Ok(false) => break,
+                        // If the stream has failed, the read side says so once it has given up
+                        // what had already arrived.
+                        Err(_) => connection.blocked = true,
+                    }
+                }
+            }
+            Phase::Looped => {
+                if let Some(bytes) = connection.link.poll_output(&mut self.context) {
+                    return match connection.link.handle_input(&mut self.context, bytes) {
+                        Ok(()) => self.mark_dirty(id),
+                        Err(error) => self.fail_link(id, error),
+                    };
+                }
+            }
+            _ => return,
+        }
+        if connection.link.is_finished() {
+            let reason = connection.orderly_end();
+            self.end(id, reason);
+        }
+    }
+
+    pub(super) fn read(&mut self, id: ConnectionId, stream: StreamId) {
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        let received = connection.link.receive(&mut self.context, |buffers, descriptors| {
+            self.network.read(stream, buffers, descriptors)
+        });
+        let cause = match received {
+            Ok(Ok(0)) => "its socket was closed".into(),
+            Ok(Ok(bytes)) => {
+                if bytes > FRAME_HEADER_BYTES {
+                    connection.busy = true;
+                    self.plan_tidy();
+                }
+                // The acknowledgement waits for the next flush, so that it can ride on a reply.
+                return self.mark_dirty(id);
+            }
+            Ok(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => return,
+            Ok(Err(error)) => error.to_string(),
+            Err(error) => return self.fail_link(id, error),
+        };
+        self.lose_stream(id, EndReason::PeerLost(cause));
+    }
+
+    pub(super) fn unblock(&mut self, id: ConnectionId) {
+        if let Some(connection) = self.connections.get_mut(id) {
+            connection.blocked = false;
+            self.write(id);
+        }
+    }
+
+    fn fail_link(&mut self, id: ConnectionId, error: LinkError) {
+        let text = error.to_string();
+        match error {
+            LinkError::PeerAborted(_) => self.conclude(id, EndReason::PeerAborted(text)),
+            LinkError::OutOfMemory(_) => {
+                self.abort(id, Abort::OutOfMemory, EndReason::EndpointFailed(text))
+            }
+            LinkError::PayloadTooLarge(_) => {
+                self.abort(id, Abort::TooLarge, EndReason::Protocol(text))
+            }
+            _ => self.abort(id, Abort::Protocol, EndReason::Protocol(text)),
+        }
+    }
+}
