@@ -1,0 +1,195 @@
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use std::{fmt, io};
+
+use ferrow_core::{
+    Address, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef, PeerInfo,
+    Secret, SendError, Token, Transport, TransportFactory, Wait,
+};
+use ferrow_wire::{Settings, StreamTransport};
+
+use crate::network::Sockets;
+use crate::resolver::{self, Lookup};
+
+/// Connections over TCP and unix sockets, any number of each, driven by the thread that polls.
+///
+/// A TCP connection resumes when its socket breaks. A unix connection admits only this user,
+/// passes descriptors, and ends with its socket. In a forked child the transport has no sockets,
+/// and reports [`Event::EndpointFailed`].
+#[derive(Debug)]
+pub struct SocketTransport(StreamTransport<Sockets>);
+
+/// Configures a [`SocketTransport`]. It is also a [`TransportFactory`].
+#[derive(Clone)]
+pub struct SocketBuilder {
+    settings: Settings,
+    secret: Option<Secret>,
+    admits_anyone: bool,
+    lookup: Lookup,
+}
+
+impl Default for SocketBuilder {
+    fn default() -> Self {
+        Self {
+            settings: Settings::default(),
+            secret: None,
+            admits_anyone: false,
+            lookup: Arc::new(resolver::system),
+        }
+    }
+}
+
+impl SocketBuilder {
+    /// Sets the limits and timeouts.
+    pub fn settings(self, settings: Settings) -> Self {
+        Self { settings, ..self }
+    }
+
+    /// Makes both sides of every TCP connection prove `secret`. Traffic is not encrypted.
+    pub fn secret(self, secret: Secret) -> Self {
+        Self { secret: Some(secret), ..self }
+    }
+
+    /// Allows listening beyond loopback without a secret, for anyone who can reach the port.
+    pub fn admit_anyone(self) -> Self {
+        Self { admits_anyone: true, ..self }
+    }
+
+    /// Replaces the system's look-up of a host and port. For a dial, `lookup` runs on a thread of
+    /// its own and may block.
+    pub fn resolver(
+        self,
+        lookup: impl Fn(&str, u16) -> io::Result<Vec<SocketAddr>> + Send + Sync + 'static,
+    ) -> Self {
+        Self { lookup: Arc::new(lookup), ..self }
+    }
+
+    /// Makes a transport.
+    ///
+    /// # Errors
+    /// When a setting is out of range, or the process is out of descriptors.
+    pub fn build(&self) -> Result<SocketTransport, Error> {
+        let mut seed = [0; 32];
+        getrandom::fill(&mut seed).map_err(|cause| Error::io("get random bytes", cause.into()))?;
+        let sockets =
+            Sockets::new(self.lookup.clone(), self.admits_anyone || self.secret.is_some())
+                .map_err(|cause| Error::io("make a socket transport", cause))?;
+        StreamTransport::new(sockets, self.settings.clone(), self.secret.as_ref(), seed)
+            .map(SocketTransport)
+    }
+}
+
+impl TransportFactory for SocketBuilder {
+    fn create(&self) -> Result<Box<dyn Transport>, Error> {
+        Ok(Box::new(self.build()?))
+    }
+}
+
+impl fmt::Debug for SocketBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SocketBuilder").field("settings", &self.settings).finish_non_exhaustive()
+    }
+}
+
+impl SocketTransport {
+    /// A transport with the default settings and no secret.
+    ///
+    /// # Errors
+    /// When the process is out of descriptors.
+    pub fn new() -> Result<Self, Error> {
+        Self::builder().build()
+    }
+
+    /// Starts from the default settings and no secret.
+    pub fn builder() -> SocketBuilder {
+        SocketBuilder::default()
+    }
+
+    /// Sleeps until there is a reason to poll, or until `deadline`.
+    ///
+    /// # Errors
+    /// When the kernel is out of memory, or the transport has failed.
+    pub fn wait(&mut self, deadline: Option<Instant>) -> io::Result<()> {
+        match self.prepare_wait() {
+            Wait::PollAgain => Ok(()),
+            Wait::Sleep { descriptor, deadline: timer } => {
+                ferrow_os::wait_readable([descriptor], timer.into_iter().chain(deadline).min())
+                    .map(drop)
+            }
+            Wait::NoDescriptor { .. } => Err(io::Error::other("the transport has failed")),
+        }
+    }
+}
+
+impl Transport for SocketTransport {
+    fn listen(&mut self, address: &Address) -> Result<Address, Error> {
+        self.0.listen(address)
+    }
+
+    fn connect(
+        &mut self,
+        address: &Address,
+        options: &ConnectOptions,
+    ) -> Result<ConnectionId, Error> {
+        self.0.connect(address, options)
+    }
+
+    fn peer(&mut self, address: &Address, options: &ConnectOptions) -> Result<ConnectionId, Error> {
+        self.0.peer(address, options)
+    }
+
+    fn accept(&mut self, connection: ConnectionId) -> Result<(), Error> {
+        self.0.accept(connection)
+    }
+
+    fn reject(&mut self, connection: ConnectionId, reason: &str) -> Result<(), Error> {
+        self.0.reject(connection, reason)
+    }
+
+    fn send(
+        &mut self,
+        connection: ConnectionId,
+        message: MessageRef<'_>,
+        token: Option<Token>,
+    ) -> Result<(), SendError> {
+        self.0.send(connection, message, token)
+    }
+
+    fn send_owned(
+        &mut self,
+        connection: ConnectionId,
+        message: &Message,
+        token: Option<Token>,
+    ) -> Result<(), SendError> {
+        self.0.send_owned(connection, message, token)
+    }
+
+    fn flush(&mut self) {
+        self.0.flush();
+    }
+
+    fn set_paused(&mut self, connection: ConnectionId, paused: bool) -> Result<(), Error> {
+        self.0.set_paused(connection, paused)
+    }
+
+    fn close(&mut self, connection: ConnectionId, timeout: Duration) -> Result<(), Error> {
+        self.0.close(connection, timeout)
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        self.0.poll(events);
+    }
+
+    fn prepare_wait(&mut self) -> Wait {
+        self.0.prepare_wait()
+    }
+
+    fn peer_info(&self, connection: ConnectionId) -> Option<PeerInfo> {
+        self.0.peer_info(connection)
+    }
+
+    fn counters(&self, connection: ConnectionId) -> Option<Counters> {
+        self.0.counters(connection)
+    }
+}
