@@ -1,0 +1,287 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrow_core::{ConnectionId, Counters, Message, MessageRef, PeerInfo, SendError, Transport};
+
+use crate::Error;
+use crate::endpoint::Owner;
+use crate::mailbox::Status;
+use crate::shared::{Guarded, Helper};
+use crate::waiting::{Attempt, FOREVER};
+
+/// This many sends in a row are written at once. Those that follow them are coalesced.
+const EAGER_SENDS: u32 = 2;
+
+/// A handle to an open connection. Clones share it, on any thread.
+///
+/// A call that can wait comes in three forms: blocking, with a timeout, and async. One that times
+/// out, or whose future is dropped, has had no effect.
+///
+/// Dropping the last handle closes the connection, unless the endpoint keeps it: see
+/// [`peer`](crate::Endpoint::peer) and [`accept_all`](crate::Endpoint::accept_all).
+pub struct Connection {
+    pub(crate) owner: Arc<Owner>,
+    pub(crate) id: ConnectionId,
+}
+
+impl Connection {
+    /// A new handle to a connection that has a mailbox.
+    pub(crate) fn new(owner: &Arc<Owner>, guarded: &mut Guarded, id: ConnectionId) -> Self {
+        if let Some(mailbox) = guarded.state.mailboxes.get_mut(&id) {
+            mailbox.handles += 1;
+        }
+        Self { owner: owner.clone(), id }
+    }
+
+    /// Tells this connection from the endpoint's others.
+    pub fn id(&self) -> ConnectionId {
+        self.id
+    }
+
+    /// Queues a copy of `message`, and waits only if the queue is full.
+    ///
+    /// A lone message is written at once. Within a burst, messages are coalesced, and the last
+    /// leave when any call waits or within a millisecond.
+    ///
+    /// # Errors
+    /// [`Error::Ended`], or [`Error::Send`] when the message is too large or the connection is
+    /// closing.
+    pub fn send<'a>(&self, message: impl Into<MessageRef<'a>>) -> Result<(), Error> {
+        self.send_timeout(message, FOREVER)
+    }
+
+    /// [`send`](Self::send), or [`Error::TimedOut`].
+    pub fn send_timeout<'a>(
+        &self,
+        message: impl Into<MessageRef<'a>>,
+        timeout: Duration,
+    ) -> Result<(), Error> {
+        let message = message.into();
+        self.block(timeout, self.sending(|transport| transport.send(self.id, message, None)))
+    }
+
+    /// [`send`](Self::send), as a future.
+    pub async fn send_async<'a>(&self, message: impl Into<MessageRef<'a>>) -> Result<(), Error> {
+        let message = message.into();
+        self.pend(self.sending(|transport| transport.send(self.id, message, None))).await
+    }
+
+    /// Like [`send`](Self::send), without copying a large payload, and with descriptors.
+    pub fn send_owned(&self, message: &Message) -> Result<(), Error> {
+        self.send_owned_timeout(message, FOREVER)
+    }
+
+    /// [`send_owned`](Self::send_owned), or [`Error::TimedOut`].
+    pub fn send_owned_timeout(&self, message: &Message, timeout: Duration) -> Result<(), Error> {
+        self.block(timeout, self.sending(|transport| transport.send_owned(self.id, message, None)))
+    }
+
+    /// [`send_owned`](Self::send_owned), as a future.
+    pub async fn send_owned_async(&self, message: &Message) -> Result<(), Error> {
+        self.pend(self.sending(|transport| transport.send_owned(self.id, message, None))).await
+    }
+
+    /// Waits for the next message.
+    ///
+    /// # Errors
+    /// [`Error::Ended`], once every message that arrived has been returned.
+    pub fn recv(&self) -> Result<Message, Error> {
+        self.recv_timeout(FOREVER)
+    }
+
+    /// [`recv`](Self::recv), or [`Error::TimedOut`]. A timeout of zero never sleeps.
+    pub fn recv_timeout(&self, timeout: Duration) -> Result<Message, Error> {
+        self.block(timeout, self.receiving())
+    }
+
+    /// [`recv`](Self::recv), as a future. It is cancel-safe.
+    pub async fn recv_async(&self) -> Result<Message, Error> {
+        self.pend(self.receiving()).await
+    }
+
+    /// Waits until the peer's transport has every message sent so far.
+    ///
+    /// # Errors
+    /// [`Error::Ended`], whose outcomes say which messages it has.
+    pub fn flush(&self) -> Result<(), Error> {
+        self.flush_timeout(FOREVER)
+    }
+
+    /// [`flush`](Self::flush), or [`Error::TimedOut`].
+    pub fn flush_timeout(&self, timeout: Duration) -> Result<(), Error> {
+        self.block(timeout, self.flushing())
+    }
+
+    /// [`flush`](Self::flush), as a future.
+    pub async fn flush_async(&self) -> Result<(), Error> {
+        self.pend(self.flushing()).await
+    }
+
+    /// Delivers what is queued and ends the connection, for every handle, within `timeout`. What
+    /// was received stays readable.
+    ///
+    /// # Errors
+    /// [`Error::Ended`] unless every message ever sent was acknowledged.
+    pub fn close(&self, timeout: Duration) -> Result<(), Error> {
+        self.block(FOREVER, self.closing(timeout))
+    }
+
+    /// [`close`](Self::close), as a future. Once polled, the close goes on if it is dropped.
+    pub async fn close_async(&self, timeout: Duration) -> Result<(), Error> {
+        self.pend(self.closing(timeout)).await
+    }
+
+    /// What is known of the other side.
+    ///
+    /// # Errors
+    /// [`Error::Forked`].
+    pub fn peer_info(&self) -> Result<PeerInfo, Error> {
+        let locked = self.owner.shared.lock()?;
+        let mailbox = locked.state.mailboxes.get(&self.id).ok_or(SendError::Closed)?;
+        Ok(mailbox.info.clone())
+    }
+
+    /// The connection's running totals.
+    ///
+    /// # Errors
+    /// [`Error::Ended`], which has the final outcomes.
+    pub fn counters(&self) -> Result<Counters, Error> {
+        self.block(FOREVER, |guarded: &mut Guarded| {
+            guarded.state.transport.counters(self.id).map(Ok).or_else(|| self.end(guarded).map(Err))
+        })
+    }
+
+    #[inline]
+    fn block<T>(&self, timeout: Duration, attempt: impl Attempt<T>) -> Result<T, Error> {
+        self.owner.shared.block(Some(self.id), timeout, attempt)
+    }
+
+    async fn pend<T>(&self, attempt: impl Attempt<T>) -> Result<T, Error> {
+        self.owner.shared.pend(Some(self.id), attempt).await
+    }
+
+    fn end(&self, guarded: &Guarded) -> Option<Error> {
+        guarded
+            .state
+            .mailboxes
+            .get(&self.id)
+            .map_or(Some(SendError::Closed.into()), |mailbox| mailbox.end())
+    }
+
+    #[inline]
+    fn sending(
+        &self,
+        send: impl Fn(&mut dyn Transport) -> Result<(), SendError>,
+    ) -> impl Attempt<()> {
+        move |guarded: &mut Guarded| {
+            let state = &mut guarded.state;
+            state.unflushed = true;
+            match send(&mut *state.transport) {
+                Ok(()) => {}
+                Err(SendError::Full) => return None,
+                Err(SendError::Closed) if state.transport.counters(self.id).is_none() => {
+                    return self.end(guarded).map(Err);
+                }
+                Err(error) => return Some(Err(error.into())),
+            }
+            let sends = &mut state.mailboxes.get_mut(&self.id)?.sends;
+            *sends =
+                (state.turns, if sends.0 == state.turns { sends.1.saturating_add(1) } else { 1 });
+            if sends.1 <= EAGER_SENDS || guarded.helper == Helper::NotStarted {
+                state.transport.flush();
+            }
+            Some(Ok(()))
+        }
+    }
+
+    #[inline]
+    fn receiving(&self) -> impl Attempt<Message> {
+        |guarded: &mut Guarded| {
+            guarded.state.take_message(self.id).map(Ok).or_else(|| self.end(guarded).map(Err))
+        }
+    }
+
+    fn flushing(&self) -> impl Attempt<()> {
+        let mut wanted = None;
+        move |guarded: &mut Guarded| {
+            let state = &mut guarded.state;
+            let Some(counters) = state.transport.counters(self.id) else {
+                return match self.end(guarded)? {
+                    Error::Ended { outcomes, .. }
+                        if wanted.map_or(outcomes.all_acknowledged(), |sends| {
+                            outcomes.acknowledged >= sends
+                        }) =>
+                    {
+                        Some(Ok(()))
+                    }
+                    error => Some(Err(error)),
+                };
+            };
+            let sends = *wanted.get_or_insert(counters.messages_sent);
+            if state.has_settled(self.id, sends) {
+                return Some(Ok(()));
+            }
+            if !state.flushes.contains(&(self.id, sends)) {
+                state.flushes.push((self.id, sends));
+            }
+            None
+        }
+    }
+
+    fn closing(&self, timeout: Duration) -> impl Attempt<()> {
+        let mut begun = false;
+        move |guarded: &mut Guarded| {
+            if !std::mem::replace(&mut begun, true) {
+                _ = guarded.state.transport.close(self.id, timeout);
+                guarded.state.unflushed = true;
+            }
+            match self.end(guarded)? {
+                Error::Ended { outcomes, .. } if outcomes.all_acknowledged() => Some(Ok(())),
+                error => Some(Err(error)),
+            }
+        }
+    }
+
+    /// Succeeds with a handle to the open connection that this one became.
+    pub(crate) fn opening(&self) -> impl Attempt<Self> {
+        |guarded: &mut Guarded| {
+            let mut id = self.id;
+            loop {
+                let Some(mailbox) = guarded.state.mailboxes.get(&id) else {
+                    return Some(Err(SendError::Closed.into()));
+                };
+                match mailbox.status {
+                    Status::Merged(into) => id = into,
+                    Status::Connecting if id == self.id => return None,
+                    // Messages that came before the end are the caller's to read.
+                    Status::Ended(..) if !mailbox.opened => return mailbox.end().map(Err),
+                    _ => return Some(Ok(Self::new(&self.owner, guarded, id))),
+                }
+            }
+        }
+    }
+}
+
+impl Clone for Connection {
+    fn clone(&self) -> Self {
+        match self.owner.shared.lock() {
+            Ok(mut locked) => Self::new(&self.owner, &mut locked, self.id),
+            Err(_) => Self { owner: self.owner.clone(), id: self.id },
+        }
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        if let Ok(mut locked) = self.owner.shared.lock() {
+            locked.state.release(self.id, self.owner.linger);
+        }
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Connection({})", self.id)
+    }
+}

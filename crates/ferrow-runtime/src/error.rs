@@ -1,0 +1,35 @@
+use ferrow_core::{EndReason, Outcomes, SendError};
+
+/// Why a call on a handle failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The connection is over, or never opened. Everything it received has been returned.
+    #[error("{reason}")]
+    Ended {
+        /// Why.
+        reason: EndReason,
+        /// What became of its sends.
+        outcomes: Outcomes,
+    },
+    /// The call's timeout passed. It had no effect, and may be made again.
+    #[error("the call timed out")]
+    TimedOut,
+    /// The handle belongs to the parent of this forked process.
+    #[error("this handle was inherited across a fork; make a new endpoint in the child")]
+    Forked,
+    /// The message was refused. It is never [`SendError::Full`]: a send waits for room.
+    #[error(transparent)]
+    Send(#[from] SendError),
+    /// The transport refused the call.
+    #[error(transparent)]
+    Transport(#[from] ferrow_core::Error),
+}
+
+impl Error {
+    /// Whether the connection was closed in good order, by either side. From a receive, this is
+    /// the end of the stream.
+    pub fn is_closed(&self) -> bool {
+        matches!(self, Self::Ended { reason: EndReason::Closed | EndReason::PeerClosed, .. })
+    }
+}

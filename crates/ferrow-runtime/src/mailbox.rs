@@ -1,0 +1,110 @@
+use std::collections::VecDeque;
+use std::task::Waker;
+
+use ferrow_core::{ConnectionId, EndReason, Message, Outcomes, PeerInfo};
+
+use crate::Error;
+
+/// With this much unread, a connection is paused. It goes on at half.
+const PAUSE_AT_BYTES: usize = 4 << 20;
+
+#[derive(Debug)]
+pub(crate) enum Status {
+    Connecting,
+    /// Waiting for the owner's answer, under this number in the queue of requests.
+    Requested(u64),
+    Open,
+    Merged(ConnectionId),
+    Ended(EndReason, Outcomes),
+}
+
+/// The callers that wait for something, each under its ticket.
+pub(crate) type Waiters = Vec<(u64, Waker)>;
+
+/// What the runtime holds for one connection. It outlives the connection while it is of use.
+#[derive(Debug)]
+pub(crate) struct Mailbox {
+    pub(crate) status: Status,
+    pub(crate) info: PeerInfo,
+    /// Whether it was ever open.
+    pub(crate) opened: bool,
+    pub(crate) waiters: Waiters,
+    pub(crate) handles: usize,
+    /// Whether the endpoint keeps it open, and its messages, without any handle.
+    pub(crate) kept: bool,
+    /// Whether it stands in the endpoint's round of connections with messages.
+    pub(crate) in_round: bool,
+    /// The turn in which it last sent, and how many sends it made in that turn.
+    pub(crate) sends: (u64, u32),
+    paused: bool,
+    messages: VecDeque<Message>,
+    unread_bytes: usize,
+}
+
+fn footprint(message: &Message) -> usize {
+    size_of::<Message>() + message.metadata().len() + message.payload().len()
+}
+
+impl Mailbox {
+    pub(crate) fn new(status: Status, info: PeerInfo) -> Self {
+        Self {
+            status,
+            kept: false,
+            info,
+            opened: false,
+            waiters: Vec::new(),
+            handles: 0,
+            in_round: false,
+            sends: (0, 0),
+            paused: false,
+            messages: VecDeque::new(),
+            unread_bytes: 0,
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.messages.is_empty()
+    }
+
+    /// Whether anybody can still receive from it.
+    pub(crate) fn is_wanted(&self) -> bool {
+        self.handles > 0 || self.kept
+    }
+
+    pub(crate) fn is_over(&self) -> bool {
+        matches!(self.status, Status::Ended(..) | Status::Merged(_))
+    }
+
+    pub(crate) fn push(&mut self, message: Message) {
+        self.unread_bytes += footprint(&message);
+        self.messages.push_back(message);
+    }
+
+    pub(crate) fn pop(&mut self) -> Option<Message> {
+        let message = self.messages.pop_front()?;
+        self.unread_bytes -= footprint(&message);
+        Some(message)
+    }
+
+    pub(crate) fn clear(&mut self) {
+        self.messages = VecDeque::new();
+        self.unread_bytes = 0;
+    }
+
+    /// Whether the connection should now be paused, if that has changed.
+    pub(crate) fn pressure_change(&mut self) -> Option<bool> {
+        let limit = if self.paused { PAUSE_AT_BYTES / 2 } else { PAUSE_AT_BYTES };
+        let paused = self.unread_bytes >= limit;
+        (std::mem::replace(&mut self.paused, paused) != paused).then_some(paused)
+    }
+
+    /// The error for a call on a connection that has ended.
+    pub(crate) fn end(&self) -> Option<Error> {
+        match &self.status {
+            Status::Ended(reason, outcomes) => {
+                Some(Error::Ended { reason: reason.clone(), outcomes: *outcomes })
+            }
+            _ => None,
+        }
+    }
+}

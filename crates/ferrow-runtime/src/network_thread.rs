@@ -1,0 +1,52 @@
+//! The thread that polls when no caller does.
+
+use std::io;
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use crate::shared::{Driver, Helper, Locked, Shared};
+
+/// While handles are in use, the longest that a held send or an acknowledgement waits.
+const TICK: Duration = Duration::from_millis(1);
+
+pub(crate) fn spawn(shared: Arc<Shared>) -> io::Result<JoinHandle<()>> {
+    thread::Builder::new().name("ferrow-network".into()).spawn(move || run(&shared))
+}
+
+fn run(shared: &Shared) {
+    let nap = || shared.helper.park(Some(Instant::now() + TICK));
+    let mut needed = true;
+    loop {
+        // After a nap, a lock that is held shows that a caller is at work. It is not held up.
+        let Some(guard) =
+            (if needed { Some(shared.guarded.lock()) } else { shared.guarded.try_lock() })
+        else {
+            needed = nap();
+            continue;
+        };
+        let mut locked = Locked::new(shared, guard);
+        if locked.helper == Helper::Stopped {
+            return;
+        }
+        let (called, driven) = (std::mem::take(&mut locked.called), locked.driver != Driver::None);
+        if !driven || locked.state.unflushed {
+            locked.state.turn();
+            locked.disturbs = true;
+        }
+        if called && (driven || locked.state.waiting == 0) {
+            locked.helper = Helper::Napping;
+            drop(locked);
+            needed = nap();
+            continue;
+        }
+        locked.helper = Helper::Asleep;
+        let wait = (!driven).then(|| locked.state.transport.prepare_wait());
+        drop(locked);
+        match wait {
+            Some(wait) => shared.helper.sleep(wait, None),
+            None => shared.helper.park(None),
+        };
+        needed = true;
+    }
+}

@@ -1,0 +1,65 @@
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use ferrow_core::Wait;
+use ferrow_os::Bell;
+
+/// How often a transport without a descriptor is polled, and a failed sleep tried again.
+const NAP: Duration = Duration::from_micros(200);
+
+/// Puts a thread that polls a transport to sleep, as [`Wait`] says, until there is work or
+/// another thread wakes it.
+#[derive(Debug)]
+pub struct Sleeper(Arc<Alarm>);
+
+#[derive(Debug)]
+struct Alarm(Bell);
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        self.0.ring();
+    }
+}
+
+impl Sleeper {
+    /// A sleeper that has not been woken.
+    ///
+    /// # Errors
+    /// When the process is out of descriptors.
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(Arc::new(Alarm(Bell::new()?))))
+    }
+
+    /// Sleeps as `wait` says, and at most until `deadline`. It may return early. Returns whether
+    /// it was woken.
+    pub fn sleep(&self, wait: Wait, deadline: Option<Instant>) -> bool {
+        let (descriptor, timer) = match wait {
+            Wait::PollAgain => return false,
+            Wait::Sleep { descriptor, deadline } => (Some(descriptor), deadline),
+            Wait::NoDescriptor { deadline } => {
+                (None, deadline.into_iter().chain([Instant::now() + NAP]).min())
+            }
+        };
+        self.0.0.wait(descriptor, timer.into_iter().chain(deadline).min()).unwrap_or_else(|_| {
+            thread::sleep(NAP);
+            false
+        })
+    }
+
+    /// A waker that ends the current sleep, or else the next one.
+    pub fn waker(&self) -> Waker {
+        self.0.clone().into()
+    }
+
+    /// Sleeps until woken, or until `deadline`. Returns whether it was woken.
+    pub(crate) fn park(&self, deadline: Option<Instant>) -> bool {
+        // poll(2) skips a negative descriptor.
+        self.sleep(Wait::Sleep { descriptor: -1, deadline }, None)
+    }
+
+    pub(crate) fn wake(&self) {
+        self.0.0.ring();
+    }
+}

@@ -1,0 +1,31 @@
+//! Fast, reliable transports, and a cache that many training processes share.
+//!
+//! ```
+//! use ferrow::{ConnectOptions, Transports};
+//!
+//! let server = Transports::new().endpoint()?;
+//! let address = server.listen(&"tcp://127.0.0.1:0".parse()?)?;
+//! server.accept_all()?;
+//!
+//! let client = Transports::new().endpoint()?;
+//! client.connect(&address, &ConnectOptions::default())?.send("hello")?;
+//!
+//! let (_, message) = server.recv()?;
+//! assert_eq!(message.payload(), "hello");
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! This crate re-exports the others, each behind a feature of its module's name.
+
+#![forbid(unsafe_code)]
+
+#[cfg(feature = "socket")]
+mod transports;
+
+pub use ferrow_core::*;
+#[cfg(feature = "runtime")]
+pub use ferrow_runtime as runtime;
+#[cfg(feature = "socket")]
+pub use ferrow_socket as socket;
+#[cfg(feature = "socket")]
+pub use transports::Transports;
