@@ -118,10 +118,10 @@ impl Mapping {
     }
 
     /// Backs `range` of a writable mapping with memory, so that a shortage is an error now and
-    /// not a signal later. Huge pages that lie wholly inside it are asked for as such.
+    /// not a signal later. Each huge page that it completes is asked for as one.
     pub(crate) fn commit(&self, range: Range<usize>) -> io::Result<()> {
         let (start, end) = (range.start - range.start % page_bytes(), range.end.min(self.bytes));
-        let mut huge = start.next_multiple_of(HUGE_PAGE_BYTES);
+        let mut huge = start - start % HUGE_PAGE_BYTES;
         while huge + HUGE_PAGE_BYTES <= end {
             // Distributions turn huge pages off for shared memory, but a collapse overrides that.
             // It needs one page to start from. If it fails, ordinary pages serve as well.

@@ -105,7 +105,7 @@ impl SegmentWriter {
     }
 
     /// Provides memory up to `offset`, ahead of the appends that will fill it. That is faster than
-    /// a fault for each page, and a step that covers a [huge page](crate::HUGE_PAGE_BYTES) gets
+    /// a fault for each page, and a step that completes a [huge page](crate::HUGE_PAGE_BYTES) gets
     /// one, if the kernel has it.
     ///
     /// # Errors
