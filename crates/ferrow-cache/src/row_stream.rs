@@ -1,0 +1,188 @@
+//! Rows as they travel, for a load and for a fetch alike.
+//!
+//! A stream is cut into parts of one message each. A part lists the runs of rows that *begin* in
+//! it, and its payload is the bytes of rows, end to end. Its last row may go on in later parts,
+//! so neither side ever buffers a large row.
+
+use bytes::{Bytes, BytesMut};
+use ferrow_core::BufferPool;
+
+use crate::protocol::{LIST_BYTES, Run};
+use crate::{Error, Layout};
+
+/// The most payload in a part. It is still in the processor's cache when it is copied out.
+pub(crate) const PART_BYTES: usize = 256 << 10;
+/// The most rows that begin in a part. This bounds the work that a part of empty rows causes.
+const PART_ROWS: usize = 64 << 10;
+/// At least what a run takes in a message, apart from its layout.
+const RUN_BYTES: usize = 16;
+
+/// Assembles parts.
+#[derive(Debug, Default)]
+pub(crate) struct Packer {
+    runs: Vec<Run>,
+    run_bytes: usize,
+    rows: usize,
+    pub(crate) payload: BytesMut,
+    pool: BufferPool,
+}
+
+impl Packer {
+    /// How many more rows may begin in this part, if their bytes fit.
+    #[inline]
+    pub(crate) fn room_for_rows(&self) -> usize {
+        if self.run_bytes < LIST_BYTES { PART_ROWS - self.rows } else { 0 }
+    }
+
+    #[inline]
+    pub(crate) fn room_for_bytes(&self) -> usize {
+        PART_BYTES - self.payload.len()
+    }
+
+    /// Announces rows with the encoded `layout`, or misses. The caller adds their bytes.
+    #[inline]
+    pub(crate) fn begin(&mut self, layout: Option<&[u8]>, rows: usize) {
+        self.rows += rows;
+        match self.runs.last_mut() {
+            Some(run) if run.layout.as_deref() == layout => run.rows += rows as u32,
+            _ => {
+                self.run_bytes += RUN_BYTES + layout.map_or(0, <[u8]>::len);
+                self.runs.push(Run { rows: rows as u32, layout: layout.map(Vec::from) });
+            }
+        }
+    }
+
+    /// Takes the part, and starts the next.
+    pub(crate) fn take(&mut self) -> (Vec<Run>, Bytes) {
+        let payload = if self.payload.len() < PART_BYTES / 2 {
+            // A queue of short parts must not hold on to a long buffer for each.
+            let copy = Bytes::copy_from_slice(&self.payload);
+            self.payload.clear();
+            copy
+        } else {
+            let mut used = std::mem::replace(&mut self.payload, self.pool.take(PART_BYTES));
+            let payload = used.split().freeze();
+            self.pool.give_back(used, PART_BYTES);
+            payload
+        };
+        (self.rows, self.run_bytes) = (0, 0);
+        (std::mem::take(&mut self.runs), payload)
+    }
+}
+
+/// A row, or as much of it as one part holds.
+#[derive(Clone, Copy)]
+pub(crate) struct Piece<'a> {
+    pub(crate) layout: &'a Layout,
+    pub(crate) bytes: &'a [u8],
+    pub(crate) is_first: bool,
+    pub(crate) is_last: bool,
+}
+
+/// Takes parts apart, and trusts nothing in them.
+#[derive(Debug, Default)]
+pub(crate) struct Unpacker {
+    /// The layout of the row that began last.
+    layout: Option<Layout>,
+    /// What is still to come of that row.
+    awaited_bytes: usize,
+    /// Rows that are whole, and misses.
+    rows: u64,
+}
+
+impl Unpacker {
+    /// How many rows the stream has held, unless it is in the middle of one.
+    pub(crate) fn whole_rows(&self) -> Option<u64> {
+        (self.awaited_bytes == 0).then_some(self.rows)
+    }
+
+    /// Shows `visit` each piece in a part, or `None` for a miss, with its row's position.
+    #[inline]
+    pub(crate) fn feed<E: From<Error>>(
+        &mut self,
+        runs: &[Run],
+        mut payload: &[u8],
+        mut visit: impl FnMut(u64, Option<Piece<'_>>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let malformed = |problem: &str| Err(Error::Protocol(problem.into()).into());
+        if runs.iter().map(|run| u64::from(run.rows)).sum::<u64>() > PART_ROWS as u64 {
+            return malformed("one message holds too many rows");
+        }
+        if self.awaited_bytes > 0 {
+            self.deliver(false, &mut payload, &mut visit)?;
+        }
+        for run in runs {
+            if self.awaited_bytes == 0
+                && self.layout.as_ref().map(Layout::encoded) != run.layout.as_deref()
+            {
+                self.layout = run.layout.as_deref().map(Layout::decode).transpose()?;
+            }
+            for _ in 0..run.rows {
+                if self.awaited_bytes > 0 {
+                    return malformed("a row has fewer bytes than its layout says");
+                }
+                self.awaited_bytes = self.layout.as_ref().map_or(0, Layout::row_bytes);
+                self.deliver(true, &mut payload, &mut visit)?;
+            }
+        }
+        if !payload.is_empty() {
+            return malformed("a row has more bytes than its layout says");
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn deliver<E>(
+        &mut self,
+        is_first: bool,
+        payload: &mut &[u8],
+        visit: &mut impl FnMut(u64, Option<Piece<'_>>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let (bytes, rest) = payload.split_at(self.awaited_bytes.min(payload.len()));
+        *payload = rest;
+        self.awaited_bytes -= bytes.len();
+        let (position, is_last) = (self.rows, self.awaited_bytes == 0);
+        self.rows += u64::from(is_last);
+        let piece = self.layout.as_ref().map(|layout| Piece { layout, bytes, is_first, is_last });
+        visit(position, piece)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Column, ElementType};
+
+    fn run(rows: u32, row_bytes: u64) -> Run {
+        let layout = Layout::new([Column::new("x", ElementType::U8, [row_bytes])]).unwrap();
+        Run { rows, layout: Some(layout.encoded().to_vec()) }
+    }
+
+    fn unpack(parts: &[(&[Run], &str)]) -> Result<String, Error> {
+        let (mut unpacker, mut seen) = (Unpacker::default(), String::new());
+        for (runs, payload) in parts {
+            unpacker.feed(runs, payload.as_bytes(), |_, piece| {
+                seen += piece.map_or("miss", |piece| str::from_utf8(piece.bytes).unwrap());
+                seen += if piece.is_none_or(|piece| piece.is_last) { ";" } else { "+" };
+                Ok::<_, Error>(())
+            })?;
+        }
+        Ok(seen)
+    }
+
+    #[test]
+    fn a_row_may_span_parts() {
+        let last = [Run { rows: 1, layout: None }, run(2, 0)];
+        let seen = unpack(&[(&[run(2, 3)], "aaab"), (&[], "b"), (&last, "b")]);
+        assert_eq!(seen.unwrap(), "aaa;b+b+b;miss;;;");
+    }
+
+    #[test]
+    fn runs_that_disagree_with_the_payload_are_refused() {
+        for (run, problem) in
+            [(run(3, 3), "fewer bytes"), (run(1, 3), "more bytes"), (run(u32::MAX, 0), "too many")]
+        {
+            assert!(unpack(&[(&[run], "aaab")]).unwrap_err().to_string().contains(problem));
+        }
+    }
+}

@@ -1,0 +1,164 @@
+use std::io::{self, Read};
+
+use ferrow_cache::{Batch, Column, ElementType, Error, Layout};
+
+use crate::fixture::{Running, bytes_layout, load, noise};
+
+fn shuffled(rows: usize) -> Vec<u64> {
+    let mut ids: Vec<u64> = (0..rows as u64).collect();
+    fastrand::Rng::with_seed(1).shuffle(&mut ids);
+    ids
+}
+
+#[test]
+fn a_shuffled_epoch_gives_back_every_byte_locally_and_over_tcp() {
+    let server = Running::new();
+    let clients = server.both();
+    for (turn, (rows, row_bytes)) in
+        [(70_000, 1), (9000, 784), (100, 150_528), (3, 3_000_001)].into_iter().enumerate()
+    {
+        let (name, data, ids) = (turn.to_string(), noise(rows * row_bytes), shuffled(rows));
+        let info = load(&clients[turn % 2], &name, row_bytes, &data).unwrap();
+        assert_eq!(
+            (info.rows, info.data_bytes, info.uniform),
+            (rows as u64, data.len() as u64, true)
+        );
+        let rows: Vec<_> =
+            ids.iter().map(|&id| &data[id as usize * row_bytes..][..row_bytes]).collect();
+        for (client, is_local) in clients.iter().zip([true, false]) {
+            let (mut cache, mut out) = (client.open(&name).unwrap(), vec![0; data.len()]);
+            assert_eq!(cache.is_local(), is_local);
+            assert_eq!(cache.gather(&ids, &mut out).unwrap(), data.len());
+            assert!(out == rows.concat(), "rows of {row_bytes} bytes");
+        }
+    }
+}
+
+#[test]
+fn files_of_any_size_keep_their_bytes_and_their_paths() {
+    let server = Running::new();
+    let mut random = fastrand::Rng::with_seed(3);
+    let sizes = [0, 1, 0, 262_144, 32_768, 700_000].into_iter();
+    let sizes = sizes.chain((0..3000).map(|_| random.usize(..60_000) >> random.u32(..16)));
+    let files: Vec<_> =
+        sizes.enumerate().map(|(n, size)| (noise(size), format!("кот/{n} .jpg"))).collect();
+    let mut loader = server.local().load("folder").unwrap();
+    for (data, path) in &files {
+        let column = |name, bytes: usize| Column::new(name, ElementType::U8, [bytes as u64]);
+        let layout = Layout::new([column("data", data.len()), column("path", path.len())]).unwrap();
+        loader.push_from(&layout, 1, data.chain(path.as_bytes())).unwrap();
+    }
+    assert!(!loader.finish().unwrap().uniform);
+
+    for client in server.both() {
+        let (mut cache, mut visited) = (client.open("folder").unwrap(), Vec::new());
+        let ids = shuffled(files.len());
+        let visit = cache.for_each(&ids, |id, row| {
+            let (data, path) = &files[id as usize];
+            assert!(
+                row.column("data") == Some(data) && row.column("path") == Some(path.as_bytes())
+            );
+            visited.push(id);
+            Ok::<_, Error>(())
+        });
+        assert!(visit.is_ok() && visited == ids);
+        assert!(cache.get(5).unwrap().column("data").unwrap() == files[5].0);
+    }
+}
+
+#[test]
+fn typed_columns_come_back_aligned_however_they_are_read() {
+    let server = Running::new();
+    let tag = Column::new("tag", ElementType::raw(3), []);
+    let values = Column::new("values", ElementType::F64.big_endian(), [2]);
+    let typed = Layout::new([tag, values, Column::new("flag", ElementType::BOOL, [])]).unwrap();
+    let mut loader = server.local().load("typed").unwrap();
+    for _ in 0..2 {
+        loader.push(&typed, &[b"abc", &[7; 16], &[1]]).unwrap();
+        loader.push(&bytes_layout(1), &[b"x"]).unwrap();
+    }
+    loader.finish().unwrap();
+
+    let check = |row: ferrow_cache::RowRef<'_>| {
+        if *row.layout() == typed {
+            let columns: Vec<_> = row.columns().map(|(_, bytes)| bytes).collect();
+            assert_eq!(columns, [&b"abc"[..], &[7; 16], &[1]]);
+            assert_eq!(columns[1].as_ptr().addr() % 8, 0);
+        } else {
+            assert_eq!(row.bytes(), b"x");
+        }
+        Ok::<_, Error>(())
+    };
+    for client in server.both() {
+        let (mut cache, mut batch) = (client.open("typed").unwrap(), Batch::new());
+        check(cache.get(2).unwrap().borrowed()).unwrap();
+        cache.for_each(&[1, 2, 3, 0], |_, row| check(row)).unwrap();
+        cache.gather_batch(&[1, 2, 3, 0], &mut batch).unwrap();
+        batch.iter().try_for_each(|row| check(row.unwrap())).unwrap();
+    }
+}
+
+#[test]
+fn a_missing_row_is_named_or_marked_and_the_client_goes_on() {
+    let server = Running::new();
+    load(&server.local(), "pairs", 2, b"aabb").unwrap();
+    for client in server.both() {
+        let (mut cache, mut batch) = (client.open("pairs").unwrap(), Batch::new());
+        let error = cache.gather(&[0, 2, 1], &mut [0; 6]).unwrap_err();
+        assert_eq!(error.to_string(), "the cache \"pairs\" has no row 2");
+        assert!(matches!(cache.get(u64::MAX), Err(Error::NoSuchRow { id: u64::MAX, .. })));
+        cache.gather_batch(&[1, 9, 9, 1], &mut batch).unwrap();
+        let rows: Vec<_> = batch.iter().map(|row| row.map(|row| row.bytes())).collect();
+        assert_eq!(rows, [Some(&b"bb"[..]), None, None, Some(b"bb")]);
+        assert_eq!(cache.gather(&[], &mut []).unwrap(), 0);
+        let error = cache.gather(&[0, 1, 0], &mut [0; 3]).unwrap_err();
+        assert!(matches!(error, Error::BufferTooSmall { needed_bytes: 6, buffer_bytes: 3 }));
+    }
+}
+
+#[test]
+fn giving_up_a_huge_fetch_leaves_the_client_usable() {
+    let server = Running::new();
+    let (client, data) = (server.remote(), noise(16 << 20));
+    load(&client, "big", data.len(), &data).unwrap();
+    let mut cache = client.open("big").unwrap();
+    let a_terabyte = vec![0; 1 << 16];
+    let error = cache.for_each(&a_terabyte, |_, _| client.list().map(drop)).unwrap_err();
+    assert!(error.to_string().contains("visitor"), "{error}");
+    load(&client, "again", 1024, &data).unwrap();
+    assert!(cache.get(0).unwrap().bytes() == data);
+}
+
+#[test]
+fn a_row_of_a_gibibyte_streams_in_and_out() {
+    const BYTES: usize = 1 << 30;
+    let server = Running::new();
+    let mut loader = server.local().load("huge").unwrap();
+    let source = io::repeat(7).take(BYTES as u64 - 3).chain(&b"end"[..]);
+    loader.push_from(&bytes_layout(BYTES), 1, source).unwrap();
+    loader.finish().unwrap();
+    let row = server.local().open("huge").unwrap().get(0).unwrap();
+    assert!(row.bytes().len() == BYTES && row.bytes().ends_with(b"\x07end"));
+    let mut out = vec![0; BYTES];
+    server.remote().open("huge").unwrap().gather(&[0], &mut out).unwrap();
+    assert!(out == row.bytes());
+}
+
+#[test]
+fn threads_share_one_client() {
+    let server = Running::new();
+    let data = noise(100 * 40_000);
+    load(&server.local(), "rows", 40_000, &data).unwrap();
+    for client in server.both() {
+        let cache = client.open("rows").unwrap();
+        std::thread::scope(|scope| {
+            scope.spawn(|| load(&client, &format!("{client:?}"), 4, &data).unwrap());
+            for mut cache in [cache.clone(), cache.clone(), cache] {
+                let rows = (0..).zip(data.chunks(40_000));
+                scope.spawn(move || {
+                    rows.for_each(|(id, row)| assert!(cache.get(id).unwrap().bytes() == row))
+                });
+            }
+        });
+    }
+}
