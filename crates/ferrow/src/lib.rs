@@ -22,6 +22,8 @@
 #[cfg(feature = "socket")]
 mod transports;
 
+#[cfg(feature = "cache")]
+pub use ferrow_cache as cache;
 pub use ferrow_core::*;
 #[cfg(feature = "runtime")]
 pub use ferrow_runtime as runtime;

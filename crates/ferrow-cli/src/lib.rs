@@ -1,0 +1,48 @@
+//! The `ferrow` program, as a function.
+//!
+//! ```
+//! let status = ferrow_cli::run(&["ferrow".into()], ["--version".into()]);
+//! assert_eq!(status, 0);
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod cache;
+mod demo;
+mod failure;
+mod output;
+mod progress;
+mod secret;
+mod signals;
+mod size;
+mod source;
+
+use std::ffi::OsString;
+
+use clap::Parser;
+
+/// Ferries rows: one copy of a data set, read by many processes at memory speed.
+#[derive(Parser)]
+#[command(name = "ferrow", version)]
+enum Command {
+    /// Load a data set into a private server, and read it from several processes
+    Demo(demo::Demo),
+    /// Serve, load, read and manage caches
+    #[command(subcommand)]
+    Cache(cache::Command),
+}
+
+/// Runs the command in `arguments`, and returns its exit status. It may take over signals.
+///
+/// `program` is the command line that would start this program again, without any arguments.
+pub fn run(program: &[OsString], arguments: impl IntoIterator<Item = OsString>) -> u8 {
+    let outcome = match Command::try_parse_from(["ferrow".into()].into_iter().chain(arguments)) {
+        Ok(Command::Demo(demo)) => demo.run(program),
+        Ok(Command::Cache(command)) => command.run(),
+        Err(usage) => {
+            _ = usage.print();
+            return usage.exit_code() as u8;
+        }
+    };
+    outcome.map_or_else(failure::report, |()| 0)
+}

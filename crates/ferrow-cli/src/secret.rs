@@ -1,0 +1,60 @@
+//! The shared secret, from a file or the environment. Never from an argument, which `ps` shows.
+
+use std::env;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use ferrow::{Secret, Transports};
+
+const LONGEST_FILE: u64 = 64 << 10;
+
+#[derive(clap::Args)]
+pub(crate) struct SecretFlags {
+    /// A file that holds the shared secret [default: the secret in FERROW_SECRET]
+    #[arg(long, value_name = "FILE")]
+    secret_file: Option<PathBuf>,
+}
+
+impl SecretFlags {
+    /// The secret, if one was given. Call it once: the file may be a pipe.
+    pub(crate) fn read(&self) -> Result<Option<Secret>> {
+        let secret = match (&self.secret_file, env::var_os("FERROW_SECRET")) {
+            (Some(path), _) => {
+                read_file(path).context(format!("cannot use the secret file {path:?}"))
+            }
+            (None, Some(text)) if !text.is_empty() => {
+                Secret::new(text.as_bytes()).context("cannot use FERROW_SECRET")
+            }
+            (None, _) => return Ok(None),
+        };
+        secret.map(Some)
+    }
+}
+
+/// Transports that prove `secret`, if there is one.
+pub(crate) fn transports(secret: Option<Secret>) -> Transports {
+    secret.into_iter().fold(Transports::new(), Transports::secret)
+}
+
+fn read_file(path: &Path) -> Result<Secret> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(LONGEST_FILE + 1).read_to_end(&mut bytes)?;
+    ensure!(
+        bytes.len() as u64 <= LONGEST_FILE,
+        "it is over 64 KiB, so it is probably not a secret"
+    );
+    Ok(Secret::new(from_utf16(&bytes).map_or(bytes, String::into_bytes))?)
+}
+
+/// PowerShell and Notepad may save text as UTF-16, behind a byte-order mark.
+fn from_utf16(bytes: &[u8]) -> Option<String> {
+    let (decode, units): (fn([u8; 2]) -> u16, _) = match bytes.as_chunks() {
+        ([[0xff, 0xfe], units @ ..], []) => (u16::from_le_bytes, units),
+        ([[0xfe, 0xff], units @ ..], []) => (u16::from_be_bytes, units),
+        _ => return None,
+    };
+    char::decode_utf16(units.iter().copied().map(decode)).collect::<Result<_, _>>().ok()
+}

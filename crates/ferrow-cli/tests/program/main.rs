@@ -1,0 +1,9 @@
+//! The `ferrow` program, run as its users run it.
+
+mod arrays;
+mod cache;
+mod demo;
+mod folders;
+mod samples;
+mod sandbox;
+mod serving;
