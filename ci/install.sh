@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Installs whatever ci/test.sh needs and this machine lacks. For Debian and its relatives.
+set -euo pipefail
+
+# Each package, with a command or a file that shows it is there.
+declare -A proofs=(
+    [build-essential]=cc
+    [dataset-fashion-mnist]=/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz
+    [python3-numpy]=/usr/lib/python3/dist-packages/numpy
+)
+command -v cargo >/dev/null || proofs+=([curl]=curl [ca-certificates]=/etc/ssl/certs/ca-certificates.crt)
+
+missing=()
+for package in "${!proofs[@]}"; do
+    proof=${proofs[$package]}
+    [[ $proof == /* && -e $proof ]] || command -v "$proof" >/dev/null || missing+=("$package")
+done
+
+if ((${#missing[@]})); then
+    apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
+    ((EUID == 0)) || apt=(sudo "${apt[@]}")
+    echo "installing ${missing[*]}"
+    # One unreachable source need not matter: the install says so if it does.
+    "${apt[@]}" update || true
+    "${apt[@]}" install -y --no-install-recommends "${missing[@]}"
+fi
+
+if ! command -v cargo >/dev/null; then
+    curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path --profile minimal
+fi
+cargo fmt --version >/dev/null 2>&1 || rustup component add rustfmt
+cargo clippy --version >/dev/null 2>&1 || rustup component add clippy

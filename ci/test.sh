@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# Every check of the project. It first installs what is missing, as root or with sudo.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+export PATH="$PATH:${CARGO_HOME:-$HOME/.cargo}/bin"
+
+step() {
+    printf '\n[%3d s] %s\n' "$SECONDS" "$*"
+    "$@"
+}
+
+step ci/install.sh
+step cargo fmt --all --check
+step cargo xtask check
+step cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+step env RUSTDOCFLAGS="-D warnings" cargo doc --locked --workspace --lib --all-features --no-deps
+step cargo test --locked --workspace
+step cargo run --locked --release -- demo
+step ci/real-data.sh "${CARGO_TARGET_DIR:-target}/release/ferrow"
+printf '\n[%3d s] every check passed\n' "$SECONDS"
