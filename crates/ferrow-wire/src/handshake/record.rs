@@ -17,6 +17,8 @@ pub(super) const HELLO_BYTES: usize = 48;
 pub(super) const REQUEST_BYTES: usize = 40;
 pub(super) const VERDICT_BYTES: usize = 12;
 pub(super) const MAX_REASON_BYTES: usize = 1024;
+/// The longest that a request stands. A more patient dialler asks again.
+const LONGEST_REQUEST: Duration = Duration::from_secs(600);
 
 /// Names one run of one transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -170,7 +172,7 @@ impl Request {
         let request = Self {
             intent: *intents.get(usize::from(raw.intent).checked_sub(1)?)?,
             class: *classes.get(usize::from(raw.class).checked_sub(1)?)?,
-            timeout: Duration::from_millis(raw.timeout_ms.get().into()),
+            timeout: Duration::from_millis(raw.timeout_ms.get().into()).min(LONGEST_REQUEST),
             key: LinkKey(raw.key),
             attempt: raw.attempt.get(),
             terms: raw.terms.into(),

@@ -1,7 +1,5 @@
 //! The side that listens: who gets in, and what a request leads to.
 
-use std::time::Duration;
-
 use ferrow_core::{Address, ConnectionId, EndReason, Event, PeerInfo};
 
 use super::connection::{Connection, Phase};
@@ -10,9 +8,6 @@ use super::peers::Crossing;
 use super::{StreamTransport, after};
 use crate::handshake::{Incarnation, Intent, Request, Verdict};
 use crate::{Link, Network, Origin, StreamId};
-
-/// The longest that a request waits for an answer. A more patient dialler then asks again.
-const LONGEST_REQUEST: Duration = Duration::from_secs(600);
 
 impl<N: Network> StreamTransport<N> {
     pub(super) fn handle_accepted(&mut self, stream: StreamId, from: Address, origin: Origin) {
@@ -65,7 +60,7 @@ impl<N: Network> StreamTransport<N> {
 
     /// Makes a connection for a new request, and asks the owner.
     fn present(&mut self, stream: StreamId, from: Address, peer: Incarnation, request: Request) {
-        let deadline = after(self.context.now, request.timeout.min(LONGEST_REQUEST));
+        let deadline = after(self.context.now, request.timeout);
         let mut info = PeerInfo::new(from);
         info.class = request.class;
         let id = self.connections.insert(|id| {
@@ -91,13 +86,30 @@ impl<N: Network> StreamTransport<N> {
         self.nominate(id, stream, request);
     }
 
+    /// A request has lost its stream. It stands for a little longer, so that the owner is not
+    /// asked twice when the dialler comes back.
+    pub(super) fn await_new_request(&mut self, id: ConnectionId, trouble: EndReason) {
+        self.drop_streams(id);
+        let Some(connection) = self.connections.get_mut(id).filter(|connection| connection.resumes)
+        else {
+            return self.end(id, trouble);
+        };
+        let grace = after(self.context.now, self.settings.handshake_timeout);
+        if grace < connection.deadline {
+            (connection.deadline, connection.trouble) = (grace, trouble);
+        }
+        self.arm(id);
+    }
+
     /// Puts the peer's new stream in place of one that may still look open here.
     fn take_over(&mut self, id: ConnectionId, stream: StreamId, request: &Request) {
-        let Some(connection) = self.connections.get(id) else { return };
+        let Some(connection) = self.connections.get_mut(id) else { return };
         if request.attempt <= connection.attempt {
             return self.dismiss(stream, Some(&Verdict::Busy));
         }
         if connection.phase == Phase::Requested {
+            (connection.deadline, connection.trouble) =
+                (after(self.context.now, request.timeout), EndReason::TimedOut);
             self.drop_streams(id);
             return self.nominate(id, stream, request);
         }

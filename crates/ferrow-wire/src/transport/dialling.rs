@@ -136,10 +136,12 @@ impl<N: Network> StreamTransport<N> {
                 .map_or(Bytes::new(), |dialler| dialler.options.payload.clone()),
         });
         if intent != Intent::Resume {
-            // The owner of the other side may take the whole timeout to decide.
             connection.trouble = EndReason::TimedOut;
-            self.time_handshake(stream, false);
         }
+        // An owner that is slow to decide looks like a stream that died without a word. Asking
+        // again on a new stream serves in both cases. A local stream cannot die that way.
+        let may_die_silently = opening.origin == Origin::Remote;
+        self.time_handshake(stream, may_die_silently);
     }
 
     pub(super) fn handle_verdict(&mut self, id: ConnectionId, stream: StreamId, verdict: Verdict) {

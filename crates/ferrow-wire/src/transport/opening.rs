@@ -153,7 +153,7 @@ impl<N: Network> StreamTransport<N> {
         match opening.role.clone() {
             Role::Dialled(id) => self.handle_failed_attempt(id, reason),
             Role::Accepted(id) => self.lose_stream(id, reason),
-            Role::Requesting(id) => self.end(id, reason),
+            Role::Requesting(id) => self.await_new_request(id, reason),
             // Health checks, and diallers that found their connection elsewhere, just hang up.
             Role::Unknown(from) if !matches!(reason, EndReason::PeerLost(_)) => {
                 self.close_opening(stream);

@@ -1,0 +1,135 @@
+use std::io::{self, Read, Write};
+use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::thread::{self, JoinHandle};
+
+use ferrow_core::Address;
+
+/// Where a [`Proxy`] cuts one TCP connection. Whichever count is reached first cuts it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cut {
+    upstream_bytes: u64,
+    downstream_bytes: u64,
+    leaves_server_open: bool,
+}
+
+impl Cut {
+    /// No cut.
+    pub const NEVER: Self = Self::after(u64::MAX, u64::MAX);
+
+    /// A cut once this many bytes have passed to the server, or to the client.
+    pub const fn after(upstream_bytes: u64, downstream_bytes: u64) -> Self {
+        Self { upstream_bytes, downstream_bytes, leaves_server_open: false }
+    }
+
+    /// Tells only the client. To the server the connection looks open, and silent.
+    pub const fn leaving_server_open(self) -> Self {
+        Self { leaves_server_open: true, ..self }
+    }
+}
+
+/// A TCP proxy on loopback that cuts connections. It takes no more once it is dropped.
+#[derive(Debug)]
+pub struct Proxy {
+    address: SocketAddr,
+    stopped: Arc<AtomicBool>,
+    cuts: Arc<AtomicU64>,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Proxy {
+    /// Starts a proxy to `server`. `plan` is asked for the cut of each new connection.
+    ///
+    /// # Errors
+    /// When `server` is not an IP address and a port, or the proxy cannot listen.
+    pub fn start(
+        server: &Address,
+        mut plan: impl FnMut() -> Cut + Send + 'static,
+    ) -> io::Result<Self> {
+        let server = server
+            .host_and_port()
+            .and_then(|(host, port)| Some(SocketAddr::new(host.parse().ok()?, port)))
+            .ok_or_else(|| io::Error::other(format!("{server} is not an IP address and a port")))?;
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+        let mut proxy = Self {
+            address: listener.local_addr()?,
+            stopped: Arc::default(),
+            cuts: Arc::default(),
+            thread: None,
+        };
+        let (stopped, cuts) = (proxy.stopped.clone(), proxy.cuts.clone());
+        proxy.thread = Some(thread::Builder::new().name("proxy".into()).spawn(move || {
+            for client in listener.incoming().take_while(|_| !stopped.load(SeqCst)).flatten() {
+                // If the server is not there, the client is hung up on.
+                _ = relay(client, server, plan(), &cuts);
+            }
+        })?);
+        Ok(proxy)
+    }
+
+    /// Where clients should connect.
+    pub fn address(&self) -> Address {
+        Address::tcp(self.address)
+    }
+
+    /// How many connections have been cut.
+    pub fn cuts(&self) -> u64 {
+        self.cuts.load(SeqCst)
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.stopped.store(true, SeqCst);
+        if let (Ok(_), Some(thread)) = (TcpStream::connect(self.address), self.thread.take()) {
+            _ = thread.join();
+        }
+    }
+}
+
+struct Relay {
+    client: TcpStream,
+    server: TcpStream,
+    cut: Cut,
+    was_cut: AtomicBool,
+    cuts: Arc<AtomicU64>,
+}
+
+fn relay(client: TcpStream, server: SocketAddr, cut: Cut, cuts: &Arc<AtomicU64>) -> io::Result<()> {
+    let server = TcpStream::connect(server)?;
+    client.set_nodelay(true).and(server.set_nodelay(true))?;
+    let up = Arc::new(Relay {
+        client,
+        server,
+        cut,
+        was_cut: AtomicBool::new(false),
+        cuts: cuts.clone(),
+    });
+    let down = up.clone();
+    thread::Builder::new().spawn(move || up.copy(&up.client, &up.server, cut.upstream_bytes))?;
+    thread::Builder::new().spawn(move || {
+        down.copy(&down.server, &down.client, cut.downstream_bytes);
+        _ = io::copy(&mut &down.server, &mut io::sink());
+    })?;
+    Ok(())
+}
+
+impl Relay {
+    fn copy(&self, mut from: &TcpStream, mut to: &TcpStream, mut left: u64) {
+        let mut buffer = vec![0; 64 << 10];
+        while left > 0
+            && let Ok(count @ 1..) = (&mut from).take(left).read(&mut buffer)
+            && to.write_all(&buffer[..count]).is_ok()
+        {
+            left -= count as u64;
+        }
+        if left == 0 && !self.was_cut.swap(true, SeqCst) {
+            self.cuts.fetch_add(1, SeqCst);
+        }
+        _ = self.client.shutdown(Shutdown::Both);
+        if !(self.cut.leaves_server_open && self.was_cut.load(SeqCst)) {
+            _ = self.server.shutdown(Shutdown::Both);
+        }
+    }
+}

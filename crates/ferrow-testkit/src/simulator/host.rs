@@ -1,0 +1,119 @@
+use std::io::{self, IoSlice};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
+
+use ferrow_core::{Address, Error, Secret, Transport, Wait};
+use ferrow_wire::{Network, ReadBuffers, Settings, StreamEvent, StreamId, StreamTransport};
+
+use super::Simulator;
+use super::world::HostId;
+
+/// A simulated process, for a test that wants to choose its settings or kill it.
+#[derive(Clone)]
+pub struct Host {
+    pub(super) simulator: Simulator,
+    pub(super) id: HostId,
+    pub(super) crashed: Arc<AtomicBool>,
+}
+
+impl Host {
+    /// The host's one transport, which serves `sim://NAME:PORT`.
+    ///
+    /// # Errors
+    /// When a setting is out of range.
+    pub fn transport(
+        &self,
+        settings: Settings,
+        secret: Option<&Secret>,
+    ) -> Result<Box<dyn Transport>, Error> {
+        let mut seed = [0; 32];
+        self.simulator.world().random.fill(&mut seed);
+        Ok(Box::new(StreamTransport::new(Interface(self.clone()), settings, secret, seed)?))
+    }
+
+    /// Kills the process. Its streams close without a word, and its addresses are free for a
+    /// successor. If its transport is polled again, it finds that its network has failed.
+    pub fn crash(&self) {
+        self.crashed.store(true, Relaxed);
+        self.simulator.world().remove_host(self.id);
+    }
+}
+
+struct Interface(Host);
+
+impl Drop for Interface {
+    fn drop(&mut self) {
+        self.0.crash();
+    }
+}
+
+fn host_and_port(address: &Address) -> Result<(&str, u16), Error> {
+    let place = address.host_and_port().filter(|_| address.scheme() == "sim");
+    place.ok_or_else(|| Error::UnsupportedScheme { address: address.clone(), served: "sim".into() })
+}
+
+fn sim_address(host: &str, port: u64) -> Address {
+    format!("sim://{host}:{}", port % 65_536).parse().expect("the host came from an address")
+}
+
+impl Network for Interface {
+    fn now(&self) -> Instant {
+        self.0.simulator.world().now
+    }
+
+    fn listen(&mut self, address: &Address) -> Result<Address, Error> {
+        let mut world = self.0.simulator.world();
+        let address = match host_and_port(address)? {
+            (host, 0) => sim_address(host, world.next_id()),
+            _ => address.clone(),
+        };
+        if world.listeners.contains_key(&address) {
+            return Err(Error::AddressInUse(address));
+        }
+        world.listeners.insert(address.clone(), self.0.id);
+        Ok(address)
+    }
+
+    fn dial(&mut self, address: &Address) -> Result<StreamId, Error> {
+        host_and_port(address)?;
+        Ok(self.0.simulator.world().dial(self.0.id, sim_address("host", self.0.id), address))
+    }
+
+    fn read(
+        &mut self,
+        stream: StreamId,
+        buffers: ReadBuffers<'_>,
+        _: &mut Vec<OwnedFd>,
+    ) -> io::Result<usize> {
+        self.0.simulator.world().read(stream, buffers)
+    }
+
+    fn write(
+        &mut self,
+        stream: StreamId,
+        parts: &[IoSlice<'_>],
+        _: &[OwnedFd],
+    ) -> io::Result<usize> {
+        self.0.simulator.world().write(stream, parts)
+    }
+
+    fn close(&mut self, stream: StreamId) {
+        self.0.simulator.world().close(stream);
+    }
+
+    fn poll(&mut self, _: Instant, events: &mut Vec<StreamEvent>) -> io::Result<()> {
+        if self.0.crashed.load(Relaxed) {
+            return Err(io::Error::other("the host has crashed"));
+        }
+        self.0.simulator.world().poll(self.0.id, events);
+        Ok(())
+    }
+
+    fn prepare_wait(&mut self) -> Wait {
+        let mut world = self.0.simulator.world();
+        world.waiting.push(self.0.id);
+        Wait::NoDescriptor { deadline: None }
+    }
+}

@@ -1,0 +1,41 @@
+//! The real protocol conforms on the simulator, and the suite notices a transport that does not.
+
+use std::time::Duration;
+
+use ferrow_core::{Error, Transport};
+use ferrow_testkit::{Faults, Simulator, check_conformance};
+use ferrow_wire::Settings;
+
+fn address() -> ferrow_core::Address {
+    "sim://server:0".parse().unwrap()
+}
+
+#[test]
+fn the_protocol_conforms_on_a_perfect_network() {
+    let simulator = Simulator::new(0);
+    check_conformance(&simulator, address, simulator.clone());
+}
+
+#[test]
+fn the_protocol_conforms_with_delays_partial_writes_and_cuts() {
+    for seed in 0..4 {
+        let simulator = Simulator::new(seed);
+        simulator.set_faults(
+            Faults::default()
+                .delay(Duration::from_micros(300))
+                .partial_io()
+                .cut_every(200_000..3_000_000),
+        );
+        check_conformance(&simulator, address, simulator.clone());
+    }
+}
+
+#[test]
+#[should_panic(expected = "back_pressure_fills_the_queue_and_loses_nothing")]
+fn a_transport_without_a_bound_on_its_queue_fails() {
+    let simulator = Simulator::new(0);
+    let unbounded = || -> Result<Box<dyn Transport>, Error> {
+        simulator.host().transport(Settings::default().send_queue_bytes(usize::MAX), None)
+    };
+    check_conformance(&unbounded, address, simulator.clone());
+}
