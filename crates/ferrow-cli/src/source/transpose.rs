@@ -39,11 +39,10 @@ pub(super) fn to_c_order(
     let mut reorder = || -> io::Result<File> {
         let (mut from, to) = (create()?, create()?);
         let bytes = shape.iter().fold(element_bytes as u64, |bytes, length| bytes * length);
-        progress::count_bytes(progress, "reordering", bytes.saturating_mul(2));
-        io::copy(
-            &mut BufReader::with_capacity(1 << 20, progress.wrap_read(&mut *input)),
-            &mut from,
-        )?;
+        progress::count_bytes(progress, "reading", bytes);
+        let mut input = BufReader::with_capacity(1 << 20, progress.wrap_read(&mut *input));
+        io::copy(&mut input, &mut from)?;
+        progress::count_bytes(progress, "reordering", bytes);
         if let Some(elements) = TILE_BYTES.checked_div(element_bytes) {
             let side = elements.isqrt().max(1) as u64;
             Tiling::new(shape, element_bytes, side).copy(&from, &to, progress)?;
