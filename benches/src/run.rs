@@ -1,6 +1,7 @@
 //! The command line, and the rounds.
 
 use std::fs;
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -52,14 +53,14 @@ pub fn main() -> Result<()> {
             if work.name.to_lowercase().contains(&filter) {
                 let turns = take_turns(&mut work, rounds);
                 let report = Report::new(suite.name, &work, &turns);
-                println!("{report}");
+                writeln!(io::stdout(), "{report}")?;
                 reports.push(report);
                 save(&arguments, &reports)?;
             }
         }
     }
     ensure!(!reports.is_empty(), "no work has {filter:?} in its name");
-    println!("{}", Report::tally(&reports));
+    writeln!(io::stdout(), "{}", Report::tally(&reports))?;
     ensure!(!reports.iter().any(Report::has_failure), "a contender failed; see above");
     Ok(())
 }
