@@ -31,6 +31,7 @@ mod element;
 mod error;
 mod info;
 mod layout;
+mod lookahead;
 mod memory_limit;
 mod protocol;
 mod row;

@@ -10,10 +10,6 @@ use ferrow_shm::{Index, Segment};
 
 use crate::{Error, Layout};
 
-/// How many rows ahead of the one being read its bytes are asked for, and twice that its slot.
-const LOOKAHEAD_ROWS: usize = 8;
-/// How much of a row is asked for. From there on the processor follows by itself.
-const PREFETCH_BYTES: usize = 1024;
 /// The sizes of the row and of its encoded layout, which start a preamble.
 const SIZES_BYTES: usize = 8;
 
@@ -90,48 +86,26 @@ pub(crate) struct View {
 }
 
 impl View {
-    /// The row called `id`, or `None` for a miss.
+    /// Where the row called `id` is, or `None` for a miss.
     #[inline]
-    pub(crate) fn find(&self, id: u64) -> Result<Option<Record<'_>>, Error> {
-        let Some(place) = self.index.get(id) else { return Ok(None) };
-        match self.record(Place(place)) {
-            None => Err(Error::Protocol("the index points outside the rows".into())),
-            record => Ok(record),
-        }
-    }
-
-    /// Finds each of `ids`. Memory is slow to answer but takes many questions at once, so later
-    /// rows and slots are asked for while the caller is busy with this one.
-    #[inline]
-    pub(crate) fn find_each<'a>(
-        &'a self,
-        ids: &'a [u64],
-    ) -> impl Iterator<Item = Result<Option<Record<'a>>, Error>> {
-        ids.iter().take(2 * LOOKAHEAD_ROWS).for_each(|&id| self.index.prefetch(id));
-        ids.iter().take(LOOKAHEAD_ROWS).for_each(|&id| self.prefetch_row(id));
-        ids.iter().enumerate().map(move |(position, &id)| {
-            if let Some(&later) = ids.get(position + 2 * LOOKAHEAD_ROWS) {
-                self.index.prefetch(later);
-            }
-            if let Some(&soon) = ids.get(position + LOOKAHEAD_ROWS) {
-                self.prefetch_row(soon);
-            }
-            self.find(id)
-        })
+    pub(crate) fn place(&self, id: u64) -> Option<Place> {
+        self.index.get(id).map(Place)
     }
 
     #[inline]
-    fn prefetch_row(&self, id: u64) {
-        if let Some(place) = self.index.get(id).map(Place)
-            && let Some(segment) = self.segments.get(place.segment())
-        {
-            let likely_bytes = self.common.as_ref().map_or(0, Layout::row_bytes);
-            segment.prefetch(place.offset(), likely_bytes.clamp(1, PREFETCH_BYTES));
-        }
+    pub(crate) fn address(&self, place: Place) -> Option<*const u8> {
+        Some(self.segments.get(place.segment())?.address(place.offset()))
     }
 
+    /// The row at `place`. A miss stays a miss.
     #[inline]
-    fn record(&self, place: Place) -> Option<Record<'_>> {
+    pub(crate) fn record(&self, place: Option<Place>) -> Result<Option<Record<'_>>, Error> {
+        let outside = || Error::Protocol("the index points outside the rows".into());
+        place.map(|place| self.read(place).ok_or_else(outside)).transpose()
+    }
+
+    #[inline(always)]
+    fn read(&self, place: Place) -> Option<Record<'_>> {
         let (segment, start) = (self.segments.get(place.segment())?, place.offset());
         let (encoded_layout, offset, row_bytes) = if place.has_preamble() {
             let mut sizes = segment.get(start, SIZES_BYTES)?;

@@ -27,4 +27,5 @@ mod segment;
 
 pub use index::{Index, IndexState, IndexWriter};
 pub use mapping::{HUGE_PAGE_BYTES, page_bytes};
+pub use prefetch::{CACHE_LINE_BYTES, prefetch};
 pub use segment::{Segment, SegmentWriter};

@@ -1,8 +1,9 @@
-pub(crate) const CACHE_LINE_BYTES: usize = 64;
+/// How much one [`prefetch`] loads, at least.
+pub const CACHE_LINE_BYTES: usize = 64;
 
 /// Asks the processor to start loading the cache line at `address`, which may be any address.
 #[inline(always)]
-pub(crate) fn prefetch(address: *const u8) {
+pub fn prefetch(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 has the instruction, which never faults and changes no memory.
     unsafe {

@@ -7,7 +7,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::fence;
 
 use crate::mapping::{Format, HEADER_BYTES, Mapping};
-use crate::prefetch::{CACHE_LINE_BYTES, prefetch};
 
 const FORMAT: Format = Format { name: c"ferrow-segment", signature: *b"\x01\x00FRWSEG" };
 /// The header's word that holds the offset at which the published bytes end.
@@ -42,15 +41,10 @@ impl Segment {
         Some(unsafe { std::slice::from_raw_parts(self.0.base().add(offset), bytes) })
     }
 
-    /// Starts to load the `bytes` bytes at `offset` into the processor's cache.
+    /// Where `offset` is, or would be, for [`prefetch`](crate::prefetch()).
     #[inline]
-    pub fn prefetch(&self, offset: usize, bytes: usize) {
-        let end = offset.saturating_add(bytes).min(self.0.bytes());
-        let mut line = offset - offset % CACHE_LINE_BYTES;
-        while line < end {
-            prefetch(self.0.base().wrapping_add(line));
-            line += CACHE_LINE_BYTES;
-        }
+    pub fn address(&self, offset: usize) -> *const u8 {
+        self.0.base().wrapping_add(offset)
     }
 }
 

@@ -9,6 +9,7 @@ use ferrow_shm::IndexState;
 use super::attachment::Attachment;
 use super::batch::{Batch, OnlyRow};
 use super::link::Link;
+use crate::lookahead::Lookahead;
 use crate::row_stream::Piece;
 use crate::view::{Pinned, View};
 use crate::{CacheInfo, Error, Row, RowRef};
@@ -48,7 +49,7 @@ impl Cache {
     /// [`Error::NoSuchRow`].
     pub fn get(&mut self, id: u64) -> Result<Row, Error> {
         if let Some(view) = self.live_view()? {
-            let record = view.find(id)?.ok_or_else(|| self.no_such_row(id))?;
+            let record = view.record(view.place(id))?.ok_or_else(|| self.no_such_row(id))?;
             let owner = SharedRow { bytes: record.pin(), _attachment: self.attachment.clone() };
             return Ok(Row { layout: view.layout_of(&record)?, bytes: Bytes::from_owner(owner) });
         }
@@ -74,7 +75,7 @@ impl Cache {
             Ok::<_, Error>(())
         };
         if let Some(view) = self.live_view()? {
-            for (&id, record) in ids.iter().zip(view.find_each(ids)) {
+            for (&id, record) in ids.iter().zip(Lookahead::new(view, ids)) {
                 append(id, record?.map(|record| record.bytes))?;
             }
         } else {
@@ -130,7 +131,7 @@ impl Cache {
         mut visit: impl FnMut(u64, Option<Piece<'_>>) -> Result<(), E>,
     ) -> Result<(), E> {
         let Some(view) = self.live_view()? else { return self.attachment.fetch(ids, visit) };
-        ids.iter().zip(view.find_each(ids)).try_for_each(|(&id, record)| {
+        ids.iter().zip(Lookahead::new(view, ids)).try_for_each(|(&id, record)| {
             let Some(record) = record? else { return visit(id, None) };
             let (layout, bytes) = (&view.layout_of(&record)?, record.bytes);
             visit(id, Some(Piece { layout, bytes, is_first: true, is_last: true }))

@@ -3,6 +3,7 @@
 use bytes::Bytes;
 use ferrow_core::Message;
 
+use crate::lookahead::Lookahead;
 use crate::protocol::{self, MAX_FETCH_IDS, Refusal, Reply};
 use crate::row_stream::{PART_BYTES, Packer};
 use crate::view::View;
@@ -59,7 +60,7 @@ impl Fetch {
 
     /// Begins either as many small rows as fit, or one large row.
     fn pack(&mut self, view: &View, packer: &mut Packer) -> Result<(), Refusal> {
-        for record in view.find_each(&self.ids[self.begun..]) {
+        for record in Lookahead::new(view, &self.ids[self.begun..]) {
             let record = record?;
             let bytes = record.map_or(&[][..], |record| record.bytes);
             let in_place = bytes.len() >= IN_PLACE_BYTES;

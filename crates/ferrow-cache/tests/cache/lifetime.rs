@@ -2,6 +2,8 @@ use std::io::{self, Read};
 use std::process::{Command, Stdio};
 
 use ferrow_cache::{Client, Error};
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, fork};
 
 use crate::fixture::{Running, bytes_layout, load, noise, transports, wait_until};
 
@@ -72,4 +74,22 @@ fn a_killed_loader_leaves_nothing() {
     loader.wait().unwrap();
     wait_until(|| client.list().unwrap().is_empty());
     assert_eq!(client.server_info().unwrap().used_bytes, 0);
+}
+
+#[test]
+fn a_forked_child_reads_local_rows_and_leaves_its_parent_connected() {
+    let server = Running::new();
+    let client = server.local();
+    load(&client, "rows", 3, b"row").unwrap();
+    let mut cache = client.open("rows").unwrap();
+    // SAFETY: the child takes no lock but the allocator's, which is made whole across a fork.
+    let ForkResult::Parent { child } = unsafe { fork() }.unwrap() else {
+        let reads = cache.get(0).is_ok_and(|row| row.bytes() == b"row");
+        let is_told = matches!(client.list(), Err(Error::Forked));
+        drop((cache, client));
+        // SAFETY: this ends the child without running the parent's exit handlers.
+        unsafe { nix::libc::_exit(i32::from(!(reads && is_told))) }
+    };
+    assert_eq!(waitpid(child, None).unwrap(), WaitStatus::Exited(child, 0));
+    assert_eq!(client.stat("rows").unwrap().rows, 1);
 }
