@@ -23,7 +23,7 @@ pub fn ensure_private_directory(path: &Path) -> io::Result<()> {
         return refuse(format!("it is a link that user {} can change", link.uid()));
     }
     if directory.mode() & 0o022 != 0 {
-        return refuse("other users can write to it; `chmod go-w` stops that".into());
+        return refuse("other users can write to it; choose a directory of your own".into());
     }
     Ok(())
 }

@@ -1,0 +1,133 @@
+use ferrow_core::{ConnectOptions, EndReason};
+
+use super::*;
+
+/// Runs `mischief` while an honest client is connected, and checks that it noticed nothing.
+fn beside_an_honest_client(settings: Settings, mischief: impl FnOnce(&mut Server)) {
+    let mut server = Server::start(settings, Some("secret"));
+    let builder = SocketTransport::builder().secret(Secret::new("secret").unwrap());
+    let client = server.stage.add(Box::new(builder.build().unwrap()));
+    let (outgoing, incoming) =
+        server.stage.connect(client, server.node, &server.address, &ConnectOptions::default());
+    mischief(&mut server);
+    server.stage[client].transport.send(outgoing, "still here".into(), None).unwrap();
+    server.stage.until("it arrives", |stage| stage[server.node].received(incoming).len() == 1);
+    assert_eq!(server.stage[client].transport.counters(outgoing).unwrap().reconnects, 0);
+}
+
+impl Server {
+    /// Waits until `peer` is hung up on, and returns the reason that the owner was given.
+    fn dismissal(&mut self, peer: &mut RawPeer) -> String {
+        self.hear(peer, 1 << 20);
+        self.stage[self.node].turned_away().last().unwrap().to_string()
+    }
+}
+
+#[test]
+fn another_protocols_client_is_turned_away_with_what_it_said() {
+    beside_an_honest_client(Settings::default(), |server| {
+        for (opening, hint) in [
+            (&b"GET / HTTP/1.1\r\n\r\n"[..], "it began with \"GET / HTTP/1.1\\r\\n\""),
+            (b"\xff\0\0\0\0\0\0\0\x01\x7f", "does not speak Ferrow"),
+            (b"\x1b", "\"\\x1b\""),
+            (b"FERROW\x09\x00", "speaks version 9, and this side version 1"),
+        ] {
+            let mut peer = server.call();
+            peer.say(opening);
+            let reason = server.dismissal(&mut peer);
+            assert!(reason.contains(hint), "{reason}");
+        }
+    });
+}
+
+#[test]
+fn a_request_that_claims_a_huge_payload_is_refused_at_its_length() {
+    beside_an_honest_client(Settings::default(), |server| {
+        let mut peer = server.greet();
+        peer.say(&[0xff, 0xff]);
+        assert!(server.dismissal(&mut peer).contains("claims 65535 bytes"));
+    });
+}
+
+#[test]
+fn a_replayed_handshake_gets_nowhere() {
+    beside_an_honest_client(Settings::default(), |server| {
+        let (recorded, connection) = server.open();
+        let mut peer = server.greet();
+        peer.say(&recorded.transcript[96..96 + 42 + 32]);
+        assert!(server.dismissal(&mut peer).contains("secret is wrong"));
+        assert!(peer.transcript.ends_with(&[0; 32]), "the listener gave a stranger a proof");
+        assert_eq!(server.stage[server.node].transport.counters(connection).unwrap().reconnects, 0);
+    });
+}
+
+#[test]
+fn a_resume_needs_the_secret_and_a_later_attempt() {
+    beside_an_honest_client(Settings::default(), |server| {
+        let (_rightful, connection) = server.open();
+        let mut thief = server.greet();
+        thief.say(&[resume_request(2), vec![7; 32]].concat());
+        assert!(server.dismissal(&mut thief).contains("secret is wrong"));
+
+        let mut delayed = server.greet();
+        delayed.say(&resume_request(1));
+        delayed.say(&server.proof(&delayed));
+        assert_eq!(server.hear(&mut delayed, 12)[2], 5);
+        assert_eq!(server.stage[server.node].transport.counters(connection).unwrap().reconnects, 0);
+    });
+}
+
+#[test]
+fn a_frame_that_breaks_the_protocol_ends_that_connection_with_the_reason() {
+    let changed = |at: usize, bytes: &[u8]| {
+        let mut frame = documented("data");
+        frame[at..at + bytes.len()].copy_from_slice(bytes);
+        frame
+    };
+    beside_an_honest_client(Settings::default(), |server| {
+        for (frame, hint) in [
+            (changed(0, &[9]), "malformed"),
+            (changed(4, &[0xff; 4]), "a frame claims 4294967295 bytes"),
+            (changed(8, &[1]), "never sent"),
+            (changed(24 + 8, &[0xff; 4]), "a payload of 4294967295 bytes"),
+            (changed(24 + 14, &[1]), "descriptors"),
+            (
+                [changed(24 + 8, &[4]), documented("end")].concat(),
+                "does not follow its last message",
+            ),
+        ] {
+            let (mut peer, connection) = server.open();
+            peer.say(&frame);
+            let (reason, _) = server.stage.end_of(server.node, connection);
+            assert!(
+                matches!(&reason, EndReason::Protocol(text) if text.contains(hint)),
+                "{reason:?}"
+            );
+            assert_eq!(
+                server.hear(&mut peer, 1000).chunks(24).last().unwrap()[0],
+                3,
+                "the peer is told"
+            );
+        }
+    });
+}
+
+#[test]
+fn silent_callers_are_displaced_by_newer_ones() {
+    let settings = Settings::default().max_handshakes(4).handshake_timeout(Duration::MAX);
+    beside_an_honest_client(settings, |server| {
+        let mut silent: Vec<_> = (0..5).map(|_| server.call()).collect();
+        assert!(server.dismissal(&mut silent[0]).contains("oldest of 4 unfinished handshakes"));
+        server.open();
+    });
+}
+
+#[test]
+fn a_silent_caller_runs_out_of_time() {
+    let mut server =
+        Server::start(Settings::default().handshake_timeout(Duration::from_millis(20)), None);
+    let mut peer = server.call();
+    peer.say(b"FERR");
+    server.dismissal(&mut peer);
+    assert_eq!(server.stage[server.node].turned_away(), [&EndReason::TimedOut]);
+}
