@@ -31,3 +31,8 @@ pub use ferrow_runtime as runtime;
 pub use ferrow_socket as socket;
 #[cfg(feature = "socket")]
 pub use transports::Transports;
+
+/// Runs the README's example as a test.
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;
