@@ -120,7 +120,7 @@ fn bind(directory: &File, path: &Path, backlog: i32) -> io::Result<(Socket, Sock
 pub(crate) fn origin(socket: &Socket) -> Origin {
     let own = geteuid().as_raw();
     match getsockopt(socket, PeerCredentials).map(|credentials| credentials.uid()) {
-        Ok(user) if user == own => Origin::Local,
+        Ok(user) if user == own => Origin::Local { passes_descriptors: true },
         Ok(user) => Origin::Stranger(format!(
             "user {own} does not talk to another user, {user}, over a unix socket"
         )),

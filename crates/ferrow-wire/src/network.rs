@@ -19,9 +19,12 @@ pub type ReadBuffers<'a> = [(&'a mut BytesMut, usize); 2];
 pub enum Origin {
     /// Anybody. The peer proves the secret, if there is one, and a broken stream is resumed.
     Remote,
-    /// A process of this machine, whose user is admitted. Descriptors pass, and the end of the
-    /// stream is final.
-    Local,
+    /// A process that the network vouches for, as the kernel does for one of this user. No secret
+    /// is asked for, and the end of the stream is final.
+    Local {
+        /// Whether descriptors can travel with the bytes.
+        passes_descriptors: bool,
+    },
     /// A process that is not admitted, for the reason given.
     Stranger(String),
 }

@@ -62,9 +62,10 @@ impl<N: Network> StreamTransport<N> {
         connection.resumes =
             opening.origin == Origin::Remote && !self.settings.reconnect_timeout.is_zero();
         connection.link.agree(own, peers, connection.resumes);
-        connection.info.passes_descriptors = opening.origin == Origin::Local;
+        connection.info.passes_descriptors =
+            opening.origin == Origin::Local { passes_descriptors: true };
         connection.info.authenticated =
-            opening.origin == Origin::Local || opening.handshake.has_secret();
+            opening.origin != Origin::Remote || opening.handshake.has_secret();
     }
 
     /// Starts the handshake's deadline afresh, or stops it.
