@@ -9,10 +9,14 @@
 
 mod cache;
 mod demo;
+mod duration;
 mod failure;
+mod interrupt;
 mod output;
+mod perf;
 mod progress;
 mod secret;
+mod sides;
 mod signals;
 mod size;
 mod source;
@@ -30,6 +34,9 @@ enum Command {
     /// Serve, load, read and manage caches
     #[command(subcommand)]
     Cache(cache::Command),
+    /// Measure round trips and streams between two processes
+    #[command(subcommand)]
+    Perf(perf::Command),
 }
 
 /// Runs the command in `arguments`, and returns its exit status. It may take over signals.
@@ -39,6 +46,7 @@ pub fn run(program: &[OsString], arguments: impl IntoIterator<Item = OsString>) 
     let outcome = match Command::try_parse_from(["ferrow".into()].into_iter().chain(arguments)) {
         Ok(Command::Demo(demo)) => demo.run(program),
         Ok(Command::Cache(command)) => command.run(),
+        Ok(Command::Perf(command)) => command.run(),
         Err(usage) => {
             _ = usage.print();
             return usage.exit_code() as u8;

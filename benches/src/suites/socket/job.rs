@@ -1,0 +1,61 @@
+//! The work that every contender does, and what it reports.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+
+use crate::{Metric, Sample};
+
+/// Messages of one size, for a time.
+#[derive(Clone, Copy)]
+pub(crate) struct Job {
+    pub(crate) test: Test,
+    pub(crate) size: usize,
+    pub(crate) duration: Duration,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Test {
+    Latency,
+    Stream,
+}
+
+impl Test {
+    /// As `ferrow perf` and the C programs take it.
+    pub(super) fn name(self) -> &'static str {
+        if self == Self::Latency { "latency" } else { "stream" }
+    }
+}
+
+/// What `ferrow perf connect --json` prints, and the C programs too.
+#[derive(Deserialize)]
+pub(super) struct Figures {
+    round_trip_us: Option<f64>,
+    round_trip_p99_us: Option<f64>,
+    messages_per_second: f64,
+    cpu_us_per_message: f64,
+}
+
+impl Job {
+    /// Small messages are counted, and large ones weighed.
+    pub(super) fn rate(&self, messages_per_second: f64) -> Sample {
+        if self.size < 64 << 10 {
+            Sample::new().with(Metric::MESSAGES, messages_per_second)
+        } else {
+            Sample::new().with(Metric::BYTES, messages_per_second * self.size as f64)
+        }
+    }
+
+    /// The processor time of a contender that only spins says nothing, and is left out.
+    pub(super) fn sample(&self, figures: Figures, spins: bool) -> Sample {
+        let sample = match figures.round_trip_us.zip(figures.round_trip_p99_us) {
+            Some((median, p99)) => latency(median, p99),
+            None => self.rate(figures.messages_per_second),
+        };
+        if spins { sample } else { sample.with(Metric::CPU, figures.cpu_us_per_message) }
+    }
+}
+
+pub(super) fn latency(median_us: f64, p99_us: f64) -> Sample {
+    Sample::new().with(Metric::LATENCY, median_us).with(Metric::P99, p99_us)
+}

@@ -1,0 +1,69 @@
+//! TCP over loopback: Ferrow against ZeroMQ, NNG and UCX, with a bare socket as the limit.
+//!
+//! No process is pinned. Another transport's suite can take `ours`, `ucx` and `idle` as they are.
+
+mod compiled;
+pub(crate) mod idle;
+pub(crate) mod job;
+pub(crate) mod ours;
+pub(crate) mod ucx;
+
+use std::time::Duration;
+
+use self::compiled::Peer;
+use self::job::{Job, Test};
+use self::ours::Api;
+use crate::{Effort, Metric, Suite, Target, Work};
+
+pub(crate) const SUITE: Suite =
+    Suite { name: "socket", works, roles: &[("perf", ours::perf), ("idle", idle::side)] };
+
+const ADDRESS: &str = "tcp://127.0.0.1:0";
+
+const POLLED: &str = "Ferrow polled";
+const BLOCKING: &str = "Ferrow blocking";
+const SLEEPING: &str = "Ferrow blocking, spin 0";
+const SPINNING_SOCKET: &str = "bare socket, spinning";
+const SLEEPING_SOCKET: &str = "bare socket, sleeping";
+const ZEROMQ: &str = "ZeroMQ";
+const UCX: &str = "UCX";
+
+fn works(effort: Effort) -> Vec<Work> {
+    let duration = Duration::from_millis(effort.pick(250, 1000));
+    let round_trip = Job { test: Test::Latency, size: 64, duration };
+    let small = Job { test: Test::Stream, ..round_trip };
+    let large = Job { size: 1 << 20, ..small };
+    vec![
+        spinning(Work::new("Round trip, 64 B, polled"), round_trip)
+            .note("UCX's figures are twice the half round trips that it reports")
+            .target(Target::at_most(Metric::LATENCY, POLLED, 1.15).times(SPINNING_SOCKET))
+            .target(Target::at_most(Metric::LATENCY, POLLED, 1.0).times(UCX)),
+        sleeping(Work::new("Round trip, 64 B, blocking"), round_trip)
+            .target(Target::at_most(Metric::LATENCY, BLOCKING, 0.5).times(ZEROMQ)),
+        sleeping(spinning(Work::new("Stream, 64 B"), small), small)
+            .note("the bare socket gathers 64 KiB into each write, and so does ZeroMQ")
+            .target(Target::at_least(Metric::MESSAGES, POLLED, 2.0).times(ZEROMQ))
+            .target(Target::at_least(Metric::MESSAGES, BLOCKING, 1.0).times(ZEROMQ)),
+        sleeping(spinning(Work::new("Stream, 1 MiB"), large), large)
+            .note("all send from the caller's buffer but NNG, which has no such call")
+            .target(Target::at_least(Metric::BYTES, POLLED, 0.85).times(SPINNING_SOCKET))
+            .target(Target::at_least(Metric::BYTES, BLOCKING, 0.85).times(SLEEPING_SOCKET)),
+        idle::work(ADDRESS).at_most_rounds(effort.pick(1, 3)),
+    ]
+}
+
+fn spinning(work: Work, job: Job) -> Work {
+    work.contender(POLLED, ours::contender(ADDRESS, job, Api::Polled))
+        .contender(SPINNING_SOCKET, Peer::SPINNING_SOCKET.contender(job))
+        .contender(UCX, ucx::contender("tcp", job))
+}
+
+fn sleeping(work: Work, job: Job) -> Work {
+    work.contender(BLOCKING, ours::contender(ADDRESS, job, Api::Blocking))
+        .contender(SLEEPING, ours::contender(ADDRESS, job, Api::Sleeping))
+        .contender(SLEEPING_SOCKET, Peer::SLEEPING_SOCKET.contender(job))
+        .contender(ZEROMQ, Peer::ZEROMQ.contender(job))
+        .contender("NNG", Peer::NNG.contender(job))
+        .note("a blocking call of Ferrow's spins for 50 µs before it sleeps; with spin 0 it sleeps at once, as the peers do")
+        .note("CPU is for one message, in both processes together")
+}

@@ -1,0 +1,56 @@
+//! Ferrow as a contender, at any address: `ferrow perf` on both sides.
+
+use std::ffi::OsString;
+
+use anyhow::{Result, ensure};
+use serde::Deserialize;
+
+use super::job::Job;
+use crate::{Child, Sample, hear};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Api {
+    /// The `Transport` trait, spinning on `poll`.
+    Polled,
+    /// The runtime's handles, with their default spin.
+    Blocking,
+    /// The same with no spin.
+    Sleeping,
+}
+
+#[derive(Deserialize)]
+struct Listening {
+    address: String,
+}
+
+/// A contender whose listener listens at `address`. Its suite lists [`perf`] as the role `perf`.
+pub(crate) fn contender(
+    address: &str,
+    job: Job,
+    api: Api,
+) -> impl FnMut() -> Result<Sample> + use<> {
+    let listen = ["listen", address, "--once"].map(String::from);
+    let waiting = match api {
+        Api::Polled => "--api polled",
+        Api::Blocking => "--api blocking",
+        Api::Sleeping => "--api blocking --spin 0",
+    };
+    let (test, size, seconds) = (job.test.name(), job.size, job.duration.as_secs_f64());
+    let flags = format!("--test {test} --size {size} --duration {seconds} {waiting}");
+    move || {
+        let mut listener = Child::role("perf", &listen)?;
+        let Listening { address } = listener.hear()?;
+        let connect: Vec<_> = ["connect", &address].into_iter().chain(flags.split(' ')).collect();
+        let figures = Child::role("perf", &connect)?.result()?;
+        listener.finish()?;
+        Ok(job.sample(figures, api == Api::Polled))
+    }
+}
+
+/// The role of either side.
+pub(crate) fn perf() -> Result<()> {
+    let arguments = [vec!["perf".into()], hear::<Vec<String>>()?, vec!["--json".into()]].concat();
+    let status = ferrow_cli::run(&[], arguments.into_iter().map(OsString::from));
+    ensure!(status == 0, "`ferrow perf` ended with status {status}");
+    Ok(())
+}

@@ -1,0 +1,58 @@
+//! The listener's half of a test.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use ferrow::runtime::Error;
+use ferrow::{ConnectionId, Transport};
+
+use super::channel::{self, Blocking, Channel, Polled, Watch};
+use super::loan::Loan;
+use super::plan::{self, Api, Plan, TALLY, TIMED, Tally, Test};
+
+/// Accepts the request `id` and answers it. Returns the transport, and how the test went.
+pub(super) fn run(
+    mut transport: Box<dyn Transport>,
+    id: ConnectionId,
+    plan: &Plan,
+    watch: Watch<'_>,
+) -> Result<(Box<dyn Transport>, Result<()>)> {
+    let outcome = match plan.api {
+        Api::Polled => (transport.accept(id).map_err(Into::into))
+            .and_then(|()| answer(Polled::new(&mut *transport, id, watch), plan)),
+        Api::Blocking => {
+            let (loan, returned) = Loan::new(transport, id);
+            let outcome = channel::endpoint(Box::new(loan), plan).and_then(|endpoint| {
+                let connection = endpoint.request_timeout(Duration::from_secs(1))?.accept()?;
+                answer(Blocking { connection, watch }, plan)
+            });
+            transport = returned.recv().context("the endpoint kept the transport")?;
+            outcome
+        }
+    };
+    _ = transport.close(id, Duration::ZERO);
+    transport.flush();
+    Ok((transport, outcome))
+}
+
+fn answer(mut channel: impl Channel, plan: &Plan) -> Result<()> {
+    let mut messages = 0;
+    loop {
+        let message = match channel.recv() {
+            Ok(message) => message,
+            Err(end) if end.downcast_ref().is_some_and(Error::is_closed) => return Ok(()),
+            Err(error) => return Err(error),
+        };
+        if message.tag() == TALLY {
+            channel.send(&Tally::of_this_process(messages)?.encode()?)?;
+            continue;
+        }
+        let size = message.payload().len();
+        ensure!(size == plan.size, "a message has {size} bytes, and not {}", plan.size);
+        ensure!(message.tag() == TIMED || plan::is_intact(message.payload()), "bytes have changed");
+        messages += 1;
+        if plan.test == Test::Latency {
+            channel.send(&message)?;
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! One connection, through either API, so that both run the same loops.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use ferrow::runtime::{Connection, Endpoint, Error};
+use ferrow::{ConnectionId, Counters, Event, Message, SendError, Transport};
+
+use super::plan::Plan;
+use crate::interrupt::Interrupt;
+use crate::sides::turn_away;
+
+/// What a caller is told during a test.
+pub(super) const BUSY: &str = "this listener is busy with another test";
+
+/// How often a blocking call, and a spinning one, consult their [`Watch`].
+const GLANCE: Duration = Duration::from_millis(200);
+const POLLS_PER_GLANCE: u16 = 4096;
+
+/// The end of the connection is an [`Error::Ended`].
+pub(super) trait Channel {
+    fn send(&mut self, message: &Message) -> Result<()>;
+    fn recv(&mut self) -> Result<Message>;
+}
+
+/// Ends a test at a signal, or when the peer is alive but does nothing.
+pub(super) struct Watch<'a> {
+    interrupt: &'a Interrupt,
+    patience: Duration,
+    /// The bytes that have moved, and the first glance that found so many.
+    moved: Option<(u64, Instant)>,
+}
+
+impl<'a> Watch<'a> {
+    pub(super) fn new(interrupt: &'a Interrupt, patience: Duration) -> Self {
+        Self { interrupt, patience, moved: None }
+    }
+
+    fn check_progress(&mut self, counters: Option<Counters>) -> Result<()> {
+        let bytes = counters.map_or(0, |it| it.bytes_sent + it.bytes_received);
+        self.moved.take_if(|(before, _)| *before != bytes);
+        let (_, since) = self.moved.get_or_insert_with(|| (bytes, Instant::now()));
+        ensure!(since.elapsed() < self.patience, "nothing moved for {:?}", self.patience);
+        Ok(())
+    }
+}
+
+pub(super) struct Polled<'a> {
+    transport: &'a mut dyn Transport,
+    id: ConnectionId,
+    watch: Watch<'a>,
+    events: VecDeque<Event>,
+    polls: u16,
+    paused: bool,
+}
+
+impl<'a> Polled<'a> {
+    pub(super) fn new(
+        transport: &'a mut dyn Transport,
+        id: ConnectionId,
+        watch: Watch<'a>,
+    ) -> Self {
+        Self { transport, id, watch, events: VecDeque::new(), polls: 0, paused: false }
+    }
+
+    /// Ends the connection, within `timeout`.
+    pub(super) fn close(mut self, timeout: Duration) {
+        if self.transport.close(self.id, timeout).is_ok() {
+            self.transport.flush();
+            while self.recv().is_ok() {}
+        }
+    }
+
+    fn poll(&mut self) -> Result<()> {
+        self.watch.interrupt.check()?;
+        self.polls = (self.polls + 1) % POLLS_PER_GLANCE;
+        if self.polls == 0 {
+            self.watch.check_progress(self.transport.counters(self.id))?;
+        }
+        let mut events = Vec::from(std::mem::take(&mut self.events));
+        self.transport.poll(&mut events);
+        self.events = events.into();
+        Ok(())
+    }
+
+    #[cold]
+    fn wait_for_room(&mut self) -> Result<()> {
+        // Otherwise a peer that sends and never reads would fill `events` without end.
+        self.paused = true;
+        _ = self.transport.set_paused(self.id, true);
+        let mut kept = self.events.len();
+        while self.events.len() == kept {
+            self.poll()?;
+        }
+        while let Some(event) = self.events.get(kept) {
+            if let Event::Message { connection, .. } | Event::Ended { connection, .. } = event
+                && *connection == self.id
+            {
+                kept += 1;
+            } else {
+                turn_away(self.transport, event, BUSY);
+                self.events.remove(kept);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Channel for Polled<'_> {
+    #[inline]
+    fn send(&mut self, message: &Message) -> Result<()> {
+        loop {
+            match self.transport.send_owned(self.id, message, None) {
+                Ok(()) => return Ok(()),
+                Err(SendError::Full) => self.wait_for_room()?,
+                // The reason comes behind the last messages.
+                Err(SendError::Closed) => _ = self.recv()?,
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    #[inline]
+    fn recv(&mut self) -> Result<Message> {
+        loop {
+            match self.events.pop_front() {
+                Some(Event::Message { message, .. }) => return Ok(message),
+                Some(Event::Ended { connection, reason, outcomes }) if connection == self.id => {
+                    bail!(Error::Ended { reason, outcomes })
+                }
+                Some(other) => turn_away(self.transport, &other, BUSY),
+                None if std::mem::take(&mut self.paused) => {
+                    _ = self.transport.set_paused(self.id, false);
+                }
+                None => self.poll()?,
+            }
+        }
+    }
+}
+
+pub(super) struct Blocking<'a> {
+    pub(super) connection: Connection,
+    pub(super) watch: Watch<'a>,
+}
+
+/// An endpoint that spins as `plan` says, and gives up its connections at once when dropped.
+pub(super) fn endpoint(transport: Box<dyn Transport>, plan: &Plan) -> Result<Endpoint> {
+    let mut builder = Endpoint::builder().linger(Duration::ZERO);
+    if let Some(spin) = plan.spin_us {
+        builder = builder.spin(Duration::from_micros(spin));
+    }
+    Ok(builder.build(transport)?)
+}
+
+impl Blocking<'_> {
+    #[inline]
+    fn watched<T>(&mut self, call: impl Fn(&Connection) -> Result<T, Error>) -> Result<T> {
+        loop {
+            self.watch.interrupt.check()?;
+            match call(&self.connection) {
+                Err(Error::TimedOut) => {
+                    self.watch.check_progress(self.connection.counters().ok())?
+                }
+                result => return Ok(result?),
+            }
+        }
+    }
+}
+
+impl Channel for Blocking<'_> {
+    #[inline]
+    fn send(&mut self, message: &Message) -> Result<()> {
+        self.watched(|connection| connection.send_owned_timeout(message, GLANCE))
+    }
+
+    #[inline]
+    fn recv(&mut self) -> Result<Message> {
+        self.watched(|connection| connection.recv_timeout(GLANCE))
+    }
+}
