@@ -14,6 +14,7 @@ mod failure;
 mod interrupt;
 mod output;
 mod perf;
+mod pipe;
 mod progress;
 mod secret;
 mod sides;
@@ -34,6 +35,9 @@ enum Command {
     /// Serve, load, read and manage caches
     #[command(subcommand)]
     Cache(cache::Command),
+    /// Carry standard input to another process's standard output, across broken connections
+    #[command(subcommand)]
+    Pipe(pipe::Command),
     /// Measure round trips and streams between two processes
     #[command(subcommand)]
     Perf(perf::Command),
@@ -46,6 +50,7 @@ pub fn run(program: &[OsString], arguments: impl IntoIterator<Item = OsString>) 
     let outcome = match Command::try_parse_from(["ferrow".into()].into_iter().chain(arguments)) {
         Ok(Command::Demo(demo)) => demo.run(program),
         Ok(Command::Cache(command)) => command.run(),
+        Ok(Command::Pipe(command)) => command.run(),
         Ok(Command::Perf(command)) => command.run(),
         Err(usage) => {
             _ = usage.print();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use ferrow::socket::Settings;
 use ferrow::{
     Address, ConnectOptions, EndReason, Error, Event, Transport, TransportFactory, Transports,
@@ -12,6 +12,8 @@ use crate::failure::{Help, with_help};
 use crate::secret::{self, SecretFlags};
 use crate::{duration, output};
 
+/// How long a connector that has finished waits for the listener's goodbye.
+pub(crate) const FAREWELL: Duration = Duration::from_secs(2);
 const LONGEST_KEEPALIVE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
@@ -87,16 +89,14 @@ impl Connect {
         if self.wait { options.waiting_for_listener() } else { options }
     }
 
-    /// The error for a connection that ended for `reason`, if that means that it never opened.
-    pub(crate) fn check_opened(&self, reason: &EndReason) -> Result<()> {
+    /// The error for a connection that ended for `reason` before it had opened.
+    pub(crate) fn failure(&self, reason: &EndReason) -> anyhow::Error {
         let help = match reason {
             EndReason::Refused(_) => "start the listener first, or pass --wait",
             EndReason::Unauthorized(_) => "give both sides the same FERROW_SECRET or --secret-file",
-            EndReason::Rejected(_) | EndReason::TimedOut => "check what listens at that address",
-            _ => return Ok(()),
+            _ => "check what listens at that address",
         };
-        Err(with_help(reason.to_string(), help))
-            .with_context(|| format!("cannot connect to {}", self.address))
+        with_help(format!("cannot connect to {}: {reason}", self.address), help)
     }
 }
 

@@ -18,8 +18,10 @@ pub(super) fn run(
     watch: Watch<'_>,
 ) -> Result<(Box<dyn Transport>, Result<()>)> {
     let outcome = match plan.api {
-        Api::Polled => (transport.accept(id).map_err(Into::into))
-            .and_then(|()| answer(Polled::new(&mut *transport, id, watch), plan)),
+        Api::Polled => match transport.accept(id) {
+            Ok(()) => answer(Polled::new(&mut *transport, id, watch), plan),
+            Err(error) => Err(error.into()),
+        },
         Api::Blocking => {
             let (loan, returned) = Loan::new(transport, id);
             let outcome = channel::endpoint(Box::new(loan), plan).and_then(|endpoint| {

@@ -64,6 +64,20 @@ impl<'a> Polled<'a> {
         Self { transport, id, watch, events: VecDeque::new(), polls: 0, paused: false }
     }
 
+    /// Sleeps until the listener has accepted the connection.
+    pub(super) fn wait_until_open(&mut self) -> Result<()> {
+        loop {
+            match self.events.pop_front() {
+                Some(Event::Connected { .. }) => return Ok(()),
+                Some(Event::Ended { reason, outcomes, .. }) => {
+                    bail!(Error::Ended { reason, outcomes })
+                }
+                Some(_) => {}
+                None => self.events = self.watch.interrupt.turn(self.transport)?.into(),
+            }
+        }
+    }
+
     /// Ends the connection, within `timeout`.
     pub(super) fn close(mut self, timeout: Duration) {
         if self.transport.close(self.id, timeout).is_ok() {
@@ -104,6 +118,12 @@ impl<'a> Polled<'a> {
             }
         }
         Ok(())
+    }
+}
+
+impl Drop for Polled<'_> {
+    fn drop(&mut self) {
+        self.events.iter().for_each(|event| turn_away(self.transport, event, BUSY));
     }
 }
 

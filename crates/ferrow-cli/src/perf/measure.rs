@@ -2,20 +2,19 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use ferrow::Message;
+use ferrow::runtime::Error;
 use serde::Serialize;
 
 use super::channel::{self, Blocking, Channel, Polled, Watch};
 use super::plan::{self, Api, CHECKED, LARGEST_SIZE, Plan, TALLY, TIMED, Tally, Test};
-use crate::sides::Connect;
+use crate::sides::{Connect, FAREWELL};
 
 /// Past this many round trips, the percentiles come from a uniform sample.
 const MOST_SAMPLES: usize = 1 << 20;
 /// A stream reads the clock once for about this many bytes.
 const BYTES_PER_CLOCK_READ: usize = 64 << 10;
-/// How long a finished test waits for the listener's goodbye.
-const FAREWELL: Duration = Duration::from_secs(2);
 
 #[derive(Serialize)]
 pub(super) struct Report {
@@ -41,23 +40,30 @@ pub(super) fn run(
 ) -> Result<Report> {
     let mut transport = side.transport(LARGEST_SIZE)?;
     let (address, options) = (&side.address, side.options().with_payload(plan.encode()?));
+    let unopened = |error: anyhow::Error| match error.downcast_ref() {
+        Some(Error::Ended { reason, .. }) => side.failure(reason),
+        _ => error,
+    };
     let message = Message::new(plan::payload(plan.size));
-    match plan.api {
+    let report = match plan.api {
         Api::Polled => {
             let id = transport.connect(address, &options)?;
             let mut channel = Polled::new(&mut *transport, id, watch);
+            channel.wait_until_open().map_err(unopened)?;
             let report = Sender::new(&mut channel, plan, message).measure(duration);
             channel.close(if report.is_ok() { FAREWELL } else { Duration::ZERO });
             report
         }
         Api::Blocking => {
-            let connection = channel::endpoint(transport, &plan)?.connect(address, &options)?;
+            let connection = channel::endpoint(transport, &plan)?.connect(address, &options);
+            let connection = connection.map_err(|error| unopened(error.into()))?;
             let mut channel = Blocking { connection, watch };
-            let report = Sender::new(&mut channel, plan, message).measure(duration)?;
-            _ = channel.connection.close(FAREWELL);
-            Ok(report)
+            let report = Sender::new(&mut channel, plan, message).measure(duration);
+            _ = channel.connection.close(if report.is_ok() { FAREWELL } else { Duration::ZERO });
+            report
         }
-    }
+    };
+    report.with_context(|| format!("the test against {address} failed"))
 }
 
 struct Sender<'a, C> {
@@ -75,7 +81,6 @@ impl<'a, C: Channel> Sender<'a, C> {
 
     /// The listener checks every byte before the timed part and after it, and counts throughout.
     fn measure(mut self, duration: Duration) -> Result<Report> {
-        self.settle()?;
         self.send_for(CHECKED, duration / 10)?;
         let (cpu, start) = (self.settle()?, Instant::now());
         let messages = self.send_for(TIMED, duration)?;

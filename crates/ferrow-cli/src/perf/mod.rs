@@ -9,7 +9,6 @@ mod plan;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use ferrow::runtime::Error;
 use ferrow::{ConnectionId, Event, Transport};
 use indicatif::{DecimalBytes, HumanCount};
 
@@ -134,14 +133,7 @@ impl Connect {
         }
         let plan = Plan { test, size, api, spin_us: spin };
         let watch = Watch::new(interrupt, side.peer.timeout);
-        let outcome = measure::run(&side, plan, duration, watch);
-        if let Some(Error::Ended { reason, .. }) =
-            outcome.as_ref().err().and_then(|error| error.downcast_ref())
-        {
-            side.check_opened(reason)?;
-        }
-        let report =
-            outcome.with_context(|| format!("the test against {} failed", side.address))?;
+        let report = measure::run(&side, plan, duration, watch)?;
         if json { output::print(serde_json::to_string(&report)?) } else { show(&report) }
     }
 }

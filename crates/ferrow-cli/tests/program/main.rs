@@ -4,6 +4,8 @@ mod arrays;
 mod cache;
 mod demo;
 mod folders;
+mod perf;
+mod pipe;
 mod samples;
 mod sandbox;
 mod serving;

@@ -1,0 +1,75 @@
+//! `ferrow pipe`: the connector's standard input reaches the listener's standard output.
+//!
+//! On each side the main thread polls the transport, and another blocks on the standard stream.
+//! So heartbeats go on, and a lost peer is noticed, however long that stream stalls.
+
+mod receive;
+mod send;
+mod stdio;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use ferrow::{ConnectionId, Event, Transport};
+
+use crate::interrupt::Interrupt;
+use crate::sides;
+
+/// The connect payload. The number is the version of the tags below.
+const GREETING: &[u8] = b"ferrow pipe 1\n";
+
+/// From the connector: the next bytes of its input.
+const DATA: u64 = 0;
+/// From the connector: its input has ended.
+const END: u64 = 1;
+/// From the listener: it has written everything before the end.
+const WRITTEN: u64 = 2;
+/// From the listener: why it cannot, as text.
+const FAILED: u64 = 3;
+
+/// The most input in one message.
+const CHUNK_BYTES: usize = 256 << 10;
+
+#[derive(clap::Subcommand)]
+pub(crate) enum Command {
+    /// Take one connector, and write what it sends to standard output
+    Listen(sides::Listen),
+    /// Send standard input to a listener, and wait until it has written all of it
+    Connect(sides::Connect),
+}
+
+impl Command {
+    pub(crate) fn run(self) -> Result<()> {
+        Interrupt::around(|interrupt| match self {
+            Self::Listen(side) => receive::run(&side, interrupt),
+            Self::Connect(side) => send::run(&side, interrupt),
+        })
+    }
+}
+
+/// Closes the connection within `timeout`, and drops whatever still arrives.
+fn hang_up(
+    transport: &mut dyn Transport,
+    id: ConnectionId,
+    timeout: Duration,
+    interrupt: &Interrupt,
+) {
+    _ = transport.set_paused(id, false);
+    _ = transport.close(id, timeout);
+    transport.flush();
+    while transport.counters(id).is_some()
+        && let Ok(events) = interrupt.turn(transport)
+    {
+        events.iter().for_each(|event| turn_away(transport, event));
+    }
+}
+
+fn turn_away(transport: &mut dyn Transport, event: &Event) {
+    let why = match event {
+        Event::Requested { payload, .. } if payload == GREETING => {
+            "this pipe already has its connector"
+        }
+        _ => "this is a `ferrow pipe` listener",
+    };
+    sides::turn_away(transport, event, why);
+}
