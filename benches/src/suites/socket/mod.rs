@@ -41,7 +41,7 @@ fn works(effort: Effort) -> Vec<Work> {
         sleeping(Work::new("Round trip, 64 B, blocking"), round_trip)
             .target(Target::at_most(Metric::LATENCY, BLOCKING, 0.5).times(ZEROMQ)),
         sleeping(spinning(Work::new("Stream, 64 B"), small), small)
-            .note("the bare socket gathers 64 KiB into each write, and so does ZeroMQ")
+            .note("the bare socket gathers 64 KiB into each write")
             .target(Target::at_least(Metric::MESSAGES, POLLED, 2.0).times(ZEROMQ))
             .target(Target::at_least(Metric::MESSAGES, BLOCKING, 1.0).times(ZEROMQ)),
         sleeping(spinning(Work::new("Stream, 1 MiB"), large), large)

@@ -14,7 +14,7 @@
 #include "peer.h"
 
 static int stream;
-static uint8_t output[LARGE], *input;
+static uint8_t *output, *input;
 static size_t gathered, input_size, filled, taken;
 
 static struct sockaddr_in loopback(int port) {
@@ -25,7 +25,8 @@ static struct sockaddr_in loopback(int port) {
 static void prepare(void) {
     CHECK(!setsockopt(stream, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)));
     input_size = size < LARGE ? 4 * LARGE / size * size : size;
-    CHECK(input = malloc(input_size));
+    input = allocate(input_size);
+    output = allocate(LARGE);
 }
 
 int peer_listen(void) {
@@ -66,7 +67,7 @@ void peer_send(const uint8_t *message) {
         write_all(message, size);
         return;
     }
-    if (gathered + size > sizeof output) flush();
+    if (gathered + size > LARGE) flush();
     memcpy(output + gathered, message, size);
     gathered += size;
 }

@@ -4,6 +4,7 @@
  */
 
 #include <errno.h>
+#include <malloc.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -31,6 +32,13 @@ static double round_trips[MOST_ROUND_TRIPS];
 void fail(const char *what) {
     fprintf(stderr, "failed: %s (errno %d)\n", what, errno);
     exit(1);
+}
+
+/* Some processors copy at a third of their speed to and from where malloc starts a large block. */
+uint8_t *allocate(size_t bytes) {
+    void *memory;
+    CHECK(!posix_memalign(&memory, 4096, bytes));
+    return memory;
 }
 
 static double seconds(clockid_t clock) {
@@ -114,8 +122,13 @@ int main(int count, char **arguments) {
     size = strtoul(arguments[2], NULL, 10);
     spins = !strcmp(arguments[3], "spin");
     CHECK(size >= sizeof(struct tally) && !(echoes && size >= LARGE));
+#ifdef M_MMAP_THRESHOLD
+    /* A library that allocates each message then gets memory that is already mapped. */
+    mallopt(M_MMAP_THRESHOLD, 32 << 20);
+    mallopt(M_TRIM_THRESHOLD, 256 << 20);
+#endif
     for (enum kind kind = 0; kind < KINDS; kind++) {
-        CHECK(messages[kind] = malloc(size));
+        messages[kind] = allocate(size);
         for (size_t at = 0; at < size; at++) messages[kind][at] = at ? at % 251 : kind;
     }
     if (count == 4) serve();

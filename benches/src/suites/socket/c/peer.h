@@ -21,5 +21,7 @@ void peer_send(const uint8_t *message);
 /* The message is valid until the next call. */
 const uint8_t *peer_receive(void);
 
+/* Memory that starts on a page. */
+uint8_t *allocate(size_t bytes);
 _Noreturn void fail(const char *what);
 #define CHECK(condition) ((condition) ? (void)0 : fail(#condition))

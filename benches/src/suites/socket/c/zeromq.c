@@ -17,7 +17,8 @@ static int set(int option, int value) {
 
 static void prepare(void) {
     CHECK(pair = zmq_socket(zmq_ctx_new(), ZMQ_PAIR));
-    int high_water = (8 << 20) / size;
+    /* Deeper queues are slower, and so are shallower ones. */
+    int high_water = size < LARGE ? 8192 : 8;
     CHECK(!set(ZMQ_SNDHWM, high_water) && !set(ZMQ_RCVHWM, high_water));
 #ifdef ZMQ_IN_BATCH_SIZE
     /* A library built without the draft options refuses these, and keeps its 8 KiB. */
