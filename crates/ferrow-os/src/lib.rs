@@ -8,6 +8,7 @@
 //! ```
 
 mod bell;
+mod credentials;
 mod directory;
 mod fork;
 mod memory;
@@ -15,6 +16,7 @@ mod spawn;
 mod stream;
 
 pub use bell::{Bell, wait_readable};
+pub use credentials::Credentials;
 pub use directory::ensure_private_directory;
 pub use fork::{CloseOnFork, Process};
 pub use memory::proportional_memory;

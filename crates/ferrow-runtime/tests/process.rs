@@ -1,4 +1,4 @@
-//! Claims about a whole process: its allocations, forks, signals, memory and descriptors.
+//! Claims about a whole process: its allocations, forks, signals, users, memory and descriptors.
 //!
 //! Each runs alone, in a new process of this binary, so that no other test disturbs it.
 
@@ -249,5 +249,61 @@ fn a_message_for_which_there_is_no_memory_ends_only_its_connection() {
         ));
         connect(&address).send("small").unwrap();
         assert_eq!(waitpid(receiver, None), Ok(WaitStatus::Exited(receiver, 0)));
+    });
+}
+
+#[test]
+fn another_user_is_refused_with_the_reason_unless_the_socket_is_shared_with_their_group() {
+    alone(|| {
+        use nix::unistd::{geteuid, setgid, setgroups, setuid};
+        use std::os::unix::fs::PermissionsExt;
+        assert!(geteuid().is_root(), "this test changes its user, so it needs root");
+        let directory = tempfile::tempdir().unwrap();
+        let set_mode = |name: &str, mode| {
+            std::fs::set_permissions(directory.path().join(name), PermissionsExt::from_mode(mode))
+                .unwrap();
+        };
+        set_mode("", 0o755);
+        setgroups(&[4000.into()]).unwrap();
+        let address = |name: &str| Address::unix(directory.path().join(name));
+        let _servers = [("private", None), ("opened by hand", None), ("shared", Some(4000))].map(
+            |(name, group)| {
+                let builder =
+                    group.into_iter().fold(SocketTransport::builder(), |builder, group| {
+                        builder.share_with_group(group)
+                    });
+                let server = Endpoint::new(builder.create().unwrap()).unwrap();
+                server.listen(&address(name)).and_then(|_| server.accept_all()).unwrap();
+                server
+            },
+        );
+        std::os::unix::fs::chown(directory.path().join("opened by hand"), None, Some(4000))
+            .unwrap();
+        set_mode("opened by hand", 0o666);
+
+        for (group, name, refusal) in [
+            (4000, "private", Some("belongs to user 0")),
+            (4000, "opened by hand", Some("user 1234 is another user than 0")),
+            (4001, "opened by hand", Some("user 0 is another user than 1234")),
+            (4001, "shared", Some("not shared with a group of yours")),
+            (4000, "shared", None),
+        ] {
+            let child = fork(|| {
+                setgroups(&[group.into()])
+                    .and(setgid(1234.into()))
+                    .and(setuid(1234.into()))
+                    .unwrap();
+                let error = endpoint().connect(&address(name), &ConnectOptions::default()).err();
+                assert_eq!(
+                    error.map(|error| error.to_string().contains(refusal.unwrap())),
+                    refusal.map(|_| true)
+                );
+            });
+            assert_eq!(
+                waitpid(child, None),
+                Ok(WaitStatus::Exited(child, 0)),
+                "{name}, in group {group}"
+            );
+        }
     });
 }

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
-use crate::mapping::{Format, HEADER_BYTES, Mapping, invalid, page_bytes};
+use crate::mapping::{Format, HEADER_BYTES, Mapping, Writers, invalid, page_bytes};
 use crate::prefetch::prefetch;
 
-const FORMAT: Format = Format { name: c"ferrow-index", signature: *b"\x01\x00FRWIDX" };
+const FORMAT: Format =
+    Format { name: c"ferrow-index", signature: *b"\x01\x00FRWIDX", writers: Writers::Creator };
 const STATE_WORD: usize = 1;
 const FEWEST_SLOTS: usize = 128;
 /// 2^64 divided by the golden ratio.

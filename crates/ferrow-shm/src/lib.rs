@@ -19,13 +19,18 @@
 //!
 //! Seals protect the writer from its readers. Readers trust the writer to use this crate, and so
 //! never to change a byte that it has published.
+//!
+//! A [`RingWriter`] and a [`RingReader`] stream bytes between two processes, and neither trusts
+//! the other.
 
 mod index;
 mod mapping;
 mod prefetch;
+mod ring;
 mod segment;
 
 pub use index::{Index, IndexState, IndexWriter};
 pub use mapping::{HUGE_PAGE_BYTES, page_bytes};
 pub use prefetch::{CACHE_LINE_BYTES, prefetch};
+pub use ring::{RingReader, RingWriter};
 pub use segment::{Segment, SegmentWriter};

@@ -14,6 +14,7 @@ use nix::libc;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
 use nix::sys::stat::fstat;
+use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use nix::unistd::{SysconfVar, ftruncate, sysconf};
 
 /// The size of the huge pages that this crate asks for.
@@ -21,11 +22,6 @@ pub const HUGE_PAGE_BYTES: usize = 2 << 20;
 
 /// Every file starts with a header of this size, whose first word is its format's signature.
 pub(crate) const HEADER_BYTES: usize = 64;
-
-const SEALS: SealFlag = SealFlag::F_SEAL_SHRINK
-    .union(SealFlag::F_SEAL_GROW)
-    .union(SealFlag::F_SEAL_FUTURE_WRITE)
-    .union(SealFlag::F_SEAL_SEAL);
 
 /// From `asm-generic/mman-common.h`. The libc crate has it for glibc only.
 const MADV_COLLAPSE: libc::c_int = 25;
@@ -41,6 +37,22 @@ pub(crate) struct Format {
     pub(crate) name: &'static CStr,
     /// A version of two bytes, then six letters.
     pub(crate) signature: [u8; 8],
+    pub(crate) writers: Writers,
+}
+
+/// Who can write a file.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Writers {
+    Creator,
+    Both,
+}
+
+impl Format {
+    fn seals(&self) -> SealFlag {
+        let mut seals = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
+        seals.set(SealFlag::F_SEAL_FUTURE_WRITE, self.writers == Writers::Creator);
+        seals
+    }
 }
 
 /// The whole of a file that cannot shrink, and so stays valid until this is dropped.
@@ -59,24 +71,30 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    /// Makes a file of zeros, and the only mapping through which it can ever be written.
+    /// Makes a file of zeros, maps it for writing, and seals it as its format says.
     pub(crate) fn create(format: &Format, bytes: usize) -> io::Result<(Self, OwnedFd)> {
         let file = memfd_create(format.name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
         ftruncate(&file, bytes.try_into().map_err(|_| Errno::EFBIG)?)?;
         let mapping = Self::map(file.as_fd(), bytes, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE)?;
-        fcntl(&file, FcntlArg::F_ADD_SEALS(SEALS))?;
+        fcntl(&file, FcntlArg::F_ADD_SEALS(format.seals()))?;
         mapping.commit(0..HEADER_BYTES)?;
         mapping.words()[0].store(u64::from_le_bytes(format.signature), Relaxed);
         Ok((mapping, file))
     }
 
-    /// Maps, read-only, a file that `create` made.
+    /// Maps a file that `create` made.
     pub(crate) fn open(format: &Format, file: BorrowedFd<'_>) -> io::Result<Self> {
         let seals = fcntl(file, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_truncate);
-        if !seals.is_ok_and(|seals| seals.contains(SEALS)) {
+        if !seals.is_ok_and(|seals| seals.contains(format.seals())) {
             return Err(invalid("the descriptor is not of sealed shared memory"));
         }
-        let mapping = Self::map(file, fstat(file)?.st_size as usize, ProtFlags::PROT_READ)?;
+        // Reading a hugetlbfs file raises SIGBUS when its pool of pages is empty.
+        if fstatfs(file)?.filesystem_type() != TMPFS_MAGIC {
+            return Err(invalid("the shared memory is not of ordinary pages"));
+        }
+        let mut access = ProtFlags::PROT_READ;
+        access.set(ProtFlags::PROT_WRITE, format.writers == Writers::Both);
+        let mapping = Self::map(file, fstat(file)?.st_size as usize, access)?;
         if mapping.words()[0].load(Relaxed) != u64::from_le_bytes(format.signature) {
             return Err(invalid("the shared memory has another format, or another version of it"));
         }

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::fence;
 
-use crate::mapping::{Format, HEADER_BYTES, Mapping};
+use crate::mapping::{Format, HEADER_BYTES, Mapping, Writers};
 
-const FORMAT: Format = Format { name: c"ferrow-segment", signature: *b"\x01\x00FRWSEG" };
+const FORMAT: Format =
+    Format { name: c"ferrow-segment", signature: *b"\x01\x00FRWSEG", writers: Writers::Creator };
 /// The header's word that holds the offset at which the published bytes end.
 const END_WORD: usize = 1;
 

@@ -7,12 +7,14 @@ use ferrow_core::{Address, Error};
 use ferrow_os::CloseOnFork;
 use socket2::{Domain, Socket, Type};
 
+use crate::stream::Medium;
+
 /// How long an address that does not answer may hold up a name's other addresses.
 pub(crate) const TURN: Duration = Duration::from_secs(2);
 
 /// What an address means to a socket.
 pub(crate) enum Target<'a> {
-    Path(&'a Path),
+    Path(&'a Path, Medium),
     Ip(SocketAddr),
     Name(&'a str, u16),
 }
@@ -20,13 +22,14 @@ pub(crate) enum Target<'a> {
 impl<'a> Target<'a> {
     pub(crate) fn of(address: &'a Address) -> Result<Self, Error> {
         match (address.scheme(), address.path(), address.host_and_port()) {
-            ("unix", Some(path), _) => Ok(Self::Path(path)),
+            ("unix", Some(path), _) => Ok(Self::Path(path, Medium::Unix)),
+            ("shm", Some(path), _) => Ok(Self::Path(path, Medium::Shm)),
             ("tcp", _, Some((host, port))) => Ok(host
                 .parse()
                 .map_or(Self::Name(host, port), |ip: IpAddr| Self::Ip((ip, port).into()))),
             _ => Err(Error::UnsupportedScheme {
                 address: address.clone(),
-                served: "tcp and unix".into(),
+                served: "tcp, unix and shm".into(),
             }),
         }
     }

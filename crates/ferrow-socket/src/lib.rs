@@ -1,4 +1,4 @@
-//! A [`Transport`](ferrow_core::Transport) over `tcp://` and `unix://` sockets.
+//! A [`Transport`](ferrow_core::Transport) for `tcp://`, `unix://` and `shm://` addresses.
 //!
 //! ```
 //! use ferrow_core::{ConnectOptions, Event, Transport};
@@ -30,7 +30,9 @@
 mod dial;
 mod listener;
 mod network;
+mod policy;
 mod resolver;
+mod rings;
 mod stream;
 mod transport;
 mod unix;

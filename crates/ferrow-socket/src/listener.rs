@@ -6,8 +6,9 @@ use ferrow_os::CloseOnFork;
 use socket2::{Domain, Socket, Type};
 
 use crate::dial::Target;
+use crate::policy::Policy;
 use crate::resolver::Lookup;
-use crate::stream::Stream;
+use crate::stream::Medium;
 use crate::unix::{self, SocketFile};
 
 /// The kernel cuts this to `net.core.somaxconn`.
@@ -15,26 +16,24 @@ const BACKLOG: i32 = 65_535;
 
 pub(crate) struct Listener {
     /// Removed while the socket still listens, so that it cannot be a successor's by then.
-    file: Option<SocketFile>,
+    _file: Option<SocketFile>,
+    pub(crate) medium: Medium,
     pub(crate) socket: CloseOnFork<Socket>,
     pub(crate) address: Address,
 }
 
 impl Listener {
-    pub(crate) fn bind(
-        address: &Address,
-        lookup: &Lookup,
-        beyond_loopback: bool,
-    ) -> Result<Self, Error> {
+    pub(crate) fn bind(address: &Address, lookup: &Lookup, policy: Policy) -> Result<Self, Error> {
         let explain = |cause: io::Error| match cause.kind() {
             io::ErrorKind::AddrInUse => Error::AddressInUse(address.clone()),
             _ => Error::io(format!("listen on {address}"), cause),
         };
         let candidates = match Target::of(address)? {
-            Target::Path(path) => {
-                let (socket, file) = unix::listen(path, BACKLOG).map_err(explain)?;
+            Target::Path(path, medium) => {
+                let (socket, file) = unix::listen(path, BACKLOG, policy.group).map_err(explain)?;
                 return Ok(Self {
-                    file: Some(file),
+                    _file: Some(file),
+                    medium,
                     socket: CloseOnFork::new(socket),
                     address: address.clone(),
                 });
@@ -44,7 +43,7 @@ impl Listener {
         };
         let mut failure = io::Error::other("the name has no address");
         for candidate in candidates {
-            if !beyond_loopback && !candidate.ip().to_canonical().is_loopback() {
+            if !policy.beyond_loopback && !candidate.ip().to_canonical().is_loopback() {
                 return Err(Error::SecretRequired(address.clone()));
             }
             match Self::bind_tcp(candidate) {
@@ -71,14 +70,14 @@ impl Listener {
         socket.bind(&address.into())?;
         socket.listen(BACKLOG)?;
         let bound = socket.local_addr()?.as_socket().unwrap_or(address);
-        Ok(Self { file: None, socket, address: Address::tcp(bound) })
+        Ok(Self { _file: None, medium: Medium::Tcp, socket, address: Address::tcp(bound) })
     }
 
     /// The next caller, and where it comes from.
-    pub(crate) fn accept(&self) -> io::Result<(Stream, Address)> {
+    pub(crate) fn accept(&self) -> io::Result<(CloseOnFork<Socket>, Address)> {
         let (socket, from) =
             self.socket.accept4(nix::libc::SOCK_NONBLOCK | nix::libc::SOCK_CLOEXEC)?;
         let from = from.as_socket().map_or_else(|| self.address.clone(), Address::tcp);
-        Ok((Stream::new(CloseOnFork::new(socket), self.file.is_some()), from))
+        Ok((CloseOnFork::new(socket), from))
     }
 }

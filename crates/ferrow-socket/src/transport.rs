@@ -10,13 +10,14 @@ use ferrow_core::{
 use ferrow_wire::{Settings, StreamTransport};
 
 use crate::network::Sockets;
+use crate::policy::Policy;
 use crate::resolver::{self, Lookup};
 
-/// Connections over TCP and unix sockets, any number of each, driven by the thread that polls.
+/// Connections over TCP, unix sockets and shared memory, driven by the thread that polls.
 ///
-/// A TCP connection resumes when its socket breaks. A unix connection admits only this user,
-/// passes descriptors, and ends with its socket. In a forked child the transport has no sockets,
-/// and reports [`Event::EndpointFailed`].
+/// A TCP connection resumes when its socket breaks. The other two admit only this user, and end
+/// with their socket; a unix one passes descriptors. In a forked child the transport has no
+/// sockets, and reports [`Event::EndpointFailed`].
 #[derive(Debug)]
 pub struct SocketTransport(StreamTransport<Sockets>);
 
@@ -25,7 +26,7 @@ pub struct SocketTransport(StreamTransport<Sockets>);
 pub struct SocketBuilder {
     settings: Settings,
     secret: Option<Secret>,
-    admits_anyone: bool,
+    policy: Policy,
     lookup: Lookup,
 }
 
@@ -34,7 +35,7 @@ impl Default for SocketBuilder {
         Self {
             settings: Settings::default(),
             secret: None,
-            admits_anyone: false,
+            policy: Policy::default(),
             lookup: Arc::new(resolver::system),
         }
     }
@@ -48,12 +49,28 @@ impl SocketBuilder {
 
     /// Makes both sides of every TCP connection prove `secret`. Traffic is not encrypted.
     pub fn secret(self, secret: Secret) -> Self {
-        Self { secret: Some(secret), ..self }
+        Self {
+            secret: Some(secret),
+            policy: Policy { beyond_loopback: true, ..self.policy },
+            ..self
+        }
     }
 
     /// Allows listening beyond loopback without a secret, for anyone who can reach the port.
     pub fn admit_anyone(self) -> Self {
-        Self { admits_anyone: true, ..self }
+        Self { policy: Policy { beyond_loopback: true, ..self.policy }, ..self }
+    }
+
+    /// Admits the members of `group` at this transport's socket files, besides its own user. They
+    /// must be able to enter the directory, and this process must be in the group too.
+    pub fn share_with_group(self, group: u32) -> Self {
+        Self { policy: Policy { group: Some(group), ..self.policy }, ..self }
+    }
+
+    /// Checks once a second that each socket file is there, and makes it and its directory again
+    /// if not. This is for a server that may outlive a cleaning of `/tmp`.
+    pub fn restore_socket_files(self) -> Self {
+        Self { policy: Policy { restores_files: true, ..self.policy }, ..self }
     }
 
     /// Replaces the system's look-up of a host and port. For a dial, `lookup` runs on a thread of
@@ -72,9 +89,8 @@ impl SocketBuilder {
     pub fn build(&self) -> Result<SocketTransport, Error> {
         let mut seed = [0; 32];
         getrandom::fill(&mut seed).map_err(|cause| Error::io("get random bytes", cause.into()))?;
-        let sockets =
-            Sockets::new(self.lookup.clone(), self.admits_anyone || self.secret.is_some())
-                .map_err(|cause| Error::io("make a socket transport", cause))?;
+        let sockets = Sockets::new(self.lookup.clone(), self.policy)
+            .map_err(|cause| Error::io("make a socket transport", cause))?;
         StreamTransport::new(sockets, self.settings.clone(), self.secret.as_ref(), seed)
             .map(SocketTransport)
     }

@@ -1,17 +1,14 @@
-//! Unix socket files: paths of any length, taking over from the dead, and who is calling.
+//! Unix socket files: paths of any length, and taking over from the dead.
 
-use std::fs::{self, File, OpenOptions, TryLockError};
+use std::fs::{self, File, OpenOptions, Permissions, TryLockError};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{io, thread};
 
 use ferrow_os::Process;
-use ferrow_wire::Origin;
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::sys::stat::{Mode, fchmod};
-use nix::unistd::geteuid;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 /// A listener's entry in the file system, which is removed with it.
@@ -57,11 +54,15 @@ pub(crate) fn connect(path: &Path) -> io::Result<Socket> {
 }
 
 /// Listens at `path`. A socket there that nobody listens on is replaced; nothing else is.
-pub(crate) fn listen(path: &Path, backlog: i32) -> io::Result<(Socket, SocketFile)> {
+pub(crate) fn listen(
+    path: &Path,
+    backlog: i32,
+    group: Option<u32>,
+) -> io::Result<(Socket, SocketFile)> {
     let parent = path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
     let directory = File::open(parent)?;
     lock(&directory)?;
-    let listening = remove_dead(path).and_then(|()| bind(&directory, path, backlog));
+    let listening = remove_dead(path).and_then(|()| bind(&directory, path, backlog, group));
     // Closing would not unlock it if another thread had forked meanwhile.
     _ = directory.unlock();
     listening
@@ -98,7 +99,12 @@ fn remove_dead(path: &Path) -> io::Result<()> {
     }
 }
 
-fn bind(directory: &File, path: &Path, backlog: i32) -> io::Result<(Socket, SocketFile)> {
+fn bind(
+    directory: &File,
+    path: &Path,
+    backlog: i32,
+    group: Option<u32>,
+) -> io::Result<(Socket, SocketFile)> {
     let socket = new_socket()?;
     // Linux gives the file the socket's mode, so it is never open to others.
     fchmod(&socket, Mode::S_IRUSR | Mode::S_IWUSR)?;
@@ -112,18 +118,28 @@ fn bind(directory: &File, path: &Path, backlog: i32) -> io::Result<(Socket, Sock
     }
     let file =
         SocketFile { path: path.into(), identity: identity(path)?, owner: Process::current() };
+    share(path, group, 0o660)?;
     socket.listen(backlog)?;
     Ok((socket, file))
 }
 
-/// Asks the kernel who is at the other end.
-pub(crate) fn origin(socket: &Socket) -> Origin {
-    let own = geteuid().as_raw();
-    match getsockopt(socket, PeerCredentials).map(|credentials| credentials.uid()) {
-        Ok(user) if user == own => Origin::Local { passes_descriptors: true },
-        Ok(user) => Origin::Stranger(format!(
-            "user {own} does not talk to another user, {user}, over a unix socket"
-        )),
-        Err(cause) => Origin::Stranger(format!("the peer's user cannot be told: {cause}")),
-    }
+/// Whether nothing is at `path`, after making its directory again if that is gone too.
+pub(crate) fn make_way(path: &Path, group: Option<u32>) -> bool {
+    let is_missing =
+        |path: &Path| identity(path).is_err_and(|error| error.kind() == io::ErrorKind::NotFound);
+    let Some(directory) = path.parent().filter(|directory| is_missing(directory)) else {
+        return is_missing(path);
+    };
+    ferrow_os::ensure_private_directory(directory)
+        .and_then(|()| share(directory, group, 0o750))
+        .is_ok()
+}
+
+fn share(path: &Path, group: Option<u32>, mode: u32) -> io::Result<()> {
+    let Some(group) = group else { return Ok(()) };
+    chown(path, None, Some(group))
+        .and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
+        .map_err(|cause| {
+            io::Error::new(cause.kind(), format!("cannot share it with group {group}: {cause}"))
+        })
 }

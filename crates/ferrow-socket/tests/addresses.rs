@@ -121,7 +121,7 @@ fn an_unknown_scheme_lists_those_served() {
         .unwrap()
         .connect(&at("udp://127.0.0.1:1"), &ConnectOptions::default())
         .unwrap_err();
-    assert!(error.to_string().contains("tcp and unix"), "{error}");
+    assert!(error.to_string().contains("tcp, unix and shm"), "{error}");
 }
 
 #[test]
@@ -166,4 +166,36 @@ fn a_file_that_is_not_ours_is_never_removed() {
     assert!(error.to_string().contains("not a socket"), "{error}");
     drop(transport);
     assert_eq!(fs::read_to_string(&path).unwrap(), "precious");
+}
+
+#[test]
+fn a_deleted_socket_file_and_its_directory_are_made_again_on_request() {
+    let root = tempfile::tempdir().unwrap();
+    let path = root.path().join("run/socket");
+    fs::create_dir(root.path().join("run")).unwrap();
+    let (mut stage, client, server) =
+        stage_with(SocketBuilder::default(), SocketBuilder::default().restore_socket_files());
+    let address = stage[server].transport.listen(&Address::unix(&path)).unwrap();
+    fs::remove_dir_all(root.path().join("run")).unwrap();
+    stage.connect(client, server, &address, &ConnectOptions::default().waiting_for_listener());
+    stage.remove(server);
+    assert!(!path.exists());
+}
+
+#[test]
+fn mixing_up_shm_and_unix_is_named_on_both_sides() {
+    for (listens, dials) in [("shm", "unix"), ("unix", "shm")] {
+        let root = tempfile::tempdir().unwrap();
+        let address = |scheme| at(&format!("{scheme}://{}/socket", root.path().display()));
+        let (mut stage, client, server) =
+            stage_with(SocketBuilder::default(), SocketBuilder::default());
+        stage[server].transport.listen(&address(listens)).unwrap();
+        let outgoing =
+            stage[client].transport.connect(&address(dials), &ConnectOptions::default()).unwrap();
+        let (reason, _) = stage.end_of(client, outgoing);
+        stage.until("the listener has seen it", |stage| !stage[server].turned_away().is_empty());
+        for reason in [&reason, stage[server].turned_away()[0]] {
+            assert!(reason.to_string().contains("shm://"), "{reason}");
+        }
+    }
 }

@@ -21,6 +21,18 @@ fn tcp_on_ipv6_with_a_secret_conforms() {
 }
 
 #[test]
+fn shm_conforms() {
+    let directory = tempfile::tempdir().unwrap();
+    let mut addresses =
+        (0..).map(|number| format!("shm://{}/{number}", directory.path().display()));
+    check_conformance(
+        &SocketTransport::builder(),
+        || addresses.next().unwrap().parse().unwrap(),
+        RealTime,
+    );
+}
+
+#[test]
 fn unix_conforms() {
     let directory = tempfile::tempdir().unwrap();
     let mut paths = (0..).map(|number| directory.path().join(format!("{number}.sock")));

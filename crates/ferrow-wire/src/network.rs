@@ -84,7 +84,8 @@ pub trait Network: Send {
     /// Reads once, and returns the bytes appended. Zero is the end of the stream.
     ///
     /// # Errors
-    /// `WouldBlock` when there is nothing yet. Any other error is final.
+    /// `WouldBlock` when there is nothing yet. Any other error is final, and `InvalidData`
+    /// says that the peer is at fault.
     fn read(
         &mut self,
         stream: StreamId,

@@ -1,7 +1,7 @@
 use ferrow_core::{Error, Secret, Transport, TransportFactory};
 use ferrow_socket::{Settings, SocketBuilder};
 
-/// Makes transports that serve every kind of address: `tcp://` and `unix://`.
+/// Makes transports that serve every kind of address: `tcp://`, `unix://` and `shm://`.
 #[derive(Clone, Debug, Default)]
 pub struct Transports {
     socket: SocketBuilder,
@@ -21,6 +21,16 @@ impl Transports {
     /// Allows listening beyond loopback without a secret, for anyone who can reach the port.
     pub fn admit_anyone(self) -> Self {
         Self { socket: self.socket.admit_anyone() }
+    }
+
+    /// Admits the members of `group` at socket files: see [`SocketBuilder::share_with_group`].
+    pub fn share_with_group(self, group: u32) -> Self {
+        Self { socket: self.socket.share_with_group(group) }
+    }
+
+    /// Makes deleted socket files again: see [`SocketBuilder::restore_socket_files`].
+    pub fn restore_socket_files(self) -> Self {
+        Self { socket: self.socket.restore_socket_files() }
     }
 
     /// Sets the limits and timeouts.

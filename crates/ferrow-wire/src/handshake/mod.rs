@@ -128,6 +128,9 @@ impl Handshake {
 
     fn hear_hello(&mut self) -> Result<Option<Heard>, EndReason> {
         if !self.input.iter().zip(MAGIC).all(|(byte, magic)| *byte == magic) {
+            if !self.dialled {
+                self.output.extend_from_slice(&self.own.encode()[..PREAMBLE_BYTES]);
+            }
             let start = self.input[..self.input.len().min(16)].escape_ascii();
             return Err(EndReason::Protocol(format!(
                 "the peer does not speak Ferrow: it began with \"{start}\""

@@ -121,6 +121,9 @@ impl<N: Network> StreamTransport<N> {
         let buffers = [(&mut BytesMut::new(), 0), (&mut handshake.input, wanted)];
         let heard = match self.network.read(stream, buffers, &mut Vec::new()) {
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                Err(EndReason::Protocol(error.to_string()))
+            }
             Ok(0) | Err(_) => {
                 let cut = EndReason::PeerLost("it hung up during the handshake".into());
                 return self.fail_handshake(stream, cut);

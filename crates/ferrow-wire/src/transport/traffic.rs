@@ -105,6 +105,9 @@ impl<N: Network> StreamTransport<N> {
                 return self.mark_dirty(id);
             }
             Ok(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => return,
+            Ok(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
+                return self.end(id, EndReason::Protocol(error.to_string()));
+            }
             Ok(Err(error)) => error.to_string(),
             Err(error) => return self.fail_link(id, error),
         };

@@ -1,0 +1,347 @@
+//! The mio driver: listeners, dials and streams behind one epoll descriptor.
+
+mod dials;
+mod listeners;
+
+use std::collections::BTreeMap;
+use std::io::{self, IoSlice};
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::time::{Duration, Instant};
+
+use ferrow_core::{Address, Error, Wait};
+use ferrow_os::{CloseOnFork, Process};
+use ferrow_wire::{Network, ReadBuffers, StreamEvent, StreamId};
+use mio::unix::SourceFd;
+use mio::{Interest, Token};
+use slotmap::{DefaultKey, Key, KeyData, SlotMap};
+
+use crate::dial::{Dial, Target};
+use crate::listener::Listener;
+use crate::policy::Policy;
+use crate::resolver::{Lookup, Resolver};
+use crate::stream::Stream;
+
+/// No slot has this key.
+const RESOLVER: Token = Token(0);
+const EPOLL_BATCH: usize = 256;
+/// After this many reads in a row from one socket, or from rings, a spinning owner looks there
+/// without asking epoll first, which takes a system call out of each message's latency.
+const FAVOURITE_READS: u32 = 8;
+/// How long the other sockets may then go unseen.
+const EPOLL_EVERY: Duration = Duration::from_micros(20);
+
+enum Entry {
+    Listener(Listener),
+    Dial(Dial),
+    Stream(Stream),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Source {
+    Socket(StreamId),
+    Rings,
+}
+
+pub(crate) struct Sockets {
+    poll: CloseOnFork<mio::Poll>,
+    edges: mio::Events,
+    entries: SlotMap<DefaultKey, Entry>,
+    /// Streams whose sockets may be readable.
+    readable: Vec<StreamId>,
+    /// Streams with rings. Every poll looks at each, since a peer signals only a sleeper.
+    with_rings: Vec<StreamId>,
+    /// Whether the rings' peers have been asked for a wake-up.
+    asleep: bool,
+    /// Other news for the next poll.
+    reports: Vec<StreamEvent>,
+    /// When to tend a listener again, or move a dial on. Few entries have one.
+    timers: BTreeMap<StreamId, Instant>,
+    resolver: Resolver,
+    /// What was last read, and how many reads in a row it has had.
+    favourite: (Source, u32),
+    epoll_due: Option<Instant>,
+    policy: Policy,
+    process: Process,
+}
+
+#[inline]
+fn slot(id: StreamId) -> DefaultKey {
+    KeyData::from_ffi(id.0).into()
+}
+
+fn token(id: StreamId) -> Token {
+    Token(id.0 as usize)
+}
+
+impl Sockets {
+    pub(crate) fn new(lookup: Lookup, policy: Policy) -> io::Result<Self> {
+        let poll = CloseOnFork::new(mio::Poll::new()?);
+        Ok(Self {
+            resolver: Resolver::new(lookup, mio::Waker::new(poll.registry(), RESOLVER)?),
+            poll,
+            edges: mio::Events::with_capacity(EPOLL_BATCH),
+            entries: SlotMap::new(),
+            readable: Vec::new(),
+            with_rings: Vec::new(),
+            asleep: false,
+            reports: Vec::new(),
+            timers: BTreeMap::new(),
+            favourite: (Source::Rings, 0),
+            epoll_due: None,
+            policy,
+            process: Process::current(),
+        })
+    }
+
+    #[inline]
+    fn check_process(&self) -> Result<(), Error> {
+        if self.process.is_current() { Ok(()) } else { Err(Error::Forked) }
+    }
+
+    fn insert(&mut self, entry: Entry) -> StreamId {
+        StreamId(self.entries.insert(entry).data().as_ffi())
+    }
+
+    #[inline]
+    fn stream(&mut self, id: StreamId) -> io::Result<&mut Stream> {
+        match self.entries.get_mut(slot(id)) {
+            Some(Entry::Stream(stream)) if self.process.is_current() => Ok(stream),
+            _ => Err(io::ErrorKind::NotConnected.into()),
+        }
+    }
+
+    fn register(&self, descriptor: RawFd, id: StreamId, interest: Interest) -> io::Result<()> {
+        self.poll.registry().register(&mut SourceFd(&descriptor), token(id), interest)
+    }
+
+    /// Puts `stream` in the place of the dial that `id` names.
+    fn start_stream(&mut self, id: StreamId, stream: Stream) -> io::Result<()> {
+        self.register(stream.socket.as_raw_fd(), id, Interest::READABLE)?;
+        self.with_rings.extend(stream.rings.is_some().then_some(id));
+        self.entries[slot(id)] = Entry::Stream(stream);
+        Ok(())
+    }
+
+    fn set_timer(&mut self, id: StreamId, due: Option<Instant>) {
+        match due {
+            Some(due) => self.timers.insert(id, due),
+            None => self.timers.remove(&id),
+        };
+    }
+
+    /// Watches for room only while a write waits for it. A unix socket would otherwise wake its
+    /// sleeping owner each time the peer reads.
+    fn watch_for_room(&mut self, id: StreamId, awaits_room: bool) -> io::Result<()> {
+        let stream = self.stream(id)?;
+        stream.awaits_room = awaits_room;
+        if stream.rings.is_some() {
+            return Ok(());
+        }
+        let descriptor = stream.socket.as_raw_fd();
+        let interest =
+            if awaits_room { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
+        self.poll.registry().reregister(&mut SourceFd(&descriptor), token(id), interest)
+    }
+
+    fn mark_readable(&mut self, id: StreamId) {
+        if self.stream(id).is_ok_and(|stream| !std::mem::replace(&mut stream.readable, true)) {
+            self.readable.push(id);
+        }
+    }
+
+    fn fail_stream(&mut self, id: StreamId, cause: io::Error) {
+        if let Ok(stream) = self.stream(id) {
+            stream.fail(cause);
+        }
+        self.mark_readable(id);
+    }
+
+    /// Forgets the streams that were read dry or closed.
+    #[inline]
+    fn prune_readable(&mut self) {
+        let entries = &self.entries;
+        self.readable.retain(
+            |id| matches!(entries.get(slot(*id)), Some(Entry::Stream(stream)) if stream.readable),
+        );
+    }
+
+    fn ask_epoll(&mut self, now: Instant) -> io::Result<()> {
+        self.epoll_due = Some(now + EPOLL_EVERY);
+        let mut edges = std::mem::replace(&mut self.edges, mio::Events::with_capacity(0));
+        // Enough rounds for every entry to have its turn, and no more.
+        for _ in 0..=self.entries.len() / EPOLL_BATCH + 1 {
+            match self.poll.poll(&mut edges, Some(Duration::ZERO)) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                result => result?,
+            }
+            edges.iter().for_each(|edge| self.handle_edge(now, edge));
+            if edges.iter().count() < EPOLL_BATCH {
+                break;
+            }
+        }
+        self.edges = edges;
+        while let Some((&id, _)) = self.timers.iter().find(|(_, due)| **due <= now) {
+            self.timers.remove(&id);
+            match self.entries.get(slot(id)) {
+                Some(Entry::Listener(_)) => self.tend_listener(now, id),
+                _ => self.advance_dial(id, io::ErrorKind::TimedOut.into()),
+            }
+        }
+        Ok(())
+    }
+
+    fn handle_edge(&mut self, now: Instant, edge: &mio::event::Event) {
+        if edge.token() == RESOLVER {
+            while let Some((dials, answer)) = self.resolver.next_answer() {
+                dials.into_iter().for_each(|id| self.begin_dial(id, answer.clone()));
+            }
+            return;
+        }
+        let id = StreamId(edge.token().0 as u64);
+        match self.entries.get_mut(slot(id)) {
+            Some(Entry::Listener(_)) => self.tend_listener(now, id),
+            Some(Entry::Dial(_)) => self.check_dial(id),
+            Some(Entry::Stream(stream)) => {
+                stream.hung_up |= edge.is_read_closed() || edge.is_error();
+                let has_room = edge.is_writable() && stream.awaits_room;
+                if edge.is_readable() || stream.hung_up {
+                    self.mark_readable(id);
+                }
+                if has_room {
+                    self.watch_for_room(id, false)
+                        .unwrap_or_else(|cause| self.fail_stream(id, cause));
+                    self.reports.push(StreamEvent::Writable(id));
+                }
+            }
+            None => {}
+        }
+    }
+
+    #[inline]
+    fn poll_rings(&mut self, events: &mut Vec<StreamEvent>) {
+        let was_asleep = std::mem::take(&mut self.asleep);
+        self.with_rings.retain(|id| {
+            let Some(Entry::Stream(Stream { rings: Some(rings), readable, awaits_room, .. })) =
+                self.entries.get_mut(slot(*id))
+            else {
+                return false;
+            };
+            if was_asleep {
+                rings.stay_awake();
+            }
+            if !*readable && rings.incoming.as_ref().is_some_and(|ring| ring.is_ready()) {
+                events.push(StreamEvent::Readable(*id));
+            }
+            if *awaits_room && rings.outgoing.is_ready() {
+                *awaits_room = false;
+                events.push(StreamEvent::Writable(*id));
+            }
+            true
+        });
+    }
+
+    fn rings_may_sleep(&mut self) -> bool {
+        self.asleep = true;
+        self.with_rings.iter().all(|id| match self.entries.get(slot(*id)) {
+            Some(Entry::Stream(Stream { rings: Some(rings), awaits_room, .. })) => {
+                rings.may_sleep(*awaits_room)
+            }
+            _ => true,
+        })
+    }
+}
+
+impl Network for Sockets {
+    #[inline]
+    fn now(&self) -> Instant {
+        Instant::now()
+    }
+
+    fn listen(&mut self, address: &Address) -> Result<Address, Error> {
+        self.check_process()?;
+        self.add_listener(address)
+    }
+
+    fn dial(&mut self, address: &Address) -> Result<StreamId, Error> {
+        self.check_process()?;
+        Ok(self.add_dial(Target::of(address)?))
+    }
+
+    #[inline]
+    fn read(
+        &mut self,
+        id: StreamId,
+        buffers: ReadBuffers<'_>,
+        descriptors: &mut Vec<OwnedFd>,
+    ) -> io::Result<usize> {
+        let stream = self.stream(id)?;
+        let source = if stream.rings.is_some() { Source::Rings } else { Source::Socket(id) };
+        let bytes = stream.read(buffers, descriptors)?;
+        let (last, reads) = self.favourite;
+        self.favourite = (source, if last == source { reads.saturating_add(1) } else { 1 });
+        Ok(bytes)
+    }
+
+    #[inline]
+    fn write(
+        &mut self,
+        id: StreamId,
+        parts: &[IoSlice<'_>],
+        descriptors: &[OwnedFd],
+    ) -> io::Result<usize> {
+        let cause = match self.stream(id)?.write(parts, descriptors) {
+            Ok(bytes) => return Ok(bytes),
+            Err(full) if full.kind() == io::ErrorKind::WouldBlock => {
+                match self.watch_for_room(id, true) {
+                    Ok(()) => return Err(full),
+                    Err(cause) => cause,
+                }
+            }
+            Err(cause) => cause,
+        };
+        let kind = cause.kind();
+        self.fail_stream(id, cause);
+        Err(kind.into())
+    }
+
+    fn close(&mut self, id: StreamId) {
+        // Closing the descriptor takes it out of epoll.
+        self.entries.remove(slot(id));
+        self.timers.remove(&id);
+    }
+
+    #[inline]
+    fn poll(&mut self, now: Instant, events: &mut Vec<StreamEvent>) -> io::Result<()> {
+        self.check_process().map_err(io::Error::other)?;
+        self.prune_readable();
+        match self.favourite {
+            (_, ..FAVOURITE_READS) => self.ask_epoll(now)?,
+            _ if self.epoll_due.is_none_or(|due| due <= now) => self.ask_epoll(now)?,
+            (Source::Socket(id), _) => self.mark_readable(id),
+            (Source::Rings, _) => {}
+        }
+        events.append(&mut self.reports);
+        events.extend(self.readable.iter().copied().map(StreamEvent::Readable));
+        self.poll_rings(events);
+        Ok(())
+    }
+
+    fn prepare_wait(&mut self) -> Wait {
+        self.prune_readable();
+        let is_idle = |sockets: &Self| sockets.readable.is_empty() && sockets.reports.is_empty();
+        let may_sleep = self.process.is_current()
+            && is_idle(self)
+            // An owner with an edge-triggered loop is not woken for what epoll already holds.
+            && self.ask_epoll(Instant::now()).is_ok()
+            && is_idle(self)
+            && self.rings_may_sleep();
+        self.epoll_due = None;
+        if !may_sleep {
+            return Wait::PollAgain;
+        }
+        Wait::Sleep {
+            descriptor: self.poll.as_raw_fd(),
+            deadline: self.timers.values().min().copied(),
+        }
+    }
+}
