@@ -37,9 +37,13 @@ pub(super) struct Figures {
 }
 
 impl Job {
+    pub(super) fn is_small(&self) -> bool {
+        self.size < 64 << 10
+    }
+
     /// Small messages are counted, and large ones weighed.
     pub(super) fn rate(&self, messages_per_second: f64) -> Sample {
-        if self.size < 64 << 10 {
+        if self.is_small() {
             Sample::new().with(Metric::MESSAGES, messages_per_second)
         } else {
             Sample::new().with(Metric::BYTES, messages_per_second * self.size as f64)

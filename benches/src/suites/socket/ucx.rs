@@ -35,6 +35,10 @@ fn run(transports: &str, job: Job, test: &str, percentile: &str) -> Result<Total
     let start = |server: &[&str]| {
         let mut command = Command::new("ucx_perftest");
         command.env("UCX_TLS", transports).env("UCX_NET_DEVICES", "lo");
+        if job.test == Test::Stream && job.is_small() {
+            // It writes each message by itself, so it gains from the kernel gathering them.
+            command.env("UCX_TCP_NODELAY", "n");
+        }
         command.args(server).args(["-f", "-v", "-t", test, "-R", percentile]);
         let numbers =
             [("-p", port.into()), ("-s", job.size as u64), ("-n", count), ("-w", count / 10)];
