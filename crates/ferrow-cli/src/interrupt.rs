@@ -42,6 +42,11 @@ impl Interrupt {
     /// Sleeps until `transport` has work or the sleeper is woken, and then polls.
     pub(crate) fn turn(&self, transport: &mut dyn Transport) -> Result<Vec<Event>> {
         self.check()?;
+        self.turn_regardless(transport)
+    }
+
+    /// The same, even after a signal.
+    pub(crate) fn turn_regardless(&self, transport: &mut dyn Transport) -> Result<Vec<Event>> {
         self.sleeper.sleep(transport.prepare_wait(), None);
         let mut events = Vec::new();
         transport.poll(&mut events);

@@ -5,14 +5,16 @@ use std::time::Duration;
 use anyhow::Result;
 use ferrow::socket::Settings;
 use ferrow::{
-    Address, ConnectOptions, EndReason, Error, Event, Transport, TransportFactory, Transports,
+    Address, ConnectOptions, ConnectionId, EndReason, Error, Event, Transport, TransportFactory,
+    Transports,
 };
 
 use crate::failure::{Help, with_help};
+use crate::interrupt::Interrupt;
 use crate::secret::{self, SecretFlags};
 use crate::{duration, output};
 
-/// How long a connector that has finished waits for the listener's goodbye.
+/// How long a side that is leaving waits for the other's goodbye.
 pub(crate) const FAREWELL: Duration = Duration::from_secs(2);
 const LONGEST_KEEPALIVE: Duration = Duration::from_secs(5);
 
@@ -92,11 +94,34 @@ impl Connect {
     /// The error for a connection that ended for `reason` before it had opened.
     pub(crate) fn failure(&self, reason: &EndReason) -> anyhow::Error {
         let help = match reason {
-            EndReason::Refused(_) => "start the listener first, or pass --wait",
+            // This reason already names the address.
+            EndReason::Refused(why) => {
+                return with_help(why, "start the listener first, or pass --wait");
+            }
             EndReason::Unauthorized(_) => "give both sides the same FERROW_SECRET or --secret-file",
             _ => "check what listens at that address",
         };
         with_help(format!("cannot connect to {}: {reason}", self.address), help)
+    }
+}
+
+/// Closes a connection within `timeout`, and drops whatever still arrives. After a signal it
+/// waits only briefly. Giving up at once would tell a peer nothing if its socket were full.
+pub(crate) fn hang_up(
+    transport: &mut dyn Transport,
+    id: ConnectionId,
+    timeout: Duration,
+    interrupt: &Interrupt,
+) {
+    let was_interrupted = interrupt.check().is_err();
+    _ = transport.set_paused(id, false);
+    _ = transport.close(id, if was_interrupted { timeout.min(FAREWELL) } else { timeout });
+    transport.flush();
+    while transport.counters(id).is_some()
+        && (was_interrupted || interrupt.check().is_ok())
+        && let Ok(events) = interrupt.turn_regardless(transport)
+    {
+        events.iter().for_each(|event| turn_away(transport, event, "this listener is closing"));
     }
 }
 

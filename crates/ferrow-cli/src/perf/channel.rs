@@ -1,6 +1,7 @@
 //! One connection, through either API, so that both run the same loops.
 
 use std::collections::VecDeque;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
@@ -9,14 +10,14 @@ use ferrow::{ConnectionId, Counters, Event, Message, SendError, Transport};
 
 use super::plan::Plan;
 use crate::interrupt::Interrupt;
-use crate::sides::turn_away;
+use crate::sides::{FAREWELL, hang_up, turn_away};
 
 /// What a caller is told during a test.
 pub(super) const BUSY: &str = "this listener is busy with another test";
 
-/// How often a blocking call, and a spinning one, consult their [`Watch`].
+/// How often a call that waits consults its [`Watch`]: a blocking one, and a spinning one.
 const GLANCE: Duration = Duration::from_millis(200);
-const POLLS_PER_GLANCE: u16 = 4096;
+const POLLS_PER_GLANCE: u16 = 512;
 
 /// The end of the connection is an [`Error::Ended`].
 pub(super) trait Channel {
@@ -51,7 +52,7 @@ pub(super) struct Polled<'a> {
     id: ConnectionId,
     watch: Watch<'a>,
     events: VecDeque<Event>,
-    polls: u16,
+    idle_polls: u16,
     paused: bool,
 }
 
@@ -61,7 +62,7 @@ impl<'a> Polled<'a> {
         id: ConnectionId,
         watch: Watch<'a>,
     ) -> Self {
-        Self { transport, id, watch, events: VecDeque::new(), polls: 0, paused: false }
+        Self { transport, id, watch, events: VecDeque::new(), idle_polls: 0, paused: false }
     }
 
     /// Sleeps until the listener has accepted the connection.
@@ -78,23 +79,23 @@ impl<'a> Polled<'a> {
         }
     }
 
-    /// Ends the connection, within `timeout`.
-    pub(super) fn close(mut self, timeout: Duration) {
-        if self.transport.close(self.id, timeout).is_ok() {
-            self.transport.flush();
-            while self.recv().is_ok() {}
-        }
+    pub(super) fn close(self) {
+        hang_up(self.transport, self.id, FAREWELL, self.watch.interrupt);
     }
 
     fn poll(&mut self) -> Result<()> {
         self.watch.interrupt.check()?;
-        self.polls = (self.polls + 1) % POLLS_PER_GLANCE;
-        if self.polls == 0 {
-            self.watch.check_progress(self.transport.counters(self.id))?;
-        }
         let mut events = Vec::from(std::mem::take(&mut self.events));
+        let before = events.len();
         self.transport.poll(&mut events);
         self.events = events.into();
+        self.idle_polls = if self.events.len() == before { self.idle_polls + 1 } else { 0 };
+        if self.idle_polls == POLLS_PER_GLANCE {
+            self.idle_polls = 0;
+            self.watch.check_progress(self.transport.counters(self.id))?;
+            // On a busy machine the peer may be waiting for this very core.
+            thread::yield_now();
+        }
         Ok(())
     }
 

@@ -51,7 +51,7 @@ pub(super) fn run(
             let mut channel = Polled::new(&mut *transport, id, watch);
             channel.wait_until_open().map_err(unopened)?;
             let report = Sender::new(&mut channel, plan, message).measure(duration);
-            channel.close(if report.is_ok() { FAREWELL } else { Duration::ZERO });
+            channel.close();
             report
         }
         Api::Blocking => {
@@ -59,7 +59,7 @@ pub(super) fn run(
             let connection = connection.map_err(|error| unopened(error.into()))?;
             let mut channel = Blocking { connection, watch };
             let report = Sender::new(&mut channel, plan, message).measure(duration);
-            _ = channel.connection.close(if report.is_ok() { FAREWELL } else { Duration::ZERO });
+            _ = channel.connection.close(FAREWELL);
             report
         }
     };

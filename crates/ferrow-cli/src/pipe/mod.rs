@@ -7,10 +7,8 @@ mod receive;
 mod send;
 mod stdio;
 
-use std::time::Duration;
-
 use anyhow::Result;
-use ferrow::{ConnectionId, Event, Transport};
+use ferrow::{Event, Transport};
 
 use crate::interrupt::Interrupt;
 use crate::sides;
@@ -44,23 +42,6 @@ impl Command {
             Self::Listen(side) => receive::run(&side, interrupt),
             Self::Connect(side) => send::run(&side, interrupt),
         })
-    }
-}
-
-/// Closes the connection within `timeout`, and drops whatever still arrives.
-fn hang_up(
-    transport: &mut dyn Transport,
-    id: ConnectionId,
-    timeout: Duration,
-    interrupt: &Interrupt,
-) {
-    _ = transport.set_paused(id, false);
-    _ = transport.close(id, timeout);
-    transport.flush();
-    while transport.counters(id).is_some()
-        && let Ok(events) = interrupt.turn(transport)
-    {
-        events.iter().for_each(|event| turn_away(transport, event));
     }
 }
 

@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use ferrow::{Bytes, ConnectionId, Event, Message, Transport, Wait};
 
-use super::{CHUNK_BYTES, DATA, END, FAILED, GREETING, WRITTEN, hang_up, stdio, turn_away};
+use super::{CHUNK_BYTES, DATA, END, FAILED, GREETING, WRITTEN, stdio, turn_away};
 use crate::interrupt::Interrupt;
 use crate::output;
-use crate::sides::Listen;
+use crate::sides::{Listen, hang_up};
 
 /// With this much unwritten, the connector gets no more credit.
 const PAUSE_AT_BYTES: u64 = 1 << 20;

@@ -2,23 +2,21 @@
 
 use std::io;
 use std::sync::mpsc::Receiver;
-use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use ferrow::{Bytes, ConnectionId, Event, Message, Outcome, SendError, Token, Transport};
 
-use super::{CHUNK_BYTES, DATA, END, FAILED, GREETING, WRITTEN, hang_up, stdio};
+use super::{CHUNK_BYTES, DATA, END, FAILED, GREETING, WRITTEN, stdio};
 use crate::interrupt::Interrupt;
 use crate::output;
-use crate::sides::{Connect, FAREWELL};
+use crate::sides::{Connect, FAREWELL, hang_up};
 
 pub(super) fn run(side: &Connect, interrupt: &Interrupt) -> Result<()> {
     let mut transport = side.transport(CHUNK_BYTES)?;
     let id = transport.connect(&side.address, &side.options().with_payload(GREETING))?;
     let mut sender = Sender { id, input: None, next: None, read: 0, acknowledged: 0, ended: false };
     let outcome = sender.run(&mut *transport, side, interrupt);
-    let farewell = if outcome.is_ok() { FAREWELL } else { Duration::ZERO };
-    hang_up(&mut *transport, id, farewell, interrupt);
+    hang_up(&mut *transport, id, FAREWELL, interrupt);
     if sender.input.is_none() {
         return outcome;
     }

@@ -241,6 +241,22 @@ fn ctrl_c_removes_the_socket_and_fails_the_other_side() {
 }
 
 #[test]
+fn ctrl_c_at_full_speed_reaches_the_other_side_without_a_timeout() {
+    let sandbox = Sandbox::new();
+    let pipe = |side, address: &str| sandbox.ferrow(&["pipe", side, address, "--timeout", "1h"]);
+    for stopped in 0..2 {
+        let (mut listener, address) = listening(pipe("listen", ANY_PORT).stdout(Stdio::piped()));
+        let connector = pipe("connect", &address).stdin(File::open("/dev/zero").unwrap()).start();
+        let mut output = listener.child.stdout.take().unwrap();
+        output.read_exact(&mut vec![0; 20 << 20]).unwrap();
+        let mut sides = [listener, connector];
+        sides[stopped].signal(Signal::SIGINT);
+        std::io::copy(&mut output, &mut std::io::sink()).unwrap();
+        gives_up(&mut sides[1 - stopped], &["failed with"]);
+    }
+}
+
+#[test]
 fn only_a_connector_with_the_secret_gets_in() {
     let sandbox = Sandbox::new();
     sandbox.write("secret", "open sesame\r\n");
