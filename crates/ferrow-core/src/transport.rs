@@ -14,7 +14,8 @@ use crate::{
 /// [`Outcome`](crate::Outcome). Nothing moves, heartbeats included, unless the owner polls.
 pub trait Transport: Send {
     /// Starts to take requests at `address`, and returns the address as bound: port 0 becomes
-    /// the port chosen. A transport may listen at several.
+    /// the port chosen. A transport may listen at several. As a step of setting up, this one call
+    /// may block for a moment, such as to resolve a name.
     ///
     /// # Errors
     /// [`Error::AddressInUse`], [`Error::SecretRequired`], [`Error::UnsupportedScheme`].
@@ -71,7 +72,8 @@ pub trait Transport: Send {
     ) -> Result<(), SendError>;
 
     /// Like [`send`](Self::send), but holds a reference to a large payload instead of copying
-    /// it, until the send has its outcome. It also passes the message's descriptors.
+    /// it, until the send has its outcome. It also passes the message's descriptors, once the
+    /// connection is open.
     ///
     /// # Errors
     /// As for `send`.

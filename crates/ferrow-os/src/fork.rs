@@ -1,7 +1,7 @@
 //! Noticing a fork, and keeping the child's hands off the parent's sockets.
 
-use std::ops::{Deref, DerefMut};
-use std::os::fd::AsRawFd;
+use std::ops::Deref;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use nix::libc;
@@ -38,10 +38,10 @@ impl Process {
 /// Otherwise a worker that outlives its parent would hide the parent's death from its peers. In
 /// the child the number stays valid, but refers to a file on which every operation fails.
 #[derive(Debug)]
-pub struct CloseOnFork<T: AsRawFd>(T);
+pub struct CloseOnFork<T: AsRawFd + Into<OwnedFd>>(T);
 
-impl<T: AsRawFd> CloseOnFork<T> {
-    /// Wraps `owner`, which must own its descriptor.
+impl<T: AsRawFd + Into<OwnedFd>> CloseOnFork<T> {
+    /// Wraps `owner`.
     pub fn new(owner: T) -> Self {
         watch_forks();
         let descriptor = owner.as_raw_fd() as usize;
@@ -53,7 +53,7 @@ impl<T: AsRawFd> CloseOnFork<T> {
     }
 }
 
-impl<T: AsRawFd> Drop for CloseOnFork<T> {
+impl<T: AsRawFd + Into<OwnedFd>> Drop for CloseOnFork<T> {
     fn drop(&mut self) {
         let descriptor = self.0.as_raw_fd() as usize;
         if let Some(word) = MARKED.get(descriptor / 64) {
@@ -62,17 +62,11 @@ impl<T: AsRawFd> Drop for CloseOnFork<T> {
     }
 }
 
-impl<T: AsRawFd> Deref for CloseOnFork<T> {
+impl<T: AsRawFd + Into<OwnedFd>> Deref for CloseOnFork<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
         &self.0
-    }
-}
-
-impl<T: AsRawFd> DerefMut for CloseOnFork<T> {
-    fn deref_mut(&mut self) -> &mut T {
-        &mut self.0
     }
 }
 
@@ -89,19 +83,32 @@ fn watch_forks() {
 
 extern "C" fn enter_child() {
     FORKS.fetch_add(1, Relaxed);
-    // SAFETY: the path is a C string.
-    let inert = unsafe { libc::open(c"/".as_ptr(), libc::O_PATH | libc::O_CLOEXEC) };
-    if inert < 0 {
-        return;
-    }
+    let mut inert = None;
     for (index, word) in MARKED.iter().take(WORDS_IN_USE.load(Relaxed)).enumerate() {
         let marks = word.swap(0, Relaxed);
         for bit in (0..64).filter(|bit| marks >> bit & 1 == 1) {
-            // SAFETY: the owner of a marked descriptor agreed to this. Its number stays open, so
-            // it cannot come to name somebody else's file.
-            unsafe { libc::dup3(inert, (index * 64 + bit) as libc::c_int, libc::O_CLOEXEC) };
+            let descriptor = (index * 64 + bit) as libc::c_int;
+            // SAFETY: the owner of a marked descriptor agreed to this, and the child has no other
+            // thread. The number ends up open again, so it cannot come to name another's file.
+            unsafe { make_inert(descriptor, &mut inert) };
         }
     }
-    // SAFETY: `inert` was opened above, and nothing else knows it.
-    unsafe { libc::close(inert) };
+}
+
+/// Closes `descriptor` first, so that this works in a process that has none to spare.
+unsafe fn make_inert(descriptor: libc::c_int, inert: &mut Option<libc::c_int>) {
+    // SAFETY: as the caller says. `opened` is new, and nothing else knows it.
+    unsafe {
+        if let Some(inert) = *inert {
+            libc::dup3(inert, descriptor, libc::O_CLOEXEC);
+            return;
+        }
+        libc::close(descriptor);
+        let opened = libc::open(c"/".as_ptr(), libc::O_PATH | libc::O_CLOEXEC);
+        if opened != descriptor {
+            libc::dup3(opened, descriptor, libc::O_CLOEXEC);
+            libc::close(opened);
+        }
+        *inert = Some(descriptor);
+    }
 }

@@ -6,12 +6,16 @@ use ferrow_core::{ConnectionId, Counters, Message, MessageRef, PeerInfo, SendErr
 
 use crate::Error;
 use crate::endpoint::Owner;
-use crate::mailbox::Status;
+use crate::mailbox::{Mailbox, Status};
 use crate::shared::{Guarded, Helper};
 use crate::waiting::{Attempt, FOREVER};
 
 /// This many sends in a row are written at once. Those that follow them are coalesced.
 const EAGER_SENDS: u32 = 2;
+/// A sender that never has to wait still polls after this much, to hear its peers.
+const POLL_AFTER_BYTES: usize = 256 << 10;
+/// What a message counts for besides its payload.
+const MESSAGE_WEIGHT_BYTES: usize = 16;
 
 /// A handle to an open connection. Clones share it, on any thread.
 ///
@@ -58,28 +62,45 @@ impl Connection {
         timeout: Duration,
     ) -> Result<(), Error> {
         let message = message.into();
-        self.block(timeout, self.sending(|transport| transport.send(self.id, message, None)))
+        self.block(
+            timeout,
+            self.sending(message.payload.len(), |transport| transport.send(self.id, message, None)),
+        )
     }
 
     /// [`send`](Self::send), as a future.
     pub async fn send_async<'a>(&self, message: impl Into<MessageRef<'a>>) -> Result<(), Error> {
         let message = message.into();
-        self.pend(self.sending(|transport| transport.send(self.id, message, None))).await
+        self.pend(
+            self.sending(message.payload.len(), |transport| transport.send(self.id, message, None)),
+        )
+        .await
     }
 
     /// Like [`send`](Self::send), without copying a large payload, and with descriptors.
+    ///
+    /// The payload may be dropped under the endpoint's lock, on any thread. If it has an owner of
+    /// its own, as from `Bytes::from_owner`, dropping that must not use or drop a handle.
     pub fn send_owned(&self, message: &Message) -> Result<(), Error> {
         self.send_owned_timeout(message, FOREVER)
     }
 
     /// [`send_owned`](Self::send_owned), or [`Error::TimedOut`].
     pub fn send_owned_timeout(&self, message: &Message, timeout: Duration) -> Result<(), Error> {
-        self.block(timeout, self.sending(|transport| transport.send_owned(self.id, message, None)))
+        self.block(
+            timeout,
+            self.sending(message.payload().len(), |transport| {
+                transport.send_owned(self.id, message, None)
+            }),
+        )
     }
 
     /// [`send_owned`](Self::send_owned), as a future.
     pub async fn send_owned_async(&self, message: &Message) -> Result<(), Error> {
-        self.pend(self.sending(|transport| transport.send_owned(self.id, message, None))).await
+        self.pend(self.sending(message.payload().len(), |transport| {
+            transport.send_owned(self.id, message, None)
+        }))
+        .await
     }
 
     /// Waits for the next message.
@@ -100,7 +121,8 @@ impl Connection {
         self.pend(self.receiving()).await
     }
 
-    /// Waits until the peer's transport has every message sent so far.
+    /// Waits until the peer's transport has every message sent so far. On an unreliable
+    /// connection, those that were dropped or lost are not waited for.
     ///
     /// # Errors
     /// [`Error::Ended`], whose outcomes say which messages it has.
@@ -172,6 +194,7 @@ impl Connection {
     #[inline]
     fn sending(
         &self,
+        bytes: usize,
         send: impl Fn(&mut dyn Transport) -> Result<(), SendError>,
     ) -> impl Attempt<()> {
         move |guarded: &mut Guarded| {
@@ -187,9 +210,15 @@ impl Connection {
             }
             let sends = &mut state.mailboxes.get_mut(&self.id)?.sends;
             *sends =
-                (state.turns, if sends.0 == state.turns { sends.1.saturating_add(1) } else { 1 });
+                (state.bursts, if sends.0 == state.bursts { sends.1.saturating_add(1) } else { 1 });
             if sends.1 <= EAGER_SENDS || guarded.helper == Helper::NotStarted {
                 state.transport.flush();
+            }
+            state.bytes_since_poll += bytes + MESSAGE_WEIGHT_BYTES;
+            if state.bytes_since_poll >= POLL_AFTER_BYTES {
+                state.poll();
+                // That may have brought what a sleeping driver waits for.
+                state.unflushed = true;
             }
             Some(Ok(()))
         }
@@ -243,22 +272,32 @@ impl Connection {
         }
     }
 
-    /// Succeeds with a handle to the open connection that this one became.
-    pub(crate) fn opening(&self) -> impl Attempt<Self> {
-        |guarded: &mut Guarded| {
-            let mut id = self.id;
-            loop {
-                let Some(mailbox) = guarded.state.mailboxes.get(&id) else {
-                    return Some(Err(SendError::Closed.into()));
-                };
-                match mailbox.status {
-                    Status::Merged(into) => id = into,
-                    Status::Connecting if id == self.id => return None,
-                    // Messages that came before the end are the caller's to read.
-                    Status::Ended(..) if !mailbox.opened => return mailbox.end().map(Err),
-                    _ => return Some(Ok(Self::new(&self.owner, guarded, id))),
-                }
+    /// Waits until this dial, or the connection that it merges into, is open.
+    pub(crate) fn opened(mut self) -> Result<Self, Error> {
+        while let Some(merged) = self.block(FOREVER, self.opening())? {
+            self = merged;
+        }
+        Ok(self)
+    }
+
+    pub(crate) async fn opened_async(mut self) -> Result<Self, Error> {
+        while let Some(merged) = self.pend(self.opening()).await? {
+            self = merged;
+        }
+        Ok(self)
+    }
+
+    fn opening(&self) -> impl Attempt<Option<Self>> {
+        |guarded: &mut Guarded| match guarded.state.mailboxes.get(&self.id) {
+            Some(Mailbox { status: Status::Connecting, .. }) => None,
+            Some(&Mailbox { status: Status::Merged(into), .. }) => {
+                Some(Ok(Some(Self::new(&self.owner, guarded, into))))
             }
+            // Messages that came before an end are the caller's to read.
+            None | Some(Mailbox { status: Status::Ended(..), opened: false, .. }) => {
+                self.end(guarded).map(Err)
+            }
+            Some(_) => Some(Ok(None)),
         }
     }
 }

@@ -112,8 +112,7 @@ impl Endpoint {
         address: &Address,
         options: &ConnectOptions,
     ) -> Result<Connection, Error> {
-        let dial = self.dial(|transport| transport.connect(address, options))?;
-        self.0.shared.block(Some(dial.id), FOREVER, dial.opening())
+        self.dial(|transport| transport.connect(address, options))?.opened()
     }
 
     /// [`connect`](Self::connect), as a future.
@@ -122,8 +121,7 @@ impl Endpoint {
         address: &Address,
         options: &ConnectOptions,
     ) -> Result<Connection, Error> {
-        let dial = self.dial(|transport| transport.connect(address, options))?;
-        self.0.shared.pend(Some(dial.id), dial.opening()).await
+        self.dial(|transport| transport.connect(address, options))?.opened_async().await
     }
 
     /// The one shared connection to the peer at `address`, as [`Transport::peer`] has it. A new
@@ -133,8 +131,7 @@ impl Endpoint {
     /// # Errors
     /// As [`connect`](Self::connect).
     pub fn peer(&self, address: &Address, options: &ConnectOptions) -> Result<Connection, Error> {
-        let dial = self.dial(|transport| transport.peer(address, options))?;
-        self.0.shared.block(Some(dial.id), FOREVER, dial.opening())
+        self.dial(|transport| transport.peer(address, options))?.opened()
     }
 
     /// [`peer`](Self::peer), as a future.
@@ -143,8 +140,7 @@ impl Endpoint {
         address: &Address,
         options: &ConnectOptions,
     ) -> Result<Connection, Error> {
-        let dial = self.dial(|transport| transport.peer(address, options))?;
-        self.0.shared.pend(Some(dial.id), dial.opening()).await
+        self.dial(|transport| transport.peer(address, options))?.opened_async().await
     }
 
     /// Waits for a request to connect.
@@ -185,7 +181,7 @@ impl Endpoint {
     /// [`Error::Forked`].
     pub fn accept_all(&self) -> Result<(), Error> {
         let state = &mut self.0.shared.lock()?.state;
-        (state.accepts_all, state.unflushed) = (true, true);
+        state.accepts_all = true;
         state.accept_queued();
         Ok(())
     }

@@ -4,7 +4,7 @@ use ferrow_core::{EndReason, Outcomes, SendError};
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The connection is over, or never opened. Everything it received has been returned.
+    /// The connection is over, or never opened. What it received stays readable.
     #[error("{reason}")]
     Ended {
         /// Why.

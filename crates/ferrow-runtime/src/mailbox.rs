@@ -34,11 +34,13 @@ pub(crate) struct Mailbox {
     pub(crate) kept: bool,
     /// Whether it stands in the endpoint's round of connections with messages.
     pub(crate) in_round: bool,
-    /// The turn in which it last sent, and how many sends it made in that turn.
+    /// The burst in which it last sent, and how many sends it made in it.
     pub(crate) sends: (u64, u32),
     paused: bool,
     messages: VecDeque<Message>,
-    unread_bytes: usize,
+    pub(crate) unread_bytes: usize,
+    /// What was unread when the connection ended.
+    pub(crate) orphaned_bytes: usize,
 }
 
 fn footprint(message: &Message) -> usize {
@@ -59,6 +61,7 @@ impl Mailbox {
             paused: false,
             messages: VecDeque::new(),
             unread_bytes: 0,
+            orphaned_bytes: 0,
         }
     }
 

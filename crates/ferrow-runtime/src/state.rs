@@ -9,6 +9,8 @@ use smallvec::SmallVec;
 
 use crate::mailbox::{Mailbox, Status, Waiters};
 
+const MAX_ORPHANED_BYTES: usize = 256 << 20;
+
 /// Whose news a caller waits for: one connection's, or with `None` the endpoint's.
 pub(crate) type Topic = Option<ConnectionId>;
 
@@ -21,8 +23,9 @@ pub(crate) struct State {
     pub(crate) failure: Option<String>,
     /// Connections on which a flush waits, each with the number of sends that it waits for.
     pub(crate) flushes: Vec<(ConnectionId, u64)>,
-    /// How often the transport has been polled.
-    pub(crate) turns: u64,
+    /// Counts the pauses in sending: a burst lasts until somebody waits, or a tick passes.
+    pub(crate) bursts: u64,
+    pub(crate) bytes_since_poll: usize,
     /// Whether the transport may have something to write.
     pub(crate) unflushed: bool,
     /// How many wakers are registered.
@@ -34,6 +37,8 @@ pub(crate) struct State {
     waiters: Waiters,
     events: Vec<Event>,
     tickets: u64,
+    /// What ended connections left unread. They no longer count against the transport's limit.
+    orphaned_bytes: usize,
 }
 
 impl State {
@@ -45,7 +50,9 @@ impl State {
             accepts_all: false,
             failure: None,
             flushes: Vec::new(),
-            turns: 0,
+            bursts: 0,
+            bytes_since_poll: 0,
+            orphaned_bytes: 0,
             unflushed: false,
             waiting: 0,
             woken: SmallVec::new(),
@@ -56,11 +63,17 @@ impl State {
         }
     }
 
-    /// Polls the transport once, and files what happened.
+    /// Ends the current burst of sends, and polls.
     pub(crate) fn turn(&mut self) {
+        self.bursts += 1;
+        self.poll();
+    }
+
+    /// Polls the transport once, and files what happened.
+    pub(crate) fn poll(&mut self) {
         let mut events = std::mem::take(&mut self.events);
         self.transport.poll(&mut events);
-        self.turns += 1;
+        self.bytes_since_poll = 0;
         self.unflushed = !events.is_empty();
         for event in events.drain(..) {
             self.handle(event);
@@ -89,7 +102,12 @@ impl State {
             Event::Message { connection, message } => self.file(connection, message),
             Event::Requested { connection, payload } => self.queue_request(connection, payload),
             Event::Connected { connection } => self.set_status(connection, Status::Open),
-            Event::Merged { connection, into } => self.set_status(connection, Status::Merged(into)),
+            Event::Merged { connection, into } => {
+                if let Some(mailbox) = self.mailboxes.get_mut(&into) {
+                    mailbox.kept = true;
+                }
+                self.set_status(connection, Status::Merged(into));
+            }
             Event::Ended { connection, reason, outcomes } => {
                 self.set_status(connection, Status::Ended(reason, outcomes))
             }
@@ -127,14 +145,17 @@ impl State {
             return;
         }
         self.requests.insert(self.tickets, (id, payload));
-        if self.accepts_all {
-            self.accept_queued();
-        }
+        self.accept_queued();
         self.wake(None);
     }
 
+    /// Accepts the waiting requests, if the owner asked for that and keeps up with its reading.
     pub(crate) fn accept_queued(&mut self) {
-        while let Some((_, (id, _))) = self.requests.pop_first() {
+        while self.accepts_all
+            && self.orphaned_bytes < MAX_ORPHANED_BYTES
+            && let Some((_, (id, _))) = self.requests.pop_first()
+        {
+            self.unflushed = true;
             if let (Ok(()), Some(mailbox)) = (self.accept(id), self.mailboxes.get_mut(&id)) {
                 mailbox.kept = true;
             }
@@ -163,7 +184,10 @@ impl State {
         }
         if matches!(mailbox.status, Status::Open) && !std::mem::replace(&mut mailbox.opened, true) {
             mailbox.info = self.transport.peer_info(id).unwrap_or_else(|| mailbox.info.clone());
-            mailbox.kept |= mailbox.info.shared;
+        }
+        if mailbox.is_over() && !mailbox.is_empty() {
+            mailbox.orphaned_bytes = mailbox.unread_bytes + size_of::<Mailbox>();
+            self.orphaned_bytes += mailbox.orphaned_bytes;
         }
         self.wake(Some(id));
         self.sweep(id);
@@ -177,6 +201,7 @@ impl State {
         if let Some(paused) = mailbox.pressure_change() {
             _ = self.transport.set_paused(id, paused);
             self.transport.flush();
+            self.unflushed = true;
         }
         Some(message)
     }
@@ -227,8 +252,11 @@ impl State {
     fn sweep(&mut self, id: ConnectionId) {
         let is_spent =
             |mailbox: &Mailbox| mailbox.is_over() && mailbox.handles == 0 && mailbox.is_empty();
-        if self.mailboxes.get(&id).is_some_and(is_spent) {
-            self.mailboxes.remove(&id);
+        if self.mailboxes.get(&id).is_some_and(is_spent)
+            && let Some(mailbox) = self.mailboxes.remove(&id)
+        {
+            self.orphaned_bytes -= mailbox.orphaned_bytes;
+            self.accept_queued();
         }
         if self.round.len() > 2 * self.mailboxes.len() {
             self.round.retain(|id| self.mailboxes.contains_key(id));

@@ -232,3 +232,38 @@ fn a_message_of_a_gibibyte_arrives_whole_while_others_flow_back() {
     );
     assert!(server.recv().unwrap().payload() == message.payload());
 }
+
+#[test]
+fn without_a_network_thread_the_first_send_leaves_at_once() {
+    let (client, server) =
+        (endpoint_with(&Endpoint::builder().caller_driven(), Settings::default()), endpoint());
+    let (near, far) = connect(&client, &server, &listen(&server));
+    near.send("first").unwrap();
+    assert_eq!(far.recv_timeout(AMPLE).unwrap().payload(), "first");
+}
+
+#[test]
+fn a_connection_to_oneself_applies_back_pressure_and_lifts_it() {
+    let own = endpoint();
+    let connection = own.peer(&listen(&own), &ConnectOptions::default()).unwrap();
+    let message = Message::new(vec![0; 256 << 10]);
+    let sent = (0..400)
+        .take_while(|_| connection.send_owned_timeout(&message, Duration::from_millis(50)).is_ok())
+        .count();
+    assert!(sent < 160, "{sent} messages were taken unread");
+    thread::scope(|scope| {
+        scope.spawn(|| (sent..1000).for_each(|_| connection.send_owned(&message).unwrap()));
+        (0..1000).for_each(|_| _ = connection.recv_timeout(AMPLE).unwrap());
+    });
+}
+
+#[test]
+fn a_caller_cannot_make_the_endpoint_keep_a_connection_that_its_owner_dropped() {
+    let (client, server) = (endpoint(), endpoint());
+    let address = listen(&server);
+    thread::scope(|scope| {
+        scope.spawn(|| drop(server.accept().unwrap()));
+        let shared = client.peer(&address, &ConnectOptions::default()).unwrap();
+        assert!(shared.recv_timeout(AMPLE).unwrap_err().is_closed());
+    });
+}

@@ -9,8 +9,9 @@ use socket2::{Domain, Socket, Type};
 
 use crate::stream::Medium;
 
-/// How long an address that does not answer may hold up a name's other addresses.
-pub(crate) const TURN: Duration = Duration::from_secs(2);
+/// How long one address has to answer. The kernel's own retries soon lie too far apart to notice
+/// in time that a path is back.
+pub(crate) const TURN: Duration = Duration::from_millis(2500);
 
 /// What an address means to a socket.
 pub(crate) enum Target<'a> {

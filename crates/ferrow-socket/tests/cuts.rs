@@ -56,8 +56,8 @@ fn numbered(count: u64, bytes: usize) -> Vec<Message> {
 
 #[test]
 fn a_cut_at_any_offset_in_either_direction_leaves_no_gap_and_no_duplicate() {
-    // Each direction carries its handshake, a first frame and 184 bytes of data frame, at least.
-    for offset in 1..300 {
+    // Each direction carries at least 96 bytes of handshake and 184 of frames.
+    for offset in 1..=280 {
         for cut in [Cut::after(offset, u64::MAX), Cut::after(u64::MAX, offset)] {
             let mut first = Some(cut);
             let mut scene =

@@ -174,7 +174,7 @@ fn a_restarted_listener_is_told_from_a_reconnect_and_gets_no_replay() {
 #[test]
 fn a_path_that_connects_but_carries_nothing_is_given_up() {
     let mut pair = Pair::connected();
-    // The dialler's handshake is 120 bytes and its first frame 24, so no data gets through.
+    // The dialler's handshake is 124 bytes and its first frame 24, so no data gets through.
     pair.simulator.set_faults(Faults::default().cut_every(150..151));
     pair.simulator.cut();
     pair.send(1000);
@@ -187,7 +187,7 @@ fn a_failed_network_ends_every_connection_and_then_the_endpoint() {
     let mut pair = Pair::connected();
     pair.server_host.crash();
     let (reason, _) = pair.stage.end_of(pair.server, pair.incoming);
-    assert!(matches!(reason, EndReason::EndpointFailed(_)));
+    assert!(matches!(reason, EndReason::EndpointFailed(_)), "{reason:?}");
     let server = &mut pair.stage[pair.server];
     assert!(matches!(server.events.last(), Some(Event::EndpointFailed { .. })));
     assert!(server.transport.connect(&address(), &ConnectOptions::default()).is_err());
@@ -259,4 +259,73 @@ fn asking_for_a_peer_that_dialled_first_and_then_restarted_reaches_its_successor
     stage[survivor].transport.peer(&address(), &ConnectOptions::default()).unwrap();
     stage.run_for(seconds(1));
     assert_eq!(stage[successor].open().len(), 1);
+}
+
+#[test]
+fn a_listener_waits_for_a_dialler_that_is_slower_to_notice_but_not_for_ever() {
+    for (keepalive, resumes) in [(60, true), (1_000_000, false)] {
+        let mut pair = Pair::connected();
+        let settings = Settings::default().keepalive(Some(seconds(keepalive)));
+        let slow = pair.stage.add(pair.simulator.host().transport(settings, None).unwrap());
+        let (_, incoming) =
+            pair.stage.connect(slow, pair.server, &address(), &ConnectOptions::default());
+        pair.simulator.set_partitioned(true);
+        pair.simulator.set_partitioned(false);
+        pair.stage.run_for(seconds(700));
+        assert_eq!(pair.stage[pair.server].end_of(incoming).is_none(), resumes);
+    }
+}
+
+#[test]
+fn a_close_is_not_called_orderly_when_the_peer_gave_up_its_messages_unheard() {
+    let mut pair = Pair::connected();
+    pair.simulator.set_partitioned(true);
+    let server = &mut pair.stage[pair.server].transport;
+    server.send(pair.incoming, "lost".into(), None).unwrap();
+    server.close(pair.incoming, Duration::ZERO).unwrap();
+    pair.simulator.set_partitioned(false);
+    pair.stage[pair.client].transport.close(pair.outgoing, seconds(100)).unwrap();
+    assert!(matches!(pair.client_end().0, EndReason::PeerAborted(_)));
+}
+
+#[test]
+fn a_stranger_on_the_port_cannot_end_a_connection() {
+    let simulator = Simulator::new(1);
+    let mut stage = Stage::new(simulator.clone());
+    let hosts = [(); 3].map(|()| simulator.host());
+    let [client, server, stranger] =
+        [(0, "ours"), (1, "ours"), (2, "theirs")].map(|(host, secret)| {
+            let secret = ferrow_core::Secret::new(secret).unwrap();
+            stage.add(hosts[host].transport(Settings::default(), Some(&secret)).unwrap())
+        });
+    let (outgoing, _) = stage.join(client, server, &address());
+    hosts[1].crash();
+    stage[stranger].transport.listen(&address()).unwrap();
+    stage.run_for(seconds(10));
+    assert_eq!(stage[client].open(), [outgoing]);
+    assert!(matches!(stage.end_of(client, outgoing).0, EndReason::Unauthorized(_)));
+}
+
+#[test]
+fn an_owner_that_stalls_amid_a_backlog_does_not_blame_its_peers() {
+    let mut pair = Pair::with(Settings::default().reconnect_timeout(Duration::ZERO));
+    let patient = Settings::default().keepalive(None);
+    let client = pair.stage.add(pair.simulator.host().transport(patient, None).unwrap());
+    let ends: Vec<_> = (0..12)
+        .map(|_| pair.stage.connect(client, pair.server, &address(), &ConnectOptions::default()))
+        .collect();
+    for (outgoing, _) in &ends {
+        (0..250)
+            .for_each(|_| pair.stage[client].transport.send(*outgoing, "".into(), None).unwrap());
+    }
+    pair.stage.until("some are read", |stage| {
+        ends.iter().any(|(_, incoming)| !stage[pair.server].received(*incoming).is_empty())
+    });
+    for _ in 0..4 {
+        pair.stage[pair.server].frozen = true;
+        pair.stage.run_for(seconds(30));
+        pair.stage[pair.server].frozen = false;
+        pair.stage.run_for(Duration::from_nanos(1));
+    }
+    assert!(ends.iter().all(|(_, incoming)| pair.stage[pair.server].end_of(*incoming).is_none()));
 }

@@ -15,9 +15,6 @@
 //! right.attach(&context);
 //! left.send(&mut context, "hello".into(), None)?;
 //!
-//! // The receiver grants credit; then the message can go.
-//! let credit = right.poll_output(&mut context).unwrap();
-//! left.handle_input(&mut context, credit)?;
 //! let data = left.poll_output(&mut context).unwrap();
 //! right.handle_input(&mut context, data)?;
 //!

@@ -49,7 +49,7 @@ pub enum StreamEvent {
         /// Who is there.
         origin: Origin,
     },
-    /// A dial failed. [`io::ErrorKind::ConnectionReset`] and `WouldBlock` invite another try.
+    /// A dial failed. `ConnectionReset`, `TimedOut` and `WouldBlock` invite another try.
     Failed {
         /// The stream, which still has to be closed.
         stream: StreamId,

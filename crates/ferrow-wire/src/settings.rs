@@ -29,7 +29,7 @@ impl Default for Settings {
             local_keepalive: None,
             reconnect_timeout: Duration::from_secs(15),
             handshake_timeout: Duration::from_secs(5),
-            max_handshakes: 1024,
+            max_handshakes: 256,
             max_connections: 65_536,
         }
     }
@@ -77,7 +77,7 @@ impl Settings {
         Self { handshake_timeout: timeout, ..self }
     }
 
-    /// The most incoming streams that have yet to introduce themselves: 1,024 by default. One
+    /// The most incoming streams that have yet to introduce themselves: 256 by default. One
     /// more displaces the oldest, so idle callers cannot lock others out.
     pub fn max_handshakes(self, count: usize) -> Self {
         Self { max_handshakes: count, ..self }

@@ -122,7 +122,10 @@ mod model {
     /// A ring with room for one value. loom fails on a deadlock, and on a race for the slot.
     #[test]
     fn no_wake_up_is_lost_in_either_direction_and_no_byte_is_raced_for() {
-        loom::model(|| {
+        let mut model = loom::model::Builder::new();
+        // Without a bound it takes minutes. `LOOM_MAX_PREEMPTIONS` raises this one.
+        model.preemption_bound.get_or_insert(2);
+        model.check(|| {
             let shared = Arc::new((Words::default(), Words::default(), UnsafeCell::new(0)));
             let ((to_reader, reader_bell), (to_writer, writer_bell)) =
                 (mpsc::channel(), mpsc::channel());

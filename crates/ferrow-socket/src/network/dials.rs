@@ -51,8 +51,7 @@ impl Sockets {
     pub(super) fn advance_dial(&mut self, id: StreamId, cause: io::Error) {
         let Some(Entry::Dial(dial)) = self.entries.get_mut(slot(id)) else { return };
         let started = dial.advance(cause).map(AsRawFd::as_raw_fd);
-        let turn_ends = (dial.untried.len() > 0).then(|| Instant::now() + dial::TURN);
-        self.set_timer(id, turn_ends);
+        self.set_timer(id, Some(Instant::now() + dial::TURN));
         if let Err(cause) =
             started.and_then(|descriptor| self.register(descriptor, id, Interest::WRITABLE))
         {

@@ -9,7 +9,7 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use ferrow_core::{Address, Error, Wait};
-use ferrow_os::{CloseOnFork, Process};
+use ferrow_os::Process;
 use ferrow_wire::{Network, ReadBuffers, StreamEvent, StreamId};
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
@@ -43,7 +43,7 @@ enum Source {
 }
 
 pub(crate) struct Sockets {
-    poll: CloseOnFork<mio::Poll>,
+    poll: mio::Poll,
     edges: mio::Events,
     entries: SlotMap<DefaultKey, Entry>,
     /// Streams whose sockets may be readable.
@@ -75,7 +75,7 @@ fn token(id: StreamId) -> Token {
 
 impl Sockets {
     pub(crate) fn new(lookup: Lookup, policy: Policy) -> io::Result<Self> {
-        let poll = CloseOnFork::new(mio::Poll::new()?);
+        let poll = mio::Poll::new()?;
         Ok(Self {
             resolver: Resolver::new(lookup, mio::Waker::new(poll.registry(), RESOLVER)?),
             poll,

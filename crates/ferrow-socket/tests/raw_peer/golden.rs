@@ -46,17 +46,14 @@ fn a_dialler_writes_the_documented_bytes() {
 
     assert_eq!(side.hear(&mut peer, 48)[..16], documented("hello")[..16]);
     peer.say(&documented("hello"));
-    let (mut request, expected) = (side.hear(&mut peer, 42), documented("request"));
+    let (mut request, expected) = (side.hear(&mut peer, 46), documented("request"));
     // The time left and the key differ from run to run.
-    for varying in [12..16, 24..40] {
+    for varying in [16..20, 28..44] {
         request[varying.clone()].copy_from_slice(&expected[varying]);
     }
     assert_eq!((request, side.hear(&mut peer, 32)), (expected, vec![0; 32]));
     peer.say(&[documented("verdict"), vec![0; 32]].concat());
-    assert_eq!(side.hear(&mut peer, 24), documented("first"));
-    peer.say(&documented("first"));
-    let header = hear_frame(&mut side, &mut peer, &documented("first"));
-    assert_eq!([header, side.hear(&mut peer, 20)].concat(), documented("data"));
+    assert_eq!(side.hear(&mut peer, 44), documented("data"));
     peer.say(&documented("ack"));
     assert_eq!(hear_frame(&mut side, &mut peer, &documented("first")), documented("end"));
 }

@@ -54,7 +54,7 @@ fn a_replayed_handshake_gets_nowhere() {
     beside_an_honest_client(Settings::default(), |server| {
         let (recorded, connection) = server.open();
         let mut peer = server.greet();
-        peer.say(&recorded.transcript[96..96 + 42 + 32]);
+        peer.say(&recorded.transcript[96..96 + 46 + 32]);
         assert!(server.dismissal(&mut peer).contains("secret is wrong"));
         assert!(peer.transcript.ends_with(&[0; 32]), "the listener gave a stranger a proof");
         assert_eq!(server.stage[server.node].transport.counters(connection).unwrap().reconnects, 0);

@@ -97,7 +97,7 @@ impl Server {
         let mut peer = self.greet();
         peer.say(request);
         peer.say(&self.proof(&peer));
-        assert_eq!(self.hear(&mut peer, 12), documented("verdict"));
+        assert_eq!(self.hear(&mut peer, 16), documented("verdict"));
         assert_eq!(self.proof(&peer)[..], self.hear(&mut peer, 32));
         peer
     }
@@ -119,7 +119,7 @@ impl RawPeer {
 
 /// The documented request, as a later attempt to resume.
 fn resume_request(attempt: u8) -> Vec<u8> {
-    let mut request = documented("request")[..40].to_vec();
-    (request[0], request[2], request[16]) = (0, 3, attempt);
+    let mut request = documented("request")[..44].to_vec();
+    (request[0], request[2], request[20]) = (0, 3, attempt);
     request
 }

@@ -1,3 +1,5 @@
+use std::time::Duration;
+
 use ferrow_core::{Address, ConnectOptions, ConnectionId, Message};
 
 use super::{Scene, checks, numbered};
@@ -7,6 +9,7 @@ checks![
     asking_for_a_peer_again_gives_the_same_connection,
     when_both_sides_dial_at_once_one_connection_carries_everything,
     a_peer_with_two_addresses_has_one_connection,
+    asking_for_a_peer_just_after_closing_gives_a_fresh_connection,
     what_a_transport_sends_to_itself_as_a_peer_comes_back,
 ];
 
@@ -81,4 +84,15 @@ fn what_a_transport_sends_to_itself_as_a_peer_comes_back(scene: &mut Scene<'_>) 
     let own = send_to(scene, scene.server, &address, &sent[0]);
     send_to(scene, scene.server, &address, &sent[1]);
     assert_eq!(expect_one_connection(scene, scene.server, &sent), own);
+}
+
+fn asking_for_a_peer_just_after_closing_gives_a_fresh_connection(scene: &mut Scene<'_>) {
+    let (address, sent) =
+        (scene.listening.clone(), [numbered(1, 10), numbered(2, 10), numbered(3, 10)]);
+    let closed = send_to(scene, scene.client, &address, &sent[0]);
+    scene.client().close(closed, Duration::from_secs(100)).unwrap();
+    let fresh = send_to(scene, scene.client, &address, &sent[1]);
+    assert_eq!(scene.stage.end_of(scene.client, closed).1.acknowledged, 1);
+    scene.client().send_owned(fresh, &sent[2], None).unwrap();
+    expect_one_connection(scene, scene.server, &sent[1..]);
 }

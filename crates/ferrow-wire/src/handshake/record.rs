@@ -14,8 +14,8 @@ pub(super) const VERSION: u16 = 1;
 /// The magic and the version, with which every version of the protocol starts.
 pub(super) const PREAMBLE_BYTES: usize = 8;
 pub(super) const HELLO_BYTES: usize = 48;
-pub(super) const REQUEST_BYTES: usize = 40;
-pub(super) const VERDICT_BYTES: usize = 12;
+pub(super) const REQUEST_BYTES: usize = 44;
+pub(super) const VERDICT_BYTES: usize = 16;
 pub(super) const MAX_REASON_BYTES: usize = 1024;
 /// The longest that a request stands. A more patient dialler asks again.
 const LONGEST_REQUEST: Duration = Duration::from_secs(600);
@@ -100,6 +100,7 @@ struct RawVerdict {
 struct RawTerms {
     keepalive_ms: U32,
     max_payload_bytes: U32,
+    first_credit: U32,
 }
 
 fn milliseconds(duration: Duration) -> U32 {
@@ -111,6 +112,7 @@ impl From<Terms> for RawTerms {
         Self {
             keepalive_ms: terms.keepalive.map_or(U32::ZERO, milliseconds),
             max_payload_bytes: (terms.max_payload_bytes as u32).into(),
+            first_credit: terms.first_credit.into(),
         }
     }
 }
@@ -121,6 +123,7 @@ impl From<RawTerms> for Terms {
         Self {
             keepalive: (!keepalive.is_zero()).then_some(keepalive),
             max_payload_bytes: raw.max_payload_bytes.get() as usize,
+            first_credit: raw.first_credit.get(),
         }
     }
 }

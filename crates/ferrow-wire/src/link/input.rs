@@ -19,26 +19,25 @@ const DIRECT_READ_BYTES: usize = 64 << 10;
 pub(super) struct Reader {
     header: PartialHeader<FRAME_HEADER_BYTES>,
     body_left: usize,
-    heard_first_frame: bool,
+    /// Whether the next frame says from where to go on writing.
+    awaits_resume: bool,
     /// Where reads land, unless they go straight into a large message.
     landing: Lease,
     /// The size of the next landing buffer. It grows while reads fill what they are offered.
     landing_bytes: usize,
 }
 
-impl Default for Reader {
-    fn default() -> Self {
+impl Reader {
+    pub(super) fn new(awaits_resume: bool) -> Self {
         Self {
             header: PartialHeader::EMPTY,
             body_left: 0,
-            heard_first_frame: false,
+            awaits_resume,
             landing: Lease::default(),
             landing_bytes: SMALL_BUFFER_BYTES,
         }
     }
-}
 
-impl Reader {
     pub(super) fn shrink(&mut self, pool: &mut BufferPool) {
         self.landing.shrink(pool);
         self.landing_bytes = SMALL_BUFFER_BYTES;
@@ -160,14 +159,14 @@ impl Link {
     ) -> Result<(), LinkError> {
         let FrameHeader { acknowledged, credit, .. } = header;
         let Some(stream) = &mut self.stream else { return Ok(()) };
-        let is_first = !std::mem::replace(&mut stream.reader.heard_first_frame, true);
-        if acknowledged > if is_first { self.written } else { stream.writer.cursor } {
+        let resumes = std::mem::take(&mut stream.reader.awaits_resume);
+        if acknowledged > if resumes { self.written } else { stream.writer.cursor } {
             return Err(LinkError::AcknowledgedUnsent);
         }
         if acknowledged < self.outbox.settled {
             return Err(LinkError::AcknowledgementWithdrawn);
         }
-        if is_first {
+        if resumes {
             stream.writer.cursor = acknowledged;
         }
         stream.writer.credit = stream.writer.credit.max(credit);

@@ -1,7 +1,7 @@
 //! The reliable link.
 //!
 //! A byte's sequence number is its offset. Every frame says how many bytes its sender has
-//! received, so a new stream starts with one frame each way and then goes on from the exact byte
+//! received, so a later stream starts with one frame each way and then goes on from the exact byte
 //! at which the old one broke. Nothing is received twice, so there are no duplicates to filter.
 
 mod heartbeat;
@@ -51,6 +51,18 @@ impl Context {
 pub(crate) struct Terms {
     pub(crate) keepalive: Option<Duration>,
     pub(crate) max_payload_bytes: usize,
+    /// What may be sent on the first stream without waiting for a frame.
+    pub(crate) first_credit: u32,
+}
+
+impl Terms {
+    pub(crate) fn new(settings: &Settings, keepalive: Option<Duration>) -> Self {
+        Self {
+            keepalive,
+            max_payload_bytes: settings.max_payload_bytes.min(u32::MAX as usize),
+            first_credit: settings.receive_window_bytes.try_into().unwrap_or(u32::MAX),
+        }
+    }
 }
 
 /// One side of a connection: it delivers messages once and in order over a succession of byte
@@ -77,6 +89,7 @@ pub struct Link {
     closing: bool,
     peer_ended: bool,
     stream: Option<Stream>,
+    had_stream: bool,
     round_trip: RoundTrip,
     /// Whether the peer has shown that the connection works, since this was last taken.
     progressed: bool,
@@ -96,8 +109,7 @@ impl Link {
     /// A link without a stream, whose events name `connection`. It takes the peer to have the
     /// same `settings`.
     pub fn new(connection: ConnectionId, class: Class, settings: &Settings) -> Self {
-        let max_payload_bytes = settings.max_payload_bytes.min(u32::MAX as usize);
-        let terms = Terms { keepalive: settings.keepalive, max_payload_bytes };
+        let terms = Terms::new(settings, settings.keepalive);
         Self {
             connection,
             class,
@@ -108,14 +120,15 @@ impl Link {
             send_queue_bytes: settings.send_queue_bytes.max(1) as u64,
             written: 0,
             owes_writable: false,
-            inbox: Inbox::new(connection, max_payload_bytes),
+            inbox: Inbox::new(connection, terms.max_payload_bytes),
             received: 0,
             window_bytes: settings.receive_window_bytes.max(1) as u64,
-            granted: 0,
+            granted: terms.first_credit.into(),
             paused: false,
             closing: false,
             peer_ended: false,
             stream: None,
+            had_stream: false,
             round_trip: RoundTrip::default(),
             progressed: true,
             bytes_sent: 0,
@@ -135,9 +148,10 @@ impl Link {
 
     /// Starts to use a new stream, if there is none. The peer must do the same.
     pub fn attach(&mut self, context: &Context) {
+        let resumed = std::mem::replace(&mut self.had_stream, true);
         self.stream.get_or_insert_with(|| Stream {
-            reader: Reader::default(),
-            writer: Writer::new(),
+            reader: Reader::new(resumed),
+            writer: Writer::new(if resumed { 0 } else { self.peers.first_credit.into() }),
             heartbeat: Heartbeat::new(context.now, self.own.keepalive, self.peers.keepalive),
         });
     }
@@ -162,7 +176,8 @@ impl Link {
         self.outbox.outcomes = old.outcomes;
         self.outbox.append(old);
         self.inbox.discard_partial(&mut context.pool);
-        (self.written, self.received, self.granted) = (0, 0, 0);
+        self.granted -= self.received;
+        (self.written, self.received) = (0, 0);
     }
 
     /// Queues a copy of `message`, as [`Transport::send`](ferrow_core::Transport::send) does.
@@ -276,6 +291,11 @@ impl Link {
     /// Whether both sides have closed, and the stream is no longer needed.
     pub fn is_finished(&self) -> bool {
         self.is_complete() && self.stream.as_ref().is_none_or(|stream| stream.writer.has_ended())
+    }
+
+    /// Makes [`end`](Self::end) report every remaining send as unknown.
+    pub(crate) fn doubt_unsent(&mut self) {
+        self.written = self.outbox.bytes.end();
     }
 
     /// Gives every remaining send its outcome, and returns the totals.

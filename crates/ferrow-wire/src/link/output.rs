@@ -16,7 +16,7 @@ const MAX_PARTS: usize = 16;
 pub(super) struct Writer {
     /// The offset of the next byte to write.
     pub(super) cursor: u64,
-    /// The offset up to which the peer allows writing. It is zero until the peer's first frame.
+    /// The offset up to which the peer allows writing. On a resumed stream it starts at zero.
     pub(super) credit: u64,
     /// Whether to send a frame even if there are no bytes for it.
     pub(super) owes_frame: bool,
@@ -27,10 +27,10 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub(super) fn new() -> Self {
+    pub(super) fn new(credit: u64) -> Self {
         Self {
             cursor: 0,
-            credit: 0,
+            credit,
             owes_frame: true,
             header: [0; FRAME_HEADER_BYTES],
             header_left: 0,

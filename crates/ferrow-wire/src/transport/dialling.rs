@@ -64,6 +64,7 @@ impl<N: Network> StreamTransport<N> {
         let text = format!("cannot connect to {}: {cause}", connection.info.address);
         let reason = match cause.kind() {
             io::ErrorKind::ConnectionReset | io::ErrorKind::WouldBlock => EndReason::PeerLost(text),
+            io::ErrorKind::TimedOut => EndReason::TimedOut,
             _ => EndReason::Refused(text),
         };
         self.handle_failed_attempt(id, reason);
@@ -106,8 +107,7 @@ impl<N: Network> StreamTransport<N> {
         let intent = match connection.phase {
             Phase::Connecting if connection.names.is_some() => Intent::Shared,
             Phase::Connecting => Intent::Private,
-            _ if connection.peer == Some(peer) => Intent::Resume,
-            _ => return self.end(id, EndReason::PeerRestarted),
+            _ => Intent::Resume,
         };
         if intent == Intent::Shared && !self.claim_peer(id, peer) {
             return;
@@ -121,7 +121,6 @@ impl<N: Network> StreamTransport<N> {
         else {
             return;
         };
-        connection.peer = Some(peer);
         self.requests_made += 1;
         opening.handshake.say_request(&Request {
             intent,
@@ -136,7 +135,7 @@ impl<N: Network> StreamTransport<N> {
                 .map_or(Bytes::new(), |dialler| dialler.options.payload.clone()),
         });
         if intent != Intent::Resume {
-            connection.trouble = EndReason::TimedOut;
+            (connection.peer, connection.trouble) = (Some(peer), EndReason::TimedOut);
         }
         // An owner that is slow to decide looks like a stream that died without a word. Asking
         // again on a new stream serves in both cases. A local stream cannot die that way.
@@ -146,7 +145,13 @@ impl<N: Network> StreamTransport<N> {
 
     pub(super) fn handle_verdict(&mut self, id: ConnectionId, stream: StreamId, verdict: Verdict) {
         let Some(connection) = self.connections.get_mut(id) else { return };
+        let answering = self.openings.get(&stream).and_then(|opening| opening.peer);
         match verdict {
+            Verdict::Unauthorized(reason) => {
+                self.handle_failed_attempt(id, EndReason::Unauthorized(reason))
+            }
+            // The hello said so already, but a stranger on the port could have sent that.
+            _ if answering != connection.peer => self.end(id, EndReason::PeerRestarted),
             Verdict::Accepted(terms) => {
                 if let (Phase::Connecting, Some(dialler)) =
                     (connection.phase, &mut connection.dialler)
@@ -158,12 +163,7 @@ impl<N: Network> StreamTransport<N> {
                 self.carry(id, stream);
             }
             Verdict::Rejected(reason) => self.end(id, EndReason::Rejected(reason)),
-            Verdict::Unauthorized(reason) => {
-                self.handle_failed_attempt(id, EndReason::Unauthorized(reason))
-            }
             Verdict::Busy => self.handle_failed_attempt(id, EndReason::TimedOut),
-            // The peer had this side's end and answered it, and only the answer was lost.
-            Verdict::Forgotten if connection.link.is_flushed() => self.end(id, EndReason::Closed),
             Verdict::Forgotten => {
                 self.end(id, EndReason::PeerAborted("it no longer knows the connection".into()))
             }

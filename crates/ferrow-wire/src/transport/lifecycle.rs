@@ -13,6 +13,9 @@ use crate::frame::Abort;
 use crate::handshake::Verdict;
 use crate::{Network, StreamId};
 
+/// The most that a listener allows for the dialler to notice a break, whatever its keepalive.
+const LONGEST_UNNOTICED: Duration = Duration::from_secs(600);
+
 impl<N: Network> StreamTransport<N> {
     /// Hands a stream whose handshake is over to its connection.
     pub(super) fn carry(&mut self, id: ConnectionId, stream: StreamId) {
@@ -54,10 +57,13 @@ impl<N: Network> StreamTransport<N> {
             let mut patience = self.settings.reconnect_timeout;
             match &mut connection.dialler {
                 Some(dialler) => dialler.backoff = Backoff::default(),
-                None if trouble == EndReason::KeepaliveLapsed => {}
                 None => {
+                    let unnoticed =
+                        connection.link.peer_keepalive().unwrap_or_default().min(LONGEST_UNNOTICED);
+                    let waited =
+                        self.settings.keepalive.filter(|_| trouble == EndReason::KeepaliveLapsed);
                     patience = patience
-                        .saturating_add(connection.link.peer_keepalive().unwrap_or_default())
+                        .saturating_add(unnoticed.saturating_sub(waited.unwrap_or_default()));
                 }
             }
             connection.deadline = after(self.context.now, patience);
@@ -131,6 +137,8 @@ impl<N: Network> StreamTransport<N> {
 
     /// Ends everything, because the network is unusable.
     pub(super) fn fail(&mut self, reason: String) {
+        // This may be a forked child, whose parent will send what is queued here.
+        self.connections.values_mut().for_each(|connection| connection.link.doubt_unsent());
         for id in self.connections.ids() {
             self.end(id, EndReason::EndpointFailed(reason.clone()));
         }

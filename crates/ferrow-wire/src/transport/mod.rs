@@ -60,6 +60,7 @@ pub struct StreamTransport<N: Network> {
     unknown: BTreeSet<(Instant, StreamId)>,
     /// What the network reported and a poll has yet to handle, last first.
     backlog: Vec<StreamEvent>,
+    backlog_as_of: Instant,
     dirty: VecDeque<ConnectionId>,
     timers: BTreeSet<(Instant, Timer)>,
     tidy_planned: bool,
@@ -82,6 +83,7 @@ impl<N: Network> StreamTransport<N> {
         let mut entropy = Entropy::new(seed);
         Ok(Self {
             context: Context::new(network.now()),
+            backlog_as_of: network.now(),
             network,
             settings,
             key: secret.map(ProofKey::derive),
@@ -145,6 +147,7 @@ impl<N: Network> StreamTransport<N> {
                 return self.fail(error.to_string());
             }
             self.backlog.reverse();
+            self.backlog_as_of = self.context.now;
         }
         while let Some(event) = self.backlog.pop() {
             match event {
@@ -166,8 +169,11 @@ impl<N: Network> StreamTransport<N> {
                 return;
             }
         }
-        // Only now, or an owner that was slow to poll would blame its peers for the silence.
+        // Silence is judged only as of a time up to which everything has been heard. Otherwise an
+        // owner that was slow to poll would blame its peers.
+        let now = mem::replace(&mut self.context.now, self.backlog_as_of);
         self.fire_timers();
+        self.context.now = now;
     }
 }
 

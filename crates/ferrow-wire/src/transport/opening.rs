@@ -48,10 +48,10 @@ impl<N: Network> StreamTransport<N> {
     /// This side's terms for a stream from `origin`.
     pub(super) fn terms(&self, origin: &Origin) -> Terms {
         let remote = *origin == Origin::Remote;
-        Terms {
-            keepalive: if remote { self.settings.keepalive } else { self.settings.local_keepalive },
-            max_payload_bytes: self.settings.max_payload_bytes,
-        }
+        Terms::new(
+            &self.settings,
+            if remote { self.settings.keepalive } else { self.settings.local_keepalive },
+        )
     }
 
     /// Records on the connection what its candidate's handshake has settled.

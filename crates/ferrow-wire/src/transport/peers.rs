@@ -4,7 +4,7 @@
 
 use std::collections::BTreeMap;
 
-use ferrow_core::{Address, Class, ConnectOptions, ConnectionId, Error, Event};
+use ferrow_core::{Address, Class, ConnectOptions, ConnectionId, EndReason, Error, Event};
 
 use super::StreamTransport;
 use super::connection::{Connection, Names, Phase};
@@ -65,12 +65,16 @@ impl<N: Network> StreamTransport<N> {
         let is_waiting =
             |known: &Connection| known.phase == Phase::Detached && known.dialler.is_none();
         if let Some(&id) = self.peers.by_address.get(address)
-            && self
-                .connections
-                .get(id)
-                .is_some_and(|known| !known.link.is_closing() && !is_waiting(known))
+            && let Some(known) = self.connections.get_mut(id)
         {
-            return Ok(id);
+            if !known.link.is_closing() && !is_waiting(known) {
+                return Ok(id);
+            }
+            if known.peer.is_none() {
+                // It goes on as a private connection, so that it cannot close its successor.
+                self.peers.forget(id, known);
+                known.names = None;
+            }
         }
         // Either side may rely on a shared connection, so it gives the most.
         let id = self.begin_connect(address, options.clone().with_class(Class::ReliableOrdered))?;
@@ -101,7 +105,7 @@ impl<N: Network> StreamTransport<N> {
         self.peers.by_incarnation.insert(peer, id);
     }
 
-    /// The shared connection to `peer`, if it can still take messages.
+    /// The shared connection to `peer`, unless it is on its way out.
     fn shared_with(&self, peer: Incarnation) -> Option<(ConnectionId, &Connection)> {
         let id = *self.peers.by_incarnation.get(&peer)?;
         let connection = self.connections.get(id)?;
@@ -111,9 +115,14 @@ impl<N: Network> StreamTransport<N> {
 
     /// A shared dial has learnt who answers. Returns whether it should go on with its request.
     pub(super) fn claim_peer(&mut self, id: ConnectionId, peer: Incarnation) -> bool {
-        if let Some((existing, _)) = self.shared_with(peer).filter(|(existing, _)| *existing != id)
+        if let Some((existing, known)) =
+            self.shared_with(peer).filter(|(existing, _)| *existing != id)
         {
-            self.merge(id, existing);
+            if known.link.is_closing() {
+                self.handle_failed_attempt(id, EndReason::TimedOut);
+            } else {
+                self.merge(id, existing);
+            }
             return false;
         }
         self.share(id, peer);
@@ -155,7 +164,7 @@ impl<N: Network> StreamTransport<N> {
     fn loop_back(&mut self, id: ConnectionId) {
         self.drop_streams(id);
         let Some(connection) = self.connections.get_mut(id) else { return };
-        let terms = Terms { keepalive: None, max_payload_bytes: self.settings.max_payload_bytes };
+        let terms = Terms::new(&self.settings, None);
         connection.phase = Phase::Looped;
         connection.info.authenticated = true;
         connection.link.agree(terms, terms, false);
