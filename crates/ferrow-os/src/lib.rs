@@ -8,17 +8,21 @@
 //! ```
 
 mod bell;
+mod clock;
 mod credentials;
 mod directory;
 mod fork;
 mod memory;
 mod spawn;
 mod stream;
+mod wait_set;
 
 pub use bell::{Bell, wait_readable};
+pub use clock::coarse_tick;
 pub use credentials::Credentials;
 pub use directory::ensure_private_directory;
 pub use fork::{CloseOnFork, Process};
 pub use memory::proportional_memory;
 pub use spawn::die_with_parent;
 pub use stream::{Received, receive, send};
+pub use wait_set::WaitSet;

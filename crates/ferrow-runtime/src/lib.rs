@@ -1,4 +1,5 @@
-//! Blocking, timed and async handles over any [`Transport`](ferrow_core::Transport).
+//! Blocking, timed and async handles over any [`Transport`](ferrow_core::Transport), and a
+//! [`Router`] that makes one transport of several.
 //!
 //! ```
 //! use ferrow_core::ConnectOptions;
@@ -39,6 +40,7 @@ mod error;
 mod mailbox;
 mod network_thread;
 mod request;
+mod router;
 mod shared;
 mod sleeper;
 mod state;
@@ -48,4 +50,5 @@ pub use connection::Connection;
 pub use endpoint::{Endpoint, EndpointBuilder};
 pub use error::Error;
 pub use request::Request;
+pub use router::{Path, Paths, Route, Router};
 pub use sleeper::Sleeper;

@@ -1,0 +1,125 @@
+//! Sends and closes that have to wait for a path.
+
+use std::time::{Duration, Instant};
+
+use ferrow_core::{
+    Class, ConnectionId, EndReason, Event, Message, Outcome, Outcomes, SendError, Token,
+};
+
+use super::routed::BACKLOG_BYTES;
+use super::{Router, slot};
+
+impl Router {
+    #[cold]
+    pub(super) fn hold(
+        &mut self,
+        id: ConnectionId,
+        message: Message,
+        token: Option<Token>,
+    ) -> Result<(), SendError> {
+        let id = self.resolve(id);
+        let routed = self
+            .connections
+            .get_mut(slot(id))
+            .filter(|routed| routed.close_by.is_none())
+            .ok_or(SendError::Closed)?;
+        let (size, limit) = (message.metadata().len(), Message::MAX_METADATA_BYTES);
+        if size > limit {
+            return Err(SendError::TooLarge { part: "metadata in bytes", size, limit });
+        }
+        if routed.search.is_some() && !message.descriptors().is_empty() {
+            return Err(SendError::CannotPassDescriptors);
+        }
+        match &routed.search {
+            Some(_) if routed.backlog_bytes < BACKLOG_BYTES => routed.hold(message, token),
+            Some(search) if search.options.class == Class::Unreliable => {
+                routed.dropped += 1;
+                self.pending.extend(token.map(|token| not_sent(id, token)));
+            }
+            _ => {
+                routed.owes_writable = true;
+                return Err(SendError::Full);
+            }
+        }
+        Ok(())
+    }
+
+    /// Hands the backlog to the leg, as far as it has room.
+    pub(super) fn drain(&mut self, id: ConnectionId) {
+        let Some(routed) =
+            self.connections.get_mut(slot(id)).filter(|routed| routed.search.is_none())
+        else {
+            return;
+        };
+        let Some(leg) = routed.leg else { return };
+        let Some(transport) = self.lanes[leg.lane].transport() else { return };
+        while let Some((message, token)) = routed.backlog.front() {
+            match transport.send_owned(leg.id, message, *token) {
+                Ok(()) => routed.release_first(),
+                Err(SendError::Full | SendError::Closed) => return,
+                // Skipping the message would leave a gap.
+                Err(_) => return drop(transport.close(leg.id, Duration::ZERO)),
+            }
+        }
+        routed.direct = Some(leg);
+        if let Some(deadline) = routed.close_by {
+            _ = transport.close(leg.id, deadline.saturating_duration_since(Instant::now()));
+        } else if std::mem::take(&mut routed.owes_writable) {
+            self.pending.push(Event::Writable { connection: id });
+        }
+    }
+
+    pub(super) fn begin_close(&mut self, id: ConnectionId, deadline: Instant) {
+        let Some(routed) = self.get(id) else { return };
+        let deadline = *routed
+            .close_by
+            .insert(routed.close_by.map_or(deadline, |earlier| earlier.min(deadline)));
+        if routed.direct.is_none() {
+            self.timers.insert((deadline, id));
+        }
+        self.drain(id);
+        self.wake_lanes();
+    }
+
+    pub(super) fn fire_timers(&mut self) {
+        while let Some(&(due, id)) = self.timers.first()
+            && due <= Instant::now()
+        {
+            self.timers.pop_first();
+            let Some(routed) = self.get(id) else { continue };
+            let is_closing = routed.close_by == Some(due);
+            match (routed.leg, &routed.search) {
+                (Some(leg), None) if is_closing => {
+                    _ = self.on_leg(leg, |transport| transport.close(leg.id, Duration::ZERO))
+                }
+                (None, Some(search)) if !is_closing && due < search.deadline => {
+                    if let Err(why) = self.try_next(id) {
+                        self.end(id, EndReason::Refused(why), Outcomes::default());
+                    }
+                }
+                (_, Some(_)) => {
+                    self.abandon_leg(id);
+                    self.end(
+                        id,
+                        if is_closing { EndReason::Aborted } else { EndReason::TimedOut },
+                        Outcomes::default(),
+                    );
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Ends the connection, adding to its leg's `outcomes` the sends that never got that far.
+    pub(super) fn end(&mut self, id: ConnectionId, reason: EndReason, mut outcomes: Outcomes) {
+        let Some(routed) = self.remove(id) else { return };
+        outcomes.not_sent += routed.dropped + routed.backlog.len() as u64;
+        self.pending
+            .extend(routed.backlog.into_iter().filter_map(|(_, token)| Some(not_sent(id, token?))));
+        self.pending.push(Event::Ended { connection: id, reason, outcomes });
+    }
+}
+
+fn not_sent(connection: ConnectionId, token: Token) -> Event {
+    Event::Completed { connection, token, outcome: Outcome::NotSent }
+}

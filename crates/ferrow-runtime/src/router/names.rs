@@ -1,0 +1,141 @@
+//! One shared connection to each peer, whichever routes the two sides dial on.
+//!
+//! On one route its transport sees to that. Across routes the routers do, by their names.
+
+use ferrow_core::{Address, Bytes, ConnectOptions, ConnectionId, EndReason, Error, Event};
+
+use super::Router;
+use super::routed::{Leg, Routed};
+
+/// Starts the payload of a named router's shared request: a version, and then six letters. A
+/// length of two bytes, the name and the owner's payload follow.
+const INTRODUCTION: &[u8; 8] = b"\x01\x00FRWRTR";
+/// The reason with which a router rejects a request that crossed its own.
+const CROSSED: &str = "ferrow router: the connection is being made the other way";
+
+fn introduce(name: &Address, payload: &[u8]) -> Bytes {
+    let name = name.to_string();
+    [INTRODUCTION, &(name.len() as u16).to_le_bytes()[..], name.as_bytes(), payload].concat().into()
+}
+
+fn introduced(payload: &Bytes) -> Option<(Address, Bytes)> {
+    let (length, rest) = payload.strip_prefix(INTRODUCTION)?.split_first_chunk()?;
+    let (name, rest) = rest.split_at_checked(u16::from_le_bytes(*length).into())?;
+    Some((str::from_utf8(name).ok()?.parse().ok()?, payload.slice_ref(rest)))
+}
+
+impl Router {
+    fn shared_with(&mut self, peer: &Address) -> Option<(ConnectionId, &mut Routed)> {
+        let id = *self.by_name.get(peer)?;
+        self.get(id).filter(|routed| routed.close_by.is_none()).map(|routed| (id, routed))
+    }
+
+    pub(super) fn find_or_dial(
+        &mut self,
+        peer: &Address,
+        options: &ConnectOptions,
+    ) -> Result<ConnectionId, Error> {
+        if let Some((id, _)) = self.shared_with(peer) {
+            self.accept_for_owner(id);
+            return Ok(id);
+        }
+        let mut options = options.clone().with_class(Default::default());
+        if let Some(name) = &self.name {
+            options.payload = introduce(name, &options.payload);
+        }
+        self.dial(peer, options, true)
+    }
+
+    /// Asking for a peer accepts its request.
+    fn accept_for_owner(&mut self, id: ConnectionId) {
+        if let Some(leg) =
+            self.get(id).filter(|routed| !routed.dialled).and_then(|routed| routed.leg)
+        {
+            _ = self.on_leg(leg, |transport| transport.accept(leg.id));
+        }
+    }
+
+    pub(super) fn handle_request(&mut self, leg: Leg, payload: Bytes) {
+        let Some(info) =
+            self.lanes[leg.lane].transport().and_then(|transport| transport.peer_info(leg.id))
+        else {
+            return;
+        };
+        let introduction = introduced(&payload).filter(|_| info.shared && self.name.is_some());
+        let named = introduction.is_some();
+        let (peer, payload) = introduction.unwrap_or((info.address, payload));
+
+        let has_precedence = self.name.as_ref().is_some_and(|own| *own < peer);
+        let (mut replaces, mut absorbs) = (named, None);
+        match self.shared_with(&peer).filter(|(_, ours)| named && ours.dialled) {
+            None => {}
+            Some((_, ours)) if ours.leg.is_some_and(|own| own.lane == leg.lane) => replaces = false,
+            Some((id, ours))
+                if ours.search.is_some() && (ours.leg.is_none() || !has_precedence) =>
+            {
+                absorbs = Some(id)
+            }
+            Some(_) => {
+                return drop(self.on_leg(leg, |transport| transport.reject(leg.id, CROSSED)));
+            }
+        }
+
+        let id = self.insert(Routed {
+            leg: Some(leg),
+            direct: Some(leg),
+            named,
+            ..Routed::new(peer.clone(), info.shared)
+        });
+        self.lanes[leg.lane].link(leg.id, id);
+        if replaces {
+            self.by_name.insert(peer, id);
+        }
+        self.pending.push(Event::Requested { connection: id, payload });
+        if let Some(ours) = absorbs {
+            self.abandon_leg(ours);
+            self.merge(ours, id);
+        }
+    }
+
+    /// After a failed dial: whether the peer's own dial makes the connection instead.
+    pub(super) fn yield_to_peer(&mut self, id: ConnectionId, reason: &EndReason) -> bool {
+        let Some(Routed { peer, search: Some(search), shared: true, .. }) =
+            self.connections.get(super::slot(id))
+        else {
+            return false;
+        };
+        let deadline = search.deadline;
+        let is_theirs = |other: &Routed| {
+            other.named && !other.dialled && other.peer == *peer && other.close_by.is_none()
+        };
+        if let Some((theirs, _)) = self.connections.iter().find(|(_, other)| is_theirs(other)) {
+            self.merge(id, super::id_of(theirs));
+            return true;
+        }
+        let crossed = matches!(reason, EndReason::Rejected(why) if why == CROSSED);
+        if crossed {
+            self.timers.insert((deadline, id));
+        }
+        crossed
+    }
+
+    /// Makes `id`, which has no leg, stand for `into`.
+    pub(super) fn merge(&mut self, id: ConnectionId, into: ConnectionId) {
+        let Some(mut merged) = self.remove(id) else { return };
+        self.pending.push(Event::Merged { connection: id, into });
+        merged.merged.push((id, merged.peer));
+        for (alias, name) in &merged.merged {
+            self.aliases.insert(*alias, into);
+            self.by_name.insert(name.clone(), into);
+        }
+        let Some(routed) = self.get(into) else { return };
+        routed.merged.extend(merged.merged);
+        routed.owes_writable |= merged.owes_writable;
+        merged.backlog.into_iter().for_each(|(message, token)| routed.hold(message, token));
+        self.accept_for_owner(into);
+        self.drain(into);
+        if let Some(deadline) = merged.close_by {
+            self.begin_close(into, deadline);
+        }
+    }
+}
