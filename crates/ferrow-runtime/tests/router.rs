@@ -7,7 +7,7 @@ use ferrow_core::{
 };
 use ferrow_runtime::{Paths, Route, Router};
 use ferrow_socket::{Settings, SocketTransport};
-use ferrow_testkit::{Cut, NodeId, Proxy, RealTime, Stage, check_conformance};
+use ferrow_testkit::{Cut, NodeId, Proxy, RealTime, Simulator, Stage, check_conformance};
 
 fn sockets() -> Box<dyn Transport> {
     SocketTransport::builder()
@@ -39,10 +39,10 @@ fn server(stage: &mut Stage) -> (NodeId, Address) {
 fn a_router_conforms_on_its_best_route_and_after_falling_back() {
     for falls_back in [false, true] {
         let directory = tempfile::tempdir().unwrap();
-        let nobody = Address::unix(directory.path().join("nobody"));
         let factory = || -> Result<Box<dyn Transport>, Error> {
             let first = if falls_back {
-                leading_to("dead", 9, &nobody)
+                Route::new("dead", 9, Simulator::new(0).transport())
+                    .reaching(|_| Ok(at("sim://nobody:1")))
             } else {
                 Route::unavailable("dead", 9, "switched off")
             };

@@ -1,7 +1,7 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use ferrow_core::{Address, ConnectOptions, ConnectionId, EndReason, Message, Token};
+use ferrow_core::{Address, ConnectOptions, ConnectionId, Message, Token};
 
 /// How much may be queued while no path has been found.
 pub(super) const BACKLOG_BYTES: usize = 8 << 20;
@@ -21,7 +21,6 @@ pub(super) struct Search {
     /// The lanes that reach the peer, each with its address there, best first.
     pub(super) untried: VecDeque<(usize, Address)>,
     pub(super) passed_over: Vec<(String, String)>,
-    pub(super) last_failure: Option<EndReason>,
 }
 
 /// A connection of the router.

@@ -19,13 +19,7 @@ impl Router {
         shared: bool,
     ) -> Result<ConnectionId, Error> {
         let deadline = after(options.timeout);
-        let mut search = Search {
-            options,
-            deadline,
-            untried: [].into(),
-            passed_over: Vec::new(),
-            last_failure: None,
-        };
+        let mut search = Search { options, deadline, untried: [].into(), passed_over: Vec::new() };
         for (index, lane) in self.lanes.iter().enumerate() {
             match lane
                 .route
@@ -119,14 +113,12 @@ impl Router {
         }
         search.passed_over.retain(|(earlier, _)| *earlier != route);
         search.passed_over.push((route, reason.to_string()));
-        let is_unanimous =
-            search.last_failure.replace(reason.clone()).is_none_or(|earlier| earlier == reason);
         if let Err(why) = self.try_next(id) {
-            let says_it_all = is_unanimous && !matches!(reason, EndReason::Refused(_));
-            let reason = if says_it_all {
-                reason
-            } else {
-                EndReason::Refused(format!("no route reaches the peer: {why}"))
+            let reason = match reason {
+                EndReason::Refused(_) => {
+                    EndReason::Refused(format!("no route reaches the peer: {why}"))
+                }
+                reason => reason,
             };
             self.end(id, reason, Default::default());
         }
