@@ -19,7 +19,8 @@ pub(super) struct Search {
     pub(super) options: ConnectOptions,
     pub(super) deadline: Instant,
     /// The lanes that reach the peer, each with its address there, best first.
-    pub(super) untried: VecDeque<(usize, Address)>,
+    pub(super) candidates: Vec<(usize, Address)>,
+    pub(super) tried: usize,
     pub(super) passed_over: Vec<(String, String)>,
 }
 

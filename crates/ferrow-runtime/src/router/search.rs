@@ -9,7 +9,7 @@ use super::paths::{self, Path};
 use super::routed::{Leg, Routed, Search};
 use super::{Router, after};
 
-const RETRY_AFTER: Duration = Duration::from_millis(1);
+const RETRY_AFTER: Duration = Duration::from_millis(20);
 
 impl Router {
     pub(super) fn dial(
@@ -19,7 +19,8 @@ impl Router {
         shared: bool,
     ) -> Result<ConnectionId, Error> {
         let deadline = after(options.timeout);
-        let mut search = Search { options, deadline, untried: [].into(), passed_over: Vec::new() };
+        let mut search =
+            Search { options, deadline, candidates: Vec::new(), tried: 0, passed_over: Vec::new() };
         for (index, lane) in self.lanes.iter().enumerate() {
             match lane
                 .route
@@ -28,17 +29,16 @@ impl Router {
                 .map_err(String::clone)
                 .and_then(|_| (lane.route.reach)(peer))
             {
-                Ok(address) => search.untried.push_back((index, address)),
+                Ok(address) => search.candidates.push((index, address)),
                 Err(why) => search.passed_over.push((lane.route.name.clone(), why)),
             }
         }
         // A route that has died is still better than none, so it goes last.
         for (route, how) in self.paths.deaths(peer) {
             if let Some(at) =
-                search.untried.iter().position(|(lane, _)| self.lanes[*lane].route.name == route)
+                search.candidates.iter().position(|(lane, _)| self.lanes[*lane].route.name == route)
             {
-                let demoted = search.untried.remove(at);
-                search.untried.extend(demoted);
+                search.candidates[at..].rotate_left(1);
                 search.passed_over.push((route, how));
             }
         }
@@ -65,11 +65,13 @@ impl Router {
         else {
             return Ok(());
         };
-        while let Some((index, address)) = search.untried.pop_front() {
+        while let Some((index, address)) = search.candidates.get(search.tried).cloned() {
             // A route that never answers must leave the others their share of the time.
             let share = search.deadline.saturating_duration_since(Instant::now())
-                / (search.untried.len() as u32 + 1);
-            let options = search.options.clone().with_timeout(share);
+                / (search.candidates.len() - search.tried) as u32;
+            search.tried += 1;
+            let mut options = search.options.clone().with_timeout(share);
+            options.wait_for_listener = false;
             let lane = &mut self.lanes[index];
             let Some(transport) = lane.transport() else { continue };
             match if *shared {
@@ -80,7 +82,7 @@ impl Router {
                 Err(error) => search.passed_over.push((lane.route.name.clone(), error.to_string())),
                 Ok(inner) => {
                     if let Some(existing) = lane.outer(inner) {
-                        search.untried.push_front((index, address));
+                        search.tried -= 1;
                         let retry_at = search.deadline.min(after(RETRY_AFTER));
                         // Its transport has not been told yet that it is closing.
                         if self.get(existing).is_some_and(|routed| routed.close_by.is_some()) {
@@ -113,7 +115,13 @@ impl Router {
         }
         search.passed_over.retain(|(earlier, _)| *earlier != route);
         search.passed_over.push((route, reason.to_string()));
-        if let Err(why) = self.try_next(id) {
+        let is_last = search.tried == search.candidates.len();
+        if is_last && search.options.wait_for_listener && matches!(reason, EndReason::Refused(_)) {
+            // The listener may turn up on any route, so they all get another turn.
+            search.tried = 0;
+            let retry_at = search.deadline.min(after(RETRY_AFTER));
+            self.timers.insert((retry_at, id));
+        } else if let Err(why) = self.try_next(id) {
             let reason = match reason {
                 EndReason::Refused(_) => {
                     EndReason::Refused(format!("no route reaches the peer: {why}"))
