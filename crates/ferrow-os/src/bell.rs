@@ -1,5 +1,5 @@
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::time::Instant;
 
 use nix::errno::Errno;
@@ -35,6 +35,13 @@ impl Bell {
         // poll(2) skips a negative descriptor.
         let [rang, _] = wait_readable([self.0.as_raw_fd(), descriptor.unwrap_or(-1)], deadline)?;
         Ok(rang && self.0.read().is_ok())
+    }
+}
+
+impl AsFd for Bell {
+    /// Readable from a ring until the wait that takes it.
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 
