@@ -143,6 +143,17 @@ impl Endpoint {
         self.dial(|transport| transport.peer(address, options))?.opened_async().await
     }
 
+    /// The shared connection to the peer at `address`, without dialling. Unlike
+    /// [`peer`](Self::peer), it also finds one that has ended with messages unread.
+    pub fn known_peer(&self, address: &Address) -> Option<Connection> {
+        let mut locked = self.0.shared.lock().ok()?;
+        let (&id, _) = locked.state.mailboxes.iter().find(|(_, mailbox)| {
+            let is_of_use = mailbox.opened && !(mailbox.is_over() && mailbox.is_empty());
+            is_of_use && mailbox.info.shared && mailbox.info.address == *address
+        })?;
+        Some(Connection::new(&self.0, &mut locked, id))
+    }
+
     /// Waits for a request to connect.
     ///
     /// # Errors
