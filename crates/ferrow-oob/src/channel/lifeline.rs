@@ -1,0 +1,219 @@
+//! The one connection to the daemon, and what has come over it.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Duration;
+
+use ferrow_core::{
+    Bytes, ConnectOptions, ConnectionId, EndReason, Event, Message, Secret, Transport, Wait,
+};
+use ferrow_socket::SocketTransport;
+
+use super::streams::Streams;
+use crate::outbox::Outbox;
+use crate::protocol::{self, Greeting, Note};
+use crate::values::Values;
+use crate::{Error, JobId, PeerState, Session};
+
+pub(super) struct Welcome {
+    pub(super) job: JobId,
+    pub(super) size: u32,
+    pub(super) local: Range<u32>,
+    pub(super) secret: Secret,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum End {
+    ShutDown,
+    Lost(EndReason),
+}
+
+/// This rank's side of the fences.
+#[derive(Default)]
+pub(super) struct Fences {
+    /// What was put since the last fence was entered.
+    pub(super) entry: Vec<u8>,
+    pub(super) entered: u64,
+    pub(super) released: u64,
+    /// How many releases a caller has seen. It lags after a call that timed out.
+    pub(super) returned: u64,
+    pub(super) broken: Option<(u32, PeerState, String)>,
+    pub(super) values: Values,
+    arriving: Vec<Bytes>,
+}
+
+pub(super) struct Lifeline {
+    socket: SocketTransport,
+    connection: ConnectionId,
+    outbox: Outbox,
+    events: Vec<Event>,
+    last_number: u64,
+    job: Option<JobId>,
+    pub(super) welcome: Option<Welcome>,
+    pub(super) end: Option<End>,
+    /// The first rank that died, and how.
+    pub(super) death: Option<(u32, String)>,
+    /// The requests and probes that somebody waits for, with their answers once they have come.
+    pub(super) answers: BTreeMap<u64, Option<(Note, Bytes)>>,
+    pub(super) fences: Fences,
+    pub(super) streams: Streams,
+}
+
+impl Lifeline {
+    pub(super) fn dial(
+        session: &Session,
+        greeting: &Greeting,
+        timeout: Duration,
+    ) -> Result<Self, Error> {
+        let mut socket =
+            SocketTransport::builder().settings(protocol::lifeline_settings()).build()?;
+        let options =
+            ConnectOptions::default().with_payload(greeting.encode()).with_timeout(timeout);
+        Ok(Self {
+            connection: socket.connect(&session.rendezvous(), &options)?,
+            socket,
+            outbox: Outbox::default(),
+            events: Vec::new(),
+            last_number: 0,
+            job: None,
+            welcome: None,
+            end: None,
+            death: None,
+            answers: BTreeMap::new(),
+            fences: Fences::default(),
+            streams: Streams::default(),
+        })
+    }
+
+    /// A number for a new stream or request. The daemon's own are odd.
+    pub(super) fn next_number(&mut self) -> u64 {
+        self.last_number += 2;
+        self.last_number
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        self.outbox.is_empty()
+    }
+
+    pub(super) fn send(&mut self, message: Message) {
+        if !self.outbox.try_send(&mut self.socket, self.connection, &message) {
+            self.outbox.push(message);
+        }
+        self.socket.flush();
+    }
+
+    pub(super) fn hang_up(&mut self, stream: u64, reason: &str) {
+        self.send(Note::Close { reason: reason.into() }.message(stream));
+    }
+
+    /// Begins to leave the job in order, once all that waits has been sent.
+    pub(super) fn leave(&mut self, timeout: Duration) {
+        if self.has_room() {
+            _ = self.socket.close(self.connection, timeout);
+        }
+    }
+
+    /// Why nothing can be asked of the daemon any more.
+    pub(super) fn check(&self) -> Result<(), Error> {
+        match (&self.end, &self.job) {
+            (None, _) => Ok(()),
+            (Some(End::Lost(reason)), Some(job)) => Err(Error::LifelineLost(match reason {
+                EndReason::PeerLost(_) | EndReason::PeerAborted(_) => {
+                    format!("the daemon of job {job} is gone")
+                }
+                reason => format!("the daemon of job {job} is out of reach: {reason}"),
+            })),
+            (Some(_), _) => Err(Error::ShutDown),
+        }
+    }
+
+    /// The first bad news: a rank's death, or the daemon's.
+    pub(super) fn failure(&self) -> Option<Error> {
+        let death = self.death.clone().map(|(rank, how)| Error::CommunicationFailed { rank, how });
+        death.or_else(|| self.check().err().filter(|error| !matches!(error, Error::ShutDown)))
+    }
+
+    pub(super) fn prepare_wait(&mut self) -> Wait {
+        self.socket.prepare_wait()
+    }
+
+    /// Polls the socket once, and files what came. Returns whether anything did.
+    pub(super) fn turn(&mut self) -> bool {
+        let mut events = std::mem::take(&mut self.events);
+        self.socket.poll(&mut events);
+        let eventful = !events.is_empty();
+        for event in events.drain(..) {
+            match event {
+                Event::Message { message, .. } => {
+                    if let Err(problem) = self.handle(&message) {
+                        _ = self.socket.close(self.connection, Duration::ZERO);
+                        self.finish(End::Lost(EndReason::Protocol(format!("it sent {problem}"))));
+                    }
+                }
+                Event::Writable { .. } => {
+                    while self.outbox.send_next(&mut self.socket, self.connection).is_some() {}
+                    self.streams.handle_room();
+                }
+                Event::Ended { reason: EndReason::Closed | EndReason::PeerClosed, .. } => {
+                    self.finish(End::ShutDown)
+                }
+                Event::Ended { reason, .. } => self.finish(End::Lost(reason)),
+                _ => {}
+            }
+        }
+        self.events = events;
+        eventful
+    }
+
+    fn finish(&mut self, end: End) {
+        self.end.get_or_insert(end);
+        self.outbox = Outbox::default();
+        if let Err(error) = self.check() {
+            self.streams.end_all(&error.to_string());
+        }
+    }
+
+    fn handle(&mut self, message: &Message) -> Result<(), String> {
+        let (number, note) = (message.tag(), Note::of(message)?);
+        if let Some(answer) = self.answers.get_mut(&number) {
+            answer.get_or_insert((note, message.payload().clone()));
+            return Ok(());
+        }
+        match note {
+            Note::Welcome { job, size, first, end, secret } => {
+                let (Ok(job), Ok(secret)) = (job.parse::<JobId>(), Secret::new(secret)) else {
+                    return Err("a malformed welcome".into());
+                };
+                self.job = Some(job.clone());
+                self.welcome = Some(Welcome { job, size, local: first..end, secret });
+            }
+            Note::Open { probe: true, .. } => self.send(Note::Opened.message(number)),
+            Note::Open { to, from, .. } => {
+                let caller = self.job.as_ref().ok_or("a stream before its welcome")?.caller(from);
+                if self.streams.accept(number, caller) {
+                    self.send(Note::Opened.message(number));
+                } else {
+                    self.hang_up(number, &format!("rank {to} has dropped its transport"));
+                }
+            }
+            Note::Opened => self.streams.handle_opened(number),
+            Note::Data => {
+                if let Err(reason) = self.streams.handle_data(number, message.payload()) {
+                    self.hang_up(number, reason);
+                }
+            }
+            Note::Close { reason } => self.streams.handle_close(number, reason),
+            Note::Values => self.fences.arriving.push(message.payload().clone()),
+            Note::Released => {
+                self.fences.values.add_fence(std::mem::take(&mut self.fences.arriving));
+                self.fences.released += 1;
+            }
+            Note::FenceBroken { rank, state, how } => self.fences.broken = Some((rank, state, how)),
+            Note::State { rank, how, .. } => _ = self.death.get_or_insert((rank, how)),
+            // The caller gave up waiting for it.
+            Note::Done | Note::Taken | Note::Refused { .. } => {}
+            _ => return Err("a message that only a daemon takes".into()),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,190 @@
+//! A transport that fails when its job does.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::io;
+use std::time::{Duration, Instant};
+
+use ferrow_core::{
+    Address, ConnectOptions, ConnectionId, Counters, EndReason, Error, Event, Message, MessageRef,
+    PeerInfo, SendError, Token, Transport, Wait,
+};
+
+use super::Channel;
+
+/// A broken connection is seen before the daemon has said who died. Its end waits this long for
+/// that news. A rank that left on the bare end would be the next one's riddle.
+const NEWS_WITHIN: Duration = Duration::from_secs(1);
+
+pub(super) struct Watched {
+    /// Dropped before the channel, so that peers hear from it before the rank leaves.
+    inner: Box<dyn Transport>,
+    channel: Channel,
+    connections: BTreeSet<ConnectionId>,
+    held: VecDeque<(Instant, Event)>,
+    failure: Option<String>,
+    announced: bool,
+}
+
+impl Watched {
+    pub(super) fn new(channel: Channel, inner: Box<dyn Transport>) -> Self {
+        let (connections, held) = Default::default();
+        Self { inner, channel, connections, held, failure: None, announced: false }
+    }
+
+    fn dial(
+        &mut self,
+        start: impl FnOnce(&mut dyn Transport) -> Result<ConnectionId, Error>,
+    ) -> Result<ConnectionId, Error> {
+        if let Some(failure) = &self.failure {
+            return Err(Error::io("connect", io::Error::other(failure.clone())));
+        }
+        start(&mut *self.inner).inspect(|id| _ = self.connections.insert(*id))
+    }
+
+    fn look_for_news(&mut self) {
+        if self.failure.is_none() {
+            self.failure = self.channel.failure(Duration::ZERO).map(|error| error.to_string());
+        }
+    }
+
+    /// Follows which connections exist, and takes their ends out of `events[from..]`.
+    fn sift(&mut self, events: &mut Vec<Event>, from: usize) {
+        let taken = events.extract_if(from.., |event| match event {
+            Event::Requested { connection, .. } => {
+                self.connections.insert(*connection);
+                false
+            }
+            Event::Merged { connection, .. } => {
+                self.connections.remove(connection);
+                false
+            }
+            Event::Ended { connection, .. } => {
+                self.connections.remove(connection);
+                true
+            }
+            Event::EndpointFailed { .. } => self.channel.shared().has_failed(),
+            _ => false,
+        });
+        let ends: Vec<_> = taken.filter(|event| matches!(event, Event::Ended { .. })).collect();
+        if !ends.is_empty() {
+            self.look_for_news();
+        }
+        for end in ends {
+            let is_unexplained = matches!(
+                end,
+                Event::Ended { reason: EndReason::PeerLost(_) | EndReason::PeerAborted(_), .. }
+            );
+            if is_unexplained || self.failure.is_some() {
+                self.held.push_back((Instant::now() + NEWS_WITHIN, end));
+            } else {
+                events.push(end);
+            }
+        }
+    }
+
+    fn fail(&mut self, failure: String, events: &mut Vec<Event>) {
+        for &connection in &self.connections {
+            _ = self.inner.close(connection, Duration::ZERO);
+        }
+        events.extend(self.held.drain(..).map(|(_, mut end)| {
+            if let Event::Ended { reason, .. } = &mut end {
+                *reason = EndReason::EndpointFailed(failure.clone());
+            }
+            end
+        }));
+        if self.connections.is_empty() && !std::mem::replace(&mut self.announced, true) {
+            events.push(Event::EndpointFailed { reason: failure });
+        }
+    }
+}
+
+impl Transport for Watched {
+    fn listen(&mut self, address: &Address) -> Result<Address, Error> {
+        self.inner.listen(address)
+    }
+
+    fn connect(&mut self, to: &Address, options: &ConnectOptions) -> Result<ConnectionId, Error> {
+        self.dial(|inner| inner.connect(to, options))
+    }
+
+    fn peer(&mut self, to: &Address, options: &ConnectOptions) -> Result<ConnectionId, Error> {
+        self.dial(|inner| inner.peer(to, options))
+    }
+
+    fn accept(&mut self, id: ConnectionId) -> Result<(), Error> {
+        self.inner.accept(id)
+    }
+
+    fn reject(&mut self, id: ConnectionId, reason: &str) -> Result<(), Error> {
+        self.inner.reject(id, reason)
+    }
+
+    fn send(
+        &mut self,
+        id: ConnectionId,
+        message: MessageRef<'_>,
+        token: Option<Token>,
+    ) -> Result<(), SendError> {
+        self.inner.send(id, message, token)
+    }
+
+    fn send_owned(
+        &mut self,
+        id: ConnectionId,
+        message: &Message,
+        token: Option<Token>,
+    ) -> Result<(), SendError> {
+        self.inner.send_owned(id, message, token)
+    }
+
+    fn flush(&mut self) {
+        self.inner.flush();
+    }
+
+    fn set_paused(&mut self, id: ConnectionId, paused: bool) -> Result<(), Error> {
+        self.inner.set_paused(id, paused)
+    }
+
+    fn close(&mut self, id: ConnectionId, timeout: Duration) -> Result<(), Error> {
+        self.inner.close(id, timeout)
+    }
+
+    fn poll(&mut self, events: &mut Vec<Event>) {
+        if self.announced {
+            return;
+        }
+        let from = events.len();
+        self.inner.poll(events);
+        if events[from..].iter().any(|event| !matches!(event, Event::Message { .. })) {
+            self.sift(events, from);
+        }
+        if self.channel.shared().has_failed() {
+            self.look_for_news();
+        }
+        if let Some(failure) = self.failure.clone() {
+            return self.fail(failure, events);
+        }
+        while let Some((_, end)) = self.held.pop_front_if(|(due, _)| *due <= Instant::now()) {
+            events.push(end);
+        }
+    }
+
+    fn prepare_wait(&mut self) -> Wait {
+        if self.announced {
+            return Wait::NoDescriptor { deadline: None };
+        }
+        let mut wait = self.inner.prepare_wait();
+        if let Wait::Sleep { deadline, .. } | Wait::NoDescriptor { deadline } = &mut wait {
+            *deadline = deadline.iter().chain(self.held.front().map(|(due, _)| due)).min().copied();
+        }
+        if self.channel.shared().has_failed() { Wait::PollAgain } else { wait }
+    }
+
+    fn peer_info(&self, id: ConnectionId) -> Option<PeerInfo> {
+        self.inner.peer_info(id)
+    }
+
+    fn counters(&self, id: ConnectionId) -> Option<Counters> {
+        self.inner.counters(id)
+    }
+}

@@ -1,0 +1,78 @@
+use std::ops::Range;
+use std::sync::Arc;
+
+use ferrow_core::{Secret, Transport};
+use ferrow_os::Bell;
+use ferrow_socket::SocketTransport;
+use parking_lot::Mutex;
+
+use super::hub::{Hub, Terms};
+use super::parties::Parties;
+use super::{Daemon, DaemonHandle, Shared};
+use crate::name::random_hex;
+use crate::{Error, JobId, MAX_RANKS, Session, protocol};
+
+/// Configures a [`Daemon`].
+#[must_use]
+pub struct DaemonBuilder {
+    job: JobId,
+    size: u32,
+    own: Range<u32>,
+    secret: Option<Secret>,
+    links: Option<Box<dyn Transport>>,
+}
+
+impl DaemonBuilder {
+    pub(super) fn new(job: JobId, size: u32) -> Self {
+        Self { job, size, own: 0..size, secret: None, links: None }
+    }
+
+    /// The ranks that connect to this daemon: all of them by default.
+    pub fn serving(self, ranks: Range<u32>) -> Self {
+        Self { own: ranks, ..self }
+    }
+
+    /// The secret that the ranks are handed: a random one by default. Give every daemon of a job
+    /// the same.
+    pub fn secret(self, secret: Secret) -> Self {
+        Self { secret: Some(secret), ..self }
+    }
+
+    /// The transport for [links](DaemonHandle::link) to the job's other daemons. If it listens,
+    /// they can link to this one. Whoever it admits is trusted as a daemon.
+    pub fn links(self, transport: Box<dyn Transport>) -> Self {
+        Self { links: Some(transport), ..self }
+    }
+
+    /// Makes the session's directory, and listens there. Processes may connect from now on, and
+    /// are answered once the daemon [runs](Daemon::run).
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for the ranks, [`Error::NotAvailable`] when the directory cannot be made
+    /// or others can write to it, and [`Error::Transport`] when a daemon is running there.
+    pub fn bind(self, session: &Session) -> Result<Daemon, Error> {
+        let Self { job, size, own, secret, links } = self;
+        if !(1..=MAX_RANKS).contains(&size) {
+            return Err(Error::Invalid(format!("a job has 1 to {MAX_RANKS} ranks, not {size}")));
+        }
+        if own.is_empty() || own.end > size {
+            return Err(Error::Invalid(format!("a job of {size} does not have the ranks {own:?}")));
+        }
+        let secret = match secret {
+            Some(secret) => secret,
+            None => Secret::new(random_hex::<32>()?)?,
+        };
+        let bell = Bell::new().map_err(|cause| Error::io("make a daemon", cause))?;
+        let mut sockets =
+            SocketTransport::builder().settings(protocol::lifeline_settings()).build()?;
+        let made_directory = session.create()?;
+        sockets.listen(&session.rendezvous()).inspect_err(|_| {
+            if made_directory {
+                _ = std::fs::remove_dir(session.path());
+            }
+        })?;
+        let hub = Hub::new(Terms { job, size, own, secret }, Parties::new(sockets, links));
+        let shared = Shared { hub: Mutex::new(hub), bell, session: session.clone() };
+        Ok(Daemon { handle: DaemonHandle(Arc::new(shared)), made_directory })
+    }
+}
