@@ -19,16 +19,22 @@
 
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "oob")]
+mod job;
 #[cfg(feature = "socket")]
 mod transports;
 
 #[cfg(feature = "cache")]
 pub use ferrow_cache as cache;
 pub use ferrow_core::*;
+#[cfg(feature = "oob")]
+pub use ferrow_oob as oob;
 #[cfg(feature = "runtime")]
 pub use ferrow_runtime as runtime;
 #[cfg(feature = "socket")]
 pub use ferrow_socket as socket;
+#[cfg(feature = "oob")]
+pub use job::{Job, JobError};
 #[cfg(feature = "socket")]
 pub use transports::Transports;
 

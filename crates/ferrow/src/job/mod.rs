@@ -1,0 +1,194 @@
+mod routes;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrow_core::{Bytes, ConnectOptions, Message, MessageRef};
+use ferrow_oob::{Channel, ChannelBuilder};
+use ferrow_runtime::{Connection, Endpoint, Path, Paths, Router};
+use parking_lot::Mutex;
+
+/// How long a rank has to answer a dial, on all routes together.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(90);
+
+/// This process's place in a job that `ferrow run` started: an endpoint addressed by rank.
+///
+/// ```no_run
+/// let job = ferrow::Job::join()?;
+/// job.send((job.rank() + 1) % job.size(), "hello")?;
+/// let (from, message) = job.recv()?;
+/// println!("{:?} from rank {from}", message.payload());
+/// job.barrier()?;
+/// # Ok::<(), ferrow::JobError>(())
+/// ```
+///
+/// Each rank is reached by the best route that works: shared memory, TCP, or through the daemons.
+/// When a rank or the daemon dies, every call that waits fails with an error that names it.
+///
+/// Clones share it, on any thread. Dropping the last, and its connections, delivers what is queued
+/// and leaves the job. To the other ranks, a process that ends without that has died.
+#[derive(Clone, Debug)]
+pub struct Job(Arc<Member>);
+
+#[derive(Debug)]
+struct Member {
+    endpoint: Endpoint,
+    peers: Mutex<BTreeMap<u32, Connection>>,
+    paths: Paths,
+    channel: Channel,
+    rank: u32,
+}
+
+/// Why a call on a [`Job`] failed.
+#[derive(thiserror::Error)]
+#[non_exhaustive]
+pub enum JobError {
+    /// The daemon's answer, or news that a rank or the daemon has died.
+    #[error(transparent)]
+    Channel(#[from] ferrow_oob::Error),
+    /// The connection to one rank has ended, or never opened.
+    #[error("cannot talk to rank {rank}: {cause}")]
+    Peer {
+        /// The rank.
+        rank: u32,
+        /// Why.
+        cause: ferrow_runtime::Error,
+    },
+    /// A call that is about no one rank failed, or timed out.
+    #[error(transparent)]
+    Endpoint(#[from] ferrow_runtime::Error),
+}
+
+/// As a `main` that returns it prints it.
+impl std::fmt::Debug for JobError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        std::fmt::Display::fmt(self, f)
+    }
+}
+
+impl Job {
+    /// Joins the job that this process was started in, and waits until all ranks have.
+    ///
+    /// # Errors
+    /// When no daemon started this process, or a rank ends without joining.
+    pub fn join() -> Result<Self, JobError> {
+        Self::join_with(&Channel::builder())
+    }
+
+    /// [`join`](Self::join), on a channel with other settings.
+    pub fn join_with(builder: &ChannelBuilder) -> Result<Self, JobError> {
+        let (channel, relayed) = builder.open()?;
+        let no_rank = || ferrow_oob::Error::Invalid("joining a job takes a rank".into());
+        let rank = channel.rank().ok_or_else(no_rank)?;
+        let routes = routes::publish(&channel, rank, relayed)?;
+        channel.fence()?;
+
+        let router = Router::new(routes).map_err(ferrow_runtime::Error::from)?;
+        let router = router.named(channel.job().address(rank)?);
+        let paths = router.paths();
+        let endpoint = Endpoint::new(channel.watch(Box::new(router)))?;
+        endpoint.accept_all()?;
+        Ok(Self(Arc::new(Member { endpoint, peers: Mutex::default(), paths, channel, rank })))
+    }
+
+    /// This process's rank, from 0.
+    pub fn rank(&self) -> u32 {
+        self.0.rank
+    }
+
+    /// How many ranks there are.
+    pub fn size(&self) -> u32 {
+        self.0.channel.size()
+    }
+
+    /// The one connection to `rank`, which may be this one. It is made on first use, from either
+    /// side, and has the timed, async and zero-copy calls.
+    ///
+    /// # Errors
+    /// When the rank is out of range, or has gone and left no message here.
+    pub fn peer(&self, rank: u32) -> Result<Connection, JobError> {
+        if let Some(known) = self.0.peers.lock().get(&rank) {
+            return Ok(known.clone());
+        }
+        let address = self.0.channel.address_of(rank)?;
+        let known = || self.0.endpoint.known_peer(&address);
+        let options = ConnectOptions::default().with_timeout(CONNECT_TIMEOUT);
+        // The rank may send and leave before this dial reaches it.
+        let dial =
+            || self.0.endpoint.peer(&address, &options).or_else(|error| known().ok_or(error));
+        let connection = known().map_or_else(dial, Ok).map_err(self.blame(Some(rank)))?;
+        Ok(self.0.peers.lock().entry(rank).or_insert(connection).clone())
+    }
+
+    /// Queues a copy of `message` for `rank`, as [`Connection::send`] does.
+    pub fn send<'a>(&self, rank: u32, message: impl Into<MessageRef<'a>>) -> Result<(), JobError> {
+        self.peer(rank)?.send(message).map_err(self.blame(Some(rank)))
+    }
+
+    /// Waits for the next message from `rank`.
+    pub fn recv_from(&self, rank: u32) -> Result<Message, JobError> {
+        self.peer(rank)?.recv().map_err(self.blame(Some(rank)))
+    }
+
+    /// Waits for a message from any rank, and says which.
+    pub fn recv(&self) -> Result<(u32, Message), JobError> {
+        self.recv_timeout(Duration::MAX)
+    }
+
+    /// [`recv`](Self::recv), or [`TimedOut`](ferrow_runtime::Error::TimedOut).
+    pub fn recv_timeout(&self, timeout: Duration) -> Result<(u32, Message), JobError> {
+        loop {
+            let (from, message) =
+                self.0.endpoint.recv_timeout(timeout).map_err(self.blame(None))?;
+            // The user's other programs can dial this process's sockets, and are no ranks.
+            if let Some(rank) = self.0.channel.job().rank_at(&from.peer_info()?.address) {
+                return Ok((rank, message));
+            }
+        }
+    }
+
+    /// Waits until every rank has called this, as [`Channel::fence`] does.
+    pub fn barrier(&self) -> Result<(), JobError> {
+        Ok(self.0.channel.fence()?)
+    }
+
+    /// Publishes `value`, for all ranks to [`get`](Self::get) after the next barrier. Keys that
+    /// start with `ferrow.` are the job's own.
+    pub fn put(&self, key: &str, value: impl AsRef<[u8]>) -> Result<(), JobError> {
+        Ok(self.0.channel.put(key, value.as_ref())?)
+    }
+
+    /// What `rank` last put under `key` before a barrier.
+    pub fn get(&self, rank: u32, key: &str) -> Option<Bytes> {
+        self.0.channel.get(rank, key)
+    }
+
+    /// The route to `rank` and why it was taken, once there has been a connection.
+    pub fn path(&self, rank: u32) -> Option<Path> {
+        self.0.paths.of(&self.0.channel.address_of(rank).ok()?)
+    }
+
+    /// The channel to the daemon, for pings, the ranks' states and news of failures.
+    pub fn channel(&self) -> &Channel {
+        &self.0.channel
+    }
+
+    /// The job's failure if there is one, since other errors then only follow from it.
+    fn blame(&self, rank: Option<u32>) -> impl FnOnce(ferrow_runtime::Error) -> JobError {
+        move |cause| match (self.0.channel.failure(Duration::ZERO), rank) {
+            (Some(failure), _) => failure.into(),
+            (None, Some(rank)) => JobError::Peer { rank, cause },
+            (None, None) => cause.into(),
+        }
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        // With no connection, nobody can see this rank go before the daemon does.
+        if !self.paths.all().is_empty() {
+            _ = self.channel.announce_leaving();
+        }
+    }
+}

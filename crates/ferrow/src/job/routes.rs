@@ -1,0 +1,108 @@
+//! The three routes of a job, and the addresses that its ranks exchange for them.
+
+use std::env;
+use std::net::IpAddr;
+
+use ferrow_core::{Address, Transport, TransportFactory};
+use ferrow_oob::{Channel, Error};
+use ferrow_runtime::Route;
+
+use crate::Transports;
+
+const OFF_VARIABLE: &str = "FERROW_ROUTES_OFF";
+const HOST_VARIABLE: &str = "FERROW_HOST";
+const SWITCHED_OFF: &str = "FERROW_ROUTES_OFF switches it off";
+const NAMES: [&str; 3] = ["shm", "tcp", "oob"];
+
+/// Listens on each route, and puts its address for the next fence.
+pub(super) fn publish(
+    channel: &Channel,
+    rank: u32,
+    relayed: Box<dyn Transport>,
+) -> Result<[Route; 3], Error> {
+    let off = switched_off()?;
+    let direct = |name: &'static str, priority, address: Result<Address, String>| {
+        let on = if off.contains(&name) { Err(SWITCHED_OFF.into()) } else { address };
+        match on.and_then(|address| listen(channel, name, &address)) {
+            Ok(transport) => {
+                let channel = channel.clone();
+                Route::new(name, priority, transport).reaching(move |to| find(&channel, name, to))
+            }
+            Err(why) => Route::unavailable(name, priority, why),
+        }
+    };
+    let socket = channel.session().socket_of(rank);
+    let shm = socket.to_str().and_then(|path| format!("shm://{path}").parse().ok());
+    // Switched off or not, this route is polled: news of failures comes over it.
+    let mut oob = Route::new("oob", 1, relayed);
+    if off.contains(&"oob") {
+        oob = oob.reaching(|_| Err(SWITCHED_OFF.into()));
+    }
+    Ok([
+        direct("shm", 3, shm.ok_or_else(|| format!("{socket:?} is not UTF-8"))),
+        direct("tcp", 2, Ok(tcp_address()?)),
+        oob,
+    ])
+}
+
+fn listen(channel: &Channel, route: &str, address: &Address) -> Result<Box<dyn Transport>, String> {
+    let listening = || -> Result<_, Error> {
+        let mut transport = Transports::new().secret(channel.secret().clone()).create()?;
+        channel.put(&key(route), transport.listen(address)?.to_string().as_bytes())?;
+        Ok(transport)
+    };
+    listening().map_err(|error| error.to_string())
+}
+
+fn find(channel: &Channel, route: &str, peer: &Address) -> Result<Address, String> {
+    let rank = channel.job().rank_at(peer).ok_or("it is no rank of this job")?;
+    let text = channel.get(rank, &key(route)).ok_or("the peer does not listen on it")?;
+    let address: Address = String::from_utf8_lossy(&text).parse().map_err(|it| format!("{it}"))?;
+    // Here, that path or loopback port may well be another rank's.
+    let is_local_only = ip_of(&address).is_none_or(|ip| ip.is_loopback());
+    if is_local_only && !channel.local_ranks().contains(&rank) {
+        return Err("the peer is under another daemon, and listens only on its machine".into());
+    }
+    Ok(address)
+}
+
+fn key(route: &str) -> String {
+    format!("ferrow.{route}")
+}
+
+fn ip_of(address: &Address) -> Option<IpAddr> {
+    address.host_and_port()?.0.split('%').next()?.parse().ok()
+}
+
+fn variable(name: &str) -> String {
+    env::var_os(name).unwrap_or_default().to_string_lossy().trim().to_owned()
+}
+
+fn switched_off() -> Result<Vec<&'static str>, Error> {
+    let list = variable(OFF_VARIABLE);
+    let words = list.split(|c: char| c == ',' || c.is_whitespace()).filter(|it| !it.is_empty());
+    let known = |word: &str| {
+        NAMES.into_iter().find(|name| name.eq_ignore_ascii_case(word)).ok_or_else(|| {
+            Error::Invalid(format!(
+                "{OFF_VARIABLE} names {word:?}; the routes are shm, tcp and oob"
+            ))
+        })
+    };
+    words.map(known).collect()
+}
+
+fn tcp_address() -> Result<Address, Error> {
+    let host = variable(HOST_VARIABLE);
+    let text = match host.as_str() {
+        "" => "tcp://127.0.0.1:0".into(),
+        bare if bare.parse::<std::net::Ipv6Addr>().is_ok() => format!("tcp://[{bare}]:0"),
+        host => format!("tcp://{host}:0"),
+    };
+    let address = text.parse().ok().filter(|it| !ip_of(it).is_some_and(|ip| ip.is_unspecified()));
+    address.ok_or_else(|| {
+        Error::Invalid(format!(
+            "{HOST_VARIABLE} is {host:?}; give the one name or IP address, without a port, at \
+             which other ranks reach this machine"
+        ))
+    })
+}
