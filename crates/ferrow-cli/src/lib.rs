@@ -9,6 +9,7 @@
 
 mod cache;
 mod demo;
+mod directory;
 mod duration;
 mod failure;
 mod interrupt;
@@ -16,6 +17,7 @@ mod output;
 mod perf;
 mod pipe;
 mod progress;
+mod run;
 mod secret;
 mod sides;
 mod signals;
@@ -41,6 +43,8 @@ enum Command {
     /// Measure round trips and streams between two processes
     #[command(subcommand)]
     Perf(perf::Command),
+    /// Start a job: a daemon, and N processes that reach each other by rank
+    Run(run::Run),
 }
 
 /// Runs the command in `arguments`, and returns its exit status. It may take over signals.
@@ -52,6 +56,7 @@ pub fn run(program: &[OsString], arguments: impl IntoIterator<Item = OsString>) 
         Ok(Command::Cache(command)) => command.run(),
         Ok(Command::Pipe(command)) => command.run(),
         Ok(Command::Perf(command)) => command.run(),
+        Ok(Command::Run(job)) => return job.run(program).unwrap_or_else(failure::report),
         Err(usage) => {
             _ = usage.print();
             return usage.exit_code() as u8;

@@ -1,13 +1,12 @@
 //! Where the server is.
 
-use std::path::PathBuf;
-use std::{env, path};
+use std::env;
 
 use anyhow::{Context, Result};
 use ferrow::Address;
 use ferrow::cache::Client;
 
-use crate::failure::{Help, with_help};
+use crate::failure::with_help;
 use crate::secret::{self, SecretFlags};
 
 #[derive(clap::Args)]
@@ -39,12 +38,5 @@ impl ServerFlags {
 
 /// The local server's socket, in a directory where no other user can put one.
 pub(super) fn local_address() -> Result<Address> {
-    // Not `XDG_RUNTIME_DIR` or `TMPDIR`: a login, a cron job and a batch job each see another.
-    let default = || PathBuf::from(format!("/tmp/ferrow-{}", nix::unistd::geteuid()));
-    let directory = env::var_os("FERROW_DIR").filter(|it| !it.is_empty());
-    let directory = path::absolute(directory.map_or_else(default, PathBuf::from))?;
-    ferrow_os::ensure_private_directory(&directory)
-        .with_context(|| format!("cannot keep sockets in {directory:?}"))
-        .help("set FERROW_DIR to a directory of your own")?;
-    Ok(Address::unix(directory.join("cache.sock")))
+    Ok(Address::unix(crate::directory::private()?.join("cache.sock")))
 }

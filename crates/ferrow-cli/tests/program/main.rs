@@ -4,6 +4,8 @@ mod arrays;
 mod cache;
 mod demo;
 mod folders;
+mod jobs;
+mod launching;
 mod perf;
 mod pipe;
 mod samples;
