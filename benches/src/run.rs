@@ -31,6 +31,9 @@ struct Arguments {
     rounds: Option<u16>,
     #[arg(long, hide = true, requires = "suite")]
     role: Option<String>,
+    /// A role that stands in for a program reads these itself.
+    #[arg(last = true, hide = true, requires = "role")]
+    _of_role: Vec<std::ffi::OsString>,
 }
 
 /// Runs what the command line asks for. A missed target is a result; a failed contender, an error.

@@ -1,9 +1,10 @@
 //! One module for each suite.
 
 mod cache;
+mod oob;
 mod socket;
 
 use crate::Suite;
 
 /// Every suite, in the order in which they run.
-pub(crate) const ALL: &[Suite] = &[socket::SUITE, cache::SUITE];
+pub(crate) const ALL: &[Suite] = &[socket::SUITE, oob::SUITE, cache::SUITE];
