@@ -1,10 +1,12 @@
-//! One module for each suite.
+//! One module for each suite, and `messaging` for what the transports' suites share.
 
 mod cache;
+mod messaging;
 mod oob;
+mod shm;
 mod socket;
 
 use crate::Suite;
 
 /// Every suite, in the order in which they run.
-pub(crate) const ALL: &[Suite] = &[socket::SUITE, oob::SUITE, cache::SUITE];
+pub(crate) const ALL: &[Suite] = &[socket::SUITE, shm::SUITE, oob::SUITE, cache::SUITE];

@@ -1,24 +1,21 @@
 //! TCP over loopback: Ferrow against ZeroMQ, NNG and UCX, with a bare socket as the limit.
 //!
-//! No process is pinned. Another transport's suite can take `ours`, `ucx` and `idle` as they are.
+//! No process is pinned.
 
-mod compiled;
-pub(crate) mod idle;
-pub(crate) mod job;
-pub(crate) mod ours;
-pub(crate) mod ucx;
+mod idle;
 
-use std::time::Duration;
-
-use self::compiled::Peer;
-use self::job::{Job, Test};
-use self::ours::Api;
+use super::messaging::compiled::Peer;
+use super::messaging::job::Job;
+use super::messaging::ours::{self, Api, Link};
+use super::messaging::ucx::Ucx;
 use crate::{Effort, Metric, Suite, Target, Work};
 
 pub(crate) const SUITE: Suite =
     Suite { name: "socket", works, roles: &[("perf", ours::perf), ("idle", idle::side)] };
 
-const ADDRESS: &str = "tcp://127.0.0.1:0";
+const BARE: Peer = Peer::new(include_str!("c/bare.c"));
+const LIBZMQ: Peer = Peer::new(include_str!("c/zeromq.c")).linking("-lzmq", "zmq.h", "libzmq3-dev");
+const LIBNNG: Peer = Peer::new(include_str!("c/nng.c")).linking("-lnng", "nng/nng.h", "libnng-dev");
 
 const POLLED: &str = "Ferrow polled";
 const BLOCKING: &str = "Ferrow blocking";
@@ -29,10 +26,7 @@ const ZEROMQ: &str = "ZeroMQ";
 const UCX: &str = "UCX";
 
 fn works(effort: Effort) -> Vec<Work> {
-    let duration = Duration::from_millis(effort.pick(250, 1000));
-    let round_trip = Job { test: Test::Latency, size: 64, duration };
-    let small = Job { test: Test::Stream, ..round_trip };
-    let large = Job { size: 1 << 20, ..small };
+    let [round_trip, small, large] = Job::all(effort);
     vec![
         spinning(Work::new("Round trip, 64 B, polled"), round_trip)
             .note("UCX's figures are twice the half round trips that it reports")
@@ -48,22 +42,22 @@ fn works(effort: Effort) -> Vec<Work> {
             .note("all send from the caller's buffer but NNG, which has no such call")
             .target(Target::at_least(Metric::BYTES, POLLED, 0.85).times(SPINNING_SOCKET))
             .target(Target::at_least(Metric::BYTES, BLOCKING, 0.85).times(SLEEPING_SOCKET)),
-        idle::work(ADDRESS).at_most_rounds(effort.pick(1, 3)),
+        idle::work("tcp://127.0.0.1:0").at_most_rounds(effort.pick(1, 3)),
     ]
 }
 
 fn spinning(work: Work, job: Job) -> Work {
-    work.contender(POLLED, ours::contender(ADDRESS, job, Api::Polled))
-        .contender(SPINNING_SOCKET, Peer::SPINNING_SOCKET.contender(job))
-        .contender(UCX, ucx::contender("tcp", job))
+    work.contender(POLLED, ours::contender(Link::Tcp, job, Api::Polled))
+        .contender(SPINNING_SOCKET, BARE.spinning().contender(job))
+        .contender(UCX, Ucx { settings: &[("UCX_TLS", "tcp")], interface: "tag" }.contender(job))
 }
 
 fn sleeping(work: Work, job: Job) -> Work {
-    work.contender(BLOCKING, ours::contender(ADDRESS, job, Api::Blocking))
-        .contender(SLEEPING, ours::contender(ADDRESS, job, Api::Sleeping))
-        .contender(SLEEPING_SOCKET, Peer::SLEEPING_SOCKET.contender(job))
-        .contender(ZEROMQ, Peer::ZEROMQ.contender(job))
-        .contender("NNG", Peer::NNG.contender(job))
+    work.contender(BLOCKING, ours::contender(Link::Tcp, job, Api::Blocking))
+        .contender(SLEEPING, ours::contender(Link::Tcp, job, Api::Sleeping))
+        .contender(SLEEPING_SOCKET, BARE.contender(job))
+        .contender(ZEROMQ, LIBZMQ.contender(job))
+        .contender("NNG", LIBNNG.contender(job))
         .note("a blocking call of Ferrow's spins for 50 µs before it sleeps; with spin 0 it sleeps at once, as the peers do")
         .note("CPU is for one message, in both processes together")
 }

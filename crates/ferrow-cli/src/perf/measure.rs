@@ -3,12 +3,12 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use ferrow::Message;
 use ferrow::runtime::Error;
+use ferrow::{Message, Transport};
 use serde::Serialize;
 
 use super::channel::{self, Blocking, Channel, Polled, Watch};
-use super::plan::{self, Api, CHECKED, LARGEST_SIZE, Plan, TALLY, TIMED, Tally, Test};
+use super::plan::{self, Api, CHECKED, Plan, TALLY, TIMED, Tally, Test};
 use crate::sides::{Connect, FAREWELL};
 
 /// Past this many round trips, the percentiles come from a uniform sample.
@@ -33,12 +33,12 @@ pub(super) struct Report {
 
 /// Connects, and runs `plan` for about `duration`.
 pub(super) fn run(
+    mut transport: Box<dyn Transport>,
     side: &Connect,
     plan: Plan,
     duration: Duration,
     watch: Watch<'_>,
 ) -> Result<Report> {
-    let mut transport = side.transport(LARGEST_SIZE)?;
     let (address, options) = (&side.address, side.options().with_payload(plan.encode()?));
     let unopened = |error: anyhow::Error| match error.downcast_ref() {
         Some(Error::Ended { reason, .. }) => side.failure(reason),

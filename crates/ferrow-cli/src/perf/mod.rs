@@ -5,6 +5,7 @@ mod channel;
 mod loan;
 mod measure;
 mod plan;
+mod routing;
 
 use std::time::Duration;
 
@@ -15,6 +16,7 @@ use indicatif::{DecimalBytes, HumanCount};
 use self::channel::{BUSY, Watch};
 use self::measure::Report;
 use self::plan::{Api, LARGEST_SIZE, LONGEST_SPIN_US, Plan, Test};
+use self::routing::Routing;
 use crate::failure::with_help;
 use crate::interrupt::Interrupt;
 use crate::{duration, output, sides, size};
@@ -38,6 +40,8 @@ pub(crate) struct Listen {
     /// Say where it listens as JSON, on standard output
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    routing: Routing,
 }
 
 #[derive(clap::Args)]
@@ -63,6 +67,8 @@ pub(crate) struct Connect {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
+    routing: Routing,
+    #[command(flatten)]
     side: sides::Connect,
 }
 
@@ -77,7 +83,8 @@ impl Command {
 
 impl Listen {
     fn run(self, interrupt: &Interrupt) -> Result<()> {
-        let (mut transport, address) = self.side.start(LARGEST_SIZE)?;
+        let (transport, address) = self.side.start(LARGEST_SIZE)?;
+        let mut transport = self.routing.apply(transport)?;
         if self.json {
             output::print(serde_json::json!({ "address": address.to_string() }))?;
         } else {
@@ -124,7 +131,7 @@ fn next_request(
 
 impl Connect {
     fn run(self, interrupt: &Interrupt) -> Result<()> {
-        let Self { test, size, api, spin, duration, json, side } = self;
+        let Self { test, size, api, spin, duration, json, routing, side } = self;
         if spin.is_some() && api == Api::Polled {
             return Err(with_help(
                 "the polled API always spins",
@@ -133,7 +140,8 @@ impl Connect {
         }
         let plan = Plan { test, size, api, spin_us: spin };
         let watch = Watch::new(interrupt, side.peer.timeout);
-        let report = measure::run(&side, plan, duration, watch)?;
+        let transport = routing.apply(side.transport(LARGEST_SIZE)?)?;
+        let report = measure::run(transport, &side, plan, duration, watch)?;
         if json { output::print(serde_json::to_string(&report)?) } else { show(&report) }
     }
 }

@@ -55,6 +55,17 @@ fn a_listener_for_one_test_exits_and_removes_its_socket() {
 }
 
 #[test]
+fn a_test_runs_over_shared_memory_with_a_router_on_each_side() {
+    let sandbox = Sandbox::new();
+    let address = format!("shm://{}", sandbox.path("socket").display());
+    let (_listener, _) = listening(&mut sandbox.ferrow(&["perf", "listen", &address, "--routed"]));
+    for api in APIS {
+        let report = connect(&sandbox, &address, &["--routed", "--json", "--api", api]).json();
+        assert!(report["messages"].as_u64() > Some(0), "{report}");
+    }
+}
+
+#[test]
 fn a_request_beyond_the_limits_is_rejected_with_the_reason() {
     let sandbox = Sandbox::new();
     let (_listener, address) = listening(&mut sandbox.ferrow(&["perf", "listen", ANY_PORT]));

@@ -12,7 +12,8 @@ extern bool spins;
 /* From this size on, a message is lent to a library that can send without a copy. */
 #define LARGE (64 << 10)
 
-/* Listens on 127.0.0.1, and returns the port. */
+/* Listens on 127.0.0.1, and returns the port. Over shared memory the sides meet at names that
+ * start with $PEER_NAME, which the benchmark removes, and the port means nothing. */
 int peer_listen(void);
 void peer_accept(void);
 void peer_connect(int port);

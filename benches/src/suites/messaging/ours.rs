@@ -1,4 +1,4 @@
-//! Ferrow as a contender, at any address: `ferrow perf` on both sides.
+//! Ferrow as a contender: `ferrow perf` on both sides.
 
 use std::ffi::OsString;
 
@@ -6,7 +6,16 @@ use anyhow::{Result, ensure};
 use serde::Deserialize;
 
 use super::job::Job;
+use super::scratch::Scratch;
 use crate::{Child, Sample, hear};
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Link {
+    Tcp,
+    Shm,
+    /// Shared memory, with each side behind a router that also has an idle TCP route.
+    RoutedShm,
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Api {
@@ -23,13 +32,9 @@ struct Listening {
     address: String,
 }
 
-/// A contender whose listener listens at `address`. Its suite lists [`perf`] as the role `perf`.
-pub(crate) fn contender(
-    address: &str,
-    job: Job,
-    api: Api,
-) -> impl FnMut() -> Result<Sample> + use<> {
-    let listen = ["listen", address, "--once"].map(String::from);
+/// A contender, whose suite lists [`perf`] as the role `perf`.
+pub(crate) fn contender(link: Link, job: Job, api: Api) -> impl FnMut() -> Result<Sample> {
+    let routed = (link == Link::RoutedShm).then_some("--routed");
     let waiting = match api {
         Api::Polled => "--api polled",
         Api::Blocking => "--api blocking",
@@ -38,9 +43,16 @@ pub(crate) fn contender(
     let (test, size, seconds) = (job.test.name(), job.size, job.duration.as_secs_f64());
     let flags = format!("--test {test} --size {size} --duration {seconds} {waiting}");
     move || {
+        let scratch = Scratch::new()?;
+        let address = match link {
+            Link::Tcp => "tcp://127.0.0.1:0".into(),
+            Link::Shm | Link::RoutedShm => format!("shm://{}/socket", scratch.folder().display()),
+        };
+        let listen: Vec<_> = ["listen", &address, "--once"].into_iter().chain(routed).collect();
         let mut listener = Child::role("perf", &listen)?;
         let Listening { address } = listener.hear()?;
-        let connect: Vec<_> = ["connect", &address].into_iter().chain(flags.split(' ')).collect();
+        let flags = flags.split(' ').chain(routed);
+        let connect: Vec<_> = ["connect", &address].into_iter().chain(flags).collect();
         let figures = Child::role("perf", &connect)?.result()?;
         listener.finish()?;
         Ok(job.sample(figures, api == Api::Polled))

@@ -7,12 +7,13 @@ use anyhow::Result;
 use tempfile::TempDir;
 
 use super::job::Job;
+use super::program;
 use crate::{Child, Missing, Sample};
 
 const INSTALL_COMPILER: &str = "apt install build-essential";
 
 #[derive(Clone, Copy)]
-pub(super) struct Peer {
+pub(crate) struct Peer {
     source: &'static str,
     library: Option<Library>,
     spins: bool,
@@ -26,34 +27,30 @@ struct Library {
 }
 
 impl Peer {
-    pub(super) const SLEEPING_SOCKET: Self =
-        Self { source: include_str!("c/bare.c"), library: None, spins: false };
-    pub(super) const SPINNING_SOCKET: Self = Self { spins: true, ..Self::SLEEPING_SOCKET };
-    pub(super) const ZEROMQ: Self = Self {
-        source: include_str!("c/zeromq.c"),
-        library: Some(Library { header: "zmq.h", flag: "-lzmq", package: "libzmq3-dev" }),
-        spins: false,
-    };
-    pub(super) const NNG: Self = Self {
-        source: include_str!("c/nng.c"),
-        library: Some(Library { header: "nng/nng.h", flag: "-lnng", package: "libnng-dev" }),
-        spins: false,
-    };
+    /// A peer that sleeps, and needs no library. `source` defines what `c/peer.h` declares.
+    pub(crate) const fn new(source: &'static str) -> Self {
+        Self { source, library: None, spins: false }
+    }
 
-    pub(super) fn contender(self, job: Job) -> impl FnMut() -> Result<Sample> {
+    pub(crate) const fn spinning(self) -> Self {
+        Self { spins: true, ..self }
+    }
+
+    /// Links it with `flag`. Without `header` it is missing, and needs the Debian `package`.
+    pub(crate) const fn linking(
+        self,
+        flag: &'static str,
+        header: &'static str,
+        package: &'static str,
+    ) -> Self {
+        Self { library: Some(Library { header, flag, package }), ..self }
+    }
+
+    pub(crate) fn contender(self, job: Job) -> impl FnMut() -> Result<Sample> {
         let mut built = None;
         move || {
             let folder = built.take().map_or_else(|| self.compile(), Ok)?;
-            let program = built.insert(folder).path().join("peer");
-            let start = |more: &[String]| {
-                let mut command = Command::new(&program);
-                command.arg(job.test.name()).arg(job.size.to_string());
-                command.arg(if self.spins { "spin" } else { "sleep" }).args(more);
-                Child::program(&mut command, INSTALL_COMPILER)
-            };
-            let mut listener = start(&[])?;
-            let connector = start(&[listener.line()?, job.duration.as_secs_f64().to_string()])?;
-            Ok(job.sample(connector.result()?, self.spins))
+            program::turn(&built.insert(folder).path().join("peer"), job, self.spins)
         }
     }
 
@@ -61,6 +58,7 @@ impl Peer {
         let folder = TempDir::new()?;
         let sources = [
             ("peer.h", include_str!("c/peer.h")),
+            ("segment.h", include_str!("c/segment.h")),
             ("loops.c", include_str!("c/loops.c")),
             ("peer.c", self.source),
         ];

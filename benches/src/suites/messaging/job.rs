@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::Deserialize;
 
-use crate::{Metric, Sample};
+use crate::{Effort, Metric, Sample};
 
 /// Messages of one size, for a time.
 #[derive(Clone, Copy)]
@@ -33,11 +33,18 @@ pub(super) struct Figures {
     round_trip_us: Option<f64>,
     round_trip_p99_us: Option<f64>,
     messages_per_second: f64,
-    cpu_us_per_message: f64,
+    cpu_us_per_message: Option<f64>,
 }
 
 impl Job {
-    pub(super) fn is_small(&self) -> bool {
+    /// A round trip of 64 B, a stream of 64 B, and a stream of 1 MiB.
+    pub(crate) fn all(effort: Effort) -> [Self; 3] {
+        let duration = Duration::from_millis(effort.pick(250, 1000));
+        [(Test::Latency, 64), (Test::Stream, 64), (Test::Stream, 1 << 20)]
+            .map(|(test, size)| Self { test, size, duration })
+    }
+
+    pub(crate) fn is_small(&self) -> bool {
         self.size < 64 << 10
     }
 
@@ -56,7 +63,10 @@ impl Job {
             Some((median, p99)) => latency(median, p99),
             None => self.rate(figures.messages_per_second),
         };
-        if spins { sample } else { sample.with(Metric::CPU, figures.cpu_us_per_message) }
+        match figures.cpu_us_per_message {
+            Some(cpu) if !spins => sample.with(Metric::CPU, cpu),
+            _ => sample,
+        }
     }
 }
 

@@ -1,0 +1,8 @@
+//! Round trips and streams between two processes, for the suite of any transport.
+
+pub(super) mod compiled;
+pub(super) mod job;
+pub(super) mod ours;
+pub(super) mod program;
+mod scratch;
+pub(super) mod ucx;
