@@ -31,6 +31,7 @@
 #![forbid(unsafe_code)]
 
 mod child;
+mod compiler;
 mod report;
 mod run;
 mod sample;

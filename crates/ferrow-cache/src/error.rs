@@ -1,21 +1,25 @@
 use std::io;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use ferrow_core::{Address, EndReason};
+
+use crate::human::{count, size};
+use crate::{Decline, Key};
 
 /// Why a call failed. Names, and text from the server, have their control characters escaped.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// No server let this client in.
-    #[error("cannot connect to a cache server at {address}: {reason}")]
+    #[error("cannot connect to a cache server at {address}: {}", cause(.address, .reason))]
     Connect {
         /// Where it was sought.
         address: Address,
         /// What happened.
         reason: EndReason,
     },
-    /// The connection is over. Caches that are open locally stay readable.
+    /// The connection is over. The next call connects again, and local caches stay readable.
     #[error("lost the cache server at {address}: {reason}")]
     Disconnected {
         /// Where it was.
@@ -31,52 +35,112 @@ pub enum Error {
         /// How long it had.
         timeout: Duration,
     },
-    /// The client belongs to the parent of this forked process.
-    #[error("this cache client was inherited across a fork")]
+    /// The loader belongs to the parent of this forked process.
+    #[error("this load was inherited across a fork")]
     Forked,
-    /// The server has no cache of that name.
-    #[error("there is no cache named {name:?}")]
-    NoSuchCache {
-        /// The name.
-        name: String,
+    /// The server has no session of that name.
+    #[error("there is no session named {0:?}")]
+    NoSuchSession(String),
+    /// The server has no such cache.
+    #[error("there is no cache named {0}")]
+    NoSuchCache(Key),
+    /// The key has no fingerprint, and several caches have its name.
+    #[error("several caches are named {key}, with fingerprints such as {fingerprints:?}")]
+    Ambiguous {
+        /// What was asked for.
+        key: Key,
+        /// The first few.
+        fingerprints: Vec<String>,
     },
     /// The cache has no row with that id.
-    #[error("the cache {name:?} has no row {id}")]
+    #[error("the cache {key} has no row {id}")]
     NoSuchRow {
         /// The cache.
-        name: String,
+        key: Key,
         /// The first id that was missing.
         id: u64,
     },
-    /// A cache of that name is loaded, or is being loaded.
-    #[error("a cache named {name:?} is already loaded or loading")]
-    NameTaken {
-        /// The name.
-        name: String,
-    },
+    /// The cache exists already.
+    #[error("a cache named {0} is already loaded or loading")]
+    NameTaken(Key),
     /// The cache is not whole yet.
-    #[error("the cache {name:?} is still loading")]
-    StillLoading {
+    #[error("the cache {0} is still loading")]
+    StillLoading(Key),
+    /// The cache was dropped while this handle was using it, or its load was given up.
+    #[error("the cache {0} was dropped")]
+    Dropped(Key),
+    /// The call is for the other kind of cache.
+    #[error("the cache {key} {}", kind(*.is_loaded))]
+    WrongKind {
         /// The cache.
-        name: String,
+        key: Key,
+        /// Whether it is of the kind whose ids the server assigns.
+        is_loaded: bool,
     },
-    /// The cache was dropped while this handle was using it.
-    #[error("the cache {name:?} was dropped")]
-    Dropped {
+    /// Only the holder of a load's cookie may add to it or end it.
+    #[error("the cookie is not that of a load of {0} in progress")]
+    WrongCookie(Key),
+    /// The cache demands to spill.
+    #[error("cannot create {0}: it must spill to disk, and the server has no spill directory")]
+    NoSpillDirectory(Key),
+    /// The server has no room for another cache.
+    #[error("cannot create {key}: {reason}{}", holders(.largest))]
+    NoRoom {
         /// The cache.
-        name: String,
+        key: Key,
+        /// What is short.
+        reason: Decline,
+        /// The few caches that hold the most of it, each with its bytes.
+        largest: Vec<(Key, u64)>,
     },
-    /// The rows do not fit. None of them is kept.
-    #[error(
-        "cannot load {name:?}: the memory budget of {budget_bytes} bytes was reached after {rows} rows"
-    )]
-    BudgetReached {
+    /// A row of a load was declined, so none of its rows is kept.
+    #[error("cannot load {key}: {reason} after {} rows", count(*.rows))]
+    Declined {
         /// The cache.
-        name: String,
-        /// The server's whole budget.
-        budget_bytes: u64,
+        key: Key,
+        /// Why.
+        reason: Decline,
         /// How many rows had fitted.
         rows: u64,
+    },
+    /// The id has a row already, which differs. The first one stays.
+    #[error("the cache {key} already has a row {id}, with other bytes")]
+    Conflict {
+        /// The cache.
+        key: Key,
+        /// The row.
+        id: u64,
+    },
+    /// A row, or a second schema, contradicts the cache's schema.
+    #[error("the schema of {key} is contradicted: {problem}")]
+    SchemaMismatch {
+        /// The cache.
+        key: Key,
+        /// How.
+        problem: String,
+    },
+    /// The bytes in the staging block were not those that had been sent. None was stored.
+    #[error("the staging block changed while the server read it")]
+    StagingChanged,
+    /// The server could not make something durable.
+    #[error("the cache server's disk failed: {0}")]
+    Disk(String),
+    /// A server cannot use its spill directory.
+    #[error("cannot use the spill directory {path:?}: {cause}")]
+    SpillDirectory {
+        /// The directory.
+        path: PathBuf,
+        /// Why. It is `ResourceBusy` when another server has it, and `Unsupported` for a newer
+        /// format.
+        cause: io::Error,
+    },
+    /// The directory for local sockets is not safe to use.
+    #[error("cannot keep sockets in {path:?}: {cause}")]
+    SocketDirectory {
+        /// The directory.
+        path: PathBuf,
+        /// Why.
+        cause: io::Error,
     },
     /// The rows do not fit in the caller's buffer.
     #[error("the rows take {needed_bytes} bytes, but the buffer holds {buffer_bytes}")]
@@ -126,16 +190,43 @@ impl Error {
             Self::Connect { reason: EndReason::Unauthorized(_), .. } => {
                 "use the server's secret, or for a local socket run as the server's user"
             }
-            Self::Disconnected { .. } | Self::Forked => "connect again",
-            Self::NoSuchCache { .. } => "list the caches to see their names",
-            Self::NameTaken { .. } => "drop that cache first, or choose another name",
-            Self::StillLoading { .. } => "try again once the load has finished",
-            Self::BudgetReached { .. } => "drop another cache, or give the server a larger budget",
+            Self::Disconnected { .. } => "try again once the server is back",
+            Self::NoSuchSession(_) => "create the session first, or list the sessions",
+            Self::NoSuchCache(_) => "list the caches to see their names",
+            Self::Ambiguous { .. } => "give the fingerprint too",
+            Self::NameTaken(_) => "drop that cache first, or choose another name",
+            Self::StillLoading(_) => "try again once the load has finished",
+            Self::NoSpillDirectory(_) => "give the server a spill directory",
+            Self::NoRoom { .. } | Self::Declined { .. } => {
+                "drop another cache, or give the server more room"
+            }
+            Self::Conflict { .. } => "give each pipeline a fingerprint of its own",
+            Self::SocketDirectory { .. } => "set FERROW_DIR to a directory of your own",
             _ => return None,
         })
     }
 
     pub(crate) fn io(action: &'static str) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::Io { action, cause }
+    }
+}
+
+/// A transport's reason may name the address too.
+fn cause(address: &Address, reason: &EndReason) -> String {
+    let reason = reason.to_string();
+    reason.split_once(&format!("{address}: ")).map_or(&*reason, |(_, cause)| cause).into()
+}
+
+fn kind(is_loaded: bool) -> &'static str {
+    if is_loaded { "takes rows only from its load" } else { "takes rows by id, not from a load" }
+}
+
+fn holders(largest: &[(Key, u64)]) -> String {
+    let each: Vec<_> =
+        largest.iter().map(|(key, held)| format!("{key}, {}", size(*held))).collect();
+    if each.is_empty() {
+        String::new()
+    } else {
+        format!("; to make room, drop {}", each.join(", or "))
     }
 }

@@ -2,16 +2,29 @@
 
 use std::fmt;
 
-use crate::Layout;
+use crate::human::{printable, size};
+use crate::protocol::{Decode, Encode};
+use crate::{Key, Layout};
 
-/// Whether a cache can be read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// Whether a cache can be read, and who may add to it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 #[non_exhaustive]
 pub enum CacheState {
-    /// A [`Loader`](crate::Loader) is filling it. It cannot be opened, and it goes if that fails.
+    /// A [`Loader`](crate::Loader) is filling it. It cannot be read, and it goes if that fails.
     Loading,
-    /// It is whole.
+    /// It was loaded, and is whole.
     Ready,
+    /// Anyone may read it, and put rows with ids of their choice.
+    Writable,
+    /// Like `Writable`, with writing switched off.
+    ReadOnly,
+}
+
+impl CacheState {
+    /// Whether the cache is of the kind whose ids the server assigns.
+    pub fn is_loaded(self) -> bool {
+        matches!(self, Self::Loading | Self::Ready)
+    }
 }
 
 impl fmt::Display for CacheState {
@@ -19,42 +32,185 @@ impl fmt::Display for CacheState {
         f.pad(match self {
             Self::Loading => "loading",
             Self::Ready => "ready",
+            Self::Writable => "writable",
+            Self::ReadOnly => "read-only",
         })
     }
 }
 
 /// One cache, at one moment.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 #[non_exhaustive]
 pub struct CacheInfo {
-    /// Its name.
-    pub name: String,
-    /// Tells this creation of the cache from any other with the same name.
+    /// Its session, name and fingerprint.
+    pub key: Key,
+    /// Tells this creation of the cache from any other with the same key. A later one has a
+    /// larger number, and a restart changes none.
     pub generation: u64,
-    /// Whether it can be read.
+    /// Whether it can be read and written.
     pub state: CacheState,
+    /// Whether every row is written to disk.
+    pub spills: bool,
+    /// Whether the server may drop it to make room.
+    pub recomputable: bool,
+    /// The most memory that it may take, if it has a limit of its own.
+    pub memory_limit: Option<u64>,
     /// How many rows it holds.
     pub rows: u64,
+    /// How many of them are in the memory of each NUMA node, in the order of the nodes.
+    pub rows_by_node: Vec<u64>,
     /// The sum of their sizes.
     pub data_bytes: u64,
-    /// What it counts against the budget, with its index.
+    /// What it counts against the memory budget, with its index.
     pub memory_bytes: u64,
+    /// What it counts against the disk budget.
+    pub disk_bytes: u64,
+    /// The lowest and the highest id that it was given.
+    pub id_bounds: Option<(u64, u64)>,
     /// The layout of its first row.
     pub layout: Option<Layout>,
     /// Whether every row has that layout.
     pub uniform: bool,
+    /// How many times it is open.
+    pub clients: u64,
+    /// Rows that were asked for and found, since the server started. Local readers report late.
+    pub hits: u64,
+    /// Rows that were asked for and not found.
+    pub misses: u64,
+    /// Rows that were offered and not stored.
+    pub declined_rows: u64,
+    /// Rows that were found damaged on disk, and became misses.
+    pub damaged_rows: u64,
+}
+
+impl CacheInfo {
+    /// How many rows are in memory.
+    pub fn rows_in_memory(&self) -> u64 {
+        self.rows_by_node.iter().sum()
+    }
+
+    /// How many rows are only on disk.
+    pub fn rows_on_disk(&self) -> u64 {
+        self.rows.saturating_sub(self.rows_in_memory())
+    }
+
+    /// The mean size of a row, or zero without rows.
+    pub fn average_row_bytes(&self) -> u64 {
+        self.data_bytes.checked_div(self.rows).unwrap_or(0)
+    }
+}
+
+/// One session, at one moment.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[non_exhaustive]
+pub struct SessionInfo {
+    /// Its name.
+    pub name: String,
+    /// How many caches it has.
+    pub caches: u64,
 }
 
 /// A server, at one moment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 #[non_exhaustive]
 pub struct ServerInfo {
+    /// Tells it from other servers. With a spill directory it outlives restarts.
+    pub identity: u64,
+    /// Tells this run of it from every other.
+    pub run: u64,
+    /// Its process id, on its own machine.
+    pub process: u32,
+    /// The version of its library.
+    pub version: String,
+    /// How long it has run.
+    pub uptime_seconds: u64,
     /// The most shared memory that it will hold.
     pub budget_bytes: u64,
     /// What it holds, with dropped caches that local clients still have open.
     pub used_bytes: u64,
+    /// Its spill directory, if it has one.
+    pub disk: Option<DiskInfo>,
     /// How many caches it has.
     pub caches: u64,
     /// How many clients are connected, with the one that asks.
     pub clients: u64,
+    /// How many worker threads it has.
+    pub workers: u32,
+    /// How many NUMA nodes they are spread over.
+    pub nodes: u32,
+    /// The CPUs of the node that holds the rows which this client puts. A local client does best
+    /// to run on them.
+    pub preferred_cpus: Vec<u32>,
+}
+
+/// A server's spill directory.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[non_exhaustive]
+pub struct DiskInfo {
+    /// Its path, for people to read.
+    pub directory: String,
+    /// The most that the server will keep there.
+    pub budget_bytes: u64,
+    /// What it keeps there.
+    pub used_bytes: u64,
+    /// How many writes have failed.
+    pub failures: u64,
+}
+
+/// What became of the rows of a put.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
+#[non_exhaustive]
+pub struct Stored {
+    /// Rows that were stored.
+    pub added: u64,
+    /// Rows that the cache already had, with the same bytes.
+    pub present: u64,
+    /// Rows that were not stored. They stay misses.
+    pub declined: u64,
+    /// Why the last of those was not.
+    pub reason: Option<Decline>,
+}
+
+impl Stored {
+    pub(crate) fn decline(&mut self, rows: usize, reason: Decline) {
+        self.declined += rows as u64;
+        self.reason = Some(reason);
+    }
+
+    pub(crate) fn absorb(&mut self, later: Self) {
+        self.added += later.added;
+        self.present += later.present;
+        self.declined += later.declined;
+        self.reason = later.reason.or(self.reason.take());
+    }
+}
+
+/// Why a row was not stored.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode, thiserror::Error)]
+#[non_exhaustive]
+pub enum Decline {
+    /// The server's memory budget, of this many bytes, is spent.
+    #[error("the memory budget of {} was reached", size(*.0))]
+    MemoryBudget(u64),
+    /// The cache's own limit, of this many bytes, is reached.
+    #[error("the cache's memory limit of {} was reached", size(*.0))]
+    CacheLimit(u64),
+    /// The machine or the container is short of free memory, whatever the budget says.
+    #[error("free memory ran low on the server's machine or in its container")]
+    LowHeadroom,
+    /// The server's disk budget, of this many bytes, is spent.
+    #[error("the disk budget of {} was reached", size(*.0))]
+    DiskBudget(u64),
+    /// The disk is full or failing.
+    #[error("the spill directory could not be written ({})", printable(.0))]
+    DiskFailed(String),
+    /// Caches hold as many descriptors and mappings as the server can spare, which is this many.
+    #[error("the server's {0} descriptors for caches were used up")]
+    Descriptors(u64),
+    /// The system would not give the server memory.
+    #[error("the server could not get shared memory ({})", printable(.0))]
+    System(String),
+    /// Writing is switched off.
+    #[error("writing is switched off")]
+    WritingOff,
 }

@@ -168,6 +168,14 @@ impl Layout {
         &self.0.encoded
     }
 
+    /// Checks that `bytes` are just what `rows` rows take.
+    pub(crate) fn check_rows(&self, rows: u64, bytes: &[u8]) -> Result<(), Error> {
+        if rows.checked_mul(self.row_bytes() as u64) == Some(bytes.len() as u64) {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!("{} bytes, as {rows} rows, do not fit {self}", bytes.len())))
+    }
+
     pub(crate) fn decode(mut input: &[u8]) -> Result<Self, Error> {
         let count = input.try_get_u16_le().ok();
         let columns = count.and_then(|n| (0..n).map(|_| Column::decode(&mut input)).collect());

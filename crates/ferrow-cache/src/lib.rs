@@ -26,24 +26,33 @@
 
 #![forbid(unsafe_code)]
 
+mod checksum;
 mod client;
+mod container;
 mod element;
 mod error;
+mod human;
 mod info;
+mod key;
 mod layout;
+mod location;
 mod lookahead;
-mod memory_limit;
 mod protocol;
 mod row;
 mod row_stream;
+mod schema;
 mod server;
+mod spilled;
 mod view;
 
-pub use client::{Batch, Cache, Client, Loader};
+pub use client::{Batch, Build, Cache, Claim, Client, Loader};
+pub use container::memory_limit;
 pub use element::ElementType;
 pub use error::Error;
-pub use info::{CacheInfo, CacheState, ServerInfo};
+pub use info::{CacheInfo, CacheState, Decline, DiskInfo, ServerInfo, SessionInfo, Stored};
+pub use key::{CacheOptions, Cookie, DEFAULT_SESSION, Key};
 pub use layout::{Column, Layout};
-pub use memory_limit::memory_limit;
+pub use location::{local_address, local_directory};
 pub use row::{Row, RowRef};
+pub use schema::{Field, Schema};
 pub use server::{Server, ServerBuilder, StopHandle};

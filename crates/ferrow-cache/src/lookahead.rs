@@ -2,15 +2,15 @@
 
 use ferrow_shm::{CACHE_LINE_BYTES, prefetch};
 
-use crate::view::{Place, Record, View};
-use crate::{Error, Layout};
+use crate::Layout;
+use crate::view::{Place, View};
 
 /// How far ahead of the caller a row is looked up. Its slot is asked for twice as far ahead.
 const AHEAD_ROWS: usize = 16;
 /// The most cache lines of a row that are asked for. From there the processor follows by itself.
 const MOST_LINES: usize = AHEAD_ROWS - 1;
 
-/// Yields the row of each id, or `None` for a miss, and keeps later rows on their way from memory.
+/// Yields the place of each id, or `None` for a miss, and keeps later rows on their way from memory.
 ///
 /// Each step asks for one cache line from each of the coming rows: the first line of the farthest,
 /// the second of the next, and so on. Asking for one whole row at a time measures no faster than
@@ -54,8 +54,8 @@ impl<'a> Lookahead<'a> {
     }
 }
 
-impl<'a> Iterator for Lookahead<'a> {
-    type Item = Result<Option<Record<'a>>, Error>;
+impl Iterator for Lookahead<'_> {
+    type Item = Option<Place>;
 
     #[inline(always)]
     fn next(&mut self) -> Option<Self::Item> {
@@ -65,7 +65,7 @@ impl<'a> Iterator for Lookahead<'a> {
         let place = self.places[self.position % AHEAD_ROWS];
         self.admit(self.position + AHEAD_ROWS);
         self.position += 1;
-        Some(self.view.record(place))
+        Some(place)
     }
 }
 

@@ -1,6 +1,7 @@
 use bytes::Bytes;
+use zerocopy::IntoBytes;
 
-use crate::{Column, Layout};
+use crate::{Column, Error, Layout};
 
 /// A row that stays readable for as long as it is held, whatever happens to its cache or server.
 /// On the server's machine it is a view of the shared pages. Cloning copies no bytes.
@@ -11,6 +12,24 @@ pub struct Row {
 }
 
 impl Row {
+    /// A row made of a copy of each of its columns.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] when `columns` are not of the sizes that `layout` says.
+    pub fn new(layout: &Layout, columns: &[&[u8]]) -> Result<Self, Error> {
+        let sizes = columns.iter().map(|bytes| bytes.len());
+        if !sizes.clone().eq(layout.ranges().iter().map(ExactSizeIterator::len)) {
+            let sizes: Vec<_> = sizes.collect();
+            return Err(Error::Invalid(format!("columns of {sizes:?} bytes do not fit {layout}")));
+        }
+        let mut words = vec![0u128; layout.row_bytes().div_ceil(size_of::<u128>())];
+        for (range, bytes) in layout.ranges().iter().zip(columns) {
+            words.as_mut_bytes()[range.clone()].copy_from_slice(bytes);
+        }
+        let bytes = Bytes::from_owner(Aligned(words)).slice(..layout.row_bytes());
+        Ok(Self { layout: layout.clone(), bytes })
+    }
+
     /// The same row, borrowed.
     pub fn borrowed(&self) -> RowRef<'_> {
         RowRef { layout: &self.layout, bytes: &self.bytes }
@@ -37,6 +56,15 @@ impl Row {
     }
 }
 
+/// Words, so that the bytes are aligned for any element.
+struct Aligned(Vec<u128>);
+
+impl AsRef<[u8]> for Aligned {
+    fn as_ref(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+}
+
 /// A borrowed row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RowRef<'a> {
@@ -45,6 +73,20 @@ pub struct RowRef<'a> {
 }
 
 impl<'a> RowRef<'a> {
+    /// A row of `bytes`, which hold all the columns as `layout` places them.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] when they are not of the size that it says.
+    pub fn new(layout: &'a Layout, bytes: &'a [u8]) -> Result<Self, Error> {
+        layout.check_rows(1, bytes).map(|()| Self { layout, bytes })
+    }
+
+    /// A copy that can be kept.
+    pub fn to_row(self) -> Row {
+        let columns: Vec<_> = self.columns().map(|(_, bytes)| bytes).collect();
+        Row::new(self.layout, &columns).expect("the columns come from the layout")
+    }
+
     /// What the bytes mean.
     pub fn layout(self) -> &'a Layout {
         self.layout

@@ -1,4 +1,4 @@
-//! Rows as they travel, for a load and for a fetch alike.
+//! Rows as they travel from the server to a remote client.
 //!
 //! A stream is cut into parts of one message each. A part lists the runs of rows that *begin* in
 //! it, and its payload is the bytes of rows, end to end. Its last row may go on in later parts,
@@ -8,14 +8,14 @@ use bytes::{Bytes, BytesMut};
 use ferrow_core::BufferPool;
 
 use crate::protocol::{LIST_BYTES, Run};
-use crate::{Error, Layout};
+use crate::{Error, Layout, RowRef};
 
 /// The most payload in a part. It is still in the processor's cache when it is copied out.
 pub(crate) const PART_BYTES: usize = 256 << 10;
 /// The most rows that begin in a part. This bounds the work that a part of empty rows causes.
-const PART_ROWS: usize = 64 << 10;
+pub(crate) const PART_ROWS: usize = 64 << 10;
 /// At least what a run takes in a message, apart from its layout.
-const RUN_BYTES: usize = 16;
+pub(crate) const RUN_BYTES: usize = 16;
 
 /// Assembles parts.
 #[derive(Debug, Default)]
@@ -77,6 +77,13 @@ pub(crate) struct Piece<'a> {
     pub(crate) bytes: &'a [u8],
     pub(crate) is_first: bool,
     pub(crate) is_last: bool,
+}
+
+impl<'a> From<RowRef<'a>> for Piece<'a> {
+    #[inline]
+    fn from(RowRef { layout, bytes }: RowRef<'a>) -> Self {
+        Self { layout, bytes, is_first: true, is_last: true }
+    }
 }
 
 /// Takes parts apart, and trusts nothing in them.

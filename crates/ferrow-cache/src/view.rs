@@ -8,31 +8,64 @@ use std::num::NonZeroU64;
 use bytes::Buf;
 use ferrow_shm::{Index, Segment};
 
-use crate::{Error, Layout};
+use crate::spilled::{Scratch, SpilledRows};
+use crate::{Error, Layout, RowRef};
 
 /// The sizes of the row and of its encoded layout, which start a preamble.
-const SIZES_BYTES: usize = 8;
+pub(crate) const SIZES_BYTES: usize = 8;
 
-/// From the lowest bit: 40 of offset, 16 of segment, and one that says there is a preamble.
-#[derive(Clone, Copy, Debug)]
+const ON_DISK: u64 = 1 << 56;
+const HAS_PREAMBLE: u64 = 1 << 57;
+
+/// Where a row is. The low 56 bits are an offset in the log, or 40 of offset and 16 of segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Place(pub(crate) NonZeroU64);
 
 impl Place {
-    pub(crate) fn new(segment: u16, offset: usize, has_preamble: bool) -> Self {
-        let bits = offset as u64 | u64::from(segment) << 40 | u64::from(has_preamble) << 56;
+    /// Stands for a row that was damaged, since an index never forgets an id.
+    pub(crate) const LOST: Self = Self(NonZeroU64::MAX);
+    pub(crate) const MAX_DISK_OFFSET: u64 = ON_DISK - 1;
+
+    #[inline]
+    pub(crate) fn in_memory(segment: u16, offset: usize, has_preamble: bool) -> Self {
+        Self::new(offset as u64 | u64::from(segment) << 40, has_preamble)
+    }
+
+    #[inline]
+    pub(crate) fn on_disk(offset: u64, has_preamble: bool) -> Self {
+        Self::new(offset | ON_DISK, has_preamble)
+    }
+
+    #[inline]
+    fn new(bits: u64, has_preamble: bool) -> Self {
+        let bits = bits | if has_preamble { HAS_PREAMBLE } else { 0 };
         Self(NonZeroU64::new(bits).expect("rows start after the segment's header"))
     }
 
+    /// The place that is `bytes` further on.
+    #[inline]
+    pub(crate) fn after(self, bytes: usize) -> Self {
+        Self(self.0.saturating_add(bytes as u64))
+    }
+
+    pub(crate) fn disk_offset(self) -> Option<u64> {
+        (self.0.get() & ON_DISK != 0).then_some(self.0.get() & Self::MAX_DISK_OFFSET)
+    }
+
+    #[inline]
     fn offset(self) -> usize {
         (self.0.get() & ((1 << 40) - 1)) as usize
     }
 
+    /// For a place on disk, this is beyond any segment.
+    #[inline]
     fn segment(self) -> usize {
-        usize::from((self.0.get() >> 40) as u16)
+        (self.0.get() >> 40 & 0x1_ffff) as usize
     }
 
-    fn has_preamble(self) -> bool {
-        self.0.get() >> 56 & 1 == 1
+    #[inline]
+    pub(crate) fn has_preamble(self) -> bool {
+        self.0.get() & HAS_PREAMBLE != 0
     }
 }
 
@@ -44,11 +77,11 @@ pub(crate) fn preamble(layout: &Layout) -> Vec<u8> {
     preamble
 }
 
-fn preamble_bytes(layout_bytes: usize) -> usize {
+pub(crate) fn preamble_bytes(layout_bytes: usize) -> usize {
     (SIZES_BYTES + layout_bytes).next_multiple_of(Layout::MAX_ALIGNMENT)
 }
 
-/// A stored row.
+/// A row in shared memory.
 #[derive(Clone, Copy)]
 pub(crate) struct Record<'a> {
     pub(crate) bytes: &'a [u8],
@@ -83,13 +116,14 @@ pub(crate) struct View {
     pub(crate) segments: Vec<Segment>,
     /// The layout of the first row, once there is one.
     pub(crate) common: Option<Layout>,
+    pub(crate) spilled: Option<SpilledRows>,
 }
 
 impl View {
     /// Where the row called `id` is, or `None` for a miss.
     #[inline]
     pub(crate) fn place(&self, id: u64) -> Option<Place> {
-        self.index.get(id).map(Place)
+        self.index.get(id).map(Place).filter(|&place| place != Place::LOST)
     }
 
     #[inline]
@@ -97,15 +131,9 @@ impl View {
         Some(self.segments.get(place.segment())?.address(place.offset()))
     }
 
-    /// The row at `place`. A miss stays a miss.
-    #[inline]
-    pub(crate) fn record(&self, place: Option<Place>) -> Result<Option<Record<'_>>, Error> {
-        let outside = || Error::Protocol("the index points outside the rows".into());
-        place.map(|place| self.read(place).ok_or_else(outside)).transpose()
-    }
-
+    /// The row at `place`, unless it is on disk or newer than this view.
     #[inline(always)]
-    fn read(&self, place: Place) -> Option<Record<'_>> {
+    pub(crate) fn read(&self, place: Place) -> Option<Record<'_>> {
         let (segment, start) = (self.segments.get(place.segment())?, place.offset());
         let (encoded_layout, offset, row_bytes) = if place.has_preamble() {
             let mut sizes = segment.get(start, SIZES_BYTES)?;
@@ -117,6 +145,16 @@ impl View {
             (common.encoded(), start, common.row_bytes())
         };
         Some(Record { bytes: segment.get(offset, row_bytes)?, encoded_layout, segment, offset })
+    }
+
+    /// Reads the row at `place` from disk. It is `None` if it is damaged, or is not there.
+    pub(crate) fn read_spilled<'a>(
+        &self,
+        id: u64,
+        place: Place,
+        scratch: &'a mut Scratch,
+    ) -> Option<RowRef<'a>> {
+        self.spilled.as_ref()?.read(id, place, self.common.as_ref(), scratch)
     }
 
     /// The layout of `record`, decoded only if it is not the common one.

@@ -9,7 +9,6 @@
 
 mod cache;
 mod demo;
-mod directory;
 mod duration;
 mod failure;
 mod interrupt;
@@ -51,9 +50,10 @@ enum Command {
 ///
 /// `program` is the command line that would start this program again, without any arguments.
 pub fn run(program: &[OsString], arguments: impl IntoIterator<Item = OsString>) -> u8 {
-    let outcome = match Command::try_parse_from(["ferrow".into()].into_iter().chain(arguments)) {
+    let arguments: Vec<_> = arguments.into_iter().collect();
+    let outcome = match Command::try_parse_from([&"ferrow".into()].into_iter().chain(&arguments)) {
         Ok(Command::Demo(demo)) => demo.run(program),
-        Ok(Command::Cache(command)) => command.run(),
+        Ok(Command::Cache(command)) => command.run(&[program, &arguments].concat()),
         Ok(Command::Pipe(command)) => command.run(),
         Ok(Command::Perf(command)) => command.run(),
         Ok(Command::Run(job)) => return job.run(program).unwrap_or_else(failure::report),

@@ -3,6 +3,7 @@
 use std::io;
 use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
@@ -60,6 +61,15 @@ impl Index {
         Self::over(Mapping::open(&FORMAT, descriptor)?)
     }
 
+    /// Maps a table that [`IndexWriter::create_on_disk`] made. A file on disk cannot be sealed,
+    /// so this trusts its writer never to shorten it.
+    ///
+    /// # Errors
+    /// When it is not a table of this version, or address space has run out.
+    pub fn open_on_disk(descriptor: BorrowedFd<'_>) -> io::Result<Self> {
+        Self::over(Mapping::open_unsealed(&FORMAT, descriptor)?)
+    }
+
     fn over(mapping: Mapping) -> io::Result<Self> {
         let slots = (mapping.bytes() - HEADER_BYTES) / size_of::<Slot>();
         if slots < FEWEST_SLOTS || !slots.is_power_of_two() {
@@ -82,6 +92,15 @@ impl Index {
     #[inline]
     pub fn get(&self, key: u64) -> Option<NonZeroU64> {
         NonZeroU64::new(self.probe(key)?.1)
+    }
+
+    /// Every key with its value, in no order.
+    pub fn entries(&self) -> impl Iterator<Item = (u64, NonZeroU64)> {
+        self.slots().iter().filter_map(|[key, value]| {
+            let value = NonZeroU64::new(value.load(Relaxed))?;
+            fence(Acquire);
+            Some((key.load(Relaxed), value))
+        })
     }
 
     /// Starts to load the slot of `key` into the processor's cache.
@@ -141,7 +160,7 @@ fn scramble(key: u64) -> u64 {
 #[derive(Debug)]
 pub struct IndexWriter {
     index: Index,
-    file: OwnedFd,
+    file: Arc<OwnedFd>,
     entries: usize,
 }
 
@@ -158,12 +177,27 @@ impl IndexWriter {
     pub fn create(entries: usize) -> io::Result<Self> {
         let (mapping, file) = Mapping::create(&FORMAT, file_bytes(entries))?;
         mapping.commit(0..mapping.bytes())?;
-        Ok(Self { index: Index::over(mapping)?, file, entries: 0 })
+        Ok(Self { index: Index::over(mapping)?, file: file.into(), entries: 0 })
+    }
+
+    /// Like [`create`](Self::create), in a nameless file in `directory`, whose pages the kernel
+    /// may take back. Readers open it with [`Index::open_on_disk`].
+    ///
+    /// # Errors
+    /// Also when the disk is full, or its file system has no nameless files.
+    pub fn create_on_disk(directory: &Path, entries: usize) -> io::Result<Self> {
+        let (mapping, file) = Mapping::create_on_disk(&FORMAT, directory, file_bytes(entries))?;
+        Ok(Self { index: Index::over(mapping)?, file: file.into(), entries: 0 })
     }
 
     /// What another process gives to [`Index::open`].
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
+    }
+
+    /// The same descriptor, for a thread that may outlive this writer.
+    pub fn shared_descriptor(&self) -> Arc<OwnedFd> {
+        self.file.clone()
     }
 
     /// A reader for this process, which shares the writer's mapping.
@@ -175,6 +209,12 @@ impl IndexWriter {
     #[inline]
     pub fn capacity(&self) -> usize {
         3 << (self.index.bits - 2)
+    }
+
+    /// How many more keys fit.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.capacity() - self.entries
     }
 
     /// Whether a new key needs [`grow`](Self::grow) first.
@@ -205,14 +245,17 @@ impl IndexWriter {
     /// # Errors
     /// As for [`create`](Self::create). Nothing has changed then.
     pub fn grow(&mut self) -> io::Result<()> {
-        let mut larger = Self::create(2 * self.capacity())?;
-        for [key, value] in self.index.slots() {
-            if let Some(value) = NonZeroU64::new(value.load(Relaxed)) {
-                larger.insert(key.load(Relaxed), value);
-            }
-        }
-        std::mem::replace(self, larger).retire(IndexState::Superseded);
+        self.move_to(Self::create(2 * self.capacity())?);
         Ok(())
+    }
+
+    /// Like [`grow`](Self::grow), into a table that the caller has made.
+    ///
+    /// # Panics
+    /// When `larger` has no room for the entries.
+    pub fn move_to(&mut self, mut larger: Self) {
+        self.index.entries().for_each(|(key, value)| _ = larger.insert(key, value));
+        std::mem::replace(self, larger).retire(IndexState::Superseded);
     }
 
     /// Tells readers that the table is [dropped](IndexState::Dropped). A writer that just goes

@@ -28,9 +28,11 @@ mod mapping;
 mod prefetch;
 mod ring;
 mod segment;
+mod staging;
 
 pub use index::{Index, IndexState, IndexWriter};
 pub use mapping::{HUGE_PAGE_BYTES, page_bytes};
 pub use prefetch::{CACHE_LINE_BYTES, prefetch};
 pub use ring::{RingReader, RingWriter};
 pub use segment::{Segment, SegmentWriter};
+pub use staging::{Staging, StagingWriter};

@@ -53,7 +53,7 @@ impl Segment {
 #[derive(Debug)]
 pub struct SegmentWriter {
     segment: Segment,
-    file: OwnedFd,
+    file: Arc<OwnedFd>,
     end: usize,
     committed: usize,
 }
@@ -66,7 +66,7 @@ impl SegmentWriter {
     pub fn create(capacity: usize) -> io::Result<Self> {
         let (mapping, file) = Mapping::create(&FORMAT, capacity)?;
         let segment = Segment(Arc::new(mapping));
-        let mut writer = Self { segment, file, end: 0, committed: 0 };
+        let mut writer = Self { segment, file: file.into(), end: 0, committed: 0 };
         writer.publish(Segment::START);
         Ok(writer)
     }
@@ -74,6 +74,11 @@ impl SegmentWriter {
     /// What another process gives to [`Segment::open`].
     pub fn descriptor(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
+    }
+
+    /// The same descriptor, for a thread that may outlive this writer.
+    pub fn shared_descriptor(&self) -> Arc<OwnedFd> {
+        self.file.clone()
     }
 
     /// A reader for this process, which shares the writer's mapping.

@@ -1,13 +1,17 @@
 //! A process that reads shuffled batches from one source.
 
+use std::fs::File;
 use std::hint::black_box;
 use std::net::TcpStream;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use ferrow_shm::{CACHE_LINE_BYTES, prefetch};
 use serde::{Deserialize, Serialize};
 
+use super::peers::Redis;
 use super::rows::{BATCH_ROWS, Rows, buffer};
 use super::{bare_socket, server};
 use crate::{Child, hear, tell};
@@ -22,6 +26,10 @@ pub(super) enum Source {
     PrefetchedArray,
     /// The bare socket at this address.
     Socket(String),
+    /// The Redis at this socket.
+    Redis(String),
+    /// The array as a file, and a `pread` for each row.
+    File(PathBuf),
 }
 
 /// What is timed.
@@ -69,10 +77,10 @@ pub(super) fn read() -> Result<()> {
     hear()
 }
 
-type Gather = Box<dyn FnMut(&[u64], &mut [u8]) -> Result<()>>;
+pub(super) type Gather<'a> = dyn FnMut(&[u64], &mut [u8]) -> Result<()> + 'a;
 
 struct Epoch {
-    gather: Gather,
+    gather: Box<Gather<'static>>,
     rows: Rows,
     out: memmap2::MmapMut,
 }
@@ -107,7 +115,7 @@ impl Epoch {
     }
 }
 
-fn open(source: Source, rows: Rows) -> Result<Gather> {
+fn open(source: Source, rows: Rows) -> Result<Box<Gather<'static>>> {
     let row_bytes = rows.row_bytes;
     Ok(match source {
         Source::Cache(address) => {
@@ -123,6 +131,17 @@ fn open(source: Source, rows: Rows) -> Result<Gather> {
                 Ok(())
             })
         }
+        Source::Redis(socket) => {
+            let mut redis = Redis::connect(&socket)?;
+            Box::new(move |ids, out| redis.mget(ids, out))
+        }
+        Source::File(path) => {
+            let file = File::open(path)?;
+            Box::new(move |ids, out| {
+                let mut rows = ids.iter().zip(out.chunks_exact_mut(row_bytes));
+                Ok(rows.try_for_each(|(id, out)| file.read_exact_at(out, id * row_bytes as u64))?)
+            })
+        }
         Source::PrefetchedArray => prefetched_array(rows)?,
         Source::Socket(address) => {
             let mut socket = TcpStream::connect(address)?;
@@ -132,7 +151,7 @@ fn open(source: Source, rows: Rows) -> Result<Gather> {
     })
 }
 
-fn prefetched_array(rows: Rows) -> Result<Gather> {
+fn prefetched_array(rows: Rows) -> Result<Box<Gather<'static>>> {
     const AHEAD_ROWS: usize = 16;
     let (array, row_bytes) = (rows.array()?, rows.row_bytes);
     let lines = row_bytes.div_ceil(CACHE_LINE_BYTES).min(AHEAD_ROWS - 1);

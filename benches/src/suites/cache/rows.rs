@@ -1,6 +1,7 @@
 //! The rows that every contender reads.
 
 use anyhow::{Result, ensure};
+use ferrow_cache::{Column, ElementType, Layout};
 use memmap2::{Advice, MmapMut};
 use serde::{Deserialize, Serialize};
 
@@ -21,6 +22,15 @@ impl Rows {
 
     pub(super) fn bytes(self) -> usize {
         self.count * self.row_bytes
+    }
+
+    pub(super) fn layout(self) -> Result<Layout> {
+        Ok(Layout::new([Column::new("data", ElementType::U8, [self.row_bytes as u64])])?)
+    }
+
+    pub(super) fn row(self, id: u64) -> Vec<u8> {
+        let words = (id as usize * self.row_bytes / 8..).take(self.row_bytes / 8);
+        words.map(word).collect::<Vec<_>>().into_flattened()
     }
 
     /// All the rows, in one array.

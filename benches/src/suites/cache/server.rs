@@ -1,36 +1,50 @@
 //! A cache server in a process of its own, and the process that loads it.
 
+use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use ferrow_cache::{Cache, Client, Column, ElementType, Layout, Server};
+use ferrow_cache::{Cache, Client, Server, ServerBuilder};
 use ferrow_core::{Address, Secret, Transport};
 use ferrow_socket::SocketTransport;
+use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
 use super::rows::Rows;
 use crate::{Child, hear, tell};
 
-const NAME: &str = "rows";
+pub(super) const NAME: &str = "rows";
 
-/// A server that holds one cache.
-pub(super) struct Loaded {
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Settings {
+    pub(super) memory_bytes: Option<u64>,
+    pub(super) spill: Option<PathBuf>,
+}
+
+/// A server, which is killed when this is dropped.
+pub(super) struct Running {
     pub(super) process: Child,
     pub(super) local: String,
     pub(super) tcp: String,
-    /// How long the load took, from the loader's array to a cache that can be opened.
-    pub(super) load_seconds: f64,
     _directory: TempDir,
 }
 
-impl Loaded {
-    pub(super) fn start(rows: Rows) -> Result<Self> {
+impl Running {
+    pub(super) fn start(settings: &Settings) -> Result<Self> {
         let directory = tempfile::tempdir()?;
         let local = Address::unix(directory.path().join("cache")).to_string();
-        let mut process = Child::role("server", &local)?;
-        let tcp = process.hear()?;
-        let load_seconds = Child::role("loader", &(&local, rows))?.result()?;
-        Ok(Self { process, local, tcp, load_seconds, _directory: directory })
+        let mut process = Child::role("server", &(&local, settings))?;
+        Ok(Self { tcp: process.hear()?, process, local, _directory: directory })
+    }
+
+    pub(super) fn loaded(rows: Rows) -> Result<Self> {
+        let server = Self::start(&Settings::default())?;
+        server.load(rows).map(|_| server)
+    }
+
+    /// Returns the seconds from the loader's array to a cache that can be opened.
+    pub(super) fn load(&self, rows: Rows) -> Result<f64> {
+        Child::role("loader", &(&self.local, rows))?.result()
     }
 }
 
@@ -38,21 +52,28 @@ fn transport() -> Result<Box<dyn Transport>, ferrow_core::Error> {
     Ok(Box::new(SocketTransport::builder().secret(Secret::new("benchmark")?).build()?))
 }
 
+pub(super) fn connect(address: &str) -> Result<Client> {
+    Ok(Client::connect(transport, &address.parse()?)?)
+}
+
 pub(super) fn open(address: &str) -> Result<Cache> {
-    Ok(Client::connect(transport, &address.parse()?)?.open(NAME)?)
+    Ok(connect(address)?.open(NAME)?)
 }
 
 pub(super) fn serve() -> Result<()> {
-    let mut server = Server::builder(transport()?).build()?;
-    server.listen(&hear::<String>()?.parse()?)?;
+    let (address, Settings { memory_bytes, spill }): (String, _) = hear()?;
+    let builder =
+        spill.into_iter().fold(Server::builder(transport()?), ServerBuilder::spill_directory);
+    let mut server =
+        memory_bytes.into_iter().fold(builder, ServerBuilder::memory_budget).build()?;
+    server.listen(&address.parse()?)?;
     tell(&server.listen(&"tcp://127.0.0.1:0".parse()?)?.to_string())?;
     Ok(server.run()?)
 }
 
 pub(super) fn load() -> Result<()> {
     let (address, rows): (String, Rows) = hear()?;
-    let (array, client) = (rows.array()?, Client::connect(transport, &address.parse()?)?);
-    let layout = Layout::new([Column::new("data", ElementType::U8, [rows.row_bytes as u64])])?;
+    let (array, layout, client) = (rows.array()?, rows.layout()?, connect(&address)?);
     let start = Instant::now();
     let mut loader = client.load(NAME)?;
     loader.push_rows(&layout, rows.count as u64, &array)?;

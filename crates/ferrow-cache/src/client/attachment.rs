@@ -1,45 +1,103 @@
 //! An open cache's dealings with the server.
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
-use ferrow_shm::{Index, Segment};
+use bytes::Bytes;
+use ferrow_core::Message;
 
-use super::link::{Exchange, Link, unexpected_reply};
-use crate::protocol::{MAX_FETCH_IDS, Reply, Request};
+use super::line::{Exchange, Line, PARTING_TIMEOUT, unexpected_reply};
+use super::link::Link;
+use crate::protocol::{self, HandleId, MAX_IDS, Operation, Reply, Request, Target};
 use crate::row_stream::{Piece, Unpacker};
-use crate::view::View;
-use crate::{CacheInfo, Error};
+use crate::{CacheInfo, Cookie, Error, Key};
 
-/// One `Open`. While it lives, a local cache counts against the budget even if it is dropped.
+/// A handle on one generation of a cache, which follows its client to a new connection. While it
+/// lives the cache is not dropped to make room, and if it is mapped it counts against the budget.
 pub(super) struct Attachment {
     pub(super) link: Arc<Link>,
     pub(super) info: CacheInfo,
+    pub(super) is_local: bool,
+    handle: HandleId,
+    /// The number of the connection on which the server knows the handle.
+    line: AtomicU64,
+}
+
+/// What came of attaching.
+pub(super) struct Attached {
+    pub(super) attachment: Attachment,
+    pub(super) line: Arc<Line>,
+    pub(super) created: bool,
+    pub(super) cookie: Option<Cookie>,
 }
 
 impl Attachment {
-    /// Maps the index and every segment.
-    pub(super) fn map(&self) -> Result<View, Error> {
-        let CacheInfo { name, generation, layout, .. } = &self.info;
-        let mut mapped = Vec::new();
-        loop {
-            let request =
-                Request::Map { generation: *generation, first_segment: mapped.len() as u32 };
-            let (Reply::Mapped { segments }, message) = self.link.call(name, &request)? else {
+    pub(super) fn open(link: &Arc<Link>, key: &Key, target: Target) -> Result<Attached, Error> {
+        key.check()?;
+        let handle = HandleId(link.fresh_number());
+        let request = Request::Attach(handle, target);
+        link.persist(|line| {
+            let close = || line.notify(&Request::On(handle, Operation::Close), 0, PARTING_TIMEOUT);
+            let reply = line.call(key, &request, Bytes::new()).inspect_err(|_| close())?.0;
+            let Reply::Attached { info, created, cookie } = reply else {
                 return Err(unexpected_reply());
             };
-            let (index, more) = message.descriptors().split_first().ok_or_else(unexpected_reply)?;
-            for segment in more {
-                mapped
-                    .push(Segment::open(segment.as_fd()).map_err(Error::io("map a cache's rows"))?);
+            let (link, is_local) = (link.clone(), line.is_local);
+            let attachment = Self { link, info: *info, is_local, handle, line: line.number.into() };
+            Ok(Attached { attachment, line: line.clone(), created, cookie })
+        })
+    }
+
+    pub(super) fn key(&self) -> &Key {
+        &self.info.key
+    }
+
+    /// This changes whenever the server may be another run.
+    #[inline]
+    pub(super) fn line_number(&self) -> u64 {
+        self.line.load(Relaxed)
+    }
+
+    pub(super) fn request(&self, operation: Operation) -> Request {
+        Request::On(self.handle, operation)
+    }
+
+    /// Runs `talk` on a connection where the handle is known, and again if that one is over.
+    pub(super) fn persist<T>(
+        &self,
+        mut talk: impl FnMut(&Line) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        self.link.persist(|line| {
+            if self.line_number() != line.number {
+                let request =
+                    Request::Attach(self.handle, Target::Generation(self.info.generation));
+                line.call(self.key(), &request, Bytes::new())?;
+                self.line.store(line.number, Relaxed);
             }
-            if mapped.len() >= segments as usize {
-                let index = Index::open(index.as_fd()).map_err(Error::io("map a cache's index"))?;
-                return Ok(View { index, segments: mapped, common: layout.clone() });
-            } else if more.is_empty() {
-                return Err(unexpected_reply());
-            }
-        }
+            talk(line)
+        })
+    }
+
+    pub(super) fn call(
+        &self,
+        operation: Operation,
+        ids: &[u64],
+    ) -> Result<(Reply, Message), Error> {
+        let (request, payload) = (self.request(operation), Bytes::from(protocol::pack_ids(ids)));
+        self.persist(|line| line.call(self.key(), &request, payload.clone()))
+    }
+
+    pub(super) fn order(&self, operation: Operation, ids: &[u64]) -> Result<(), Error> {
+        done(self.call(operation, ids)?.0)
+    }
+
+    /// Sends what needs no reply, if the server knows the handle. Says whether it does.
+    pub(super) fn notify(&self, operation: Operation, timeout: Duration) -> bool {
+        self.link.line_numbered(self.line_number()).is_some_and(|line| {
+            line.notify(&self.request(operation), 0, timeout);
+            !line.is_broken()
+        })
     }
 
     /// Asks the server for rows, and shows `visit` each id with its pieces as they arrive.
@@ -48,41 +106,52 @@ impl Attachment {
         ids: &[u64],
         mut visit: impl FnMut(u64, Option<Piece<'_>>) -> Result<(), E>,
     ) -> Result<(), E> {
-        ids.chunks(MAX_FETCH_IDS).try_for_each(|ids| {
-            let request =
-                Request::Fetch { generation: self.info.generation, ids: ids.len() as u32 };
-            let payload: Vec<u8> = ids.iter().flat_map(|id| id.to_le_bytes()).collect();
-            self.link.exchange(&self.info.name, |exchange| {
-                let number = exchange.send(&request, payload.into())?;
-                receive_rows(exchange, number, ids, &mut visit)
-                    .inspect_err(|_| self.link.notify(&Request::Cancel, number))
-            })
+        let request = self.request(Operation::Fetch);
+        ids.chunks(MAX_IDS).try_for_each(|ids| {
+            self.persist(|line| {
+                line.exchange(self.key(), |exchange| {
+                    let number = exchange.send(&request, protocol::pack_ids(ids).into())?;
+                    // Up to here nothing has been visited, so the fetch can be made again.
+                    let first = exchange.receive(number)?;
+                    let visited = receive_rows(exchange, (number, first), ids, &mut visit);
+                    Ok(visited
+                        .inspect_err(|_| line.notify(&Request::Cancel, number, PARTING_TIMEOUT)))
+                })
+            })?
         })
     }
 }
 
 fn receive_rows<E: From<Error>>(
     exchange: &mut Exchange<'_>,
-    number: u64,
+    (number, mut part): (u64, (Reply, Message)),
     ids: &[u64],
     visit: &mut impl FnMut(u64, Option<Piece<'_>>) -> Result<(), E>,
 ) -> Result<(), E> {
     let mut stream = Unpacker::default();
-    while stream.whole_rows() != Some(ids.len() as u64) {
-        let (Reply::Rows(runs), message) = exchange.receive(number)? else {
-            return Err(unexpected_reply().into());
-        };
+    loop {
+        let (Reply::Rows(runs), message) = part else { return Err(unexpected_reply().into()) };
         stream.feed(&runs, message.payload(), |position, piece| {
             visit(*ids.get(position as usize).ok_or_else(unexpected_reply)?, piece)
         })?;
+        if stream.whole_rows() == Some(ids.len() as u64) {
+            return Ok(());
+        }
+        drop(message);
+        part = exchange.receive(number)?;
     }
-    Ok(())
+}
+
+pub(super) fn done(reply: Reply) -> Result<(), Error> {
+    if reply == Reply::Done { Ok(()) } else { Err(unexpected_reply()) }
+}
+
+pub(super) fn described(reply: Reply) -> Result<CacheInfo, Error> {
+    if let Reply::Cache(info) = reply { Ok(*info) } else { Err(unexpected_reply()) }
 }
 
 impl Drop for Attachment {
     fn drop(&mut self) {
-        if self.link.is_local {
-            self.link.notify(&Request::Close { generation: self.info.generation }, 0);
-        }
+        self.notify(Operation::Close, PARTING_TIMEOUT);
     }
 }

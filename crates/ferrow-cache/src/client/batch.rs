@@ -76,15 +76,6 @@ impl Batch {
     }
 }
 
-/// A batch that stands for the bytes of its only row.
-pub(super) struct OnlyRow(pub(super) Batch);
-
-impl AsRef<[u8]> for OnlyRow {
-    fn as_ref(&self) -> &[u8] {
-        self.0.get(0).map_or(&[], RowRef::bytes)
-    }
-}
-
 impl fmt::Debug for Batch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Batch").field("rows", &self.len()).field("bytes", &self.end).finish()

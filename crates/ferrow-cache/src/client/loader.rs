@@ -1,43 +1,57 @@
-//! Filling a cache.
+//! Filling a cache whose ids the server assigns.
 
-use std::collections::VecDeque;
+use std::fmt;
 use std::io::{self, Read};
+use std::sync::Arc;
 
-use super::Client;
-use crate::protocol::Request;
-use crate::row_stream::Packer;
-use crate::{CacheInfo, Error, Layout};
+use bytes::Bytes;
 
-/// How many parts travel ahead of their replies. This bounds the loader's memory.
-const WINDOW_PARTS: usize = 16;
+use super::attachment::{Attachment, described, done};
+use super::line::{Line, PARTING_TIMEOUT};
+use super::upload::{Outlet, Upload, rows_per_put};
+use crate::protocol::{Operation, PUT_BYTES, Reply};
+use crate::{CacheInfo, Cookie, Error, Layout, Row, Schema};
 
 /// Fills a new cache with the rows 0, 1, 2... in the order pushed, in constant memory.
 ///
 /// The cache is whole or absent: it is removed if any call here fails, or if the loader is
 /// dropped or its process dies before [`finish`](Self::finish). Rows are sent in the background
-/// of later calls, so any call may report [`Error::BudgetReached`] or [`Error::Dropped`].
-#[derive(Debug)]
+/// of later calls, so any call may report [`Error::Declined`], [`Error::SchemaMismatch`] or
+/// [`Error::Dropped`]. A load does not outlive its connection.
 #[must_use = "the cache is removed unless the loader is finished"]
 pub struct Loader {
-    client: Client,
-    name: String,
-    generation: u64,
-    packer: Packer,
-    /// The numbers of the parts whose replies have not been waited for.
-    in_flight: VecDeque<u64>,
+    attachment: Box<Attachment>,
+    line: Arc<Line>,
+    cookie: Cookie,
+    upload: Upload,
+    /// What was read last from a source.
+    chunk: Vec<u8>,
     rows: u64,
     is_over: bool,
 }
 
 impl Loader {
-    pub(super) fn new(client: Client, CacheInfo { name, generation, .. }: CacheInfo) -> Self {
-        let (packer, in_flight) = Default::default();
-        Self { client, name, generation, packer, in_flight, rows: 0, is_over: false }
+    pub(super) fn new(attachment: Attachment, line: Arc<Line>, cookie: Cookie) -> Self {
+        let (upload, chunk) = Default::default();
+        Self { attachment: attachment.into(), line, cookie, upload, chunk, rows: 0, is_over: false }
     }
 
-    /// How many rows have been pushed, which is the id of the next.
+    /// How many rows this loader has pushed. Unless others have joined, it is the id of the next.
     pub fn rows(&self) -> u64 {
         self.rows
+    }
+
+    /// What another client needs to [join](crate::Client::join_load) this load.
+    pub fn cookie(&self) -> Cookie {
+        self.cookie
+    }
+
+    /// As [`Cache::set_schema`](crate::Cache::set_schema).
+    pub fn set_schema(&mut self, schema: &Schema) -> Result<(), Error> {
+        self.or_abandon(|loader| {
+            schema.check()?;
+            done(loader.call(Operation::SetSchema(schema.clone()))?)
+        })
     }
 
     /// Adds one row, from the bytes of each of its columns.
@@ -45,23 +59,8 @@ impl Loader {
     /// # Errors
     /// [`Error::Invalid`] when `columns` are not of the sizes that `layout` says.
     pub fn push(&mut self, layout: &Layout, columns: &[&[u8]]) -> Result<(), Error> {
-        self.or_abandon(|loader| {
-            let given = columns.iter().map(|bytes| bytes.len());
-            if !given.clone().eq(layout.ranges().iter().map(ExactSizeIterator::len)) {
-                let given: Vec<_> = given.collect();
-                return Err(loader.misfit(format!("columns of {given:?} bytes"), layout));
-            }
-            loader.begin(layout, 1)?;
-            let mut end = 0;
-            for (range, &(mut bytes)) in layout.ranges().iter().zip(columns) {
-                loader.copy(layout, &mut io::repeat(0), range.start - end)?;
-                loader.copy(layout, &mut bytes, range.len())?;
-                end = range.end;
-            }
-            loader.copy(layout, &mut io::repeat(0), layout.row_bytes() - end)?;
-            loader.rows += 1;
-            Ok(())
-        })
+        let row = self.or_abandon(|_| Row::new(layout, columns))?;
+        self.push_rows(layout, 1, row.bytes())
     }
 
     /// Adds `rows` rows of one layout, which lie end to end in `bytes`.
@@ -69,11 +68,12 @@ impl Loader {
     /// # Errors
     /// [`Error::Invalid`] when `bytes` is not of the size that they take.
     pub fn push_rows(&mut self, layout: &Layout, rows: u64, bytes: &[u8]) -> Result<(), Error> {
-        if rows.checked_mul(layout.row_bytes() as u64) != Some(bytes.len() as u64) {
-            let given = format!("{} bytes, as {rows} rows,", bytes.len());
-            return self.or_abandon(|loader| Err(loader.misfit(given, layout)));
-        }
-        self.push_from(layout, rows, bytes)
+        self.or_abandon(|loader| {
+            layout.check_rows(rows, bytes)?;
+            loader.send(|upload, outlet, _| upload.push(outlet, layout, (rows, &[]), bytes))?;
+            loader.rows += rows;
+            Ok(())
+        })
     }
 
     /// Adds `rows` rows of one layout, and reads from `source` exactly the bytes that they take.
@@ -87,74 +87,81 @@ impl Loader {
         mut source: impl Read,
     ) -> Result<(), Error> {
         self.or_abandon(|loader| {
-            let mut left = rows;
+            let (row_bytes, mut left) = (layout.row_bytes(), rows);
             while left > 0 {
-                let begun = loader.begin(layout, left)?;
-                loader.copy(layout, &mut source, begun * layout.row_bytes())?;
-                loader.rows += begun as u64;
-                left -= begun as u64;
+                let whole = left.min(rows_per_put(layout) as u64);
+                if whole > 0 {
+                    loader.read(&mut source, whole as usize * row_bytes, row_bytes)?;
+                    loader.send(|upload, outlet, chunk| {
+                        upload.push(outlet, layout, (whole, &[]), chunk)
+                    })?;
+                } else {
+                    for offset in (0..row_bytes).step_by(PUT_BYTES) {
+                        loader.read(&mut source, PUT_BYTES.min(row_bytes - offset), row_bytes)?;
+                        loader.send(|upload, outlet, chunk| {
+                            upload.push_piece(outlet, layout, &[], offset as u64, chunk)
+                        })?;
+                    }
+                }
+                loader.rows += whole.max(1);
+                left -= whole.max(1);
             }
             Ok(())
         })
     }
 
-    /// Waits until the server has every row, and makes the cache readable.
+    /// Waits until the server has every row, durably if the cache spills, and makes it readable.
+    /// Loaders that have joined must have left by then.
     ///
     /// # Errors
     /// When the last rows could not be stored, or an earlier call had failed.
     pub fn finish(mut self) -> Result<CacheInfo, Error> {
-        let info = self.or_abandon(|loader| {
-            loader.send_part()?;
-            let request = Request::Finish { generation: loader.generation, rows: loader.rows };
-            loader.client.describe(&loader.name, request)
-        })?;
+        let info = self.or_abandon(|loader| described(loader.call(Operation::Finish)?))?;
         self.is_over = true;
         Ok(info)
     }
 
-    /// Announces as many of `wanted` rows as fit in the current part, and at least one.
-    fn begin(&mut self, layout: &Layout, wanted: u64) -> Result<usize, Error> {
-        if self.packer.room_for_rows() == 0 || self.packer.room_for_bytes() == 0 {
-            self.send_part()?;
-        }
-        let fitting = self.packer.room_for_bytes().checked_div(layout.row_bytes());
-        let room = fitting.unwrap_or(usize::MAX).clamp(1, self.packer.room_for_rows());
-        let rows = wanted.min(room as u64) as usize;
-        self.packer.begin(Some(layout.encoded()), rows);
-        Ok(rows)
-    }
-
-    /// Moves `bytes` bytes of the rows just begun from `source` into the stream.
-    fn copy(&mut self, layout: &Layout, source: &mut impl Read, bytes: usize) -> Result<(), Error> {
-        let mut copied = 0;
-        while copied < bytes {
-            if self.packer.room_for_bytes() == 0 {
-                self.send_part()?;
-            }
-            let start = self.packer.payload.len();
-            self.packer.payload.resize(start + self.packer.room_for_bytes().min(bytes - copied), 0);
-            fill(source, &mut self.packer.payload[start..], &mut copied).map_err(|cause| {
-                Error::Source { row: self.rows + (copied / layout.row_bytes()) as u64, cause }
-            })?;
-        }
+    /// Waits until the server has this loader's rows, and leaves the rest of the load to the other
+    /// holders of its cookie.
+    ///
+    /// # Errors
+    /// As for [`finish`](Self::finish).
+    pub fn leave(mut self) -> Result<(), Error> {
+        self.or_abandon(|loader| done(loader.call(Operation::Leave)?))?;
+        self.is_over = true;
         Ok(())
     }
 
-    fn send_part(&mut self) -> Result<(), Error> {
-        let (runs, payload) = self.packer.take();
-        let request = Request::Append { generation: self.generation, runs };
-        self.client.link.exchange(&self.name, |exchange| {
-            if self.in_flight.len() == WINDOW_PARTS {
-                self.in_flight.pop_front().map_or(Ok(()), |oldest| exchange.catch_up(oldest))?;
-            }
-            self.in_flight.push_back(exchange.send(&request, payload)?);
-            Ok(())
+    fn send(
+        &mut self,
+        step: impl FnOnce(&mut Upload, &mut Outlet<'_, '_>, &[u8]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let attachment = &*self.attachment;
+        self.line.exchange(attachment.key(), |exchange| {
+            step(&mut self.upload, &mut Outlet { attachment, exchange }, &self.chunk)
         })
     }
 
-    fn misfit(&self, given: String, layout: &Layout) -> Error {
-        let Self { name, rows, .. } = self;
-        Error::Invalid(format!("cannot load row {rows} of {name:?}: {given} do not fit {layout}"))
+    /// Makes a request behind all the rows pushed so far.
+    fn call(&mut self, operation: Operation) -> Result<Reply, Error> {
+        self.send(|upload, outlet, _| upload.finish(outlet).map(drop))?;
+        let request = self.attachment.request(operation);
+        Ok(self.line.call(self.attachment.key(), &request, Bytes::new())?.0)
+    }
+
+    fn read(
+        &mut self,
+        source: &mut impl Read,
+        bytes: usize,
+        row_bytes: usize,
+    ) -> Result<(), Error> {
+        self.chunk.resize(bytes, 0);
+        let mut progress = 0;
+        let filled = fill(source, &mut self.chunk, &mut progress);
+        filled.map_err(|cause| Error::Source {
+            row: self.rows + (progress / row_bytes) as u64,
+            cause,
+        })
     }
 
     fn or_abandon<T>(
@@ -162,16 +169,27 @@ impl Loader {
         step: impl FnOnce(&mut Self) -> Result<T, Error>,
     ) -> Result<T, Error> {
         if self.is_over {
-            return Err(Error::Invalid(format!("the load of {:?} has already failed", self.name)));
+            let key = self.attachment.key();
+            return Err(Error::Invalid(format!("the load of {key} has already failed")));
         }
         step(self).inspect_err(|_| self.abandon())
     }
 
     fn abandon(&mut self) {
-        if !std::mem::replace(&mut self.is_over, true) {
-            self.client.link.notify(&Request::Abandon { generation: self.generation }, 0);
-            self.client.link.drain();
+        if !std::mem::replace(&mut self.is_over, true)
+            && self.attachment.notify(Operation::Close, PARTING_TIMEOUT)
+        {
+            self.line.drain();
         }
+    }
+}
+
+impl fmt::Debug for Loader {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Loader")
+            .field("key", self.attachment.key())
+            .field("rows", &self.rows)
+            .finish()
     }
 }
 

@@ -1,34 +1,53 @@
-//! The client, with its handles for loading and reading.
+//! The client, with its handles for loading, reading and putting.
 
 mod attachment;
 mod batch;
 mod cache;
+mod claiming;
+mod line;
 mod link;
 mod loader;
+mod managing;
+mod mapped;
+mod upload;
+mod visitors;
+mod writing;
 
 use std::fmt;
 use std::sync::Arc;
 
 use ferrow_core::{Address, TransportFactory};
 
+use self::attachment::{Attached, Attachment};
 pub use self::batch::Batch;
 pub use self::cache::Cache;
-use self::link::{Link, unexpected_reply};
+pub use self::claiming::Claim;
+use self::link::Link;
 pub use self::loader::Loader;
-use crate::protocol::{self, Reply, Request};
-use crate::{CacheInfo, Error, ServerInfo};
+use crate::protocol::Target;
+use crate::{CacheOptions, CacheState, Cookie, Error, Key};
 
 /// A connection to a cache server. Its calls are the same on the server's machine and elsewhere.
 ///
-/// Clones share the connection and take turns on it. Any call that reaches the server may fail
-/// with [`Error::Disconnected`], [`Error::TimedOut`] or [`Error::Forked`].
+/// Clones share the connection and take turns on it. After a fork, or when the connection is
+/// over, the next call makes a new one, and open caches carry on there. Any call that reaches the
+/// server may fail with [`Error::Connect`], [`Error::Disconnected`] or [`Error::TimedOut`].
 #[derive(Clone)]
 pub struct Client {
     link: Arc<Link>,
 }
 
+/// What came of [`Client::build`].
+#[derive(Debug)]
+pub enum Build {
+    /// The caller created the cache, and is to fill it.
+    Won(Loader),
+    /// Another did. It can be read after [`Cache::wait_ready`].
+    Attached(Cache),
+}
+
 impl Client {
-    /// Connects to the server at `address`, over a transport that `transports` makes.
+    /// Connects to the server at `address`, over transports that `transports` makes.
     ///
     /// # Errors
     /// [`Error::Connect`] when there is no server, or the secret is wrong or missing.
@@ -36,93 +55,91 @@ impl Client {
         transports: impl TransportFactory + 'static,
         address: &Address,
     ) -> Result<Self, Error> {
-        Ok(Self { link: Arc::new(Link::connect(&transports, address)?) })
+        let link = Arc::new(Link::new(Box::new(transports), address.clone()));
+        link.line().map(|_| Self { link })
     }
 
-    /// Creates a cache, which can be opened once the loader has finished. A name is any text of
-    /// 1 to 255 bytes.
+    /// Opens a cache that anyone may put rows into, and creates it if there is none. Says whether
+    /// this call did: of several at once, one does.
     ///
     /// # Errors
-    /// [`Error::NameTaken`], [`Error::BudgetReached`], [`Error::Invalid`].
-    pub fn load(&self, name: &str) -> Result<Loader, Error> {
-        let info = self.describe(name, Request::Create { name: name.into() })?;
-        Ok(Loader::new(self.clone(), info))
+    /// [`Error::NoSuchSession`], [`Error::NoRoom`], [`Error::NoSpillDirectory`], and
+    /// [`Error::WrongKind`] when a loaded cache has the key.
+    pub fn create(
+        &self,
+        key: impl Into<Key>,
+        options: CacheOptions,
+    ) -> Result<(Cache, bool), Error> {
+        let Attached { attachment, created, .. } =
+            self.attach(key, |key| Target::Created { key, options, is_loaded: false })?;
+        Ok((Cache::new(attachment)?, created))
     }
 
-    /// Opens a cache for reading.
+    /// Starts to load a cache whose ids the server assigns, or attaches to it if there is one.
     ///
     /// # Errors
-    /// [`Error::NoSuchCache`], [`Error::StillLoading`].
-    pub fn open(&self, name: &str) -> Result<Cache, Error> {
-        let info = self.describe(name, Request::Open { name: name.into() })?;
-        Cache::attach(self.link.clone(), info)
-    }
-
-    /// Describes one cache.
-    ///
-    /// # Errors
-    /// [`Error::NoSuchCache`].
-    pub fn stat(&self, name: &str) -> Result<CacheInfo, Error> {
-        self.describe(name, Request::Stat { name: name.into() })
-    }
-
-    /// Describes every cache, in the order of their names' bytes.
-    ///
-    /// # Errors
-    /// Only those of the connection.
-    pub fn list(&self) -> Result<Vec<CacheInfo>, Error> {
-        let mut caches: Vec<CacheInfo> = Vec::new();
-        loop {
-            let after = caches.last().map_or_else(String::new, |last| last.name.clone());
-            let Reply::Caches(page) = self.link.call("", &Request::List { after })?.0 else {
-                return Err(unexpected_reply());
-            };
-            if page.is_empty() {
-                return Ok(caches);
+    /// As for [`create`](Self::create).
+    pub fn build(&self, key: impl Into<Key>, options: CacheOptions) -> Result<Build, Error> {
+        match self.attach(key, |key| Target::Created { key, options, is_loaded: true })? {
+            Attached { attachment, line, cookie: Some(cookie), .. } => {
+                Ok(Build::Won(Loader::new(attachment, line, cookie)))
             }
-            for summary in page {
-                if caches.last().is_some_and(|last| last.name >= summary.name) {
-                    return Err(unexpected_reply());
-                }
-                caches.push(summary.into_info()?);
-            }
+            Attached { attachment, .. } => Cache::new(attachment).map(Build::Attached),
         }
     }
 
-    /// Drops a cache, and says whether there was one. Its memory is free once no local client has
-    /// it open or holds a row of it.
+    /// Starts to load a cache that must be new, with the default options.
     ///
     /// # Errors
-    /// [`Error::Invalid`] for a name that no cache can have.
-    pub fn drop_cache(&self, name: &str) -> Result<bool, Error> {
-        protocol::check_name(name)?;
-        match self.link.call(name, &Request::Drop { name: name.into() }) {
-            Ok((Reply::Done, _)) => Ok(true),
-            Ok(_) => Err(unexpected_reply()),
-            Err(Error::NoSuchCache { .. }) => Ok(false),
+    /// [`Error::NameTaken`], or as for [`create`](Self::create).
+    pub fn load(&self, key: impl Into<Key>) -> Result<Loader, Error> {
+        self.load_with(key, CacheOptions::new())
+    }
+
+    /// Like [`load`](Self::load), with `options`.
+    pub fn load_with(&self, key: impl Into<Key>, options: CacheOptions) -> Result<Loader, Error> {
+        let key = key.into();
+        match self.build(&key, options) {
+            Ok(Build::Won(loader)) => Ok(loader),
+            Ok(Build::Attached(_)) | Err(Error::WrongKind { .. }) => Err(Error::NameTaken(key)),
             Err(error) => Err(error),
         }
     }
 
-    /// Describes the server.
+    /// Adds to a load in progress. Rows get their ids in the order in which they reach the server.
     ///
     /// # Errors
-    /// Only those of the connection.
-    pub fn server_info(&self) -> Result<ServerInfo, Error> {
-        match self.link.call("", &Request::Server)?.0 {
-            Reply::Server { budget_bytes, used_bytes, caches, clients } => {
-                Ok(ServerInfo { budget_bytes, used_bytes, caches, clients })
-            }
-            _ => Err(unexpected_reply()),
+    /// [`Error::WrongCookie`], [`Error::NoSuchCache`].
+    pub fn join_load(&self, key: impl Into<Key>, cookie: Cookie) -> Result<Loader, Error> {
+        let Attached { attachment, line, .. } =
+            self.attach(key, |key| Target::Load(key, cookie))?;
+        Ok(Loader::new(attachment, line, cookie))
+    }
+
+    /// Opens a cache of either kind.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchCache`], [`Error::Ambiguous`], [`Error::StillLoading`].
+    pub fn open(&self, key: impl Into<Key>) -> Result<Cache, Error> {
+        let cache = self.watch(key)?;
+        match cache.info() {
+            info if info.state == CacheState::Loading => Err(Error::StillLoading(info.key.clone())),
+            _ => Ok(cache),
         }
     }
 
-    fn describe(&self, name: &str, request: Request) -> Result<CacheInfo, Error> {
-        protocol::check_name(name)?;
-        match self.link.call(name, &request)?.0 {
-            Reply::Cache(summary) => summary.into_info(),
-            _ => Err(unexpected_reply()),
-        }
+    /// Like [`open`](Self::open), even if the cache is loading: see [`Cache::wait_ready`].
+    pub fn watch(&self, key: impl Into<Key>) -> Result<Cache, Error> {
+        Cache::new(self.attach(key, Target::Existing)?.attachment)
+    }
+
+    fn attach(
+        &self,
+        key: impl Into<Key>,
+        target: impl FnOnce(Key) -> Target,
+    ) -> Result<Attached, Error> {
+        let key = key.into();
+        Attachment::open(&self.link, &key, target(key.clone()))
     }
 }
 

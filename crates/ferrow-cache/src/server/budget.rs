@@ -1,61 +1,166 @@
-//! The count of shared memory in use.
+//! The counts of what caches hold: memory, disk and descriptors.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
-#[derive(Debug)]
-pub(super) struct Budget {
-    pub(super) limit_bytes: u64,
-    used_bytes: AtomicU64,
+use parking_lot::Mutex;
+
+use crate::Decline;
+use crate::container::Container;
+
+/// Free memory is looked at again after this much growth, or this long.
+const LOOK_BYTES: u64 = 64 << 20;
+const LOOK_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Resource {
+    Memory,
+    Disk,
+    Descriptors,
+}
+
+/// Whether other caches may be dropped to make room.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Need {
+    Pressing,
+    Optional,
+}
+
+/// Drops one cache that holds some of a resource, and says whether there was one to drop.
+pub(crate) type Reclaim = Box<dyn Fn(Resource) -> bool + Send + Sync>;
+
+pub(crate) struct Budget {
+    limits: [u64; 3],
+    used: [AtomicU64; 3],
+    container: Container,
+    /// What may be taken before free memory is looked at again, and when it last was.
+    allowance: Mutex<(u64, Instant)>,
+    reclaim: Reclaim,
 }
 
 impl Budget {
-    pub(super) fn new(limit_bytes: u64) -> Arc<Self> {
-        Arc::new(Self { limit_bytes, used_bytes: AtomicU64::new(0) })
+    /// `limits` are in the order of [`Resource`].
+    pub(crate) fn new(limits: [u64; 3], container: Container, reclaim: Reclaim) -> Arc<Self> {
+        let allowance = Mutex::new((0, Instant::now()));
+        Arc::new(Self { limits, used: Default::default(), container, allowance, reclaim })
     }
 
-    pub(super) fn used_bytes(&self) -> u64 {
-        self.used_bytes.load(Relaxed)
-    }
-}
-
-/// One cache's share of the budget. The cache and every client that maps it hold the charge, so
-/// the share comes back when the memory does.
-#[derive(Debug)]
-pub(super) struct Charge {
-    pub(super) budget: Arc<Budget>,
-    bytes: AtomicU64,
-}
-
-impl Charge {
-    pub(super) fn new(budget: &Arc<Budget>) -> Arc<Self> {
-        Arc::new(Self { budget: budget.clone(), bytes: AtomicU64::new(0) })
+    pub(crate) fn limit(&self, resource: Resource) -> u64 {
+        self.limits[resource as usize]
     }
 
-    pub(super) fn bytes(&self) -> u64 {
-        self.bytes.load(Relaxed)
+    pub(crate) fn used(&self, resource: Resource) -> u64 {
+        self.used[resource as usize].load(Relaxed)
     }
 
-    /// Adds `bytes` if the budget has room for them, and says whether it had.
-    #[must_use]
-    pub(super) fn add(&self, bytes: usize) -> bool {
-        let Budget { limit_bytes, used_bytes } = &*self.budget;
-        let within = |used: u64| used.checked_add(bytes as u64).filter(|sum| sum <= limit_bytes);
-        let fits = used_bytes.fetch_update(Relaxed, Relaxed, within).is_ok();
-        if fits {
-            self.bytes.fetch_add(bytes as u64, Relaxed);
+    pub(crate) fn shortage(&self, resource: Resource) -> Decline {
+        let reason = match resource {
+            Resource::Memory => Decline::MemoryBudget,
+            Resource::Disk => Decline::DiskBudget,
+            Resource::Descriptors => Decline::Descriptors,
+        };
+        reason(self.limit(resource))
+    }
+
+    fn take(&self, resource: Resource, amount: u64) -> Result<(), Decline> {
+        let used = &self.used[resource as usize];
+        let within = |used: u64| used.checked_add(amount).filter(|&it| it <= self.limit(resource));
+        used.fetch_update(Relaxed, Relaxed, within).map_err(|_| self.shortage(resource))?;
+        if resource == Resource::Memory && !self.has_headroom(amount) {
+            used.fetch_sub(amount, Relaxed);
+            return Err(Decline::LowHeadroom);
         }
-        fits
+        Ok(())
     }
 
-    pub(super) fn refund(&self, bytes: usize) {
-        self.bytes.fetch_sub(bytes as u64, Relaxed);
-        self.budget.used_bytes.fetch_sub(bytes as u64, Relaxed);
+    fn has_headroom(&self, bytes: u64) -> bool {
+        let (allowance, looked) = &mut *self.allowance.lock();
+        if bytes > *allowance || looked.elapsed() > LOOK_INTERVAL {
+            *allowance = self.container.headroom().unwrap_or(u64::MAX).min(LOOK_BYTES.max(bytes));
+            *looked = Instant::now();
+        }
+        allowance.checked_sub(bytes).map(|left| *allowance = left).is_some()
     }
 }
 
-impl Drop for Charge {
-    fn drop(&mut self) {
-        self.budget.used_bytes.fetch_sub(self.bytes(), Relaxed);
+/// One cache's share of the budget. The cache and every client that maps it hold the account, so
+/// the share comes back when the memory does.
+pub(crate) struct Account {
+    budget: Arc<Budget>,
+    memory_limit: u64,
+    held: [AtomicU64; 3],
+}
+
+impl Account {
+    pub(crate) fn new(budget: &Arc<Budget>, memory_limit: Option<u64>) -> Arc<Self> {
+        let memory_limit = memory_limit.unwrap_or(u64::MAX);
+        Arc::new(Self { budget: budget.clone(), memory_limit, held: Default::default() })
     }
+
+    pub(crate) fn held(&self, resource: Resource) -> u64 {
+        self.held[resource as usize].load(Relaxed)
+    }
+
+    pub(crate) fn add(&self, resource: Resource, amount: u64, need: Need) -> Result<(), Decline> {
+        if resource == Resource::Memory && self.held(resource) + amount > self.memory_limit {
+            return Err(Decline::CacheLimit(self.memory_limit));
+        }
+        let could_fit = self.held(resource) + amount <= self.budget.limit(resource);
+        while let Err(reason) = self.budget.take(resource, amount) {
+            if need == Need::Optional || !could_fit || !(self.budget.reclaim)(resource) {
+                return Err(reason);
+            }
+        }
+        self.held[resource as usize].fetch_add(amount, Relaxed);
+        Ok(())
+    }
+
+    /// Counts what exists already, even if that passes the budget.
+    pub(crate) fn inherit(&self, resource: Resource, amount: u64) {
+        self.held[resource as usize].fetch_add(amount, Relaxed);
+        self.budget.used[resource as usize].fetch_add(amount, Relaxed);
+    }
+
+    pub(crate) fn refund(&self, resource: Resource, amount: u64) {
+        self.held[resource as usize].fetch_sub(amount, Relaxed);
+        self.budget.used[resource as usize].fetch_sub(amount, Relaxed);
+    }
+
+    /// Runs `allocate` if there is room for what it takes.
+    pub(crate) fn paying<T>(
+        &self,
+        resource: Resource,
+        amount: u64,
+        need: Need,
+        allocate: impl FnOnce() -> Result<T, Decline>,
+    ) -> Result<T, Decline> {
+        self.add(resource, amount, need)?;
+        allocate().inspect_err(|_| self.refund(resource, amount))
+    }
+}
+
+impl Drop for Account {
+    fn drop(&mut self) {
+        for resource in [Resource::Memory, Resource::Disk, Resource::Descriptors] {
+            self.refund(resource, self.held(resource));
+        }
+    }
+}
+
+/// Tries `wanted` rows, and then half as many, until some number fits.
+pub(crate) fn as_many_as_fit<T>(
+    mut wanted: usize,
+    mut attempt: impl FnMut(usize) -> Result<T, Decline>,
+) -> Result<(usize, T), Decline> {
+    loop {
+        match attempt(wanted) {
+            Err(_) if wanted > 1 => wanted /= 2,
+            outcome => return outcome.map(|value| (wanted, value)),
+        }
+    }
+}
+
+pub(crate) fn no_memory(cause: std::io::Error) -> Decline {
+    Decline::System(cause.to_string())
 }

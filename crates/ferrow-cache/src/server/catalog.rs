@@ -1,117 +1,150 @@
-//! The server's caches, by name and by generation.
+//! The server's sessions, and their caches by key and by generation.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound;
 use std::sync::Arc;
+use std::time::{SystemTime, UNIX_EPOCH};
 
-use super::budget::Budget;
-use super::store::Store;
-use crate::protocol::{self, LIST_BYTES, Refusal, Summary};
+use super::budget::Resource;
+use super::entry::Entry;
+use crate::key::check_session;
+use crate::protocol::{self, Encode, LIST_BYTES, Refusal};
+use crate::{DEFAULT_SESSION, Key, SessionInfo};
 
-const MAX_CACHES: usize = 4096;
+const MAX_SESSIONS: usize = 4096;
+/// How many caches or fingerprints an error names.
+const EXAMPLES: usize = 3;
 
-#[derive(Debug)]
-pub(super) struct Entry {
-    name: String,
-    generation: u64,
-    pub(super) ready: bool,
-    pub(super) store: Store,
-}
-
-impl Entry {
-    pub(super) fn summary(&self) -> Summary {
-        Summary {
-            name: self.name.clone(),
-            generation: self.generation,
-            ready: self.ready,
-            rows: self.store.rows,
-            data_bytes: self.store.data_bytes,
-            memory_bytes: self.store.charge.bytes(),
-            layout: self.store.view.common.as_ref().map(|layout| layout.encoded().to_vec()),
-            uniform: self.store.uniform,
-        }
-    }
-}
-
-#[derive(Debug)]
 pub(super) struct Catalog {
-    pub(super) budget: Arc<Budget>,
-    generations: BTreeMap<String, u64>,
-    entries: HashMap<u64, Entry>,
+    pub(super) sessions: BTreeSet<String>,
+    /// Every key here has a fingerprint.
+    by_key: BTreeMap<Key, Arc<Entry>>,
+    by_generation: HashMap<u64, Arc<Entry>>,
     last_generation: u64,
 }
 
 impl Catalog {
-    pub(super) fn new(budget_bytes: u64) -> Self {
+    pub(super) fn new() -> Self {
+        let sessions = BTreeSet::from([DEFAULT_SESSION.into()]);
         Self {
-            budget: Budget::new(budget_bytes),
-            generations: BTreeMap::new(),
-            entries: HashMap::new(),
-            // Another run of the server must not reuse this one's generations. The range keeps
-            // them exact in JSON.
-            last_generation: fastrand::u64(..1 << 52),
+            sessions,
+            by_key: BTreeMap::new(),
+            by_generation: HashMap::new(),
+            last_generation: 0,
         }
     }
 
-    pub(super) fn len(&self) -> usize {
-        self.entries.len()
+    pub(super) fn entries(&self) -> impl ExactSizeIterator<Item = &Arc<Entry>> {
+        self.by_key.values()
     }
 
-    /// Adds an empty cache that is not ready.
-    pub(super) fn create(&mut self, name: String) -> Result<Summary, Refusal> {
-        protocol::check_name(&name)?;
-        if self.generations.contains_key(&name) {
-            return Err(Refusal::NameTaken);
+    /// The time in microseconds, which no earlier run has used and which is exact in JSON.
+    pub(super) fn next_generation(&self) -> u64 {
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        (now.as_micros() as u64).max(self.last_generation + 1)
+    }
+
+    /// Says whether the session is new.
+    pub(super) fn create_session(&mut self, name: String) -> Result<bool, Refusal> {
+        check_session(&name)?;
+        if self.sessions.len() >= MAX_SESSIONS && !self.sessions.contains(&name) {
+            return Err(Refusal::Failed(format!("it holds its limit of {MAX_SESSIONS} sessions")));
         }
-        if self.len() >= MAX_CACHES {
-            return Err(Refusal::Failed(format!("it holds its limit of {MAX_CACHES} caches")));
+        Ok(self.sessions.insert(name))
+    }
+
+    /// Returns its caches, to be discarded. The default session is only emptied.
+    pub(super) fn remove_session(&mut self, name: &str) -> Result<Vec<Arc<Entry>>, Refusal> {
+        self.check_session(name)?;
+        if name != DEFAULT_SESSION {
+            self.sessions.remove(name);
         }
-        let store = Store::new(&self.budget)?;
-        self.last_generation += 1;
-        let generation = self.last_generation;
-        self.generations.insert(name.clone(), generation);
-        let entry = Entry { name, generation, ready: false, store };
-        Ok(self.entries.entry(generation).or_insert(entry).summary())
+        let entries: Vec<_> = self.in_session(name).cloned().collect();
+        entries.iter().for_each(|entry| self.remove(entry, Refusal::Dropped));
+        Ok(entries)
     }
 
-    pub(super) fn generation_of(&self, name: &str) -> Result<u64, Refusal> {
-        self.generations.get(name).copied().ok_or(Refusal::NoSuchCache)
+    /// Its key must be free.
+    pub(super) fn insert(&mut self, entry: &Arc<Entry>) {
+        self.last_generation = self.last_generation.max(entry.generation);
+        self.sessions.insert(entry.key.session().into());
+        self.by_generation.insert(entry.generation, entry.clone());
+        self.by_key.insert(entry.key.clone(), entry.clone());
     }
 
-    pub(super) fn named(&mut self, name: &str) -> Result<&mut Entry, Refusal> {
-        self.get(self.generation_of(name)?)
-    }
-
-    pub(super) fn get(&mut self, generation: u64) -> Result<&mut Entry, Refusal> {
-        self.entries.get_mut(&generation).ok_or(Refusal::Dropped)
-    }
-
-    /// The store of a cache that may be read.
-    pub(super) fn readable(&mut self, generation: u64) -> Result<&Store, Refusal> {
-        let entry = self.get(generation)?;
-        if entry.ready { Ok(&entry.store) } else { Err(Refusal::StillLoading) }
-    }
-
-    /// As many of the caches whose names follow `after` as one reply holds.
-    pub(super) fn list(&self, after: &str) -> Vec<Summary> {
-        let later = self.generations.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
-        let mut bytes = 0;
-        let has_room = |summary: &Summary| {
-            let before = bytes;
-            bytes += protocol::encode(summary).len();
-            before < LIST_BYTES
-        };
-        later
-            .map(|(_, generation)| self.entries[generation].summary())
-            .take_while(has_room)
-            .collect()
-    }
-
-    pub(super) fn remove(&mut self, generation: u64) {
-        if let Some(Entry { name, ready, store, .. }) = self.entries.remove(&generation) {
-            tracing::info!(?name, rows = store.rows, whole = ready, "dropped a cache");
-            self.generations.remove(&name);
-            store.withdraw();
+    /// From now on every request about `entry` gets `refusal`. It is still to be discarded.
+    pub(super) fn remove(&mut self, entry: &Entry, refusal: Refusal) {
+        if self.by_generation.remove(&entry.generation).is_some() {
+            self.by_key.remove(&entry.key);
+            entry.status().end = Some(refusal);
         }
     }
+
+    pub(super) fn find(&self, key: &Key) -> Result<&Arc<Entry>, Refusal> {
+        key.check()?;
+        self.check_session(key.session())?;
+        if key.fingerprint.is_some() {
+            return self.by_key.get(key).ok_or(Refusal::NoSuchCache);
+        }
+        let is_namesake =
+            |it: &&Arc<Entry>| (it.key.session(), it.key.name()) == (key.session(), key.name());
+        match self.after(Some(key)).take_while(is_namesake).take(EXAMPLES).collect::<Vec<_>>()[..] {
+            [] => Err(Refusal::NoSuchCache),
+            [only] => Ok(only),
+            ref several => Err(Refusal::Ambiguous(
+                several.iter().map(|it| it.key.fingerprint().into()).collect(),
+            )),
+        }
+    }
+
+    pub(super) fn generation(&self, generation: u64) -> Result<&Arc<Entry>, Refusal> {
+        self.by_generation.get(&generation).ok_or(Refusal::Dropped)
+    }
+
+    pub(super) fn after(&self, key: Option<&Key>) -> impl Iterator<Item = &Arc<Entry>> + use<'_> {
+        let start = key.map_or(Bound::Unbounded, Bound::Excluded);
+        self.by_key.range::<Key, _>((start, Bound::Unbounded)).map(|(_, entry)| entry)
+    }
+
+    pub(super) fn sessions_after(&self, after: &str) -> impl Iterator<Item = SessionInfo> {
+        let later = self.sessions.range::<str, _>((Bound::Excluded(after), Bound::Unbounded));
+        later.map(|name| SessionInfo {
+            name: name.clone(),
+            caches: self.in_session(name).count() as u64,
+        })
+    }
+
+    /// The caches that may be dropped to make room.
+    pub(super) fn expendable(&self) -> impl Iterator<Item = &Arc<Entry>> {
+        self.entries().filter(|entry| entry.options.recomputable && entry.status().handles == 0)
+    }
+
+    /// The few caches that hold most of `resource`, with their bytes.
+    pub(super) fn largest(&self, resource: Resource) -> Vec<(Key, u64)> {
+        let mut all: Vec<_> = self.entries().map(|entry| (entry.held(resource), entry)).collect();
+        all.sort_by_key(|(held, _)| std::cmp::Reverse(*held));
+        let largest = all.into_iter().take(EXAMPLES).filter(|(held, _)| *held > 0);
+        largest.map(|(held, entry)| (entry.key.clone(), held)).collect()
+    }
+
+    fn in_session(&self, name: &str) -> impl Iterator<Item = &Arc<Entry>> {
+        let start = Key::new("").in_session(name);
+        self.after(Some(&start)).take_while(move |entry| entry.key.session() == name)
+    }
+
+    fn check_session(&self, name: &str) -> Result<(), Refusal> {
+        check_session(name)?;
+        if self.sessions.contains(name) { Ok(()) } else { Err(Refusal::NoSuchSession(name.into())) }
+    }
+}
+
+/// As many of `items` as one reply holds.
+pub(super) fn page<T: Encode>(items: impl Iterator<Item = T>) -> Vec<T> {
+    let mut bytes = 0;
+    let has_room = |item: &T| {
+        let before = bytes;
+        bytes += protocol::encode(item).len();
+        before < LIST_BYTES
+    };
+    items.take_while(has_room).collect()
 }

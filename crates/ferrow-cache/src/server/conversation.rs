@@ -1,170 +1,296 @@
 //! What one client's requests mean, and what the server holds on its behalf.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
 use ferrow_core::Message;
+use ferrow_shm::Staging;
 
-use super::Service;
-use super::budget::Charge;
-use super::catalog::Catalog;
+use super::StopHandle;
+use super::answer::Answer;
+use super::catalog::page;
+use super::entry::Entry;
 use super::fetch::Fetch;
-use super::load::Load;
-use crate::Error;
-use crate::protocol::{self, Refusal, Reply, Request};
+use super::handle::Handle;
+use super::jobs::{describe, drop_caches, finish, warm};
+use super::put::Delivery;
+use super::service::Service;
+use super::workers::{Done, Job};
+use crate::CacheState;
+use crate::protocol::{
+    self, HandleId, Operation, PUT_BYTES, PUT_WINDOW, Put, Refusal, Reply, Request, Target,
+};
 
-/// The most loads that one client has unfinished, failed ones included.
-const MAX_LOADS: usize = 4096;
+/// The most caches that one client has open or loading.
+const MAX_HANDLES: usize = 64 << 10;
 
-/// A cache that the client maps, whose memory cannot be freed before the client lets go.
-#[derive(Debug)]
-struct Attachment {
-    opens: u64,
-    _charge: Arc<Charge>,
-}
-
-#[derive(Debug)]
 pub(super) struct Conversation {
+    service: Arc<Service>,
+    stop: StopHandle,
     is_local: bool,
-    loads: HashMap<u64, Load>,
-    attachments: HashMap<u64, Attachment>,
-    fetch: Option<Fetch>,
+    /// Where this client's jobs run, and so where its rows are placed.
+    pub(super) node: usize,
+    handles: HashMap<HandleId, Arc<Handle>>,
+    /// The handles that have shown a load's cookie.
+    loaders: HashSet<HandleId>,
+    staging: Option<Arc<Staging>>,
 }
 
 impl Conversation {
-    pub(super) fn new(is_local: bool) -> Self {
-        Self { is_local, loads: HashMap::new(), attachments: HashMap::new(), fetch: None }
+    pub(super) fn new(
+        service: &Arc<Service>,
+        stop: &StopHandle,
+        is_local: bool,
+        node: usize,
+    ) -> Self {
+        let (handles, loaders, staging) = Default::default();
+        Self {
+            service: service.clone(),
+            stop: stop.clone(),
+            is_local,
+            node,
+            handles,
+            loaders,
+            staging,
+        }
     }
 
-    /// Carries out a request, and returns its reply if that is a single message.
     pub(super) fn answer(
         &mut self,
-        service: &mut Service,
         request: Request,
         message: &Message,
-    ) -> Option<Message> {
-        let reply =
-            self.carry_out(service, request, message).unwrap_or_else(|why| Some(refuse(why)));
-        reply.map(|reply| reply.with_tag(message.tag()))
-    }
-
-    /// The next part of the fetch in progress, if there is one.
-    pub(super) fn continue_fetch(&mut self, service: &mut Service) -> Option<Message> {
-        let fetch = self.fetch.as_mut()?;
-        let store = service.catalog.readable(fetch.generation);
-        let part = store.and_then(|store| fetch.next_part(&store.view, &mut service.packer));
-        let number = fetch.number;
-        if part.is_err() || fetch.is_done() {
-            self.fetch = None;
-        }
-        Some(part.unwrap_or_else(refuse).with_tag(number))
-    }
-
-    pub(super) fn cancel(&mut self, number: u64) {
-        self.fetch.take_if(|fetch| fetch.number == number);
-    }
-
-    /// The client has gone, and its unfinished loads go with it.
-    pub(super) fn end(self, catalog: &mut Catalog) {
-        self.loads.into_keys().for_each(|generation| catalog.remove(generation));
-    }
-
-    fn carry_out(
-        &mut self,
-        service: &mut Service,
-        request: Request,
-        message: &Message,
-    ) -> Result<Option<Message>, Refusal> {
-        let catalog = &mut service.catalog;
-        let not_loading = || Refusal::Invalid("this client is not loading that cache".into());
-        let reply = match request {
-            Request::Server => Reply::Server {
-                budget_bytes: catalog.budget.limit_bytes,
-                used_bytes: catalog.budget.used_bytes(),
-                caches: catalog.len() as u64,
-                clients: service.clients as u64,
-            },
-            Request::List { after } => Reply::Caches(catalog.list(&after)),
-            Request::Stat { name } => Reply::Cache(catalog.named(&name)?.summary()),
-            Request::Drop { name } => {
-                catalog.remove(catalog.generation_of(&name)?);
-                Reply::Done
+    ) -> Result<Answer, Refusal> {
+        let catalog = || self.service.catalog.lock();
+        Ok(match request {
+            Request::Ping => Reply::Done.into(),
+            Request::Server => Reply::Server(self.service.info(self.node).into()).into(),
+            Request::FlushAll => {
+                Answer::later(|worker| worker.service.flush_all().map(|()| Reply::Done))
             }
-            Request::Create { name } => self.create(catalog, name)?,
-            Request::Append { generation, runs } => {
-                let load = self.loads.get_mut(&generation).ok_or_else(not_loading)?;
-                load.append(catalog, &runs, message.payload())?;
-                Reply::Done
+            Request::Stop => {
+                let stop = self.stop.clone();
+                Answer::later(move |worker| {
+                    let flushed = worker.service.flush_all();
+                    stop.stop();
+                    flushed.map(|()| Reply::Done)
+                })
             }
-            Request::Finish { generation, rows } => {
-                let load = self.loads.remove(&generation).ok_or_else(not_loading)?;
-                Reply::Cache(load.finish(catalog, rows)?)
+            Request::CreateSession(name) => {
+                let is_new = catalog().create_session(name)?;
+                Answer::later(move |worker| {
+                    worker.service.save_sessions().map(|()| Reply::Created(is_new))
+                })
             }
-            Request::Open { name } => self.open(catalog, &name)?,
-            Request::Map { generation, first_segment } => {
-                return self.map(catalog, generation, first_segment).map(Some);
+            Request::ListSessions { after } => {
+                Reply::Sessions(page(catalog().sessions_after(&after))).into()
             }
-            Request::Fetch { generation, ids } => {
-                self.fetch = Some(Fetch::new(message.tag(), generation, ids, message.payload())?);
-                return Ok(None);
+            Request::DropSession(name) => drop_caches(catalog().remove_session(&name)?, true),
+            Request::List { after } => {
+                Reply::Caches(page(catalog().after(after.as_ref()).map(|entry| entry.info())))
+                    .into()
             }
+            Request::Stat(key) => describe(catalog().find(&key)?)?.into(),
+            Request::Drop(key) => {
+                let mut catalog = catalog();
+                let entry = catalog.find(&key)?.clone();
+                catalog.remove(&entry, Refusal::Dropped);
+                drop_caches(vec![entry], false)
+            }
+            Request::Attach(id, target) => self.attach(id, target)?,
+            Request::Stage => self.stage(message)?.into(),
             // It took effect when it arrived.
-            Request::Cancel => return Ok(None),
-            Request::Close { generation } => {
-                self.close(generation);
-                return Ok(None);
+            Request::Cancel => Answer::Never,
+            Request::On(id, operation) => self.operate(id, operation, message)?,
+        })
+    }
+
+    /// The client has gone. Its unfinished loads go with it, by these jobs.
+    pub(super) fn end(mut self) -> Vec<Job> {
+        self.loaders.clone().into_iter().filter_map(|id| self.close(id)).collect()
+    }
+
+    fn operate(
+        &mut self,
+        id: HandleId,
+        operation: Operation,
+        message: &Message,
+    ) -> Result<Answer, Refusal> {
+        let handle = self.handles.get(&id).cloned();
+        let handle = handle.ok_or_else(|| Refusal::invalid("the handle is not attached"));
+        let ids = || protocol::unpack_ids(message.payload());
+        Ok(match operation {
+            Operation::Close => self.close(id).map_or(Answer::Never, Answer::Later),
+            Operation::Report { hits, misses } => {
+                handle.inspect(|it| it.entry.status().count_reads(hits, misses)).ok();
+                Answer::Never
             }
-            Request::Abandon { generation } => {
-                if self.loads.remove(&generation).is_some() {
-                    catalog.remove(generation);
+            Operation::Stat => describe(&handle?.entry)?.into(),
+            Operation::AwaitReady => match describe(&handle?.entry)? {
+                Reply::Cache(info) if info.state == CacheState::Loading => {
+                    Answer::Provisional(Reply::Cache(info).into())
                 }
-                return Ok(None);
+                reply => reply.into(),
+            },
+            Operation::Map { run, segments } if self.is_local => {
+                Answer::Now(handle?.map(&self.service, run, segments)?)
+            }
+            Operation::Map { .. } => {
+                return Err(Refusal::invalid("only a local client can map a cache"));
+            }
+            Operation::Fetch => Answer::InParts(Fetch::new(&handle?.entry, message)?),
+            Operation::Put(put) => self.put(handle, self.loaders.contains(&id), put, message),
+            Operation::Finish if self.loaders.remove(&id) => finish(handle?),
+            Operation::Leave if self.loaders.contains(&id) => {
+                let handle = handle?;
+                handle.entry.check()?;
+                self.loaders.remove(&id);
+                Reply::Done.into()
+            }
+            Operation::Finish | Operation::Leave => return Err(Refusal::WrongCookie),
+            Operation::Present { first, last } => {
+                let present = move || handle?.present(first, last);
+                Answer::Later(Box::new(|_| {
+                    present().unwrap_or_else(|why| Reply::Refused(why).into()).into()
+                }))
+            }
+            Operation::Claim { waits } => handle?.claim(&self.service, &ids()?, waits)?,
+            Operation::Release => {
+                let handle = handle?;
+                handle.entry.claims.lock().release(handle.claimant, &ids()?);
+                Reply::Done.into()
+            }
+            Operation::Verify { id } => Answer::later(move |worker| {
+                handle?.entry.verify(id, &mut worker.workspace.scratch).map(|()| Reply::Done)
+            }),
+            Operation::SetSchema(schema) => {
+                let (handle, is_loader) = (handle?, self.loaders.contains(&id));
+                if handle.entry.state() == CacheState::Loading && !is_loader {
+                    return Err(Refusal::WrongCookie);
+                }
+                Answer::later(move |_| {
+                    handle.entry.with_store(|it| it.set_schema(schema)).map(|()| Reply::Done)
+                })
+            }
+            Operation::Schema => {
+                let entry = &handle?.entry;
+                entry.check()?;
+                Reply::Schema(entry.status().manifest.schema.clone()).into()
+            }
+            Operation::SetWritable(is_writable) => Answer::later(move |_| {
+                let entry = &handle?.entry;
+                entry.with_store(|store| store.set_writable(is_writable))?;
+                entry.status().is_declining = false;
+                Ok(Reply::Done)
+            }),
+            Operation::Flush => Answer::later(|_| handle?.entry.flush().map(|()| Reply::Done)),
+        })
+    }
+
+    fn attach(&mut self, id: HandleId, target: Target) -> Result<Answer, Refusal> {
+        if self.handles.len() >= MAX_HANDLES || self.loaders.contains(&id) {
+            return Err(Refusal::Invalid(format!(
+                "a client has at most {MAX_HANDLES} handles, all different"
+            )));
+        }
+        let mut catalog = self.service.catalog.lock();
+        let (entry, created, is_loader) = match target {
+            Target::Existing(key) => (catalog.find(&key)?.clone(), false, false),
+            Target::Generation(generation) => {
+                (catalog.generation(generation)?.clone(), false, false)
+            }
+            Target::Load(key, cookie) => match catalog.find(&key)? {
+                entry if entry.cookie == cookie && entry.state() == CacheState::Loading => {
+                    (entry.clone(), false, true)
+                }
+                _ => return Err(Refusal::WrongCookie),
+            },
+            Target::Created { mut key, options, is_loaded } => {
+                key.fingerprint.get_or_insert_default();
+                match catalog.find(&key).cloned() {
+                    Ok(entry) if entry.state().is_loaded() == is_loaded => (entry, false, false),
+                    Ok(_) => return Err(Refusal::WrongKind { is_loaded: !is_loaded }),
+                    Err(Refusal::NoSuchCache) => (
+                        self.service.create(&mut catalog, key, options, is_loaded)?,
+                        true,
+                        is_loaded,
+                    ),
+                    Err(refusal) => return Err(refusal),
+                }
             }
         };
-        Ok(Some(carrying(&reply)))
-    }
-
-    fn create(&mut self, catalog: &mut Catalog, name: String) -> Result<Reply, Refusal> {
-        if self.loads.len() >= MAX_LOADS {
-            return Err(Refusal::Invalid(format!("a client runs at most {MAX_LOADS} loads")));
+        let handle = Handle::new(&entry);
+        drop(catalog);
+        self.handles.insert(id, handle.clone());
+        self.loaders.extend(is_loader.then_some(id));
+        let attached = move |entry: &Entry| Reply::Attached {
+            info: entry.info().into(),
+            created,
+            cookie: is_loader.then_some(entry.cookie),
+        };
+        if entry.is_prepared() {
+            let is_cold = std::mem::take(&mut entry.status().is_cold);
+            let reply = Message::from(attached(&entry));
+            if !is_cold {
+                return Ok(Answer::Now(reply));
+            }
+            return Ok(Answer::Later(Box::new(|_| Done {
+                sequel: Some(warm(entry)),
+                ..reply.into()
+            })));
         }
-        let summary = catalog.create(name)?;
-        self.loads.insert(summary.generation, Load::new(summary.generation));
-        Ok(Reply::Cache(summary))
+        Ok(Answer::later(move |worker| {
+            worker.service.prepare(&handle.entry).map(|()| attached(&entry))
+        }))
     }
 
-    fn open(&mut self, catalog: &mut Catalog, name: &str) -> Result<Reply, Refusal> {
-        let summary = catalog.named(name)?.summary();
-        let charge = catalog.readable(summary.generation)?.charge.clone();
-        if self.is_local {
-            let first = Attachment { opens: 0, _charge: charge };
-            self.attachments.entry(summary.generation).or_insert(first).opens += 1;
+    fn stage(&mut self, message: &Message) -> Result<Reply, Refusal> {
+        let [descriptor] = message.descriptors() else {
+            return Err(Refusal::invalid("a staging block is one descriptor"));
+        };
+        let staging = Staging::open(descriptor.as_fd());
+        let staging = staging
+            .map_err(|cause| Refusal::Invalid(format!("cannot map the staging block: {cause}")))?;
+        if staging.capacity() > PUT_WINDOW * PUT_BYTES {
+            return Err(Refusal::invalid("the staging block is too large"));
         }
-        Ok(Reply::Cache(summary))
+        self.staging = Some(staging.into());
+        Ok(Reply::Done)
     }
 
-    fn map(&self, catalog: &mut Catalog, generation: u64, first: u32) -> Result<Message, Refusal> {
-        if !self.attachments.contains_key(&generation) {
-            return Err(Refusal::Invalid("only a cache that is open locally can be mapped".into()));
+    /// Even a refusal comes from the worker, since earlier puts may still be with it.
+    fn put(
+        &self,
+        handle: Result<Arc<Handle>, Refusal>,
+        is_load: bool,
+        put: Put,
+        message: &Message,
+    ) -> Answer {
+        let (staging, payload) = (self.staging.clone(), message.payload().clone());
+        Answer::later(move |worker| {
+            let entry = handle.clone()?.entry.clone();
+            let stored = Delivery { handle: handle?, is_load, staging, put, payload }.store(worker);
+            if let Err(refusal) = &stored
+                && is_load
+                && entry.state() == CacheState::Loading
+            {
+                worker.service.fail(&entry, refusal.clone());
+            }
+            stored.map(Reply::Stored)
+        })
+    }
+
+    /// Returns the job that discards the handle's load, if that is unfinished.
+    fn close(&mut self, id: HandleId) -> Option<Job> {
+        let entry = self.handles.remove(&id)?.entry.clone();
+        if !self.loaders.remove(&id) || entry.state() != CacheState::Loading {
+            return None;
         }
-        let store = catalog.readable(generation)?;
-        let descriptors = store.descriptors(first as usize).map_err(Error::io("share a cache"))?;
-        let segments = store.view.segments.len() as u32;
-        Ok(carrying(&Reply::Mapped { segments }).with_descriptors(descriptors))
+        tracing::info!(cache = %entry.key, "a load is over, unfinished");
+        self.service.catalog.lock().remove(&entry, Refusal::Dropped);
+        Some(Box::new(move |_| {
+            _ = entry.discard();
+            Done::default()
+        }))
     }
-
-    fn close(&mut self, generation: u64) {
-        match self.attachments.get_mut(&generation) {
-            Some(Attachment { opens: opens @ 2.., .. }) => *opens -= 1,
-            _ => _ = self.attachments.remove(&generation),
-        }
-    }
-}
-
-pub(super) fn refuse(refusal: Refusal) -> Message {
-    carrying(&Reply::Refused(refusal))
-}
-
-fn carrying(reply: &Reply) -> Message {
-    Message::default().with_metadata(protocol::encode(reply))
 }

@@ -1,22 +1,25 @@
 //! A batch on its way to a remote client.
 
+use std::sync::Arc;
+
 use bytes::Bytes;
 use ferrow_core::Message;
 
+use super::answer::carrying;
+use super::entry::Entry;
 use crate::lookahead::Lookahead;
-use crate::protocol::{self, MAX_FETCH_IDS, Refusal, Reply};
+use crate::protocol::{self, Refusal, Reply};
 use crate::row_stream::{PART_BYTES, Packer};
-use crate::view::View;
+use crate::spilled::Scratch;
 
 /// From this size on a row is sent from where it lies. Smaller ones are copied together.
 const IN_PLACE_BYTES: usize = 32 << 10;
 
 /// Makes its parts one at a time, as the connection takes them, so a slow client costs only the
 /// connection's queue.
-#[derive(Debug)]
 pub(super) struct Fetch {
     pub(super) number: u64,
-    pub(super) generation: u64,
+    entry: Arc<Entry>,
     ids: Vec<u64>,
     /// How many of the rows have begun.
     begun: usize,
@@ -25,44 +28,69 @@ pub(super) struct Fetch {
 }
 
 impl Fetch {
-    pub(super) fn new(
-        number: u64,
-        generation: u64,
-        count: u32,
-        ids: &[u8],
-    ) -> Result<Self, Refusal> {
-        let count = count as usize;
-        if !(1..=MAX_FETCH_IDS).contains(&count) || ids.len() != count * size_of::<u64>() {
-            return Err(Refusal::Invalid(format!("a fetch takes 1 to {MAX_FETCH_IDS} whole ids")));
-        }
-        let ids = ids.as_chunks().0.iter().map(|&id| u64::from_le_bytes(id)).collect();
-        Ok(Self { number, generation, ids, begun: 0, unsent: Bytes::new() })
+    pub(super) fn new(entry: &Arc<Entry>, request: &Message) -> Result<Self, Refusal> {
+        let ids = protocol::unpack_ids(request.payload())?;
+        Ok(Self {
+            number: request.tag(),
+            entry: entry.clone(),
+            ids,
+            begun: 0,
+            unsent: Bytes::new(),
+        })
     }
 
-    pub(super) fn is_done(&self) -> bool {
-        self.begun == self.ids.len() && self.unsent.is_empty()
+    /// Whether the next part starts with a row on disk, which only a worker may wait for.
+    pub(super) fn needs_disk(&self) -> bool {
+        let place = || self.entry.snapshot().ok()?.view.place(*self.ids.get(self.begun)?);
+        self.unsent.is_empty() && place().is_some_and(|place| place.disk_offset().is_some())
     }
 
-    pub(super) fn next_part(
-        &mut self,
-        view: &View,
+    /// The next message, and what is left. Without `scratch` it stops before a row on disk.
+    pub(super) fn advance(
+        mut self,
         packer: &mut Packer,
-    ) -> Result<Message, Refusal> {
-        let packed = if self.unsent.is_empty() { self.pack(view, packer) } else { Ok(()) };
+        scratch: Option<&mut Scratch>,
+    ) -> (Message, Option<Self>) {
+        let packed = if self.unsent.is_empty() { self.pack(packer, scratch) } else { Ok(()) };
         // The packer serves every client, so it is emptied even after a failure.
         let (runs, mut payload) = packer.take();
-        packed?;
+        if let Err(refusal) = packed {
+            return (carrying(&Reply::Refused(refusal), Bytes::new()).with_tag(self.number), None);
+        }
         if !self.unsent.is_empty() {
             payload = self.unsent.split_to(self.unsent.len().min(PART_BYTES));
         }
-        Ok(Message::new(payload).with_metadata(protocol::encode(&Reply::Rows(runs))))
+        let part = carrying(&Reply::Rows(runs), payload).with_tag(self.number);
+        (part, (self.begun < self.ids.len() || !self.unsent.is_empty()).then_some(self))
     }
 
     /// Begins either as many small rows as fit, or one large row.
-    fn pack(&mut self, view: &View, packer: &mut Packer) -> Result<(), Refusal> {
-        for record in Lookahead::new(view, &self.ids[self.begun..]) {
-            let record = record?;
-            let bytes = record.map_or(&[][..], |record| record.bytes);
+    fn pack(
+        &mut self,
+        packer: &mut Packer,
+        mut scratch: Option<&mut Scratch>,
+    ) -> Result<(), Refusal> {
+        let snapshot = self.entry.snapshot()?;
+        let (view, ids) = (&snapshot.view, &self.ids[self.begun..]);
+        let (mut hits, mut misses) = (0, 0);
+        for (&id, place) in ids.iter().zip(Lookahead::new(view, ids)) {
+            let record = place.and_then(|place| view.read(place));
+            let row = match (record, place, scratch.as_deref_mut()) {
+                (Some(record), ..) => Some((record.encoded_layout, record.bytes)),
+                (None, None, _) => None,
+                (None, Some(place), Some(scratch))
+                    if place.disk_offset().is_some() && view.common.is_some() =>
+                {
+                    let row = view.read_spilled(id, place, scratch);
+                    if row.is_none() {
+                        self.entry.verify(id, &mut Scratch::default())?;
+                    }
+                    row.map(|row| (row.layout.encoded(), row.bytes))
+                }
+                // The next part has a worker for it, or a newer snapshot.
+                (None, Some(_), _) => break,
+            };
+            let (layout, bytes) = (row.map(|row| row.0), row.map_or(&[][..], |row| row.1));
             let in_place = bytes.len() >= IN_PLACE_BYTES;
             let fits = match in_place {
                 true => packer.payload.is_empty(),
@@ -71,14 +99,19 @@ impl Fetch {
             if !fits || packer.room_for_rows() == 0 {
                 break;
             }
-            packer.begin(record.map(|record| record.encoded_layout), 1);
-            self.begun += 1;
-            if let Some(record) = record.filter(|_| in_place) {
-                self.unsent = Bytes::from_owner(record.pin());
+            packer.begin(layout, 1);
+            *(if row.is_some() { &mut hits } else { &mut misses }) += 1;
+            if in_place {
+                let row_bytes = bytes.len();
+                let pinned = record.map(|record| Bytes::from_owner(record.pin()));
+                self.unsent =
+                    pinned.or_else(|| Some(scratch?.take_row(row_bytes))).unwrap_or_default();
                 break;
             }
             packer.payload.extend_from_slice(bytes);
         }
+        self.begun += (hits + misses) as usize;
+        self.entry.status().count_reads(hits, misses);
         Ok(())
     }
 }

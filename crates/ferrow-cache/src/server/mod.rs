@@ -1,69 +1,58 @@
-//! The server. One thread owns the transport and every cache, and gives clients turns:
+//! The server. One thread owns the transport and gives clients turns. Whatever copies rows or
+//! waits for the disk is a job for a worker.
 //!
 //! ```text
-//! transport ─ events ─▶ Peer ─ requests ─▶ Conversation ─▶ Load ──▶ Store ─▶ shared memory
-//!     ▲                  │                      │                    │            │
-//!     └──── replies ─────┴──────────────────── Fetch ◀──── View ─────┘      local readers
+//! network thread   transport ─▶ Peer ─▶ Conversation ─▶ Catalog, Claims, Fetch from memory
+//!                                ▲           │
+//!                                └─ replies  ▼ jobs, on bounded queues
+//! workers                        Delivery ─▶ Store ─▶ Log ───────────▶ spill directory ─┐ local
+//!                                              └────▶ Arena, Table ──▶ shared memory ───┘ readers
+//! metrics thread   HTTP ─▶ Catalog
 //! ```
 
+mod answer;
 mod budget;
+mod builder;
 mod catalog;
+mod claims;
 mod conversation;
+mod disk;
+mod entry;
 mod fetch;
-mod load;
+mod handle;
+mod jobs;
+mod metrics;
 mod peer;
+mod put;
+mod scrape;
+mod service;
 mod store;
+mod topology;
+mod workers;
 
-use std::collections::{BTreeSet, HashMap};
-use std::fmt;
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::Waker;
 use std::time::{Duration, Instant};
+use std::{fmt, io, mem};
 
 use ferrow_core::{Address, Class, ConnectionId, Event, Transport};
 use ferrow_runtime::Sleeper;
 
-use self::catalog::Catalog;
-use self::peer::Peer;
+pub use self::builder::ServerBuilder;
+use self::conversation::Conversation;
+use self::peer::{Peer, Turn};
+use self::scrape::MetricsListener;
+use self::service::Service;
+use self::workers::{Job, Workers};
 use crate::protocol::GREETING;
 use crate::row_stream::Packer;
-use crate::{Error, memory_limit};
+use crate::{Error, Key, ServerInfo};
 
 /// How long replies have to reach a client whose connection is being closed.
 const CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
-
-/// The settings of a [`Server`].
-#[must_use]
-pub struct ServerBuilder {
-    transport: Box<dyn Transport>,
-    budget_bytes: Option<u64>,
-}
-
-impl ServerBuilder {
-    /// Sets the most shared memory that rows and indexes take together. The default is half of
-    /// [`memory_limit`].
-    pub fn memory_budget(self, bytes: u64) -> Self {
-        Self { budget_bytes: Some(bytes), ..self }
-    }
-
-    /// Makes the server. It listens wherever its transport already does.
-    ///
-    /// # Errors
-    /// When the process is out of descriptors.
-    pub fn build(self) -> Result<Server, Error> {
-        let catalog = Catalog::new(self.budget_bytes.unwrap_or_else(|| memory_limit() / 2));
-        let sleeper = Sleeper::new().map_err(Error::io("make an event descriptor"))?;
-        Ok(Server {
-            transport: self.transport,
-            stop: StopHandle { stopped: Arc::default(), waker: sleeper.waker() },
-            sleeper,
-            service: Service { catalog, packer: Packer::default(), clients: 0 },
-            peers: HashMap::new(),
-            runnable: BTreeSet::new(),
-        })
-    }
-}
 
 /// Stops a [`Server`] from another thread.
 #[derive(Clone, Debug)]
@@ -80,29 +69,53 @@ impl StopHandle {
     }
 }
 
-/// What all clients share.
-#[derive(Debug)]
-struct Service {
-    catalog: Catalog,
-    packer: Packer,
-    clients: usize,
-}
-
 /// Holds caches for the clients that its transport has authenticated, and turns others away.
 pub struct Server {
     transport: Box<dyn Transport>,
     sleeper: Sleeper,
     stop: StopHandle,
-    service: Service,
+    service: Arc<Service>,
+    workers: Workers,
+    /// Jobs that no client waits for.
+    chores: VecDeque<Job>,
+    metrics: Option<MetricsListener>,
+    packer: Packer,
     peers: HashMap<ConnectionId, Peer>,
+    admitted: usize,
     /// The clients for which there may be work.
     runnable: BTreeSet<ConnectionId>,
+    /// The clients that wait for a worker, a row or a load. They try again after any news.
+    stalled: BTreeSet<ConnectionId>,
+    idle_timeout: Option<Duration>,
 }
 
 impl Server {
     /// Starts to describe a server on `transport`.
     pub fn builder(transport: Box<dyn Transport>) -> ServerBuilder {
-        ServerBuilder { transport, budget_bytes: None }
+        ServerBuilder::new(transport)
+    }
+
+    fn start(
+        transport: Box<dyn Transport>,
+        service: Arc<Service>,
+        idle_timeout: Option<Duration>,
+    ) -> io::Result<Self> {
+        let sleeper = Sleeper::new()?;
+        Ok(Self {
+            transport,
+            stop: StopHandle { stopped: Arc::default(), waker: sleeper.waker() },
+            workers: Workers::start(&service, &sleeper.waker())?,
+            sleeper,
+            service,
+            chores: VecDeque::new(),
+            metrics: None,
+            packer: Packer::default(),
+            peers: HashMap::new(),
+            admitted: 0,
+            runnable: BTreeSet::new(),
+            stalled: BTreeSet::new(),
+            idle_timeout,
+        })
     }
 
     /// Takes clients at `address` too, and returns it as bound: port 0 becomes the port chosen.
@@ -113,9 +126,19 @@ impl Server {
         Ok(self.transport.listen(address)?)
     }
 
-    /// The most shared memory that the server will hold, in bytes.
-    pub fn memory_budget(&self) -> u64 {
-        self.service.catalog.budget.limit_bytes
+    /// Serves Prometheus metrics at `/metrics` on `address`, and returns it as bound. This is
+    /// plain HTTP: whoever can reach it sees the names of the caches.
+    ///
+    /// # Errors
+    /// [`Error::Io`], as when the address is in use.
+    pub fn serve_metrics(&mut self, address: SocketAddr) -> Result<SocketAddr, Error> {
+        let listener = MetricsListener::start(address, &self.service);
+        Ok(self.metrics.insert(listener.map_err(Error::io("serve metrics"))?).address)
+    }
+
+    /// Describes the server, as [`Client::server_info`](crate::Client::server_info) does.
+    pub fn info(&self) -> ServerInfo {
+        self.service.info(0)
     }
 
     /// What stops [`run`](Self::run).
@@ -123,26 +146,86 @@ impl Server {
         self.stop.clone()
     }
 
-    /// Serves until it is stopped. Local clients can go on reading what they have open.
+    /// Serves until it is stopped, and then makes every row of the spill directory durable. Local
+    /// clients can go on reading what they have open.
     ///
     /// # Errors
-    /// When the whole transport fails. No client can cause that.
+    /// When the whole transport fails, which no client can cause, or [`Error::Disk`].
     pub fn run(mut self) -> Result<(), Error> {
-        let mut events = Vec::new();
+        let served = self.serve();
+        self.metrics = None;
+        self.workers.finish();
+        self.collect();
+        let flushed = self.service.flush_all().map_err(|refusal| refusal.about(&Key::new("")));
+        self.service.directory.iter().for_each(|directory| directory.unlock());
+        self.peers.values_mut().for_each(|peer| _ = peer.send_replies(&mut *self.transport));
+        self.say_goodbye();
+        served.and(flushed)
+    }
+
+    fn serve(&mut self) -> Result<(), Error> {
+        let (mut events, mut last_busy) = (Vec::new(), Instant::now());
         while !self.stop.stopped.load(Ordering::Acquire) {
+            let had_clients = !self.peers.is_empty();
             self.transport.poll(&mut events);
             events.drain(..).try_for_each(|event| self.handle(event))?;
-            self.runnable.retain(|connection| {
-                let peer = self.peers.get_mut(connection);
-                peer.is_some_and(|peer| peer.take_turn(&mut self.service, &mut *self.transport))
-            });
+            self.collect();
+            self.give_turns();
+            self.submit_chores();
             self.transport.flush();
+
+            if had_clients {
+                last_busy = Instant::now();
+            }
+            let idle_timeout = self.idle_timeout.filter(|_| self.peers.is_empty());
+            let idle_end = idle_timeout.and_then(|timeout| last_busy.checked_add(timeout));
+            if idle_end.is_some_and(|end| end <= Instant::now()) {
+                tracing::info!("stopping, since no client has come");
+                break;
+            }
             if self.runnable.is_empty() {
-                self.sleeper.sleep(self.transport.prepare_wait(), None);
+                let waits = self.stalled.iter().filter_map(|it| self.peers.get(it)?.waits_until);
+                let deadline = waits.chain(idle_end).min();
+                self.sleeper.sleep(self.transport.prepare_wait(), deadline);
             }
         }
-        self.say_goodbye();
         Ok(())
+    }
+
+    /// Those who are stalled go last, and so see what the others have brought about.
+    fn give_turns(&mut self) {
+        let turn = &mut Turn {
+            transport: &mut *self.transport,
+            workers: &mut self.workers,
+            packer: &mut self.packer,
+        };
+        let (runnable, stalled) = (mem::take(&mut self.runnable), mem::take(&mut self.stalled));
+        for &connection in runnable.difference(&stalled).chain(&stalled) {
+            let Some(peer) = self.peers.get_mut(&connection) else { continue };
+            if peer.take_turn(turn) {
+                self.runnable.insert(connection);
+            } else if peer.is_stalled() {
+                self.stalled.insert(connection);
+            }
+        }
+    }
+
+    fn collect(&mut self) {
+        while let Some((client, done)) = self.workers.collect() {
+            self.chores.extend(done.sequel);
+            if let Some(peer) = client.and_then(|client| self.peers.get_mut(&client)) {
+                peer.complete(done.reply, done.fetch);
+                self.runnable.extend(client);
+            }
+        }
+    }
+
+    fn submit_chores(&mut self) {
+        while let Some(chore) = self.chores.pop_front() {
+            if let Err(chore) = self.workers.submit(self.workers.least_busy(None), None, chore) {
+                return self.chores.push_front(chore);
+            }
+        }
     }
 
     fn handle(&mut self, event: Event) -> Result<(), Error> {
@@ -158,7 +241,7 @@ impl Server {
             Event::Ended { connection, reason, .. } => {
                 if let Some(peer) = self.peers.remove(&connection) {
                     tracing::debug!(client = %connection, %reason, "a client left");
-                    peer.conversation.end(&mut self.service.catalog);
+                    self.chores.extend(peer.end());
                 }
             }
             Event::TurnedAway { from, reason } => {
@@ -167,7 +250,7 @@ impl Server {
             Event::EndpointFailed { reason } => return Err(Error::Server(reason)),
             _ => {}
         }
-        self.service.clients = self.peers.len();
+        self.service.clients.store(self.peers.len() as u64, Ordering::Relaxed);
         Ok(())
     }
 
@@ -182,7 +265,11 @@ impl Server {
         } else {
             if self.transport.accept(connection).is_ok() {
                 tracing::debug!(client = %connection, from = %caller.address, "a client came");
-                self.peers.insert(connection, Peer::new(connection, caller.passes_descriptors));
+                let node = self.service.placement.node_of(self.admitted);
+                self.admitted += 1;
+                let conversation =
+                    Conversation::new(&self.service, &self.stop, caller.passes_descriptors, node);
+                self.peers.insert(connection, Peer::new(connection, conversation));
             }
             return;
         };
@@ -209,14 +296,6 @@ impl Server {
 
 impl fmt::Debug for Server {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Server")
-            .field("budget", &self.service.catalog.budget)
-            .finish_non_exhaustive()
-    }
-}
-
-impl fmt::Debug for ServerBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ServerBuilder").field("budget", &self.budget_bytes).finish_non_exhaustive()
+        f.debug_tuple("Server").field(&self.info()).finish()
     }
 }

@@ -1,83 +1,190 @@
 //! One client's turn: the order of its requests, and back-pressure in both directions.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
 use ferrow_core::{ConnectionId, Message, SendError, Transport};
 
-use super::Service;
-use super::conversation::{Conversation, refuse};
+use super::answer::Answer;
+use super::conversation::Conversation;
+use super::fetch::Fetch;
+use super::workers::{Done, Job, Workers};
 use crate::Error;
-use crate::protocol::{self, Request};
+use crate::protocol::{self, Operation, PUT_WINDOW, Refusal, Reply, Request};
+use crate::row_stream::Packer;
 
 /// How many requests or parts one client gets before the next has its turn.
 const STEPS_PER_TURN: usize = 8;
+/// How long a request waits for a better answer. Its client's other threads wait with it.
+const WAIT: Duration = Duration::from_millis(50);
 
-#[derive(Debug)]
+/// What a turn has to hand.
+pub(super) struct Turn<'a> {
+    pub(super) transport: &'a mut dyn Transport,
+    pub(super) workers: &'a mut Workers,
+    pub(super) packer: &'a mut Packer,
+}
+
 pub(super) struct Peer {
     connection: ConnectionId,
-    pub(super) conversation: Conversation,
+    conversation: Conversation,
     /// The connection is paused while requests wait here, so its credit bounds them.
     inbox: VecDeque<(Result<Request, Error>, Message)>,
-    /// A reply for which the connection had no room. Nothing else is done until it has left.
-    held: Option<Message>,
     paused: bool,
+    /// Replies for which the connection had no room. Nothing else is done until they have left.
+    outbox: VecDeque<Message>,
+    fetch: Option<Fetch>,
+    cancelled: Option<u64>,
+    /// A job for which its worker had no room.
+    unsubmitted: Option<Job>,
+    /// The numbers of the requests that are with `worker`, or about to be.
+    in_flight: VecDeque<u64>,
+    worker: usize,
+    /// Whether those are puts, which the next put may follow without waiting.
+    is_putting: bool,
+    /// When the first request in the inbox stops waiting for a better answer.
+    pub(super) waits_until: Option<Instant>,
 }
 
 impl Peer {
-    pub(super) fn new(connection: ConnectionId, is_local: bool) -> Self {
-        let conversation = Conversation::new(is_local);
-        Self { connection, conversation, inbox: VecDeque::new(), held: None, paused: false }
+    pub(super) fn new(connection: ConnectionId, conversation: Conversation) -> Self {
+        Self {
+            connection,
+            conversation,
+            inbox: VecDeque::new(),
+            paused: false,
+            outbox: VecDeque::new(),
+            fetch: None,
+            cancelled: None,
+            unsubmitted: None,
+            in_flight: VecDeque::new(),
+            worker: 0,
+            is_putting: false,
+            waits_until: None,
+        }
     }
 
     pub(super) fn receive(&mut self, message: Message) {
-        let request = protocol::decode(&message);
-        if matches!(request, Ok(Request::Cancel)) {
-            self.conversation.cancel(message.tag());
-            self.inbox.pop_back_if(|(_, waiting)| waiting.tag() == message.tag());
+        let request = protocol::decode(message.metadata());
+        match request {
+            Ok(Request::Cancel) => {
+                self.cancelled = Some(message.tag());
+                self.inbox.pop_back_if(|(_, waiting)| waiting.tag() == message.tag());
+            }
+            // This must count even if its client leaves before its next turn.
+            Ok(report @ Request::On(_, Operation::Report { .. })) => {
+                _ = self.conversation.answer(report, &message)
+            }
+            // A queue of descriptors would use up the server's, so only the first may have any.
+            Ok(Request::Stage) if self.inbox.iter().all(|(_, it)| it.descriptors().is_empty()) => {
+                self.inbox.push_back((request, message));
+            }
+            _ => self.inbox.push_back((request, message.with_descriptors(Vec::new()))),
         }
-        // No request takes descriptors, and a queue of them would use up the server's.
-        self.inbox.push_back((request, message.with_descriptors(Vec::new())));
+    }
+
+    /// Takes what came of this client's oldest job.
+    pub(super) fn complete(&mut self, reply: Option<Message>, fetch: Option<Fetch>) {
+        let number = self.in_flight.pop_front().unwrap_or_default();
+        self.outbox.extend(reply.map(|reply| reply.with_tag(number)));
+        self.fetch = fetch;
+    }
+
+    /// Whether it waits for something that other clients and their jobs may bring about.
+    pub(super) fn is_stalled(&self) -> bool {
+        self.waits_until.is_some() || self.unsubmitted.is_some()
+    }
+
+    /// The client has gone. Returns the jobs that are still to be done for it.
+    pub(super) fn end(self) -> impl Iterator<Item = Job> {
+        self.unsubmitted.into_iter().chain(self.conversation.end())
     }
 
     /// Does a bounded amount of work, and says whether more can be done at once.
-    pub(super) fn take_turn(
-        &mut self,
-        service: &mut Service,
-        transport: &mut dyn Transport,
-    ) -> bool {
-        let has_more = (0..STEPS_PER_TURN).all(|_| self.step(service, transport));
+    pub(super) fn take_turn(&mut self, turn: &mut Turn<'_>) -> bool {
+        let has_more = (0..STEPS_PER_TURN).all(|_| self.step(turn));
         if self.paused == self.inbox.is_empty() {
             self.paused = !self.paused;
-            _ = transport.set_paused(self.connection, self.paused);
+            _ = turn.transport.set_paused(self.connection, self.paused);
         }
         has_more
     }
 
-    /// False when there is nothing to do until the next event.
-    fn step(&mut self, service: &mut Service, transport: &mut dyn Transport) -> bool {
-        let mut reply = self.held.take().or_else(|| self.conversation.continue_fetch(service));
-        if reply.is_none() {
-            reply = match self.inbox.pop_front() {
-                Some((Ok(request), message)) => {
-                    self.conversation.answer(service, request, &message)
+    /// Sends what replies the connection has room for, and says whether that was all.
+    pub(super) fn send_replies(&mut self, transport: &mut dyn Transport) -> bool {
+        while let Some(reply) = self.outbox.front() {
+            match transport.send_owned(self.connection, reply, None) {
+                Ok(()) => _ = self.outbox.pop_front(),
+                Err(SendError::Full | SendError::Closed) => return false,
+                Err(error) => {
+                    tracing::warn!(client = %self.connection, %error, "cannot reply");
+                    _ = transport.close(self.connection, super::CLOSE_TIMEOUT);
+                    return false;
                 }
-                Some((Err(error), message)) => Some(refuse(error.into()).with_tag(message.tag())),
-                None => return false,
-            };
-        }
-        let Some(reply) = reply else { return true };
-        match transport.send_owned(self.connection, &reply, None) {
-            Ok(()) => true,
-            Err(SendError::Full) => {
-                self.held = Some(reply);
-                false
-            }
-            Err(SendError::Closed) => false,
-            Err(error) => {
-                tracing::warn!(client = %self.connection, %error, "cannot reply");
-                _ = transport.close(self.connection, super::CLOSE_TIMEOUT);
-                false
             }
         }
+        true
+    }
+
+    /// False when there is nothing to do until the next event.
+    fn step(&mut self, turn: &mut Turn<'_>) -> bool {
+        let waits_until = self.waits_until.take();
+        if !self.send_replies(turn.transport) {
+            return false;
+        }
+        if let Some(job) = self.unsubmitted.take() {
+            if self.in_flight.len() == 1 {
+                self.worker = turn.workers.least_busy(Some(self.conversation.node));
+            }
+            self.unsubmitted = turn.workers.submit(self.worker, Some(self.connection), job).err();
+            return self.unsubmitted.is_none();
+        }
+        if let Some(fetch) = self.fetch.take().filter(|it| Some(it.number) != self.cancelled) {
+            self.continue_fetch(fetch, turn.packer);
+            return true;
+        }
+        let is_put = matches!(self.inbox.front(), Some((Ok(Request::On(_, Operation::Put(_))), _)));
+        let window = if is_put && self.is_putting { PUT_WINDOW } else { 1 };
+        if self.in_flight.len() >= window {
+            return false;
+        }
+        let Some((request, message)) = self.inbox.pop_front() else { return false };
+        self.is_putting = is_put;
+        let answer =
+            request.map_err(Refusal::from).and_then(|it| self.conversation.answer(it, &message));
+        match answer.unwrap_or_else(|refusal| Reply::Refused(refusal).into()) {
+            Answer::Provisional(_) if waits_until.is_none_or(|end| Instant::now() < end) => {
+                self.waits_until = waits_until.or_else(|| Some(Instant::now() + WAIT));
+                self.inbox.push_front((protocol::decode(message.metadata()), message));
+                return false;
+            }
+            Answer::Now(reply) | Answer::Provisional(reply) => {
+                self.outbox.push_back(reply.with_tag(message.tag()))
+            }
+            Answer::Later(job) => self.begin(message.tag(), job),
+            Answer::InParts(fetch) => self.fetch = Some(fetch),
+            Answer::Never => {}
+        }
+        true
+    }
+
+    fn continue_fetch(&mut self, fetch: Fetch, packer: &mut Packer) {
+        if fetch.needs_disk() {
+            let number = fetch.number;
+            let read: Job = Box::new(|worker| {
+                let (part, fetch) =
+                    fetch.advance(&mut worker.packer, Some(&mut worker.workspace.scratch));
+                Done { fetch, ..part.into() }
+            });
+            return self.begin(number, read);
+        }
+        let (part, rest) = fetch.advance(packer, None);
+        self.outbox.push_back(part);
+        self.fetch = rest;
+    }
+
+    fn begin(&mut self, number: u64, job: Job) {
+        self.in_flight.push_back(number);
+        self.unsubmitted = Some(job);
     }
 }

@@ -11,7 +11,10 @@ fn without_a_server_the_error_names_the_address_and_the_way_out() {
     let directory = tempfile::tempdir().unwrap();
     let address = Address::unix(directory.path().join("nobody"));
     let error = Client::connect(transports(None), &address).unwrap_err();
-    assert!(matches!(error, Error::Connect { .. }) && error.to_string().contains("nobody"));
+    assert!(
+        matches!(error, Error::Connect { .. }) && error.to_string().matches("nobody").count() == 1,
+        "{error}"
+    );
     assert!(error.help().unwrap().contains("start a cache server"));
 }
 

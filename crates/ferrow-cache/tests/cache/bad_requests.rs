@@ -1,15 +1,26 @@
-//! A client that writes its own requests, byte by byte.
+//! A client that writes its own requests, byte by byte. So these also keep the protocol's bytes.
+
+use std::os::fd::{AsFd, BorrowedFd};
 
 use ferrow_core::{Address, ConnectOptions, Message, TransportFactory};
 use ferrow_runtime::{Connection, Endpoint};
+use ferrow_shm::StagingWriter;
 
-use crate::fixture::{PATIENCE, Running, SECRET, load, noise, transports};
+use crate::fixture::{PATIENCE, Running, SECRET, create, load, noise, transports};
 
-const CREATE: u8 = 4;
-const APPEND: u8 = 5;
-const FINISH: u8 = 6;
-const MAP: u8 = 8;
-const FETCH: u8 = 9;
+const PING: &[u8] = &[0];
+const STAGE: &[u8] = &[11];
+const DONE: &str = "\x01";
+
+const MAP: u8 = 4;
+const FETCH: u8 = 5;
+const PUT: u8 = 6;
+const FINISH: u8 = 7;
+
+/// One unnamed column that is one `uint64`.
+const EIGHT_BYTES: &[u8] = b"\x0a\x01\0\0u\0\x08\0\0\0\0";
+/// One of 2³¹ × 2³¹ × 2³¹ bytes.
+const OVERFLOWING: &[u8] = b"\x16\x01\0\0u\0\x01\0\0\0\x03\0\0\0\x80\0\0\0\x80\0\0\0\x80";
 
 struct RawClient {
     connection: Connection,
@@ -23,8 +34,13 @@ impl RawClient {
         Ok(Self { connection })
     }
 
-    fn new(address: &Address) -> Self {
-        Self::greet(address, b"\x01\x00ferrow-cache").unwrap()
+    /// With the cache "rows" as its handle 1, and created if need be.
+    fn attached(address: &Address, is_loaded: bool) -> Self {
+        let raw = Self::greet(address, b"\x01\x00ferrow-cache").unwrap();
+        let attach =
+            [&b"\x0a\x01\x01\x07default\x04rows\0\0\0\0"[..], &[is_loaded.into()]].concat();
+        assert!(raw.ask(&attach, b"").starts_with('\x08'));
+        raw
     }
 
     fn send(&self, request: &[u8], payload: &[u8]) {
@@ -32,15 +48,42 @@ impl RawClient {
         self.connection.send_owned(&message).unwrap();
     }
 
-    /// The reply, as far as it is text.
+    /// The next reply, as far as it is text.
+    fn reply(&self) -> String {
+        String::from_utf8_lossy(self.connection.recv_timeout(PATIENCE).unwrap().metadata()).into()
+    }
+
     fn ask(&self, request: &[u8], payload: &[u8]) -> String {
         self.send(request, payload);
-        String::from_utf8_lossy(self.connection.recv_timeout(PATIENCE).unwrap().metadata()).into()
+        self.reply()
+    }
+
+    fn stage(&self, block: BorrowedFd<'_>) -> String {
+        let offer = Message::default().with_metadata(STAGE);
+        self.connection
+            .send_owned(&offer.with_descriptors(vec![block.try_clone_to_owned().unwrap()]))
+            .unwrap();
+        self.reply()
     }
 }
 
-fn request(code: u8, generation: u64, rest: &[u8]) -> Vec<u8> {
-    [&[code, 0xfd][..], &generation.to_le_bytes(), rest].concat()
+fn on_handle(operation: u8, rest: &[&[u8]]) -> Vec<u8> {
+    [&[13, 1, operation][..], &rest.concat()].concat()
+}
+
+fn number(value: u64) -> Vec<u8> {
+    [&[0xfd][..], &value.to_le_bytes()].concat()
+}
+
+/// A put of one whole row.
+fn whole(layout: &[u8], staged: Option<(u64, u64)>) -> Vec<u8> {
+    let staged = staged
+        .map_or(vec![0], |(at, bytes)| [vec![1], number(at), number(bytes), vec![7]].concat());
+    on_handle(PUT, &[&[0, 1, 1, 1], layout, &staged])
+}
+
+fn piece(offset: u64) -> Vec<u8> {
+    on_handle(PUT, &[&[1], EIGHT_BYTES, &number(offset), &[0]])
 }
 
 #[test]
@@ -51,43 +94,94 @@ fn another_protocol_version_is_told_which_one_the_server_speaks() {
 }
 
 #[test]
-fn random_requests_get_answers_and_harm_no_row() {
+fn lengths_offsets_and_shapes_that_make_no_sense_are_refused_and_store_nothing() {
     let server = Running::new();
-    let generation = load(&server.local(), "rows", 3, b"row").unwrap().generation;
-    let (raw, mut random) = (RawClient::new(&server.tcp), fastrand::Rng::with_seed(4));
-    assert!(raw.ask(b"\xff\xff", b"").contains("malformed"));
-    assert!(raw.ask(&request(MAP, generation, &[0]), b"").contains("open locally"));
-    assert!(raw.ask(&request(APPEND, generation, &[0]), b"").contains("not loading"));
-    assert!(raw.ask(&request(FETCH, generation, &[2]), &[0; 9]).contains("whole ids"));
-    for _ in 0..2000 {
-        let rest: Vec<_> = (0..random.usize(..4)).map(|_| random.u8(..4)).collect();
-        raw.send(&request(random.u8(..14), generation, &rest), &noise(8 * random.usize(..3)));
+    let raw = RawClient::attached(&server.tcp, false);
+    for (request, payload, problem) in [
+        (b"\xff\xff".to_vec(), &[0; 0][..], "malformed"),
+        (b"\x04\xfd\0\0\0\0\0\x01\0\0".to_vec(), &[], "malformed"),
+        (vec![13, 2, FETCH], &[0; 8], "not attached"),
+        (on_handle(MAP, &[&[0, 0]]), &[], "only a local client"),
+        (on_handle(FETCH, &[]), &[0; 9], "whole ids"),
+        (on_handle(FINISH, &[]), &[], "\0\x09"),
+        (whole(EIGHT_BYTES, None), &[0; 7], "fewer ids"),
+        (whole(EIGHT_BYTES, None), &[0; 15], "has 7 bytes, and its rows take 8"),
+        (whole(OVERFLOWING, None), &[0; 8], "a row holds at most"),
+        (whole(EIGHT_BYTES, Some((0, 8))), &[0; 8], "no staging block"),
+        (piece(4), &[0; 12], "does not continue"),
+        (piece(u64::MAX), &[0; 12], "more bytes"),
+    ] {
+        let reply = raw.ask(&request, payload);
+        assert!(reply.starts_with('\0') && reply.contains(problem), "{problem:?}: {reply:?}");
     }
-    while !raw.ask(&[CREATE, 0], b"").contains("1 to 255") {}
-    assert_eq!(server.local().open("rows").unwrap().get(0).unwrap().bytes(), b"row");
+    assert_eq!(server.local().stat("rows").unwrap().rows, 0);
+    assert_eq!(raw.ask(&whole(EIGHT_BYTES, None), b"\x05\0\0\0\0\0\0\0its data"), "\x0b\x01\0\0\0");
+    assert_eq!(server.local().open("rows").unwrap().get(5).unwrap().bytes(), b"its data");
+}
+
+#[test]
+fn a_staging_block_is_not_trusted_to_be_sealed_large_enough_or_unchanged() {
+    let server = Running::new();
+    let raw = RawClient::attached(&server.unix, false);
+    assert!(raw.stage(tempfile::tempfile().unwrap().as_fd()).contains("sealed"));
+    let mut block = StagingWriter::create(4096).unwrap();
+    assert_eq!(raw.stage(block.descriptor()), DONE);
+    block.write(0, b"not what");
+    for (staged, problem) in [
+        ((4090, 8), "outside"),
+        ((u64::MAX, 8), "outside"),
+        ((0, u64::MAX), "at most"),
+        ((0, 8), "\0\x0f"),
+    ] {
+        let reply = raw.ask(&whole(EIGHT_BYTES, Some(staged)), &[0; 8]);
+        assert!(reply.contains(problem), "{problem:?}: {reply:?}");
+    }
+    assert_eq!(server.local().stat("rows").unwrap().rows, 0);
+}
+
+#[test]
+fn random_requests_get_answers_and_harm_no_row() {
+    let server = Running::spilling(1 << 20);
+    let mut cache = create(&server.local(), "rows");
+    crate::fixture::put(&cache, 0..4, 8);
+    let (raw, mut random) = (RawClient::attached(&server.unix, false), fastrand::Rng::with_seed(4));
+    for _ in 0..3000 {
+        let mut request =
+            [whole(EIGHT_BYTES, None), piece(0), piece(4), on_handle(random.u8(1..18), &[])]
+                [random.usize(..4)]
+            .clone();
+        let at = random.usize(3..=request.len());
+        request
+            .splice(at..request.len().min(at + 1), (0..random.usize(..3)).map(|_| random.u8(..9)));
+        let payload: Vec<_> =
+            (0..4 * random.usize(..5)).map(|at| if at == 0 { random.u8(..9) } else { 0 }).collect();
+        raw.send(&request, &payload);
+    }
+    raw.send(&[4, 0], b"");
+    while !raw.reply().contains("1 to 255") {}
+    assert_eq!(crate::fixture::misses(&mut cache, 0..4, 8), []);
 }
 
 #[test]
 fn a_load_that_stops_inside_a_row_cannot_be_finished() {
     let server = Running::new();
-    let (raw, client) = (RawClient::new(&server.unix), server.local());
-    raw.ask(&[CREATE, 1, b'x'], b"");
-    let generation = client.stat("x").unwrap().generation;
-    let one_row_of_eight_bytes = b"\x01\x01\x01\x0a\x01\0\0u\0\x08\0\0\0\0";
-    assert_eq!(raw.ask(&request(APPEND, generation, one_row_of_eight_bytes), b"half"), "\x01");
-    assert!(raw.ask(&request(FINISH, generation, &[1]), b"").contains("whole rows"));
-    assert_eq!(client.list().unwrap(), []);
+    let raw = RawClient::attached(&server.unix, true);
+    assert_eq!(raw.ask(&piece(0), b"half"), "\x0b\0\0\0\0");
+    assert!(raw.ask(&on_handle(FINISH, &[]), b"").contains("inside a row"));
+    assert_eq!(server.local().list().unwrap(), []);
 }
 
 #[test]
 fn a_client_that_asks_for_gigabytes_and_reads_nothing_stalls_nobody() {
-    let server = Running::new();
-    let data = noise(20_000);
-    let generation = load(&server.local(), "rows", data.len(), &data).unwrap().generation;
-    let stalled = RawClient::new(&server.tcp);
-    for _ in 0..2000 {
-        stalled.send(&request(FETCH, generation, &[250]), &[0; 2000]);
+    for server in [Running::new(), Running::spilling(8 << 10)] {
+        let data = noise(20_000);
+        load(&server.local(), "rows", data.len(), &data).unwrap();
+        let stalled = RawClient::attached(&server.tcp, true);
+        assert_eq!(stalled.ask(PING, b""), DONE);
+        (0..2000).for_each(|_| stalled.send(&on_handle(FETCH, &[]), &[0; 2000]));
+        let mut cache = server.remote().open("rows").unwrap();
+        (0..200).for_each(|_| assert!(cache.get(0).unwrap().bytes() == data));
+        // Every row that was made for it is counted, and half a million were asked for.
+        assert!(cache.stat().unwrap().hits * 20_000 < 64 << 20);
     }
-    let mut cache = server.remote().open("rows").unwrap();
-    (0..200).for_each(|_| assert!(cache.get(0).unwrap().bytes() == data));
 }

@@ -1,8 +1,9 @@
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read, repeat};
+use std::time::Duration;
 
-use ferrow_cache::{CacheState, Error};
+use ferrow_cache::{Build, CacheOptions, CacheState, Cookie, Error};
 
-use crate::fixture::{Running, SECRET, bytes_layout, load, noise};
+use crate::fixture::{PATIENCE, Running, SECRET, bytes_layout, load, noise};
 
 #[test]
 fn a_cache_cannot_be_opened_until_its_load_has_finished() {
@@ -11,8 +12,8 @@ fn a_cache_cannot_be_opened_until_its_load_has_finished() {
     let mut loader = loading.load("rows").unwrap();
     loader.push_rows(&bytes_layout(1), 1 << 20, &noise(1 << 20)).unwrap();
     assert_eq!(other.stat("rows").unwrap().state, CacheState::Loading);
-    assert!(matches!(other.open("rows"), Err(Error::StillLoading { .. })));
-    assert!(matches!(other.load("rows"), Err(Error::NameTaken { .. })));
+    assert!(matches!(other.open("rows"), Err(Error::StillLoading(_))));
+    assert!(matches!(other.load("rows"), Err(Error::NameTaken(_))));
     loader.finish().unwrap();
     assert_eq!(other.open("rows").unwrap().info().rows, 1 << 20);
 }
@@ -33,11 +34,9 @@ fn reaching_the_budget_says_after_how_many_rows_and_keeps_nothing() {
     let kept = load(&server.local(), "kept", 3, b"row").unwrap();
     for client in server.both() {
         let error = load(&client, "big", 1 << 20, &noise(20 << 20)).unwrap_err();
-        assert!(
-            matches!(error, Error::BudgetReached { rows: 4, budget_bytes: 5_242_880, .. }),
-            "{error}"
-        );
-        assert_eq!(client.list().unwrap(), std::slice::from_ref(&kept));
+        let said = r#"cannot load "big": the memory budget of 5 MiB was reached after 4 rows"#;
+        assert_eq!(error.to_string(), said);
+        assert!(client.list().unwrap().iter().map(|cache| &cache.key).eq([&kept.key]));
         assert_eq!(client.server_info().unwrap().used_bytes, kept.memory_bytes);
     }
 }
@@ -47,7 +46,7 @@ fn endless_empty_rows_reach_the_budget_through_the_index() {
     let server = Running::with(1 << 20, SECRET);
     let mut loader = server.local().load("void").unwrap();
     let error = loader.push_rows(&bytes_layout(0), u64::MAX, &[]).unwrap_err();
-    assert!(matches!(error, Error::BudgetReached { .. }), "{error}");
+    assert!(matches!(error, Error::Declined { .. }), "{error}");
 }
 
 #[test]
@@ -60,7 +59,7 @@ fn a_source_that_ends_early_names_the_row_and_cannot_be_finished() {
         matches!(error, Error::Source { row: 100_000, cause } if cause.kind() == ErrorKind::UnexpectedEof)
     );
     assert!(loader.finish().unwrap_err().to_string().contains("already failed"));
-    assert!(matches!(client.stat("short"), Err(Error::NoSuchCache { .. })));
+    assert!(matches!(client.stat("short"), Err(Error::NoSuchCache(_))));
 }
 
 #[test]
@@ -84,7 +83,7 @@ fn dropping_a_cache_ends_its_load_and_spares_its_successor() {
     let loader = client.load("rows").unwrap();
     assert!(client.drop_cache("rows").unwrap());
     load(&client, "rows", 3, b"new").unwrap();
-    assert!(matches!(loader.finish(), Err(Error::Dropped { .. })));
+    assert!(matches!(loader.finish(), Err(Error::Dropped(_))));
     assert_eq!(client.stat("rows").unwrap().rows, 1);
 }
 
@@ -117,9 +116,84 @@ fn any_text_is_a_name_and_a_long_list_comes_whole_and_sorted() {
     let mut names: Vec<_> = (0..300).map(|n| format!("{n:255}")).chain(odd).collect();
     names.iter().for_each(|name| _ = client.load(name).unwrap().finish().unwrap());
     names.sort();
-    assert!(client.list().unwrap().into_iter().map(|cache| cache.name).eq(names));
+    assert!(client.list().unwrap().into_iter().map(|cache| cache.key.name().to_owned()).eq(names));
     assert_eq!(client.open("b\n").unwrap_err().to_string(), r#"there is no cache named "b\n""#);
     for name in [String::new(), "x".repeat(100_000)] {
         assert!(client.load(&name).unwrap_err().to_string().contains("1 to 255 bytes"));
     }
+}
+
+#[test]
+fn the_second_builder_attaches_and_waits_for_the_first() {
+    let server = Running::new();
+    for (name, waiting) in ["near", "far"].into_iter().zip(server.both()) {
+        let mut loader = server.local().load(name).unwrap();
+        let Ok(Build::Attached(mut cache)) = waiting.build(name, CacheOptions::new()) else {
+            panic!()
+        };
+        assert!(matches!(cache.get(0), Err(Error::StillLoading(_))));
+        assert!(matches!(cache.wait_ready(Duration::ZERO), Err(Error::StillLoading(_))));
+        std::thread::spawn(move || {
+            loader.push(&bytes_layout(3), &[b"row"]).unwrap();
+            loader.finish().unwrap();
+        });
+        assert_eq!(cache.wait_ready(PATIENCE).unwrap().rows, 1);
+        assert_eq!(cache.get(0).unwrap().bytes(), b"row");
+    }
+}
+
+#[test]
+fn only_the_cookie_lets_another_client_add_to_a_load() {
+    let server = Running::new();
+    let ([first, second], layout) = (server.both(), bytes_layout(1));
+    let mut loader = first.load("rows").unwrap();
+    let (cookie, row) = (loader.cookie(), ferrow_cache::RowRef::new(&layout, b"x").unwrap());
+    assert!(matches!(second.join_load("rows", Cookie(!cookie.0)), Err(Error::WrongCookie(_))));
+    assert!(matches!(second.watch("rows").unwrap().put(0, row), Err(Error::WrongCookie(_))));
+
+    let mut helper = second.join_load("rows", cookie).unwrap();
+    helper.push_rows(&layout, 2, b"ab").unwrap();
+    helper.leave().unwrap();
+    loader.push_rows(&layout, 1, b"c").unwrap();
+    loader.finish().unwrap();
+    let (mut cache, mut out) = (second.open("rows").unwrap(), [0; 3]);
+    cache.gather(&[0, 1, 2], &mut out).unwrap();
+    assert_eq!(&out, b"abc");
+    assert!(matches!(second.join_load("rows", cookie), Err(Error::WrongCookie(_))));
+    assert!(matches!(cache.put(3, row), Err(Error::WrongKind { is_loaded: true, .. })));
+}
+
+/// Each row that is half way in holds a segment to itself.
+#[test]
+fn long_rows_that_arrive_at_once_stay_apart_in_more_segments_than_one_message_carries() {
+    struct Pausing<'a>(&'a std::sync::Barrier);
+    impl Read for Pausing<'_> {
+        fn read(&mut self, _: &mut [u8]) -> std::io::Result<usize> {
+            self.0.wait();
+            self.0.wait();
+            Ok(0)
+        }
+    }
+    const ROWS: usize = 70;
+    const BYTES: usize = (1 << 20) + 1;
+    let (server, barrier) = (Running::new(), std::sync::Barrier::new(ROWS + 1));
+    let client = server.local();
+    let loader = client.load("rows").unwrap();
+    std::thread::scope(|scope| {
+        for row in 0..ROWS as u8 {
+            let mut helper = client.join_load("rows", loader.cookie()).unwrap();
+            let source = repeat(row).take(1 << 20).chain(Pausing(&barrier)).chain(repeat(row));
+            scope.spawn(move || {
+                helper.push_from(&bytes_layout(BYTES), 1, source).unwrap();
+                helper.leave().unwrap();
+            });
+        }
+        barrier.wait();
+        barrier.wait();
+    });
+    loader.finish().unwrap();
+    let rows = client.open("rows").unwrap().get_many(&Vec::from_iter(0..ROWS as u64)).unwrap();
+    let mut rows: Vec<_> = rows.iter().flatten().map(|row| row.bytes()).collect();
+    rows.sort();
+    assert!(rows.into_iter().eq((0..ROWS as u8).map(|row| vec![row; BYTES])));
 }

@@ -2,7 +2,14 @@
 
 mod admission;
 mod bad_requests;
+mod claims;
+mod damage;
 mod fixture;
 mod lifetime;
 mod loading;
+mod memory;
+mod metrics;
+mod putting;
 mod reading;
+mod sessions;
+mod spilling;

@@ -1,105 +1,131 @@
-//! `ferrow cache list`, `stat` and `drop`.
+//! `ferrow cache missing`, `schema`, `wait`, `writing`, `flush` and `drop`.
+
+use std::time::Duration;
 
 use anyhow::Result;
-use ferrow::cache::{CacheInfo, Column};
-use indicatif::{HumanBytes, HumanCount};
-use serde_json::{Value, json};
+use ferrow::cache::{Cache, Error};
 
-use super::location::ServerFlags;
-use crate::failure::with_help;
-use crate::output;
+use super::location::{KeyFlags, ServerFlags};
+use super::selection::Selection;
+use crate::{duration, output};
 
+/// The cache that a command is about.
 #[derive(clap::Args)]
-pub(crate) struct List {
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
+pub(crate) struct Subject {
+    #[command(flatten)]
+    cache: KeyFlags,
     #[command(flatten)]
     server: ServerFlags,
 }
 
-impl List {
+impl Subject {
+    pub(super) fn print_schema(self) -> Result<()> {
+        let cache = self.watch()?;
+        match cache.schema()? {
+            Some(schema) => output::print(schema)?,
+            None => output::note(format_args!("{} has no schema", cache.info().key)),
+        }
+        Ok(())
+    }
+
+    pub(super) fn remove(self) -> Result<()> {
+        let key = self.cache.key();
+        if !self.server.connect()?.drop_cache(&key)? {
+            return Err(Error::NoSuchCache(key).into());
+        }
+        output::note(format_args!("dropped {key}"));
+        Ok(())
+    }
+
+    fn watch(&self) -> Result<Cache> {
+        Ok(self.server.connect()?.watch(self.cache.key())?)
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Missing {
+    #[command(flatten)]
+    subject: Subject,
+    /// Where to look; A..B excludes B [default: from 0 to the highest id]
+    #[arg(value_name = "ID or A..B", allow_negative_numbers = true)]
+    rows: Vec<Selection>,
+    /// Print JSON: the first and the last id of each run
+    #[arg(long)]
+    json: bool,
+}
+
+impl Missing {
+    pub(super) fn run(self) -> Result<()> {
+        let (cache, mut gaps) = (self.subject.watch()?, Vec::new());
+        for ids in Selection::resolve(&self.rows, cache.info()) {
+            gaps.extend(cache.missing(ids)?.into_iter().map(|gap| gap.into_inner()));
+        }
+        if self.json {
+            return output::print(serde_json::to_string(&gaps)?);
+        }
+        gaps.into_iter().try_for_each(|(first, last)| match first == last {
+            true => output::print(first),
+            false => output::print(format_args!("{first}..{}", u128::from(last) + 1)),
+        })
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Wait {
+    #[command(flatten)]
+    subject: Subject,
+    /// Give up after this long [default: when the load fails]
+    #[arg(long, value_name = "TIME", value_parser = duration::parse)]
+    timeout: Option<Duration>,
+}
+
+impl Wait {
+    pub(super) fn run(self) -> Result<()> {
+        let info = self.subject.watch()?.wait_ready(self.timeout.unwrap_or(Duration::MAX))?;
+        output::note(format_args!("{} is {}", info.key, info.state));
+        Ok(())
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Switch {
+    On,
+    Off,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Writing {
+    #[command(flatten)]
+    subject: Subject,
+    /// While it is off, new rows are declined
+    #[arg(ignore_case = true)]
+    switch: Switch,
+}
+
+impl Writing {
+    pub(super) fn run(self) -> Result<()> {
+        let mut cache = self.subject.watch()?;
+        cache.set_writable(self.switch == Switch::On)?;
+        let info = cache.stat()?;
+        output::note(format_args!("{} is {}", info.key, info.state));
+        Ok(())
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Flush {
+    #[command(flatten)]
+    server: ServerFlags,
+}
+
+impl Flush {
     pub(super) fn run(self) -> Result<()> {
         let client = self.server.connect()?;
-        let caches = client.list()?;
-        if self.json {
-            return output::print(caches.iter().map(to_json).collect::<Value>());
-        }
-        let server = client.server_info()?;
-        if !caches.is_empty() {
-            let rows = caches.iter().map(|cache| {
-                let (rows, memory) = (HumanCount(cache.rows), HumanBytes(cache.memory_bytes));
-                [cache.name.clone(), cache.state.to_string(), rows.to_string(), memory.to_string()]
-            });
-            let heading = ["NAME", "STATE", "ROWS", "MEMORY"].map(String::from);
-            output::table([heading].into_iter().chain(rows))?;
-        }
-        let (used, budget) = (HumanBytes(server.used_bytes), HumanBytes(server.budget_bytes));
-        let caches = output::count(caches.len() as u64, "cache");
-        output::note(format_args!("{caches}; {used} of the budget of {budget} is in use"));
+        client.flush()?;
+        output::note(match client.server_info()?.disk {
+            Some(_) => "flushed",
+            None => "the server has no spill directory, so nothing outlives it",
+        });
         Ok(())
     }
-}
-
-#[derive(clap::Args)]
-pub(crate) struct Stat {
-    /// The cache
-    name: String,
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-    #[command(flatten)]
-    server: ServerFlags,
-}
-
-impl Stat {
-    pub(super) fn run(self) -> Result<()> {
-        let cache = self.server.connect()?.stat(&self.name)?;
-        if self.json {
-            return output::print(to_json(&cache));
-        }
-        let which = if cache.uniform { "each row" } else { "first row" };
-        let facts = [
-            ("name", cache.name),
-            ("state", cache.state.to_string()),
-            ("rows", HumanCount(cache.rows).to_string()),
-            ("data", HumanBytes(cache.data_bytes).to_string()),
-            ("memory", HumanBytes(cache.memory_bytes).to_string()),
-        ];
-        let layout = cache.layout.map(|layout| (which, layout.to_string()));
-        output::table(facts.into_iter().chain(layout).map(|(label, value)| [label.into(), value]))
-    }
-}
-
-#[derive(clap::Args)]
-pub(crate) struct Remove {
-    /// The cache
-    name: String,
-    #[command(flatten)]
-    server: ServerFlags,
-}
-
-impl Remove {
-    pub(super) fn run(self) -> Result<()> {
-        if !self.server.connect()?.drop_cache(&self.name)? {
-            let problem = format!("there is no cache named {:?}", self.name);
-            return Err(with_help(problem, super::SEE_THE_LIST));
-        }
-        output::note(format_args!("dropped {:?}", self.name));
-        Ok(())
-    }
-}
-
-pub(super) fn to_json(cache: &CacheInfo) -> Value {
-    let describe = |it: &Column| json!({ "name": it.name(), "type": it.element().to_string(), "shape": it.shape() });
-    let columns = cache.layout.iter().flat_map(|layout| layout.columns());
-    json!({
-        "name": cache.name,
-        "state": cache.state.to_string(),
-        "rows": cache.rows,
-        "data_bytes": cache.data_bytes,
-        "memory_bytes": cache.memory_bytes,
-        "columns": columns.map(describe).collect::<Value>(),
-        "uniform": cache.uniform,
-    })
 }

@@ -1,99 +1,115 @@
 //! `ferrow cache`.
 
 mod cat;
+mod daemon;
+mod describe;
+mod load;
 mod location;
 mod manage;
+mod selection;
 mod serve;
+mod session;
 
-use std::path::PathBuf;
-use std::time::Instant;
+use std::ffi::OsString;
+use std::io::ErrorKind;
 
 use anyhow::Result;
 use ferrow::EndReason;
-use ferrow::cache::Error;
-use indicatif::HumanBytes;
-
-use self::location::ServerFlags;
-use crate::{output, progress, source};
-
-const SEE_THE_LIST: &str = "`ferrow cache list` shows the caches";
+use ferrow::cache::{Decline, Error};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Run the server, until Ctrl-C or SIGTERM
     Serve(serve::Serve),
+    /// Start the server in the background, and wait until it is ready
+    Start(daemon::Start),
+    /// Stop the server, and wait until it has flushed and gone
+    Stop(daemon::Stop),
+    /// Describe the server, and time a heartbeat
+    Info(describe::Info),
     /// Load a folder, a .npy file or an IDX file as a new cache
-    Load(Load),
+    Load(load::Load),
     /// Write the data of rows to standard output
     Cat(cat::Cat),
     /// List the caches
-    List(manage::List),
+    List(describe::List),
     /// Describe one cache
-    Stat(manage::Stat),
-    /// Remove a cache, and free its memory
-    Drop(manage::Remove),
+    Stat(describe::Stat),
+    /// List the ids that have no row
+    Missing(manage::Missing),
+    /// Print the schema that a cache's rows must fit
+    Schema(manage::Subject),
+    /// Wait until a cache has finished loading
+    Wait(manage::Wait),
+    /// Switch the writing of rows to a cache off or on
+    Writing(manage::Writing),
+    /// Wait until every row in the spill directory is durable
+    Flush(manage::Flush),
+    /// Remove a cache, and free its memory and disk
+    Drop(manage::Subject),
+    /// Create, list and drop sessions, which are groups of caches
+    #[command(subcommand)]
+    Session(session::Command),
 }
 
 impl Command {
-    pub(crate) fn run(self) -> Result<()> {
+    /// `invocation` is the whole command line that would run this command again.
+    pub(crate) fn run(self, invocation: &[OsString]) -> Result<()> {
         match self {
-            Self::Serve(serve) => serve.run(),
+            Self::Serve(serve) => serve.run(|| Ok(())),
+            Self::Start(start) => start.run(invocation),
+            Self::Stop(stop) => stop.run(),
+            Self::Info(info) => info.run(),
             Self::Load(load) => load.run(),
             Self::Cat(cat) => cat.run(),
             Self::List(list) => list.run(),
             Self::Stat(stat) => stat.run(),
-            Self::Drop(remove) => remove.run(),
+            Self::Missing(missing) => missing.run(),
+            Self::Schema(subject) => subject.print_schema(),
+            Self::Wait(wait) => wait.run(),
+            Self::Writing(writing) => writing.run(),
+            Self::Flush(flush) => flush.run(),
+            Self::Drop(subject) => subject.remove(),
+            Self::Session(command) => command.run(),
         }
-    }
-}
-
-#[derive(clap::Args)]
-pub(crate) struct Load {
-    /// The new cache's name
-    name: String,
-    /// A folder (a row for each file), or a .npy or IDX file, gzipped or not (a row for each
-    /// first index); - reads such a file from standard input
-    path: PathBuf,
-    /// Describe the loaded cache as JSON
-    #[arg(long)]
-    json: bool,
-    #[command(flatten)]
-    server: ServerFlags,
-}
-
-impl Load {
-    fn run(self) -> Result<()> {
-        let start = Instant::now();
-        let mut loader = self.server.connect()?.load(&self.name)?;
-        source::read(&self.path, &progress::bar(), &mut |layout, rows, bytes| {
-            Ok(loader.push_from(layout, rows, bytes)?)
-        })?;
-        let info = loader.finish()?;
-        if self.json {
-            return output::print(manage::to_json(&info));
-        }
-        let (rows, size) = (output::count(info.rows, "row"), HumanBytes(info.data_bytes));
-        let seconds = start.elapsed().as_secs_f64();
-        output::note(format_args!("loaded {:?}: {rows}, {size}, in {seconds:.2} s", info.name));
-        Ok(())
     }
 }
 
 /// The way out of `error`, in this program's commands and flags.
 pub(crate) fn help(error: &Error) -> Option<&'static str> {
+    const SHARE: &str = "run as the server's user, or start it with --group and one of your groups";
     Some(match error {
+        Error::Connect { reason: EndReason::Refused(why), .. } if why.contains("denied") => SHARE,
         Error::Connect { reason: EndReason::Refused(_), .. } => {
-            "start a server with `ferrow cache serve`, or name one with --server or FERROW_SERVER"
+            "start a server with `ferrow cache serve` or `start`, or name one with --server or \
+             FERROW_SERVER"
         }
-        Error::Connect { address, reason: EndReason::Unauthorized(_) }
-            if address.path().is_none() =>
-        {
-            "give the server's secret, with --secret-file or in FERROW_SECRET"
-        }
-        Error::NoSuchCache { .. } => SEE_THE_LIST,
-        Error::NoSuchRow { .. } => "ids start at 0, and `ferrow cache stat` counts the rows",
-        Error::NameTaken { .. } => "choose another name, or `ferrow cache drop` this one first",
-        Error::BudgetReached { .. } => "start the server with a larger --memory, or drop a cache",
+        Error::Connect { address, reason: EndReason::Unauthorized(_) } => match address.path() {
+            None => "give the server's secret, with --secret-file or in FERROW_SECRET",
+            Some(_) => SHARE,
+        },
+        Error::NoSuchSession(_) => "`ferrow cache session list` shows them, and `create` makes one",
+        Error::NoSuchCache(_) => "`ferrow cache list` shows the caches",
+        Error::Ambiguous { .. } => "choose one with --fingerprint; `ferrow cache list` shows all",
+        Error::NoSuchRow { .. } => "ids start at 0; see `ferrow cache stat` and `missing`",
+        Error::NameTaken(_) => "choose another name, or `ferrow cache drop` this one first",
+        Error::StillLoading(_) => "`ferrow cache wait` returns once the load has finished",
+        Error::NoSpillDirectory(_) => "start the server with --spill-dir, or leave out --spill",
+        Error::NoRoom { reason, .. } | Error::Declined { reason, .. } => match reason {
+            Decline::MemoryBudget(_) => {
+                "start the server with a larger --memory or with --spill-dir, or drop a cache"
+            }
+            Decline::CacheLimit(_) => "give a larger --memory-limit, or let the cache spill",
+            Decline::DiskBudget(_) => "start the server with a larger --disk, or drop a cache",
+            Decline::DiskFailed(_) => "free space on that disk, drop a cache, or use --no-spill",
+            Decline::Descriptors(_) => "drop a cache, or raise the server's `ulimit -n`",
+            _ => "free some memory, or start the server with --spill-dir",
+        },
+        Error::SpillDirectory { cause, .. } => match cause.kind() {
+            ErrorKind::ResourceBusy => "stop that server, or give --spill-dir another directory",
+            ErrorKind::Unsupported => "use the newer ferrow, or give --spill-dir another directory",
+            _ => "give --spill-dir a directory that you can write to",
+        },
         _ => return error.help(),
     })
 }

@@ -115,7 +115,7 @@ impl Demo {
             }
         };
         let info = match filled.and_then(|()| Ok(loader.finish()?)) {
-            Err(error) if matches!(error.downcast_ref(), Some(Error::BudgetReached { .. })) => {
+            Err(error) if matches!(error.downcast_ref(), Some(Error::Declined { .. })) => {
                 Err(error)
                     .help("the demo holds the rows twice; `ferrow cache load` holds them once")
             }

@@ -32,7 +32,7 @@ pub(super) fn run(flags: &Run, job: &JobId) -> Result<u8> {
     let mut signals = Signals::new(caught).context("cannot watch for signals")?;
     SigSet::empty().thread_set_mask()?;
     ranks::make_room_for(flags.ranks)?;
-    let session = Session::new(&crate::directory::private()?, job);
+    let session = Session::new(&ferrow::cache::local_directory()?, job);
     let daemon = Daemon::builder(job.clone(), flags.ranks).bind(&session)?;
     let (finish, mut forwarders) = (Arc::new(Bell::new()?), Forwarder::standard()?);
 

@@ -22,7 +22,7 @@ use crate::output;
 
 pub(super) fn run(flags: &Run, program: &[OsString]) -> Result<u8> {
     let job = JobId::random()?;
-    let session = Session::new(&crate::directory::private()?, &job);
+    let session = Session::new(&ferrow::cache::local_directory()?, &job);
     set_child_subreaper(true).context("cannot adopt the job's orphans")?;
     // While SIGCHLD is ignored, as a parent can leave it, the kernel keeps no exit status.
     signal_hook::flag::register(SIGCHLD as i32, Default::default())?;

@@ -4,6 +4,9 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::process::Stdio;
 
+use ferrow::cache::{CacheOptions, Client, Column, ElementType, Field, Layout, Schema};
+use ferrow::{Address, Transports};
+
 use crate::samples::{idx, noise};
 use crate::sandbox::{Run, Running, Sandbox, eventually};
 
@@ -95,6 +98,51 @@ fn an_unfinished_load_cannot_be_read_and_goes_with_its_loader() {
     load.child.stdin.as_ref().unwrap().write_all(&half).unwrap();
     assert_eq!(sandbox.cache(&["stat", "rows", "--json"]).json()["state"], "loading");
     sandbox.cache(&["cat", "rows"]).fails(&["still"]);
+    sandbox.cache(&["wait", "rows", "--timeout", "0"]).fails(&["still"]);
     load.child.kill().unwrap();
+    sandbox.cache(&["wait", "rows"]).fails(&["\"rows\""]);
     eventually(|| sandbox.caches().is_empty());
+}
+
+#[test]
+fn sessions_and_fingerprints_keep_namesakes_apart() {
+    let (sandbox, _server) = with_letters();
+    let session = String::from_utf8(sandbox.cache(&["session", "create"]).succeeds()).unwrap();
+    let within =
+        |command: &[&str]| sandbox.cache(&[command, &["--session", session.trim()]].concat());
+    for fingerprint in ["v1", "v2"] {
+        sandbox.write("rows", idx(&[2], fingerprint.as_bytes()));
+        within(&["load", "letters", "rows", "--fingerprint", fingerprint]).succeeds();
+    }
+    for command in ["stat", "drop", "cat"] {
+        within(&[command, "letters"]).fails(&["\"v1\", \"v2\"", "--fingerprint"]);
+    }
+    within(&["drop", "letters", "--fingerprint", "v1"]).succeeds();
+    assert_eq!(within(&["cat", "letters"]).succeeds(), b"v2");
+    assert_eq!(within(&["list", "--json"]).json()[0]["fingerprint"], "v2");
+
+    sandbox.cache(&["session", "drop", session.trim()]).succeeds();
+    within(&["list"]).fails(&["no session", "session list"]);
+    let sessions = sandbox.cache(&["session", "list", "--json"]).json();
+    assert_eq!(sessions, serde_json::json!([{ "name": "default", "caches": 1 }]));
+}
+
+#[test]
+fn an_operator_sees_the_gaps_and_schema_of_a_cache_that_programs_fill_and_can_freeze_it() {
+    let (sandbox, _server) = Sandbox::serving();
+    let address = Address::unix(sandbox.path("run/cache.sock"));
+    let client = Client::connect(Transports::new(), &address).unwrap();
+    let (cache, _) = client.create("rows", CacheOptions::new()).unwrap();
+    let layout = Layout::new([Column::new("data", ElementType::U8, [1])]).unwrap();
+    cache.set_schema(&Schema::new([Field::new("data", ElementType::U8)])).unwrap();
+    cache.put_rows(&[1, 5, 6], &layout, b"abc").unwrap();
+
+    assert_eq!(sandbox.cache(&["missing", "rows"]).succeeds(), b"0\n2..5\n");
+    assert_eq!(sandbox.cache(&["schema", "rows"]).succeeds(), b"data: uint8[..]\n");
+    assert_eq!(sandbox.cache(&["cat", "rows", "1", "5.."]).succeeds(), b"abc");
+    sandbox.cache(&["cat", "rows"]).fails(&["no row 0"]);
+    sandbox.cache(&["writing", "rows", "off"]).succeeds();
+    assert_eq!(cache.put_rows(&[0], &layout, b"z").unwrap().declined, 1);
+    let stat = sandbox.cache(&["stat", "rows", "--json"]).json();
+    assert_eq!([&stat["lowest_id"], &stat["hits"], &stat["declined_rows"]], [1, 3, 1]);
 }

@@ -2,6 +2,7 @@
 
 mod arrays;
 mod cache;
+mod daemon;
 mod demo;
 mod folders;
 mod jobs;
@@ -11,3 +12,4 @@ mod pipe;
 mod samples;
 mod sandbox;
 mod serving;
+mod spilling;

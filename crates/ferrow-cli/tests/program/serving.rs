@@ -3,12 +3,15 @@
 use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use nix::sys::signal::Signal;
 
 use crate::samples::{idx, noise};
-use crate::sandbox::{Run, Running, Sandbox};
+use crate::sandbox::{Run, Running, Sandbox, eventually};
 
 fn over_tcp() -> (Sandbox, Running, String) {
     let sandbox = Sandbox::new();
@@ -99,6 +102,73 @@ fn a_signal_stops_the_server_in_order_and_a_killed_one_needs_no_cleaning_up() {
 }
 
 #[test]
-fn a_budget_without_its_unit_is_questioned() {
-    Sandbox::new().cache(&["serve", "--memory", "16"]).fails(&["--memory", "unit"]);
+fn settings_that_make_no_sense_start_nothing() {
+    let sandbox = Sandbox::new();
+    sandbox.write("file", "");
+    for command in ["serve", "start"] {
+        for (flags, said) in [
+            (["--memory", "16"], "unit"),
+            (["--workers", "0"], "--workers"),
+            (["--disk", "1G"], "--spill-dir"),
+            (["--spill-dir", "file"], "not a directory"),
+            (["--metrics", "ninety"], "such as 9100"),
+            (["--group", "no such group"], "`id`"),
+            (["--log-level", "loud"], "debug"),
+        ] {
+            sandbox.cache(&[command]).args(flags).fails(&[said]);
+            assert!(!sandbox.path("run/cache.sock").exists());
+        }
+    }
+}
+
+#[test]
+fn a_deleted_socket_is_made_again_with_its_directory() {
+    let (sandbox, _server) = Sandbox::serving();
+    fs::remove_dir_all(sandbox.path("run")).unwrap();
+    eventually(|| sandbox.cache(&["info"]).output().unwrap().status.success());
+}
+
+#[test]
+fn the_log_can_be_json_and_the_metrics_are_on_loopback() {
+    let sandbox = Sandbox::new();
+    let mut server = sandbox.serve(&["--log-format", "json", "--metrics", "0"]);
+    sandbox.write("rows", idx(&[3], b"abc"));
+    sandbox.cache(&["load", "../x\n", "rows"]).succeeds();
+    server.says("loaded a cache");
+    let event: serde_json::Value = serde_json::from_str(&server.says(r#"{"timestamp""#)).unwrap();
+    assert_eq!([&event["message"], &event["cache"]], ["created a cache", r#""../x\n""#]);
+
+    let address = server.says("127.0.0.1:").replace("/metrics", "");
+    let (mut stream, mut page) = (TcpStream::connect(address).unwrap(), String::new());
+    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n").unwrap();
+    stream.read_to_string(&mut page).unwrap();
+    assert!(page.contains("\nferrow_server_caches 1\n"), "{page}");
+}
+
+#[test]
+fn another_user_is_refused_with_the_reason_until_the_server_is_shared_with_their_group() {
+    assert!(nix::unistd::geteuid().is_root(), "this test acts as other users, so it needs root");
+    let sandbox = Sandbox::new();
+    fs::set_permissions(sandbox.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+    // They may not be able to reach the program where it was built.
+    Command::new("cp").arg(env!("CARGO_BIN_EXE_ferrow")).arg(sandbox.path("ferrow")).succeeds();
+    let cat_as = |group| {
+        let mut command = Command::new(sandbox.path("ferrow"));
+        command.args(["cache", "cat", "rows"]).env_clear().env("FERROW_DIR", sandbox.path("run"));
+        command.current_dir("/").uid(61_000).gid(group);
+        command
+    };
+    let private = sandbox.serve(&[]);
+    cat_as(61_001).fails(&["denied", "--group"]);
+    drop(private);
+
+    let mut shared =
+        sandbox.cache(&["serve", "--group", "61001", "--memory", "64K", "--spill-dir", "spill"]);
+    let mut shared = shared.gid(61_001).start();
+    shared.says("ready");
+    let data = noise(1_000_000);
+    sandbox.write("rows", idx(&[10_000, 100], &data));
+    sandbox.cache(&["load", "rows", "rows"]).succeeds();
+    assert!(cat_as(61_001).succeeds() == data);
+    cat_as(61_002).fails(&["denied", "--group"]);
 }

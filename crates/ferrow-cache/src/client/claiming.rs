@@ -1,0 +1,131 @@
+//! Computing each missing row once, among all the clients that want it.
+
+use std::collections::{HashMap, HashSet};
+use std::time::{Duration, Instant};
+
+use super::Cache;
+use super::line::unexpected_reply;
+use crate::protocol::{MAX_IDS, Operation, Reply, Standing};
+use crate::{Error, Row};
+
+/// Rows that have been computed are put at least this often, which shows that they are coming.
+const PUT_INTERVAL: Duration = Duration::from_millis(200);
+
+/// How some rows stand. Each id that was asked about is in one list, once.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Claim {
+    /// Missing, and the caller's to put or [release](Cache::release).
+    pub mine: Vec<u64>,
+    /// Being computed by others.
+    pub taken: Vec<u64>,
+    /// In the cache.
+    pub present: Vec<u64>,
+}
+
+impl Cache {
+    /// The row of each id, of which `compute` makes those that are missing and nobody else is
+    /// making. They are stored if there is room, and returned in any case.
+    ///
+    /// It finishes its own rows before it waits for others', so no two callers wait on each other.
+    ///
+    /// # Errors
+    /// The first error of `compute`, after which others take over its rows; or as for
+    /// [`put`](Self::put).
+    pub fn get_or_compute<E: From<Error>>(
+        &mut self,
+        ids: &[u64],
+        mut compute: impl FnMut(u64) -> Result<Row, E>,
+    ) -> Result<Vec<Row>, E> {
+        let found = self.get_many(ids)?;
+        let misses = ids.iter().zip(&found).filter(|(_, row)| row.is_none());
+        let mut wanted: Vec<u64> = misses.map(|(&id, _)| id).collect();
+        let mut late = HashMap::new();
+        while !wanted.is_empty() {
+            let Claim { mut mine, taken, present } = self.await_claim(&wanted)?;
+            for (&id, row) in present.iter().zip(self.get_many(&present)?) {
+                match row {
+                    Some(row) => _ = late.insert(id, row),
+                    None => mine.push(id),
+                }
+            }
+            self.compute(&mine, &mut compute, &mut late)
+                .inspect_err(|_| _ = self.release(&mine))?;
+            wanted = taken;
+        }
+        Ok(ids.iter().zip(found).map(|(id, row)| row.unwrap_or_else(|| late[id].clone())).collect())
+    }
+
+    /// Claims those of `ids` that are missing and that nobody else has claimed.
+    ///
+    /// A claim ends when its row is put or declined, when it is released, and when this cache is
+    /// closed or its connection breaks. Others may take it over once the caller has put nothing
+    /// for a few seconds. While the cache declines rows, every missing row is the caller's.
+    ///
+    /// # Errors
+    /// [`Error::WrongKind`] for a cache that was loaded.
+    pub fn claim(&self, ids: &[u64]) -> Result<Claim, Error> {
+        self.ask(ids, false)
+    }
+
+    /// Like [`claim`](Self::claim), but if all it can do is wait, it waits until that changes or
+    /// a twentieth of a second has passed. Call it again with what is still `taken`.
+    ///
+    /// # Errors
+    /// As for `claim`.
+    pub fn await_claim(&self, ids: &[u64]) -> Result<Claim, Error> {
+        self.ask(ids, true)
+    }
+
+    /// Gives up the caller's claims on `ids`, so that others take them over at once.
+    ///
+    /// # Errors
+    /// Only those of every call.
+    pub fn release(&self, ids: &[u64]) -> Result<(), Error> {
+        ids.chunks(MAX_IDS).try_for_each(|ids| self.attachment.order(Operation::Release, ids))
+    }
+
+    fn ask(&self, ids: &[u64], waits: bool) -> Result<Claim, Error> {
+        let mut seen = HashSet::new();
+        let distinct: Vec<u64> = ids.iter().copied().filter(|&id| seen.insert(id)).collect();
+        let mut claim = Claim::default();
+        for ids in distinct.chunks(MAX_IDS) {
+            let waits = waits && claim.mine.is_empty();
+            let (reply, message) = self.attachment.call(Operation::Claim { waits }, ids)?;
+            if reply != Reply::Claimed || message.payload().len() != ids.len() {
+                return Err(unexpected_reply());
+            }
+            for (&id, &standing) in ids.iter().zip(message.payload().iter()) {
+                match standing {
+                    _ if standing == Standing::Present as u8 => claim.present.push(id),
+                    _ if standing == Standing::Taken as u8 => claim.taken.push(id),
+                    _ => claim.mine.push(id),
+                }
+            }
+        }
+        Ok(claim)
+    }
+
+    fn compute<E: From<Error>>(
+        &self,
+        mut ids: &[u64],
+        compute: &mut impl FnMut(u64) -> Result<Row, E>,
+        rows: &mut HashMap<u64, Row>,
+    ) -> Result<(), E> {
+        while !ids.is_empty() {
+            let (start, mut made, mut outcome) = (Instant::now(), Vec::new(), Ok(()));
+            while outcome.is_ok()
+                && (made.is_empty() || start.elapsed() < PUT_INTERVAL)
+                && let Some(&id) = ids.split_off_first()
+            {
+                outcome = compute(id).map(|row| made.push((id, row)));
+            }
+            let put = self
+                .put_batch(&made.iter().map(|(id, row)| (*id, row.borrowed())).collect::<Vec<_>>());
+            outcome?;
+            put?;
+            rows.extend(made);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,249 @@
+//! One connection: numbered requests, the replies that belong to them, and its staging block.
+
+use std::cell::RefCell;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use bytes::Bytes;
+use ferrow_core::{Address, ConnectOptions, EndReason, Message, SendError, TransportFactory};
+use ferrow_os::Process;
+use ferrow_runtime::{Connection, Endpoint};
+use ferrow_shm::StagingWriter;
+use parking_lot::ReentrantMutex;
+
+use crate::checksum::checksum;
+use crate::protocol::{self, GREETING, PUT_BYTES, PUT_WINDOW, Reply, Request, Staged};
+use crate::{Error, Key};
+
+/// How long the server may stay silent while a reply is due.
+const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
+/// The same for a reply that waits for the disk to take all that has been written.
+const DURABLE_TIMEOUT: Duration = Duration::from_secs(3600);
+/// How long dropping a handle waits for a server that is behind.
+pub(super) const PARTING_TIMEOUT: Duration = Duration::from_secs(1);
+/// Fewer bytes than this travel in their message.
+const STAGED_BYTES: usize = 32 << 10;
+
+#[derive(Default)]
+struct State {
+    sent: u64,
+    /// The latest request to which any reply has been read.
+    answered: u64,
+    staging: Option<StagingWriter>,
+    /// For each slot of the staging block, the request that last used it.
+    slots: [u64; PUT_WINDOW],
+}
+
+/// Callers take turns on it.
+pub(super) struct Line {
+    pub(super) number: u64,
+    pub(super) is_local: bool,
+    address: Address,
+    connection: Connection,
+    process: Process,
+    is_broken: AtomicBool,
+    /// Reentrant, so that a visitor which calls its own client gets an error and not a deadlock.
+    state: ReentrantMutex<RefCell<State>>,
+}
+
+impl Line {
+    pub(super) fn connect(
+        transports: &dyn TransportFactory,
+        address: &Address,
+        number: u64,
+    ) -> Result<Self, Error> {
+        let failed = |error| match translate(address, error, REPLY_TIMEOUT) {
+            Error::Disconnected { address, reason } => Error::Connect { address, reason },
+            other => other,
+        };
+        let builder = Endpoint::builder().linger(PARTING_TIMEOUT);
+        // Only a network needs heartbeats, and so a thread to keep them going between calls.
+        let builder = if address.path().is_some() { builder.caller_driven() } else { builder };
+        let endpoint = builder.build(transports.create()?).map_err(failed)?;
+        let options = ConnectOptions::default().with_payload(GREETING);
+        let connection = endpoint.connect(address, &options).map_err(failed)?;
+        Ok(Self {
+            number,
+            is_local: connection.peer_info().map_err(failed)?.passes_descriptors,
+            address: address.clone(),
+            connection,
+            process: Process::current(),
+            is_broken: AtomicBool::new(false),
+            state: ReentrantMutex::default(),
+        })
+    }
+
+    pub(super) fn is_broken(&self) -> bool {
+        self.is_broken.load(Relaxed)
+    }
+
+    /// Runs `talk` with the connection to itself. Refusals become errors about the cache `key`.
+    pub(super) fn exchange<T>(
+        &self,
+        key: &Key,
+        talk: impl FnOnce(&mut Exchange<'_>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        if !self.process.is_current() {
+            return Err(Error::Forked);
+        }
+        let turn = self.state.lock();
+        let mut state = turn.try_borrow_mut().map_err(|_| {
+            Error::Invalid("a visitor cannot use the client whose rows it is visiting".into())
+        })?;
+        talk(&mut Exchange { line: self, state: &mut state, key, timeout: REPLY_TIMEOUT })
+    }
+
+    /// Sends a request about the cache `key`, and waits for its one reply.
+    pub(super) fn call(
+        &self,
+        key: &Key,
+        request: &Request,
+        payload: Bytes,
+    ) -> Result<(Reply, Message), Error> {
+        self.exchange(key, |exchange| {
+            if request.waits_for_disk() {
+                exchange.timeout = DURABLE_TIMEOUT;
+            }
+            let number = exchange.send(request, payload)?;
+            exchange.receive(number)
+        })
+    }
+
+    /// Sends a request that has no reply, and so needs no turn. If the connection is over, the
+    /// server has already done what these requests ask.
+    pub(super) fn notify(&self, request: &Request, number: u64, timeout: Duration) {
+        let message = Message::default().with_metadata(protocol::encode(request)).with_tag(number);
+        _ = self
+            .connection
+            .send_owned_timeout(&message, timeout)
+            .map_err(|it| self.failed(it, timeout));
+    }
+
+    /// Waits briefly for what is queued to leave. Locally nothing moves between calls.
+    pub(super) fn drain(&self) {
+        _ = self.connection.flush_timeout(PARTING_TIMEOUT);
+    }
+
+    /// Waits for the server to end the connection.
+    pub(super) fn await_end(&self) -> Result<(), Error> {
+        loop {
+            match self
+                .connection
+                .recv_timeout(DURABLE_TIMEOUT)
+                .map_err(|it| self.failed(it, DURABLE_TIMEOUT))
+            {
+                Err(Error::Disconnected { .. }) => return Ok(()),
+                received => received.map(drop)?,
+            }
+        }
+    }
+
+    fn failed(&self, error: ferrow_runtime::Error, timeout: Duration) -> Error {
+        let error = translate(&self.address, error, timeout);
+        self.is_broken.fetch_or(matches!(error, Error::Disconnected { .. }), Relaxed);
+        error
+    }
+}
+
+/// One caller's turn on the connection.
+pub(super) struct Exchange<'a> {
+    line: &'a Line,
+    state: &'a mut State,
+    key: &'a Key,
+    timeout: Duration,
+}
+
+impl Exchange<'_> {
+    /// Sends a request, and returns its number.
+    pub(super) fn send(&mut self, request: &Request, payload: Bytes) -> Result<u64, Error> {
+        self.send_message(Message::new(payload).with_metadata(protocol::encode(request)))
+    }
+
+    /// The next reply to request `number`. Replies to earlier ones, which their callers gave up
+    /// or did not wait for, are passed over.
+    pub(super) fn receive(&mut self, number: u64) -> Result<(Reply, Message), Error> {
+        let message = self.receive_message(number)?;
+        match protocol::decode(message.metadata())? {
+            Reply::Refused(refusal) => Err(refusal.about(self.key)),
+            reply => Ok((reply, message)),
+        }
+    }
+
+    /// The reply to request `number`, unless it has been passed over.
+    pub(super) fn catch_up(&mut self, number: u64) -> Result<Option<Reply>, Error> {
+        (self.state.answered < number).then(|| Ok(self.receive(number)?.0)).transpose()
+    }
+
+    /// Puts `bytes` where the server finds them for the next request, if that is worth it.
+    pub(super) fn stage(&mut self, bytes: &[u8]) -> Result<Option<Staged>, Error> {
+        if !self.line.is_local || bytes.len() < STAGED_BYTES {
+            return Ok(None);
+        }
+        if self.state.staging.is_none() {
+            self.state.staging = Some(self.offer_staging()?);
+        }
+        let slots = self.state.slots;
+        let oldest = slots.into_iter().min().unwrap_or_default();
+        if oldest > self.state.answered {
+            self.receive_message(oldest)?;
+        }
+        // The first that is free, so that a client which waits for each put touches only one.
+        let slot = slots.iter().position(|&user| user <= self.state.answered).unwrap_or_default();
+        self.state.slots[slot] = self.state.sent + 1;
+        self.state.staging.iter_mut().for_each(|block| block.write(slot * PUT_BYTES, bytes));
+        let [offset, length] = [slot * PUT_BYTES, bytes.len()].map(|n| n as u64);
+        Ok(Some(Staged { offset, bytes: length, checksum: checksum(bytes) }))
+    }
+
+    /// Its reply is not waited for, which would pass over those to earlier puts. If the server
+    /// cannot map the block, it refuses the put.
+    fn offer_staging(&mut self) -> Result<StagingWriter, Error> {
+        let create = || {
+            let block = StagingWriter::create(PUT_WINDOW * PUT_BYTES)?;
+            Ok((block.descriptor().try_clone_to_owned()?, block))
+        };
+        let (descriptor, block) = create().map_err(Error::io("make a staging block"))?;
+        let offer = Message::default().with_metadata(protocol::encode(&Request::Stage));
+        self.send_message(offer.with_descriptors(vec![descriptor])).map(|_| block)
+    }
+
+    fn send_message(&mut self, message: Message) -> Result<u64, Error> {
+        self.state.sent += 1;
+        let sent = self
+            .line
+            .connection
+            .send_owned_timeout(&message.with_tag(self.state.sent), self.timeout);
+        sent.map(|()| self.state.sent).map_err(|error| self.line.failed(error, self.timeout))
+    }
+
+    fn receive_message(&mut self, number: u64) -> Result<Message, Error> {
+        loop {
+            let received = self.line.connection.recv_timeout(self.timeout);
+            let message = received.map_err(|error| self.line.failed(error, self.timeout))?;
+            self.state.answered = self.state.answered.max(message.tag());
+            if message.tag() > number {
+                return Err(unexpected_reply());
+            } else if message.tag() == number {
+                return Ok(message);
+            }
+        }
+    }
+}
+
+pub(super) fn unexpected_reply() -> Error {
+    Error::Protocol("the server's reply does not fit the request".into())
+}
+
+fn translate(address: &Address, error: ferrow_runtime::Error, timeout: Duration) -> Error {
+    let address = address.clone();
+    match error {
+        ferrow_runtime::Error::Ended { reason, .. } => Error::Disconnected { address, reason },
+        ferrow_runtime::Error::Send(SendError::Closed) => {
+            Error::Disconnected { address, reason: EndReason::PeerClosed }
+        }
+        ferrow_runtime::Error::TimedOut => Error::TimedOut { address, timeout },
+        ferrow_runtime::Error::Forked => Error::Forked,
+        ferrow_runtime::Error::Transport(error) => Error::Transport(error),
+        other => Error::Protocol(other.to_string()),
+    }
+}

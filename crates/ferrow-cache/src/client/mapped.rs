@@ -1,0 +1,240 @@
+//! Reading a cache in place, and keeping up with it as it grows or its server restarts.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use ferrow_shm::{Index, IndexState, Segment};
+
+use super::attachment::Attachment;
+use super::line::unexpected_reply;
+use super::visitors::Visitor;
+use crate::Error;
+use crate::lookahead::Lookahead;
+use crate::protocol::{Operation, Reply};
+use crate::spilled::{Scratch, SpilledRows};
+use crate::view::{Place, View};
+
+/// The clock is read once in this many rows, and counts are reported at most this often.
+const REPORT_ROWS: u64 = 1024;
+const REPORT_INTERVAL: Duration = Duration::from_secs(1);
+
+/// One thread's mappings of a cache, and its counts that the server has not heard yet.
+pub(super) struct Mapped {
+    view: View,
+    /// The server's run that the view is of, and the connection on which that was last known.
+    run: u64,
+    line: u64,
+    scratch: Scratch,
+    hits: u64,
+    misses: u64,
+    /// The sum of those at which the clock is read next.
+    due: u64,
+    reported: Instant,
+    /// Last, so that the memory is unmapped before the server is told.
+    attachment: Arc<Attachment>,
+}
+
+/// Why a pass over the ids stopped at one of them.
+enum Obstacle {
+    /// The row is in a segment, or has a layout, that is newer than the view.
+    Unmapped,
+    Damaged,
+}
+
+impl Mapped {
+    pub(super) fn new(attachment: &Arc<Attachment>) -> Result<Self, Error> {
+        let (view, run) = map(attachment, None)?;
+        Ok(Self::over(attachment, view, run, attachment.line_number()))
+    }
+
+    fn over(attachment: &Arc<Attachment>, view: View, run: u64, line: u64) -> Self {
+        let (attachment, scratch, reported) =
+            (attachment.clone(), Scratch::default(), Instant::now());
+        Self {
+            view,
+            run,
+            line,
+            scratch,
+            hits: 0,
+            misses: 0,
+            due: REPORT_ROWS,
+            reported,
+            attachment,
+        }
+    }
+
+    /// The view, brought up to date if the server can be reached.
+    #[inline]
+    pub(super) fn current(&mut self) -> Result<&View, Error> {
+        if self.view.index.state() != IndexState::Live || self.line != self.attachment.line_number()
+        {
+            self.catch_up()?;
+        }
+        Ok(&self.view)
+    }
+
+    /// Shows `visitor` the row of each id, or that it is missing.
+    #[inline]
+    pub(super) fn visit<V: Visitor>(
+        &mut self,
+        ids: &[u64],
+        visitor: &mut V,
+    ) -> Result<(), V::Error> {
+        self.current()?;
+        let (mut done, mut remapped_at) = (0, None);
+        while let Some((position, obstacle)) = self.pass(&ids[done..], visitor)? {
+            done += position;
+            match obstacle {
+                Obstacle::Unmapped if remapped_at.replace(done) == Some(done) => {
+                    return Err(Error::Protocol("the index points outside the rows".into()).into());
+                }
+                Obstacle::Unmapped => self.remap()?,
+                Obstacle::Damaged => {
+                    // It is a miss here whether or not the server hears of it.
+                    _ = self.attachment.order(Operation::Verify { id: ids[done] }, &[]);
+                    self.misses += 1;
+                    visitor.piece(ids[done], None)?;
+                    done += 1;
+                }
+            }
+        }
+        if self.hits + self.misses >= self.due {
+            self.report_if_due();
+        }
+        Ok(())
+    }
+
+    /// Tells the server the counts, if it knows this cache's handle. Says whether it does.
+    pub(super) fn report(&mut self) -> bool {
+        let Self { hits, misses, .. } = *self;
+        let is_heard = hits + misses == 0
+            || self.attachment.notify(Operation::Report { hits, misses }, Duration::ZERO);
+        if is_heard {
+            (self.hits, self.misses, self.due) = (0, 0, REPORT_ROWS);
+        }
+        is_heard
+    }
+
+    #[inline]
+    fn pass<V: Visitor>(
+        &mut self,
+        ids: &[u64],
+        visitor: &mut V,
+    ) -> Result<Option<(usize, Obstacle)>, V::Error> {
+        let view = &self.view;
+        for (position, (&id, place)) in ids.iter().zip(Lookahead::new(view, ids)).enumerate() {
+            let Some(place) = place else {
+                self.misses += 1;
+                visitor.piece(id, None)?;
+                continue;
+            };
+            if let Some(record) = view.read(place) {
+                visitor.record(id, view, record)?;
+            } else if let Some(obstacle) = from_disk(view, id, place, &mut self.scratch, visitor)? {
+                return Ok(Some((position, obstacle)));
+            }
+            self.hits += 1;
+        }
+        Ok(None)
+    }
+
+    #[cold]
+    fn catch_up(&mut self) -> Result<(), Error> {
+        if self.view.index.state() == IndexState::Dropped {
+            return Err(Error::Dropped(self.attachment.key().clone()));
+        }
+        let line = self.attachment.line_number();
+        match self.remap() {
+            // Only the server that the view is from can take its rows away.
+            Err(dropped @ Error::Dropped(_))
+                if self.attachment.link.line_numbered(line).is_some() =>
+            {
+                Err(dropped)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn remap(&mut self) -> Result<(), Error> {
+        let mapped = map(&self.attachment, Some((&self.view, self.run)));
+        self.line = self.attachment.line_number();
+        (self.view, self.run) = mapped?;
+        Ok(())
+    }
+
+    /// This is also when a reader that asks for nothing finds its server after a fork or restart.
+    #[cold]
+    fn report_if_due(&mut self) {
+        self.due = self.hits + self.misses + REPORT_ROWS;
+        if self.reported.elapsed() >= REPORT_INTERVAL {
+            if !self.report() && self.remap().is_ok() {
+                self.report();
+            }
+            self.reported = Instant::now();
+        }
+    }
+}
+
+impl Clone for Mapped {
+    fn clone(&self) -> Self {
+        Self::over(&self.attachment, self.view.clone(), self.run, self.line)
+    }
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        self.report();
+    }
+}
+
+fn from_disk<V: Visitor>(
+    view: &View,
+    id: u64,
+    place: Place,
+    scratch: &mut Scratch,
+    visitor: &mut V,
+) -> Result<Option<Obstacle>, V::Error> {
+    let (Some(offset), Some(spilled), Some(common)) =
+        (place.disk_offset(), &view.spilled, &view.common)
+    else {
+        return Ok(Some(Obstacle::Unmapped));
+    };
+    let mut read_into = |out: &mut [u8]| spilled.read_into(id, offset, out, scratch);
+    if !place.has_preamble() && visitor.fill(common.row_bytes(), &mut read_into) {
+        return Ok(None);
+    }
+    match view.read_spilled(id, place, scratch) {
+        Some(row) => visitor.piece(id, Some(row.into())).map(|()| None),
+        None => Ok(Some(Obstacle::Damaged)),
+    }
+}
+
+/// Maps the index, and every segment that is not `known` from the same run of the server.
+fn map(attachment: &Attachment, known: Option<(&View, u64)>) -> Result<(View, u64), Error> {
+    let (mut segments, mut run) =
+        known.map_or((vec![], 0), |(view, run)| (view.segments.clone(), run));
+    loop {
+        let request = Operation::Map { run, segments: segments.len() as u32 };
+        let (Reply::Mapped(mapped), message) = attachment.call(request, &[])? else {
+            return Err(unexpected_reply());
+        };
+        let split = message.descriptors().split_at_checked(1 + usize::from(mapped.spills));
+        let Some(([index, spilled @ ..], more)) = split else { return Err(unexpected_reply()) };
+        run = mapped.run;
+        segments.truncate(mapped.first_segment as usize);
+        for segment in more {
+            segments.push(Segment::open(segment.as_fd()).map_err(Error::io("map a cache's rows"))?);
+        }
+        if segments.len() >= mapped.segments as usize {
+            let open = if mapped.index_is_on_disk { Index::open_on_disk } else { Index::open };
+            let index = open(index.as_fd()).map_err(Error::io("map a cache's index"))?;
+            let spilled = spilled.first().map(OwnedFd::try_clone).transpose();
+            let spilled = spilled.map_err(Error::io("open a cache's rows on disk"))?;
+            let spilled = spilled.map(|file| SpilledRows(file.into()));
+            return Ok((View { index, segments, common: mapped.common, spilled }, run));
+        } else if more.is_empty() {
+            return Err(unexpected_reply());
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Rows on their way to the server, for a load and for a put alike.
+
+use std::collections::VecDeque;
+
+use super::attachment::Attachment;
+use super::line::{Exchange, unexpected_reply};
+use crate::protocol::{
+    self, LIST_BYTES, MAX_IDS, Operation, PUT_BYTES, PUT_WINDOW, Put, PutRows, Reply, Run,
+};
+use crate::row_stream::RUN_BYTES;
+use crate::{Error, Layout, Stored};
+
+/// From this size on, rows that lie together are sent from where they lie.
+const DIRECT_BYTES: usize = 64 << 10;
+
+/// Gathers small rows into puts and cuts long ones into pieces. A few puts travel at once.
+#[derive(Debug, Default)]
+pub(super) struct Upload {
+    runs: Vec<Run>,
+    run_bytes: usize,
+    rows: usize,
+    ids: Vec<u64>,
+    bytes: Vec<u8>,
+    /// The numbers of the puts whose replies have not been waited for.
+    in_flight: VecDeque<u64>,
+    stored: Stored,
+}
+
+/// Where puts go.
+pub(super) struct Outlet<'a, 'b> {
+    pub(super) attachment: &'a Attachment,
+    pub(super) exchange: &'a mut Exchange<'b>,
+}
+
+/// How many whole rows of `layout` one put holds. It is zero for a row that goes in pieces.
+pub(super) fn rows_per_put(layout: &Layout) -> usize {
+    PUT_BYTES.checked_div(layout.row_bytes()).map_or(MAX_IDS, |rows| rows.min(MAX_IDS))
+}
+
+impl Upload {
+    /// Adds `rows` rows, which lie end to end in `bytes`. A load has no `ids`.
+    pub(super) fn push(
+        &mut self,
+        outlet: &mut Outlet<'_, '_>,
+        layout: &Layout,
+        (mut rows, mut ids): (u64, &[u64]),
+        mut bytes: &[u8],
+    ) -> Result<(), Error> {
+        while rows > 0 {
+            let count = rows.min(rows_per_put(layout).max(1) as u64) as usize;
+            let (these_ids, these);
+            (these_ids, ids) = ids.split_at(count.min(ids.len()));
+            (these, bytes) = bytes.split_at(count * layout.row_bytes());
+            rows -= count as u64;
+            if these.len() > PUT_BYTES {
+                for (offset, piece) in (0..).step_by(PUT_BYTES).zip(these.chunks(PUT_BYTES)) {
+                    self.push_piece(outlet, layout, these_ids, offset, piece)?;
+                }
+            } else if these.len() >= DIRECT_BYTES {
+                self.send_gathered(outlet)?;
+                self.send(outlet, PutRows::Whole(vec![run(layout, count)]), these_ids, these)?;
+            } else {
+                self.gather(outlet, layout, (count, these_ids), these)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds the bytes from `offset` on of a row that no put holds whole.
+    pub(super) fn push_piece(
+        &mut self,
+        outlet: &mut Outlet<'_, '_>,
+        layout: &Layout,
+        id: &[u64],
+        offset: u64,
+        piece: &[u8],
+    ) -> Result<(), Error> {
+        self.send_gathered(outlet)?;
+        self.send(outlet, PutRows::Piece { layout: layout.clone(), offset }, id, piece)
+    }
+
+    /// Sends what is left, and waits for every reply.
+    pub(super) fn finish(&mut self, outlet: &mut Outlet<'_, '_>) -> Result<Stored, Error> {
+        self.send_gathered(outlet)?;
+        self.wait_until(outlet, 0)?;
+        Ok(std::mem::take(&mut self.stored))
+    }
+
+    fn gather(
+        &mut self,
+        outlet: &mut Outlet<'_, '_>,
+        layout: &Layout,
+        (rows, ids): (usize, &[u64]),
+        bytes: &[u8],
+    ) -> Result<(), Error> {
+        if self.rows + rows > MAX_IDS
+            || self.bytes.len() + bytes.len() > PUT_BYTES
+            || self.run_bytes >= LIST_BYTES
+        {
+            self.send_gathered(outlet)?;
+        }
+        match self.runs.last_mut() {
+            Some(last) if last.layout.as_deref() == Some(layout.encoded()) => {
+                last.rows += rows as u32
+            }
+            _ => {
+                self.run_bytes += RUN_BYTES + layout.encoded().len();
+                self.runs.push(run(layout, rows));
+            }
+        }
+        self.rows += rows;
+        self.ids.extend_from_slice(ids);
+        self.bytes.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    fn send_gathered(&mut self, outlet: &mut Outlet<'_, '_>) -> Result<(), Error> {
+        if self.runs.is_empty() {
+            return Ok(());
+        }
+        (self.rows, self.run_bytes) = (0, 0);
+        let (runs, ids) = (std::mem::take(&mut self.runs), std::mem::take(&mut self.ids));
+        let mut bytes = std::mem::take(&mut self.bytes);
+        let sent = self.send(outlet, PutRows::Whole(runs), &ids, &bytes);
+        bytes.clear();
+        self.bytes = bytes;
+        sent
+    }
+
+    fn send(
+        &mut self,
+        outlet: &mut Outlet<'_, '_>,
+        rows: PutRows,
+        ids: &[u64],
+        bytes: &[u8],
+    ) -> Result<(), Error> {
+        self.wait_until(outlet, PUT_WINDOW - 1)?;
+        let staged = outlet.exchange.stage(bytes)?;
+        let mut payload = protocol::pack_ids(ids);
+        if staged.is_none() {
+            payload.extend_from_slice(bytes);
+        }
+        let request = outlet.attachment.request(Operation::Put(Put { rows, staged }));
+        self.in_flight.push_back(outlet.exchange.send(&request, payload.into())?);
+        Ok(())
+    }
+
+    fn wait_until(&mut self, outlet: &mut Outlet<'_, '_>, in_flight: usize) -> Result<(), Error> {
+        while self.in_flight.len() > in_flight {
+            match self
+                .in_flight
+                .pop_front()
+                .map_or(Ok(None), |oldest| outlet.exchange.catch_up(oldest))?
+            {
+                Some(Reply::Stored(stored)) => self.stored.absorb(stored),
+                Some(_) => return Err(unexpected_reply()),
+                // Another caller passed it over, which happens only to a load. Its failure lasts.
+                None => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+fn run(layout: &Layout, rows: usize) -> Run {
+    Run { rows: rows as u32, layout: Some(layout.encoded().to_vec()) }
+}

@@ -1,0 +1,162 @@
+//! What the different ways of reading do with each row, wherever it comes from.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::attachment::Attachment;
+use super::batch::Batch;
+use crate::row_stream::Piece;
+use crate::view::{Pinned, Record, View};
+use crate::{Error, Key, Row, RowRef};
+
+pub(super) trait Visitor {
+    type Error: From<Error>;
+
+    /// Takes a row or a piece of one, or `None` for a miss.
+    fn piece(&mut self, id: u64, piece: Option<Piece<'_>>) -> Result<(), Self::Error>;
+
+    /// Takes a row in shared memory.
+    #[inline]
+    fn record(&mut self, id: u64, view: &View, record: Record<'_>) -> Result<(), Self::Error> {
+        self.piece(
+            id,
+            Some(RowRef { layout: &view.layout_of(&record)?, bytes: record.bytes }.into()),
+        )
+    }
+
+    /// May have `read` put a row of `row_bytes` straight where it goes. Says whether it did.
+    fn fill(&mut self, _row_bytes: usize, _read: impl FnOnce(&mut [u8]) -> bool) -> bool {
+        false
+    }
+}
+
+#[cold]
+pub(super) fn no_such_row(key: &Key, id: u64) -> Error {
+    Error::NoSuchRow { key: key.clone(), id }
+}
+
+/// Copies rows end to end, and goes on counting when they no longer fit.
+pub(super) struct Gather<'a> {
+    pub(super) key: &'a Key,
+    pub(super) out: &'a mut [u8],
+    pub(super) end: usize,
+}
+
+impl Gather<'_> {
+    #[inline]
+    fn append(&mut self, bytes: &[u8]) {
+        if let Some(space) = self.out.get_mut(self.end..self.end + bytes.len()) {
+            space.copy_from_slice(bytes);
+        }
+        self.end += bytes.len();
+    }
+}
+
+impl Visitor for Gather<'_> {
+    type Error = Error;
+
+    #[inline]
+    fn piece(&mut self, id: u64, piece: Option<Piece<'_>>) -> Result<(), Error> {
+        piece.map(|piece| self.append(piece.bytes)).ok_or_else(|| no_such_row(self.key, id))
+    }
+
+    #[inline]
+    fn record(&mut self, _: u64, _: &View, record: Record<'_>) -> Result<(), Error> {
+        self.append(record.bytes);
+        Ok(())
+    }
+
+    #[inline]
+    fn fill(&mut self, row_bytes: usize, read: impl FnOnce(&mut [u8]) -> bool) -> bool {
+        let is_filled = self.out.get_mut(self.end..self.end + row_bytes).is_some_and(read);
+        self.end += if is_filled { row_bytes } else { 0 };
+        is_filled
+    }
+}
+
+impl Visitor for Batch {
+    type Error = Error;
+
+    fn piece(&mut self, _: u64, piece: Option<Piece<'_>>) -> Result<(), Error> {
+        self.push(piece);
+        Ok(())
+    }
+}
+
+/// Shows a function each row whole and aligned, or `None` for a miss.
+pub(super) struct Whole<F> {
+    pub(super) visit: F,
+    pub(super) assembled: Batch,
+}
+
+impl<E: From<Error>, F: FnMut(u64, Option<RowRef<'_>>) -> Result<(), E>> Visitor for Whole<F> {
+    type Error = E;
+
+    #[inline]
+    fn piece(&mut self, id: u64, piece: Option<Piece<'_>>) -> Result<(), E> {
+        let Some(piece @ Piece { layout, bytes, .. }) = piece else {
+            return (self.visit)(id, None);
+        };
+        let is_aligned = bytes.as_ptr().addr().is_multiple_of(layout.alignment());
+        if piece.is_first && piece.is_last && is_aligned {
+            return (self.visit)(id, Some(RowRef { layout, bytes }));
+        }
+        if piece.is_first {
+            self.assembled.clear();
+        }
+        self.assembled.push(Some(piece));
+        self.assembled.get(0).map_or(Ok(()), |row| (self.visit)(id, Some(row)))
+    }
+}
+
+/// Collects rows to keep. Those in shared memory stay there.
+pub(super) struct Keep<'a> {
+    pub(super) attachment: &'a Arc<Attachment>,
+    pub(super) rows: Vec<Option<Row>>,
+    pub(super) assembled: Batch,
+}
+
+impl Visitor for Keep<'_> {
+    type Error = Error;
+
+    fn piece(&mut self, _: u64, piece: Option<Piece<'_>>) -> Result<(), Error> {
+        self.assembled.push(piece);
+        if !self.assembled.is_empty() {
+            let batch = std::mem::take(&mut self.assembled);
+            let layout = batch.get(0).map(|row| row.layout().clone());
+            self.rows.push(
+                layout.map(|layout| Row { layout, bytes: Bytes::from_owner(OnlyRow(batch)) }),
+            );
+        }
+        Ok(())
+    }
+
+    fn record(&mut self, _: u64, view: &View, record: Record<'_>) -> Result<(), Error> {
+        let owner = SharedRow { bytes: record.pin(), _attachment: self.attachment.clone() };
+        self.rows
+            .push(Some(Row { layout: view.layout_of(&record)?, bytes: Bytes::from_owner(owner) }));
+        Ok(())
+    }
+}
+
+/// A batch that stands for the bytes of its only row.
+struct OnlyRow(Batch);
+
+impl AsRef<[u8]> for OnlyRow {
+    fn as_ref(&self) -> &[u8] {
+        self.0.get(0).map_or(&[], RowRef::bytes)
+    }
+}
+
+/// A row in shared memory, which counts against the server's budget while it is held.
+struct SharedRow {
+    bytes: Pinned,
+    _attachment: Arc<Attachment>,
+}
+
+impl AsRef<[u8]> for SharedRow {
+    fn as_ref(&self) -> &[u8] {
+        self.bytes.as_ref()
+    }
+}

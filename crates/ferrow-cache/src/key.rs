@@ -1,0 +1,139 @@
+//! What a cache is called, and how it is to be made.
+
+use std::fmt;
+
+use crate::Error;
+use crate::protocol::{Decode, Encode};
+
+const MAX_TEXT_BYTES: usize = 255;
+
+/// The session of those who name none. It always exists.
+pub const DEFAULT_SESSION: &str = "default";
+
+/// Names a cache: a session, a name, and a fingerprint of the pipeline that made its rows. Each is
+/// any text of up to 255 bytes, and only the fingerprint may be empty. A `&str` is a key too.
+///
+/// A key without a fingerprint finds the only cache of its name, and creates one whose
+/// fingerprint is empty.
+///
+/// ```
+/// let key = ferrow_cache::Key::new("train").in_session("sweep").with_fingerprint("resize-224");
+/// assert_eq!(key.to_string(), r#""train" (fingerprint "resize-224") in session "sweep""#);
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
+pub struct Key {
+    session: Box<str>,
+    name: Box<str>,
+    pub(crate) fingerprint: Option<Box<str>>,
+}
+
+impl Key {
+    /// The cache called `name` in the default session.
+    pub fn new(name: impl Into<String>) -> Self {
+        Self { session: DEFAULT_SESSION.into(), name: name.into().into(), fingerprint: None }
+    }
+
+    /// The same name in another session.
+    pub fn in_session(self, session: impl Into<String>) -> Self {
+        Self { session: session.into().into(), ..self }
+    }
+
+    /// The cache of this name that the pipeline with `fingerprint` made.
+    pub fn with_fingerprint(self, fingerprint: impl Into<String>) -> Self {
+        Self { fingerprint: Some(fingerprint.into().into()), ..self }
+    }
+
+    /// The session.
+    pub fn session(&self) -> &str {
+        &self.session
+    }
+
+    /// The name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The fingerprint, which is empty if there is none.
+    pub fn fingerprint(&self) -> &str {
+        self.fingerprint.as_deref().unwrap_or_default()
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        check_session(&self.session)?;
+        check_text("a cache's name", &self.name, 1)?;
+        check_text("a fingerprint", self.fingerprint(), 0)
+    }
+}
+
+pub(crate) fn check_session(session: &str) -> Result<(), Error> {
+    check_text("a session's name", session, 1)
+}
+
+fn check_text(what: &str, text: &str, fewest: usize) -> Result<(), Error> {
+    if (fewest..=MAX_TEXT_BYTES).contains(&text.len()) {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!(
+        "{what} takes {fewest} to {MAX_TEXT_BYTES} bytes, and this one has {}",
+        text.len()
+    )))
+}
+
+impl<T: AsRef<str> + ?Sized> From<&T> for Key {
+    fn from(name: &T) -> Self {
+        Self::new(name.as_ref())
+    }
+}
+
+impl From<&Self> for Key {
+    fn from(key: &Self) -> Self {
+        key.clone()
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?}", self.name)?;
+        if !self.fingerprint().is_empty() {
+            write!(f, " (fingerprint {:?})", self.fingerprint())?;
+        }
+        if self.session() != DEFAULT_SESSION {
+            write!(f, " in session {:?}", self.session)?;
+        }
+        Ok(())
+    }
+}
+
+/// How to make a cache. Those who attach to an existing one get the options of its creator.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
+pub struct CacheOptions {
+    pub(crate) memory_limit: Option<u64>,
+    pub(crate) spill: Option<bool>,
+    pub(crate) recomputable: bool,
+}
+
+impl CacheOptions {
+    /// No limit but the server's budget, spilling if the server can, and never dropped unasked.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the most memory that its rows and index take.
+    pub fn memory_limit(self, bytes: u64) -> Self {
+        Self { memory_limit: Some(bytes), ..self }
+    }
+
+    /// Demands that its rows are written to disk, or that they are not.
+    pub fn spill(self, spill: bool) -> Self {
+        Self { spill: Some(spill), ..self }
+    }
+
+    /// Lets the server drop it to make room, while no client has it open.
+    pub fn recomputable(self) -> Self {
+        Self { recomputable: true, ..self }
+    }
+}
+
+/// The right to fill a cache that is loading, and to end its load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+pub struct Cookie(pub u64);

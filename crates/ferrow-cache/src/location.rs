@@ -1,0 +1,51 @@
+//! Where the local server is.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{self, PathBuf};
+use std::{env, fs, io};
+
+use ferrow_core::Address;
+use nix::unistd::geteuid;
+
+use crate::Error;
+
+/// The directory of the local server's socket: `FERROW_DIR`, or else `/tmp/ferrow-UID`. It is
+/// made if it is missing.
+///
+/// # Errors
+/// [`Error::SocketDirectory`] when it is another user's, or others can write to it.
+pub fn local_directory() -> Result<PathBuf, Error> {
+    let path = named_directory();
+    let checked = path::absolute(&path)
+        .and_then(|path| ferrow_os::ensure_private_directory(&path).map(|()| path));
+    checked.map_err(|cause| Error::SocketDirectory { path, cause })
+}
+
+/// Where the local server listens: `cache.sock` in the [`local_directory`].
+///
+/// `FERROW_DIR` may also name the directory of a server that another user shares. The transport
+/// then decides whether to trust it.
+///
+/// # Errors
+/// As for `local_directory`.
+pub fn local_address() -> Result<Address, Error> {
+    let is_shared = |cause: &io::Error, path: &PathBuf| {
+        cause.kind() == io::ErrorKind::PermissionDenied
+            && *path != default_directory()
+            && fs::metadata(path).is_ok_and(|it| it.uid() != geteuid().as_raw())
+    };
+    let directory = match local_directory() {
+        Err(Error::SocketDirectory { path, cause }) if is_shared(&cause, &path) => path,
+        own => own?,
+    };
+    Ok(Address::unix(directory.join("cache.sock")))
+}
+
+fn named_directory() -> PathBuf {
+    env::var_os("FERROW_DIR").filter(|it| !it.is_empty()).map_or_else(default_directory, Into::into)
+}
+
+/// Not `XDG_RUNTIME_DIR` or `TMPDIR`: a login, a cron job and a batch job each see another.
+fn default_directory() -> PathBuf {
+    format!("/tmp/ferrow-{}", geteuid()).into()
+}

@@ -1,0 +1,211 @@
+//! Requests and replies, and the only use of bincode.
+//!
+//! A message's metadata is one request or reply, and its payload is ids or rows. Its tag is the
+//! request's number, which every reply repeats. Requests are answered in order. A variant's
+//! position is its code, so new ones go at the end.
+
+mod codec;
+#[cfg(test)]
+mod golden;
+mod refusal;
+
+pub(crate) use bincode::{Decode, Encode};
+
+pub(crate) use self::codec::{decode, encode, pack_ids, unpack_ids};
+pub(crate) use self::refusal::Refusal;
+use crate::{
+    CacheInfo, CacheOptions, Cookie, Key, Layout, Schema, ServerInfo, SessionInfo, Stored,
+};
+
+/// What a client connects with: a version of two bytes, and the service.
+pub(crate) const GREETING: &[u8] = b"\x01\x00ferrow-cache";
+/// The most ids in one request.
+pub(crate) const MAX_IDS: usize = 64 << 10;
+/// The most bytes of rows in one `Put`.
+pub(crate) const PUT_BYTES: usize = 1 << 20;
+/// How many `Put`s travel ahead of their replies. A staging block has room for as many.
+pub(crate) const PUT_WINDOW: usize = 4;
+/// A list in one message takes no new entry past this. The largest entry still fits after it.
+pub(crate) const LIST_BYTES: usize = 24 << 10;
+
+/// A client's number for one attachment to one generation of a cache.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub(crate) struct HandleId(pub(crate) u64);
+
+#[derive(Debug, PartialEq, Encode, Decode)]
+pub(crate) enum Request {
+    /// Answered by `Done`, and never by a worker.
+    Ping,
+    /// Answered by `Server`.
+    Server,
+    /// Answered by `Done` once every cache is durable.
+    FlushAll,
+    /// Like `FlushAll`, and then the server ends.
+    Stop,
+    /// Answered by `Created`.
+    CreateSession(String),
+    /// Answered by `Sessions`: the next few by name, or none at the end.
+    ListSessions { after: String },
+    /// Answered by `Dropped`.
+    DropSession(String),
+    /// Answered by `Caches`: the next few by key, or none at the end.
+    List { after: Option<Key> },
+    /// Answered by `Cache`.
+    Stat(Key),
+    /// Answered by `Dropped`.
+    Drop(Key),
+    /// Gives the handle its meaning. Answered by `Attached`.
+    Attach(HandleId, Target),
+    /// Offers the staging block whose descriptor it carries. Answered by `Done`.
+    Stage,
+    /// Gives up the `Fetch` that has the same number. Not answered.
+    Cancel,
+    /// Something about the cache that the handle is attached to.
+    On(HandleId, Operation),
+}
+
+/// What a handle is to be attached to.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub(crate) enum Target {
+    Existing(Key),
+    /// The cache with this key, which is created if there is none.
+    Created {
+        key: Key,
+        options: CacheOptions,
+        is_loaded: bool,
+    },
+    /// A load in progress, to add to it.
+    Load(Key, Cookie),
+    /// What the handle meant on an earlier connection.
+    Generation(u64),
+}
+
+#[derive(Debug, PartialEq, Encode, Decode)]
+pub(crate) enum Operation {
+    /// Ends the attachment, with its claims, and gives up its load. Not answered.
+    Close,
+    /// Adds to the counts of hits and misses. Not answered.
+    Report { hits: u64, misses: u64 },
+    /// Answered by `Cache`.
+    Stat,
+    /// Answered by `Cache`, once the cache is not loading or a short while has passed.
+    AwaitReady,
+    /// Asks for descriptors, apart from the `segments` that the client has from `run`. Answered
+    /// by `Mapped`.
+    Map { run: u64, segments: u32 },
+    /// The payload is ids. Answered by `Rows`, as many as it takes.
+    Fetch,
+    /// Answered by `Stored`.
+    Put(Put),
+    /// Ends a load. Answered by `Cache`.
+    Finish,
+    /// Leaves a load to its other holders. Answered by `Done`.
+    Leave,
+    /// Asks which ids from `first` to `last` have rows. Answered by `Present`.
+    Present { first: u64, last: u64 },
+    /// The payload is ids. Answered by `Claimed`; with `waits`, only once some row is the
+    /// caller's, none is another's, or a short while has passed.
+    Claim { waits: bool },
+    /// Gives up the claims on the ids in the payload. Answered by `Done`.
+    Release,
+    /// Has the server check a row that could not be read. Answered by `Done`.
+    Verify { id: u64 },
+    /// Answered by `Done`.
+    SetSchema(Schema),
+    /// Answered by `Schema`.
+    Schema,
+    /// Answered by `Done`.
+    SetWritable(bool),
+    /// Answered by `Done` once the rows are durable.
+    Flush,
+}
+
+/// Rows for a cache. The payload is their ids, unless they are for a load, and then their bytes,
+/// unless those are staged.
+#[derive(Debug, PartialEq, Encode, Decode)]
+pub(crate) struct Put {
+    pub(crate) rows: PutRows,
+    pub(crate) staged: Option<Staged>,
+}
+
+#[derive(Debug, PartialEq, Encode, Decode)]
+pub(crate) enum PutRows {
+    Whole(Vec<Run>),
+    /// A part of one row, from `offset` on. A row's parts come in order.
+    Piece {
+        layout: Layout,
+        offset: u64,
+    },
+}
+
+/// Bytes in the connection's staging block.
+#[derive(Clone, Copy, Debug, PartialEq, Encode, Decode)]
+pub(crate) struct Staged {
+    pub(crate) offset: u64,
+    pub(crate) bytes: u64,
+    pub(crate) checksum: u32,
+}
+
+/// Consecutive rows with one encoded layout, or consecutive misses.
+#[derive(Debug, PartialEq, Encode, Decode)]
+pub(crate) struct Run {
+    pub(crate) rows: u32,
+    pub(crate) layout: Option<Vec<u8>>,
+}
+
+#[derive(Debug, PartialEq, Encode, Decode)]
+pub(crate) enum Reply {
+    Refused(Refusal),
+    Done,
+    Server(Box<ServerInfo>),
+    Created(bool),
+    Sessions(Vec<SessionInfo>),
+    Dropped {
+        caches: u64,
+    },
+    Caches(Vec<CacheInfo>),
+    Cache(Box<CacheInfo>),
+    /// The cookie goes to the creator of a load, and to those who showed it.
+    Attached {
+        info: Box<CacheInfo>,
+        created: bool,
+        cookie: Option<Cookie>,
+    },
+    Mapped(Mapped),
+    Rows(Vec<Run>),
+    Stored(Stored),
+    /// The payload is the first and last id of each run of rows. More may follow the last.
+    Present {
+        more: bool,
+    },
+    /// The payload is a [`Standing`] for each id.
+    Claimed,
+    Schema(Option<Schema>),
+}
+
+/// Carries the descriptors of the index, of the spilled rows if there are any, and of as many
+/// segments as fit, from `first_segment` on.
+#[derive(Debug, PartialEq, Encode, Decode)]
+pub(crate) struct Mapped {
+    pub(crate) run: u64,
+    pub(crate) first_segment: u32,
+    pub(crate) segments: u32,
+    pub(crate) index_is_on_disk: bool,
+    pub(crate) spills: bool,
+    pub(crate) common: Option<Layout>,
+}
+
+/// How a claimed row stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Standing {
+    Present = 0,
+    Yours = 1,
+    Taken = 2,
+}
+
+impl Request {
+    pub(crate) fn waits_for_disk(&self) -> bool {
+        use Operation::{Finish, Flush};
+        matches!(self, Self::FlushAll | Self::Stop | Self::On(_, Finish | Flush))
+    }
+}

@@ -1,0 +1,227 @@
+//! The spill directory: who has it, which format it is in, and which files are whose.
+
+mod log;
+mod manifest;
+
+use std::collections::BTreeSet;
+use std::fs::{self, DirBuilder, File, OpenOptions, TryLockError};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+
+use nix::sys::statvfs::fstatvfs;
+
+pub(crate) use self::log::{Extent, Log, LogFiles};
+pub(crate) use self::manifest::Manifest;
+use crate::Decline;
+use crate::checksum::checksum;
+use crate::protocol::{self, Decode, Encode};
+
+const VERSION: u32 = 1;
+const MARKER: &str = "ferrow-format";
+const LOCK: &str = "ferrow-lock";
+const SESSIONS: &str = "ferrow-sessions";
+/// No file that is read whole is longer.
+const RECORD_BYTES: u64 = 4 << 20;
+
+/// The endings of a cache's files. It exists for as long as the first does.
+const MANIFEST: &str = "manifest";
+const ROWS: &str = "rows";
+const EXTENTS: &str = "extents";
+const UNFINISHED_MANIFEST: &str = "manifest-new";
+const ENDINGS: [&str; 4] = [MANIFEST, ROWS, EXTENTS, UNFINISHED_MANIFEST];
+
+/// A directory that this server has to itself. Files that are not named like its own are left be.
+#[derive(Debug)]
+pub(crate) struct Directory {
+    pub(crate) path: PathBuf,
+    pub(crate) identity: u64,
+    /// Makes changes of names durable.
+    handle: File,
+    lock: File,
+    failures: AtomicU64,
+    is_failing: AtomicBool,
+}
+
+impl Directory {
+    /// Changes nothing in a directory that it refuses.
+    pub(crate) fn open(path: &Path) -> io::Result<Self> {
+        let path = std::path::absolute(path)?;
+        if path.exists() && !path.is_dir() {
+            return Err(ErrorKind::NotADirectory.into());
+        }
+        DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
+        read_marker(&path)?;
+        let (handle, lock) = (File::open(&path)?, open_file(&path.join(LOCK))?);
+        lock.try_lock().map_err(|error| match error {
+            TryLockError::WouldBlock => {
+                io::Error::new(ErrorKind::ResourceBusy, "another server is already running on it")
+            }
+            TryLockError::Error(cause) => cause,
+        })?;
+        let known = read_marker(&path)?;
+        let identity = known.unwrap_or_else(|| fastrand::u64(..));
+        let (failures, is_failing) = Default::default();
+        let directory = Self { path, identity, handle, lock, failures, is_failing };
+        if known.is_none() {
+            let marker = format!("ferrow-cache {VERSION}\nidentity {identity:016x}\n");
+            directory.replace(MARKER, marker.as_bytes())?;
+        }
+        Ok(directory)
+    }
+
+    /// Lets another server have the directory, even if a forked child shares the lock.
+    pub(crate) fn unlock(&self) {
+        _ = self.lock.unlock();
+    }
+
+    /// The free space, with what caches take here now.
+    pub(crate) fn space_bytes(&self) -> io::Result<u64> {
+        let disk = fstatvfs(&self.handle)?;
+        let files = self.generations()?.into_iter().flat_map(|it| ENDINGS.map(|end| name(it, end)));
+        let own = files.filter_map(|name| Some(self.path.join(name).metadata().ok()?.len()));
+        Ok(disk.blocks_available() * disk.fragment_size() + own.sum::<u64>())
+    }
+
+    /// The caches that are whole, oldest first. What is left of any other is removed.
+    pub(crate) fn manifests(&self) -> io::Result<Vec<Manifest>> {
+        let mut manifests = Vec::new();
+        for generation in self.generations()? {
+            let found = self.load::<Manifest>(&name(generation, MANIFEST))?;
+            match found.filter(|manifest| manifest.generation == generation) {
+                Some(manifest) => manifests.push(manifest),
+                None => self.remove(generation)?,
+            }
+        }
+        Ok(manifests)
+    }
+
+    pub(crate) fn save_manifest(&self, manifest: &Manifest) -> io::Result<()> {
+        self.save(&name(manifest.generation, MANIFEST), manifest)
+    }
+
+    pub(crate) fn sessions(&self) -> io::Result<Vec<String>> {
+        Ok(self.load(SESSIONS)?.unwrap_or_default())
+    }
+
+    pub(crate) fn save_sessions(&self, sessions: Vec<String>) -> io::Result<()> {
+        self.save(SESSIONS, &sessions)
+    }
+
+    /// Removes a cache's files. Once this returns, no crash brings it back.
+    pub(crate) fn remove(&self, generation: u64) -> io::Result<()> {
+        for ending in ENDINGS {
+            match fs::remove_file(self.path.join(name(generation, ending))) {
+                Err(error) if error.kind() == ErrorKind::NotFound => {}
+                Ok(()) if ending == MANIFEST => self.handle.sync_all()?,
+                other => other?,
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn failures(&self) -> u64 {
+        self.failures.load(Relaxed)
+    }
+
+    /// Counts a write that failed, and logs the first of a series.
+    pub(crate) fn watch<T>(&self, outcome: io::Result<T>) -> Result<T, Decline> {
+        let was_failing = self.is_failing.swap(outcome.is_err(), Relaxed);
+        outcome.map_err(|cause| {
+            self.failures.fetch_add(1, Relaxed);
+            if !was_failing {
+                tracing::error!(directory = ?self.path, %cause, "cannot write; rows are declined");
+            }
+            Decline::DiskFailed(cause.to_string())
+        })
+    }
+
+    fn generations(&self) -> io::Result<BTreeSet<u64>> {
+        let mut generations = BTreeSet::new();
+        for entry in fs::read_dir(&self.path)? {
+            let file = entry?.file_name().to_string_lossy().into_owned();
+            let digits = file.strip_prefix("ferrow-").and_then(|rest| rest.get(..16));
+            let generation = digits.and_then(|digits| u64::from_str_radix(digits, 16).ok());
+            generations
+                .extend(generation.filter(|&it| ENDINGS.iter().any(|end| name(it, end) == file)));
+        }
+        Ok(generations)
+    }
+
+    fn open_file(&self, name: &str) -> io::Result<File> {
+        open_file(&self.path.join(name))
+    }
+
+    fn save(&self, name: &str, value: &impl Encode) -> io::Result<()> {
+        let mut record = protocol::encode(value);
+        record.extend(checksum(&record).to_le_bytes());
+        self.replace(name, &record)
+    }
+
+    /// It is `None` if the file is missing or damaged.
+    fn load<T: Decode<()>>(&self, name: &str) -> io::Result<Option<T>> {
+        let record = match read_whole(&self.path.join(name)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            record => record?,
+        };
+        let whole =
+            record.split_last_chunk().filter(|(it, sum)| checksum(it).to_le_bytes() == **sum);
+        let value = whole.and_then(|(encoded, _)| protocol::decode(encoded).ok());
+        if value.is_none() {
+            tracing::error!(file = name, "a file is damaged, and what it described is lost");
+        }
+        Ok(value)
+    }
+
+    /// After any crash the file has all of its old contents or all of the new.
+    fn replace(&self, name: &str, contents: &[u8]) -> io::Result<()> {
+        let unfinished = format!("{name}-new");
+        let mut file = self.open_file(&unfinished)?;
+        file.set_len(0)?;
+        file.write_all(contents)?;
+        file.sync_all()?;
+        fs::rename(self.path.join(unfinished), self.path.join(name))?;
+        self.handle.sync_all()
+    }
+}
+
+/// Nothing that a user typed is part of a file's name.
+fn name(generation: u64, ending: &str) -> String {
+    format!("ferrow-{generation:016x}.{ending}")
+}
+
+fn read_whole(path: &Path) -> io::Result<Vec<u8>> {
+    let mut contents = Vec::new();
+    File::open(path)?.take(RECORD_BYTES).read_to_end(&mut contents)?;
+    Ok(contents)
+}
+
+fn open_file(path: &Path) -> io::Result<File> {
+    let mut options = OpenOptions::new();
+    options.read(true).write(true).create(true).mode(0o600).custom_flags(nix::libc::O_NOFOLLOW);
+    options.open(path)
+}
+
+/// The server's identity, unless the directory is new.
+fn read_marker(directory: &Path) -> io::Result<Option<u64>> {
+    let marker = match read_whole(&directory.join(MARKER)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+        marker => marker?,
+    };
+    let text = String::from_utf8_lossy(&marker);
+    let words: Vec<_> = text.split_whitespace().collect();
+    let version = words.strip_prefix(&["ferrow-cache"]).and_then(|rest| rest.first()?.parse().ok());
+    let identity = words.get(3).and_then(|digits| u64::from_str_radix(digits, 16).ok());
+    match (version, identity) {
+        (Some(VERSION), Some(identity)) => Ok(Some(identity)),
+        (Some(newer @ 2..), _) => Err(io::Error::new(
+            ErrorKind::Unsupported,
+            format!("it is in the newer format {newer}, and this version reads format {VERSION}"),
+        )),
+        _ => Err(io::Error::new(
+            ErrorKind::InvalidData,
+            format!("its file {MARKER:?} is damaged; remove that file if this version wrote it"),
+        )),
+    }
+}

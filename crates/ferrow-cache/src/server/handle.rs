@@ -1,0 +1,131 @@
+//! One client's attachment to one cache, and the answers that need no worker.
+
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+
+use ferrow_core::Message;
+use parking_lot::Mutex;
+
+use super::answer::{Answer, carrying};
+use super::budget::Account;
+use super::claims::Claimant;
+use super::entry::Entry;
+use super::service::Service;
+use super::store::LongRow;
+use crate::protocol::{self, Mapped, Refusal, Reply, Standing};
+use crate::view::Place;
+use crate::{CacheState, Error};
+
+/// The most ids that one reply to `Present` covers.
+const PRESENT_IDS: usize = 1 << 19;
+
+/// Keeps its cache from being dropped to make room. Jobs share it, and so do the same.
+pub(super) struct Handle {
+    pub(super) entry: Arc<Entry>,
+    pub(super) claimant: Claimant,
+    pub(super) long_row: Mutex<Option<LongRow>>,
+    /// Once the client maps the cache, its memory cannot be freed before the client lets go.
+    mapped: OnceLock<Arc<Account>>,
+}
+
+impl Handle {
+    /// The caller holds the catalog, so that the cache is not being dropped meanwhile.
+    pub(super) fn new(entry: &Arc<Entry>) -> Arc<Self> {
+        static CLAIMANTS: AtomicU64 = AtomicU64::new(0);
+        entry.status().handles += 1;
+        let (claimant, long_row) = (Claimant(CLAIMANTS.fetch_add(1, Relaxed)), Mutex::default());
+        Arc::new(Self { entry: entry.clone(), claimant, long_row, mapped: OnceLock::new() })
+    }
+
+    /// The descriptors that a client lacks, who has `known` segments from the server's `run`.
+    pub(super) fn map(&self, service: &Service, run: u64, known: u32) -> Result<Message, Refusal> {
+        let snapshot = self.entry.snapshot()?;
+        self.mapped.get_or_init(|| snapshot.account.clone());
+        let first_segment = if run == service.run { known } else { 0 };
+        let spilled = snapshot.view.spilled.as_ref().map(|rows| &rows.0);
+        let segments = snapshot.segments.iter().skip(first_segment as usize);
+        let shared = [&snapshot.index].into_iter().chain(spilled).chain(segments);
+        let copies: Result<_, _> =
+            shared.take(Message::MAX_DESCRIPTORS).map(|it| it.try_clone()).collect();
+        let mapped = Mapped {
+            run: service.run,
+            first_segment,
+            segments: snapshot.segments.len() as u32,
+            index_is_on_disk: snapshot.index_is_on_disk,
+            spills: spilled.is_some(),
+            common: snapshot.view.common.clone(),
+        };
+        Ok(Message::from(Reply::Mapped(mapped))
+            .with_descriptors(copies.map_err(Error::io("share a cache"))?))
+    }
+
+    pub(super) fn claim(
+        &self,
+        service: &Service,
+        ids: &[u64],
+        waits: bool,
+    ) -> Result<Answer, Refusal> {
+        let (state, is_declining) = {
+            let status = self.entry.status();
+            (status.manifest.state, status.is_declining)
+        };
+        if state.is_loaded() {
+            return Err(Refusal::WrongKind { is_loaded: true });
+        }
+        // A put ends its claims after it has published its rows, so with the claims held first
+        // a row is seen as one or the other.
+        let mut claims = self.entry.claims.lock();
+        let (snapshot, now) = (self.entry.snapshot()?, Instant::now());
+        let stand = |&id: &u64| match snapshot.view.place(id) {
+            Some(_) => Ok(Standing::Present),
+            // A row that will not be stored is not worth waiting for.
+            None if is_declining || state == CacheState::ReadOnly => Ok(Standing::Yours),
+            None => claims.claim(id, self.claimant, now, service.claim_patience),
+        };
+        let standings = ids.iter().map(stand).collect::<Result<Vec<_>, _>>()?;
+        let is_worth_waiting =
+            standings.contains(&Standing::Taken) && !standings.contains(&Standing::Yours);
+        let reply =
+            carrying(&Reply::Claimed, standings.into_iter().map(|it| it as u8).collect::<Vec<_>>());
+        Ok(if waits && is_worth_waiting { Answer::Provisional(reply) } else { Answer::Now(reply) })
+    }
+
+    /// On a worker: the runs among the lowest ids from `first` to `last` that have rows.
+    pub(super) fn present(&self, first: u64, last: u64) -> Result<Message, Refusal> {
+        let snapshot = self.entry.snapshot()?;
+        let view = &snapshot.view;
+        let mut ids: Vec<u64> = Vec::new();
+        let mut more = false;
+        // Looking up every id is linear where rows are dense, and a scan where they are not.
+        if last.saturating_sub(first) / 8 < self.entry.info().rows {
+            ids.extend((first..=last).filter(|&id| view.place(id).is_some()).take(PRESENT_IDS));
+            more = ids.len() == PRESENT_IDS;
+        } else {
+            for (id, place) in view.index.entries() {
+                if Place(place) != Place::LOST && (first..=last).contains(&id) {
+                    ids.push(id);
+                }
+                if ids.len() == 2 * PRESENT_IDS {
+                    ids.select_nth_unstable(PRESENT_IDS);
+                    ids.truncate(PRESENT_IDS);
+                    more = true;
+                }
+            }
+            ids.sort_unstable();
+            ids.truncate(if more { PRESENT_IDS } else { usize::MAX });
+        }
+        let runs = ids.chunk_by(|id, next| id + 1 == *next);
+        let bounds: Vec<_> = runs.flat_map(|run| [run[0], run[run.len() - 1]]).collect();
+        Ok(carrying(&Reply::Present { more }, protocol::pack_ids(&bounds)))
+    }
+}
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.entry.claims.lock().release_all(self.claimant);
+        let mut status = self.entry.status();
+        status.handles -= 1;
+        status.last_used = Instant::now();
+    }
+}

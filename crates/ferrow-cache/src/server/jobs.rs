@@ -1,0 +1,48 @@
+//! The jobs that change where a whole cache stands.
+
+use std::sync::Arc;
+
+use super::answer::Answer;
+use super::entry::Entry;
+use super::handle::Handle;
+use super::workers::{Done, Job};
+use crate::protocol::{Refusal, Reply};
+
+pub(super) fn describe(entry: &Entry) -> Result<Reply, Refusal> {
+    entry.check().map(|()| Reply::Cache(entry.info().into()))
+}
+
+/// Discards caches that have left the catalog.
+pub(super) fn drop_caches(entries: Vec<Arc<Entry>>, with_session: bool) -> Answer {
+    Answer::later(move |worker| {
+        entries.iter().for_each(|entry| tracing::info!(cache = %entry.key, "dropped a cache"));
+        let outcomes: Vec<_> = entries.iter().map(|entry| entry.discard()).collect();
+        outcomes.into_iter().collect::<Result<(), _>>()?;
+        if with_session {
+            worker.service.save_sessions()?;
+        }
+        Ok(Reply::Dropped { caches: entries.len() as u64 })
+    })
+}
+
+/// Makes a load readable, or else removes it.
+pub(super) fn finish(handle: Arc<Handle>) -> Answer {
+    Answer::later(move |worker| {
+        let entry = &handle.entry;
+        let finished = entry.with_store(|store| match *handle.long_row.lock() {
+            Some(_) => Err(Refusal::invalid("the load ends inside a row")),
+            None => store.finish(),
+        });
+        finished.inspect_err(|refusal| worker.service.fail(entry, refusal.clone()))?;
+        tracing::info!(cache = %entry.key, rows = entry.info().rows, "loaded a cache");
+        describe(entry)
+    })
+}
+
+/// Brings a restored cache back to memory, a step at a time.
+pub(super) fn warm(entry: Arc<Entry>) -> Job {
+    Box::new(move |worker| {
+        let has_more = entry.with_store(|store| Ok(store.warm(&mut worker.workspace))) == Ok(true);
+        Done { sequel: has_more.then(|| warm(entry)), ..Done::default() }
+    })
+}

@@ -1,0 +1,203 @@
+//! What all clients and threads share, and the life of a cache from its creation to its removal.
+
+use std::io;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+
+use super::budget::{Budget, Resource};
+use super::catalog::Catalog;
+use super::disk::{Directory, Manifest};
+use super::entry::Entry;
+use super::topology::Placement;
+use crate::container::Container;
+use crate::protocol::Refusal;
+use crate::{CacheOptions, CacheState, Decline, DiskInfo, Key, ServerInfo};
+
+/// A cache that rows are put into is not started with less room than this, or than a sixteenth
+/// of the budget.
+const USEFUL_BYTES: u64 = 16 << 20;
+
+pub(super) struct Service {
+    /// Never held across a copy or a disk write.
+    pub(super) catalog: Mutex<Catalog>,
+    pub(super) budget: Arc<Budget>,
+    pub(super) directory: Option<Arc<Directory>>,
+    pub(super) placement: Placement,
+    pub(super) claim_patience: Duration,
+    pub(super) run: u64,
+    pub(super) clients: AtomicU64,
+    pub(super) evictions: AtomicU64,
+    started: Instant,
+    /// Orders the writes of the list of sessions.
+    saving_sessions: Mutex<()>,
+}
+
+impl Service {
+    pub(super) fn new(
+        limits: [u64; 3],
+        container: Container,
+        directory: Option<Directory>,
+        placement: Placement,
+        claim_patience: Duration,
+    ) -> Arc<Self> {
+        Arc::new_cyclic(|service: &Weak<Self>| {
+            let service = service.clone();
+            let reclaim = move |resource| service.upgrade().is_some_and(|it| it.evict(resource));
+            Self {
+                catalog: Mutex::new(Catalog::new()),
+                budget: Budget::new(limits, container, Box::new(reclaim)),
+                directory: directory.map(Arc::new),
+                placement,
+                claim_patience,
+                run: fastrand::u64(1..),
+                clients: AtomicU64::new(0),
+                evictions: AtomicU64::new(0),
+                started: Instant::now(),
+                saving_sessions: Mutex::new(()),
+            }
+        })
+    }
+
+    /// Takes up what an earlier run left in the directory.
+    pub(super) fn restore(&self, directory: &Arc<Directory>) -> io::Result<()> {
+        let mut catalog = self.catalog.lock();
+        catalog.sessions.extend(directory.sessions()?);
+        for manifest in directory.manifests()?.into_iter().rev() {
+            if catalog.find(&manifest.key).is_ok() {
+                // The server died between creating its successor and removing its files.
+                directory.remove(manifest.generation)?;
+            } else {
+                let entry = Entry::restore(manifest, &self.budget, directory)?;
+                tracing::info!(cache = %entry.key, rows = entry.info().rows, "restored a cache");
+                catalog.insert(&entry);
+            }
+        }
+        Ok(())
+    }
+
+    /// Adds a cache under a key that is free. A worker is still to [`prepare`](Self::prepare) it.
+    pub(super) fn create(
+        &self,
+        catalog: &mut Catalog,
+        key: Key,
+        options: CacheOptions,
+        is_loaded: bool,
+    ) -> Result<Arc<Entry>, Refusal> {
+        let directory = self.directory.as_ref().filter(|_| options.spill != Some(false));
+        if options.spill == Some(true) && directory.is_none() {
+            return Err(Refusal::NoSpillDirectory);
+        }
+        if directory.is_none() {
+            let limit = self.budget.limit(Resource::Memory);
+            let expendable: u64 = catalog.expendable().map(|it| it.held(Resource::Memory)).sum();
+            let free = (limit + expendable).saturating_sub(self.budget.used(Resource::Memory));
+            let useful = if is_loaded { 0 } else { USEFUL_BYTES.min(limit / 16) };
+            if free < options.memory_limit.map_or(useful, |own| own.min(limit - limit / 16)) {
+                return Err(no_room(catalog, self.budget.shortage(Resource::Memory)));
+            }
+        }
+        let manifest = Manifest {
+            generation: catalog.next_generation(),
+            key,
+            options,
+            state: if is_loaded { CacheState::Loading } else { CacheState::Writable },
+            common: None,
+            schema: None,
+            loaded_rows: 0,
+        };
+        let entry = Entry::new(manifest, directory);
+        tracing::info!(cache = %entry.key, generation = entry.generation, "created a cache");
+        catalog.insert(&entry);
+        Ok(entry)
+    }
+
+    /// On a worker: gives a new cache its index and files, or else removes it.
+    pub(super) fn prepare(&self, entry: &Entry) -> Result<(), Refusal> {
+        if let Err(reason) = entry.prepare(&self.budget) {
+            let refusal = no_room(&self.catalog.lock(), reason);
+            self.fail(entry, refusal);
+        }
+        entry.check()
+    }
+
+    /// On a worker: removes a cache that cannot go on. Its clients get `refusal` from now on.
+    pub(super) fn fail(&self, entry: &Entry, refusal: Refusal) {
+        if entry.check().is_ok() {
+            tracing::warn!(cause = %refusal.clone().about(&entry.key), "gave up a cache");
+            self.catalog.lock().remove(entry, refusal);
+            _ = entry.discard();
+        }
+    }
+
+    /// On a worker: returns once the sessions are durable as they are now.
+    pub(super) fn save_sessions(&self) -> Result<(), Refusal> {
+        let Some(directory) = &self.directory else { return Ok(()) };
+        let _turn = self.saving_sessions.lock();
+        let sessions = self.catalog.lock().sessions.iter().cloned().collect();
+        directory.save_sessions(sessions).map_err(Refusal::disk)
+    }
+
+    /// On a worker: tries every cache, and returns the last failure.
+    pub(super) fn flush_all(&self) -> Result<(), Refusal> {
+        let entries: Vec<_> = self.catalog.lock().entries().cloned().collect();
+        let failures = entries.iter().filter_map(|entry| entry.flush().err());
+        failures.rfold(Ok(()), |outcome, failure| match failure {
+            Refusal::Disk(_) => Err(failure),
+            _ => outcome,
+        })
+    }
+
+    /// For a client whose rows go to `node`.
+    pub(super) fn info(&self, node: usize) -> ServerInfo {
+        let disk = self.directory.as_ref().map(|directory| DiskInfo {
+            directory: directory.path.to_string_lossy().into_owned(),
+            budget_bytes: self.budget.limit(Resource::Disk),
+            used_bytes: self.budget.used(Resource::Disk),
+            failures: directory.failures(),
+        });
+        ServerInfo {
+            identity: self.directory.as_ref().map_or(self.run, |directory| directory.identity),
+            run: self.run,
+            process: std::process::id(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            uptime_seconds: self.started.elapsed().as_secs(),
+            budget_bytes: self.budget.limit(Resource::Memory),
+            used_bytes: self.budget.used(Resource::Memory),
+            disk,
+            caches: self.catalog.lock().entries().len() as u64,
+            clients: self.clients.load(Relaxed),
+            workers: self.placement.workers as u32,
+            nodes: self.placement.nodes.len() as u32,
+            preferred_cpus: self.placement.nodes[node].clone(),
+        }
+    }
+
+    /// Drops the expendable cache that was used longest ago. The caller holds its own store, and
+    /// waits for the other's. That cannot go round in a circle: only a cache that is open asks
+    /// for room, and only one that is not is dropped.
+    fn evict(&self, resource: Resource) -> bool {
+        let mut catalog = self.catalog.lock();
+        let holders = catalog.expendable().filter(|entry| entry.held(resource) > 0);
+        let Some(entry) = holders.min_by_key(|entry| entry.status().last_used).cloned() else {
+            return false;
+        };
+        catalog.remove(&entry, Refusal::Dropped);
+        drop(catalog);
+        tracing::info!(cache = %entry.key, short_of = ?resource, "dropped a cache to make room");
+        self.evictions.fetch_add(1, Relaxed);
+        _ = entry.discard();
+        true
+    }
+}
+
+fn no_room(catalog: &Catalog, reason: Decline) -> Refusal {
+    let largest = match reason {
+        Decline::CacheLimit(_) => Vec::new(),
+        Decline::DiskBudget(_) | Decline::DiskFailed(_) => catalog.largest(Resource::Disk),
+        _ => catalog.largest(Resource::Memory),
+    };
+    Refusal::NoRoom { reason, largest }
+}

@@ -1,0 +1,141 @@
+//! A row as it lies on disk, and the read path that server and local clients share.
+//!
+//! A record is the row's preamble if it has one, its bytes, and a checksum that also covers its
+//! id. The file is read and never mapped, so that cutting it short makes misses and no signal.
+
+use std::fs::File;
+use std::io::IoSliceMut;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use nix::sys::stat::fstat;
+use nix::sys::uio::{pread, preadv};
+
+use crate::checksum::checksum;
+use crate::view::{Place, SIZES_BYTES, preamble_bytes};
+use crate::{Layout, RowRef};
+
+pub(crate) const SEAL_BYTES: usize = 4;
+/// Up to this size a second buffer costs the system call more than a copy does.
+const COPIED_BYTES: usize = 4 << 10;
+const KEPT_BYTES: usize = 4 << 20;
+
+/// The checksum that ends a record, from that of its row's bytes.
+#[inline]
+pub(crate) fn seal(id: u64, preamble: &[u8], row_checksum: u32) -> [u8; SEAL_BYTES] {
+    let salt = (id.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32;
+    let preamble = if preamble.is_empty() { 0 } else { checksum(preamble).rotate_left(16) };
+    (row_checksum ^ preamble ^ salt).to_le_bytes()
+}
+
+/// Holds the row that was read last.
+#[derive(Debug, Default)]
+pub(crate) struct Scratch {
+    bytes: Vec<u8>,
+    layout: Option<Layout>,
+}
+
+impl Scratch {
+    /// Lets go of the memory that an unusually long row took.
+    pub(crate) fn shrink(&mut self) {
+        if self.bytes.capacity() > KEPT_BYTES {
+            self.bytes = Vec::new();
+        }
+    }
+
+    /// Gives up the row that was read last, which has `row_bytes`.
+    pub(crate) fn take_row(&mut self, row_bytes: usize) -> Bytes {
+        let end = self.bytes.len() - SEAL_BYTES;
+        Bytes::from(std::mem::take(&mut self.bytes)).slice(end - row_bytes..end)
+    }
+}
+
+/// A cache's file of rows, open for reading only.
+#[derive(Clone, Debug)]
+pub(crate) struct SpilledRows(pub(crate) Arc<OwnedFd>);
+
+impl From<File> for SpilledRows {
+    fn from(file: File) -> Self {
+        Self(Arc::new(file.into()))
+    }
+}
+
+impl SpilledRows {
+    /// The row at `place`, if it is whole.
+    pub(crate) fn read<'a>(
+        &self,
+        id: u64,
+        place: Place,
+        common: Option<&Layout>,
+        scratch: &'a mut Scratch,
+    ) -> Option<RowRef<'a>> {
+        let offset = place.disk_offset()?;
+        if !place.has_preamble() {
+            let bytes = self.record(id, offset, 0, common?.row_bytes(), &mut scratch.bytes)?;
+            return Some(RowRef { layout: scratch.layout.insert(common?.clone()), bytes });
+        }
+        let mut sizes = [0; SIZES_BYTES];
+        self.fill(&mut sizes, offset)?;
+        let [row_bytes, layout_bytes] = [0, 4].map(|at| (&sizes[at..]).get_u32_le() as usize);
+        let start = preamble_bytes(layout_bytes);
+        // A damaged size must not be allocated.
+        if layout_bytes > Layout::MAX_ENCODED_BYTES
+            || row_bytes > Layout::MAX_ROW_BYTES
+            || row_bytes > 1 << 20 && row_bytes as i64 > fstat(&self.0).ok()?.st_size
+        {
+            return None;
+        }
+        let record = self.record(id, offset, start, row_bytes, &mut scratch.bytes)?;
+        let layout = Layout::decode(&record[SIZES_BYTES..][..layout_bytes]).ok()?;
+        RowRef::new(scratch.layout.insert(layout), &record[start..]).ok()
+    }
+
+    /// Reads a row without a preamble, which is as long as `out`. Says whether it was whole.
+    #[inline]
+    pub(crate) fn read_into(
+        &self,
+        id: u64,
+        offset: u64,
+        out: &mut [u8],
+        scratch: &mut Scratch,
+    ) -> bool {
+        if out.len() > COPIED_BYTES {
+            let mut found = [0; SEAL_BYTES];
+            let buffers = &mut [IoSliceMut::new(out), IoSliceMut::new(&mut found)];
+            if preadv(&self.0, buffers, offset as i64) == Ok(out.len() + SEAL_BYTES) {
+                return found == seal(id, &[], checksum(out));
+            }
+        }
+        let row = self.record(id, offset, 0, out.len(), &mut scratch.bytes);
+        row.map(|row| out.copy_from_slice(row)).is_some()
+    }
+
+    /// A record's preamble of `start` bytes and its row, if they match its seal.
+    #[inline]
+    fn record<'a>(
+        &self,
+        id: u64,
+        offset: u64,
+        start: usize,
+        row_bytes: usize,
+        buffer: &'a mut Vec<u8>,
+    ) -> Option<&'a [u8]> {
+        buffer.resize(start + row_bytes + SEAL_BYTES, 0);
+        self.fill(buffer, offset)?;
+        let (record, found) = buffer.split_last_chunk()?;
+        (*found == seal(id, &record[..start], checksum(&record[start..]))).then_some(record)
+    }
+
+    #[inline]
+    fn fill(&self, mut out: &mut [u8], mut offset: u64) -> Option<()> {
+        while !out.is_empty() {
+            match pread(&self.0, out, offset as i64) {
+                Err(nix::Error::EINTR) => {}
+                Ok(0) | Err(_) => return None,
+                Ok(read) => (out, offset) = (&mut out[read..], offset + read as u64),
+            }
+        }
+        Some(())
+    }
+}

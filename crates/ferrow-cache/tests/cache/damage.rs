@@ -1,0 +1,67 @@
+//! Files in the spill directory are cut short, or have a bit flipped.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use ferrow_cache::Error;
+
+use crate::fixture::{Running, create, misses, put, row_of};
+
+const ROW: usize = 100_000;
+
+fn flip(path: &Path, offset: u64) {
+    let (file, mut byte) = (File::options().read(true).write(true).open(path).unwrap(), [0]);
+    file.read_exact_at(&mut byte, offset).unwrap();
+    file.write_all_at(&[byte[0] ^ 0x10], offset).unwrap();
+}
+
+fn cut(path: &Path, bytes: u64) {
+    File::options().write(true).open(path).unwrap().set_len(bytes).unwrap();
+}
+
+#[test]
+fn damage_under_a_running_server_makes_misses_that_are_counted_and_can_be_put_again() {
+    for reader in 0..2 {
+        let mut server = Running::spilling(64 << 10);
+        let mut cache = create(&server.both()[reader], "rows");
+        put(&cache, 0..10, ROW);
+        flip(&server.files(".rows")[0], 250_000);
+        cut(&server.files(".rows")[0], 850_000);
+        let error = cache.gather(&[1, 2], &mut vec![0; 2 * ROW]).unwrap_err();
+        assert!(matches!(error, Error::NoSuchRow { id: 2, .. }), "{error}");
+        assert_eq!(misses(&mut cache, 0..10, ROW), [2, 8, 9]);
+        let info = cache.stat().unwrap();
+        assert_eq!((info.rows, info.damaged_rows), (7, 3));
+
+        assert_eq!(put(&cache, 0..10, ROW).added, 3);
+        server.restart();
+        assert_eq!(cache.stat().unwrap().rows, 10);
+        assert_eq!(misses(&mut cache, 0..10, ROW), []);
+    }
+}
+
+#[test]
+fn whatever_is_damaged_between_runs_no_row_has_wrong_bytes() {
+    let (mut server, mut random) = (Running::spilling(1 << 20), fastrand::Rng::with_seed(9));
+    let size = |id: u64| [40, 40, 7, 300][id as usize % 4];
+    let ids = Vec::from_iter(0..20);
+    let mut lost = 0;
+    for _ in 0..60 {
+        let cache = create(&server.local(), "rows");
+        ids.iter().for_each(|&id| _ = put(&cache, id..id + 1, size(id)));
+        drop(cache);
+        server.stop();
+        let file = &server.files([".rows", ".extents", ".manifest"][random.usize(..3)])[0];
+        let offset = random.u64(..fs::metadata(file).unwrap().len());
+        [flip, cut][random.usize(..2)](file, offset);
+        server.start();
+
+        let mut cache = create(&server.both()[random.usize(..2)], "rows");
+        for (&id, row) in ids.iter().zip(cache.get_many(&ids).unwrap()) {
+            lost += u32::from(row.is_none());
+            assert!(row.is_none_or(|row| row == row_of(id, size(id))));
+        }
+    }
+    assert!(lost > 60, "only {lost} rows were hit");
+}

@@ -1,0 +1,234 @@
+//! `ferrow cache info`, `list` and `stat`.
+
+use anyhow::Result;
+use ferrow::cache::{CacheInfo, Column, Error};
+use indicatif::{HumanBytes, HumanCount};
+use serde_json::{Value, json};
+
+use super::location::{KeyFlags, ServerFlags};
+use crate::output;
+
+#[derive(clap::Args)]
+pub(crate) struct Info {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    server: ServerFlags,
+}
+
+impl Info {
+    pub(super) fn run(self) -> Result<()> {
+        let (address, client) = (self.server.address()?, self.server.connect()?);
+        let (server, heartbeat) = (client.server_info()?, client.ping()?);
+        let identity = format!("{:016x}", server.identity);
+        if self.json {
+            let disk = server.disk.map(|disk| {
+                json!({
+                    "directory": disk.directory,
+                    "budget_bytes": disk.budget_bytes,
+                    "used_bytes": disk.used_bytes,
+                    "failures": disk.failures,
+                })
+            });
+            return output::print(json!({
+                "address": address.to_string(),
+                "identity": identity,
+                "version": server.version,
+                "pid": server.process,
+                "uptime_seconds": server.uptime_seconds,
+                "heartbeat_us": heartbeat.as_micros() as u64,
+                "budget_bytes": server.budget_bytes,
+                "used_bytes": server.used_bytes,
+                "disk": disk,
+                "caches": server.caches,
+                "clients": server.clients,
+                "workers": server.workers,
+                "nodes": server.nodes,
+                "preferred_cpus": server.preferred_cpus,
+            }));
+        }
+        let share = |used, budget| format!("{} of {}", HumanBytes(used), HumanBytes(budget));
+        let disk = server.disk.map_or("none".into(), |disk| {
+            let failures = output::count(disk.failures, "failed write");
+            format!(
+                "{} in {:?}, {failures}",
+                share(disk.used_bytes, disk.budget_bytes),
+                disk.directory
+            )
+        });
+        facts([
+            ("address", address.to_string()),
+            ("identity", identity),
+            ("version", server.version),
+            ("process", format!("{}, up {} s", server.process, server.uptime_seconds)),
+            ("heartbeat", format!("{heartbeat:.0?}")),
+            ("memory", share(server.used_bytes, server.budget_bytes)),
+            ("disk", disk),
+            ("caches", server.caches.to_string()),
+            ("clients", server.clients.to_string()),
+            (
+                "workers",
+                format!(
+                    "{} on {}",
+                    server.workers,
+                    output::count(server.nodes.into(), "NUMA node")
+                ),
+            ),
+        ])
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct List {
+    /// List only this session's caches
+    #[arg(long, value_name = "NAME")]
+    session: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    server: ServerFlags,
+}
+
+impl List {
+    pub(super) fn run(self) -> Result<()> {
+        let client = self.server.connect()?;
+        let mut caches = client.list()?;
+        if let Some(session) = self.session {
+            caches.retain(|cache| cache.key.session() == session);
+            if !client.sessions()?.iter().any(|known| known.name == session) {
+                return Err(Error::NoSuchSession(session).into());
+            }
+        }
+        if self.json {
+            return output::print(caches.iter().map(to_json).collect::<Value>());
+        }
+        let server = client.server_info()?;
+        if !caches.is_empty() {
+            let rows = caches.iter().map(
+                |CacheInfo { key, state, rows, memory_bytes, disk_bytes, .. }| {
+                    let [memory, disk] =
+                        [memory_bytes, disk_bytes].map(|&it| HumanBytes(it).to_string());
+                    let [name, session, fingerprint] =
+                        [key.name(), key.session(), key.fingerprint()].map(String::from);
+                    [
+                        name,
+                        state.to_string(),
+                        HumanCount(*rows).to_string(),
+                        memory,
+                        disk,
+                        session,
+                        fingerprint,
+                    ]
+                },
+            );
+            let heading = ["NAME", "STATE", "ROWS", "MEMORY", "DISK", "SESSION", "FINGERPRINT"];
+            output::table([heading.map(String::from)].into_iter().chain(rows))?;
+        }
+        let (used, budget) = (HumanBytes(server.used_bytes), HumanBytes(server.budget_bytes));
+        let caches = output::count(caches.len() as u64, "cache");
+        output::note(format_args!("{caches}; {used} of the budget of {budget} is in use"));
+        Ok(())
+    }
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Stat {
+    #[command(flatten)]
+    cache: KeyFlags,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    server: ServerFlags,
+}
+
+impl Stat {
+    pub(super) fn run(self) -> Result<()> {
+        let cache = self.server.connect()?.stat(self.cache.key())?;
+        if self.json {
+            return output::print(to_json(&cache));
+        }
+        let [rows, in_memory, on_disk, hits, misses, declined, damaged] = [
+            cache.rows,
+            cache.rows_in_memory(),
+            cache.rows_on_disk(),
+            cache.hits,
+            cache.misses,
+            cache.declined_rows,
+            cache.damaged_rows,
+        ]
+        .map(HumanCount);
+        let [data, average, memory, disk] =
+            [cache.data_bytes, cache.average_row_bytes(), cache.memory_bytes, cache.disk_bytes]
+                .map(HumanBytes);
+        let limit = cache.memory_limit.map(|limit| format!(" of {}", HumanBytes(limit)));
+        let nodes: Vec<_> =
+            cache.rows_by_node.iter().map(|&rows| HumanCount(rows).to_string()).collect();
+        let which = if cache.uniform { "each row" } else { "first row" };
+        let lines = [
+            ("name", cache.key.name().into()),
+            ("session", cache.key.session().into()),
+            ("fingerprint", cache.key.fingerprint().into()),
+            (
+                "state",
+                format!(
+                    "{}{}",
+                    cache.state,
+                    if cache.recomputable { ", recomputable" } else { "" }
+                ),
+            ),
+            ("rows", format!("{rows}: {in_memory} in memory, {on_disk} only on disk")),
+            ("rows by node", nodes.join(" / ")),
+            (
+                "ids",
+                cache.id_bounds.map(|(low, high)| format!("{low} to {high}")).unwrap_or_default(),
+            ),
+            ("data", format!("{data}, {average} a row on average")),
+            ("memory", format!("{memory}{}", limit.unwrap_or_default())),
+            ("disk", if cache.spills { disk.to_string() } else { "does not spill".into() }),
+            ("clients", cache.clients.to_string()),
+            ("reads", format!("{hits} hits, {misses} misses")),
+            ("not kept", format!("{declined} declined, {damaged} damaged")),
+            (which, cache.layout.map(|layout| layout.to_string()).unwrap_or_default()),
+        ];
+        facts(lines.into_iter().filter(|(_, value)| !value.is_empty()))
+    }
+}
+
+fn facts(lines: impl IntoIterator<Item = (&'static str, String)>) -> Result<()> {
+    output::table(lines.into_iter().map(|(label, value)| [label.into(), value]))
+}
+
+pub(super) fn to_json(cache: &CacheInfo) -> Value {
+    let describe = |it: &Column| json!({ "name": it.name(), "type": it.element().to_string(), "shape": it.shape() });
+    let columns = cache.layout.iter().flat_map(|layout| layout.columns());
+    json!({
+        "name": cache.key.name(),
+        "session": cache.key.session(),
+        "fingerprint": cache.key.fingerprint(),
+        "generation": cache.generation,
+        "state": cache.state.to_string(),
+        "spills": cache.spills,
+        "recomputable": cache.recomputable,
+        "rows": cache.rows,
+        "rows_in_memory": cache.rows_in_memory(),
+        "rows_on_disk": cache.rows_on_disk(),
+        "rows_by_node": cache.rows_by_node,
+        "lowest_id": cache.id_bounds.map(|(lowest, _)| lowest),
+        "highest_id": cache.id_bounds.map(|(_, highest)| highest),
+        "data_bytes": cache.data_bytes,
+        "average_row_bytes": cache.average_row_bytes(),
+        "memory_bytes": cache.memory_bytes,
+        "memory_limit": cache.memory_limit,
+        "disk_bytes": cache.disk_bytes,
+        "clients": cache.clients,
+        "hits": cache.hits,
+        "misses": cache.misses,
+        "declined_rows": cache.declined_rows,
+        "damaged_rows": cache.damaged_rows,
+        "columns": columns.map(describe).collect::<Value>(),
+        "uniform": cache.uniform,
+    })
+}

@@ -1,0 +1,89 @@
+//! A block through which one process hands bytes to another that does not trust it.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use crate::mapping::{Format, HEADER_BYTES, Mapping, Writers};
+
+const FORMAT: Format =
+    Format { name: c"ferrow-staging", signature: *b"\x01\x00FRWSTG", writers: Writers::Creator };
+
+/// The reader's side of a staging block. Its writer may change it at any moment, so it is read
+/// only by copy, and what matters is checked in the copy.
+///
+/// ```
+/// use ferrow_shm::{Staging, StagingWriter};
+///
+/// let mut writer = StagingWriter::create(4096)?;
+/// let reader = Staging::open(writer.descriptor())?;
+/// writer.write(100, b"row");
+/// let mut copy = [0; 3];
+/// assert!(reader.read(100, &mut copy) && &copy == b"row");
+/// assert!(!reader.read(4094, &mut copy));
+/// # Ok::<(), std::io::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Staging(Mapping);
+
+impl Staging {
+    /// Maps the block behind [`StagingWriter::descriptor`], which may then be closed.
+    ///
+    /// # Errors
+    /// When it is not a sealed block of this version, or address space has run out.
+    pub fn open(descriptor: BorrowedFd<'_>) -> io::Result<Self> {
+        Mapping::open(&FORMAT, descriptor).map(Self)
+    }
+
+    /// How many bytes it holds.
+    pub fn capacity(&self) -> usize {
+        self.0.bytes() - HEADER_BYTES
+    }
+
+    /// Fills `out` from `offset`, unless that would pass the end. Says whether it did.
+    #[must_use]
+    pub fn read(&self, offset: usize, out: &mut [u8]) -> bool {
+        let Some(start) = self.address(offset, out.len()) else { return false };
+        // SAFETY: the range is inside the mapping, which the seals keep from shrinking. No
+        // reference to it exists, so a write from the other process can only tear the copy.
+        unsafe { start.copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
+        true
+    }
+
+    fn address(&self, offset: usize, bytes: usize) -> Option<*mut u8> {
+        let is_inside = offset.checked_add(bytes)? <= self.capacity();
+        is_inside.then(|| self.0.base().wrapping_add(HEADER_BYTES + offset))
+    }
+}
+
+/// The one writer of a staging block. A page takes memory once it is written.
+#[derive(Debug)]
+pub struct StagingWriter {
+    block: Staging,
+    file: OwnedFd,
+}
+
+impl StagingWriter {
+    /// A block of `capacity` zeros.
+    ///
+    /// # Errors
+    /// When descriptors, address space or memory have run out.
+    pub fn create(capacity: usize) -> io::Result<Self> {
+        let (mapping, file) = Mapping::create(&FORMAT, capacity.saturating_add(HEADER_BYTES))?;
+        Ok(Self { block: Staging(mapping), file })
+    }
+
+    /// What another process gives to [`Staging::open`].
+    pub fn descriptor(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    /// Copies `bytes` to `offset`.
+    ///
+    /// # Panics
+    /// When they would pass the end.
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) {
+        let start = self.block.address(offset, bytes.len()).expect("the bytes fit in the block");
+        // SAFETY: the range is inside the writable mapping, which no slice covers.
+        unsafe { start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+    }
+}
