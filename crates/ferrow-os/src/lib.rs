@@ -15,6 +15,7 @@ mod fork;
 mod memory;
 mod reap;
 mod spawn;
+mod spawner;
 mod stream;
 mod wait_set;
 
@@ -26,5 +27,6 @@ pub use fork::{CloseOnFork, Process};
 pub use memory::proportional_memory;
 pub use reap::{Reaped, reap};
 pub use spawn::die_with_parent;
+pub use spawner::Spawner;
 pub use stream::{Received, receive, send};
 pub use wait_set::WaitSet;
