@@ -60,8 +60,9 @@ impl Lines {
         for line in bytes.split_inclusive(|byte| tagged && *byte == b'\n') {
             if self.unfinished != Some(rank) {
                 self.finish_line();
-                self.merged
-                    .extend(tagged.then(|| format!("[{rank}] ")).unwrap_or_default().bytes());
+                if tagged {
+                    self.merged.extend(format!("[{rank}] ").bytes());
+                }
             }
             self.merged.extend_from_slice(line);
             self.unfinished = (!line.ends_with(b"\n")).then_some(rank);
