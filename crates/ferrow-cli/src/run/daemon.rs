@@ -36,18 +36,19 @@ pub(super) fn run(flags: &Run, job: &JobId) -> Result<u8> {
     let daemon = Daemon::builder(job.clone(), flags.ranks).bind(&session)?;
     let (finish, mut forwarders) = (Arc::new(Bell::new()?), Forwarder::standard()?);
 
-    let (handle, (sender, notices)) = (daemon.handle(), mpsc::channel());
-    spawn("daemon", &sender, |tell| {
-        tell(Notice::Done(daemon.run(|news| tell(Notice::News(news))).map_err(Error::new)));
-    })?;
+    // Forking is cheapest while there is only one thread.
     let mut ranks = Ranks::default();
-    let started = ranks.start(flags, &handle, input, &mut forwarders);
+    let started = ranks.start(flags, &daemon, input, &mut forwarders);
 
+    let (sender, notices) = mpsc::channel();
     let threads = 1 + forwarders.len();
-    let mut supervisor = Supervisor::new(notices, handle, ranks, flags.grace, threads);
+    let mut supervisor = Supervisor::new(notices, daemon.handle(), ranks, flags.grace, threads);
     if let Err(NotStarted(error, status)) = started {
         supervisor.give_up(error, status);
     }
+    spawn("daemon", &sender, |tell| {
+        tell(Notice::Done(daemon.run(|news| tell(Notice::News(news))).map_err(Error::new)));
+    })?;
     for forwarder in forwarders {
         let (name, tagged, finish) = (forwarder.name, flags.tag_output, finish.clone());
         spawn("output", &sender, move |tell| {

@@ -1,14 +1,13 @@
 //! Starting the ranks, and telling which of them failed first.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
-use std::process::ExitStatus;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitStatus, Stdio};
 
 use anyhow::{Error, Result};
-use ferrow::oob::DaemonHandle;
-use ferrow_os::Spawner;
+use ferrow::oob::Daemon;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::{Pid, getpgid, getppid};
 
@@ -43,23 +42,25 @@ impl Ranks {
     pub(super) fn start(
         &mut self,
         flags: &Run,
-        daemon: &DaemonHandle,
+        daemon: &Daemon,
         input: OwnedFd,
         forwarders: &mut [Forwarder],
     ) -> Result<(), NotStarted> {
+        let mut input = Some(input);
         let group = getpgid(Some(getppid())).map_or(0, Pid::as_raw);
-        let prepare = || Ok((Spawner::new(&flags.command, group)?, File::open("/dev/null")?));
-        let (mut spawner, nothing) = prepare().map_err(|cause| not_started(flags, 0, &cause))?;
         for rank in 0..flags.ranks {
             let mut spawn = || {
                 let output = forwarders[0].pipe()?;
-                let errors = forwarders.get_mut(1).map(Forwarder::pipe).transpose()?;
-                let input = if rank == 0 { input.as_fd() } else { nothing.as_fd() };
-                let standard = [input, output.as_fd(), errors.as_ref().unwrap_or(&output).as_fd()];
-                spawner.spawn(&daemon.environment(rank), standard)
+                let errors =
+                    forwarders.get_mut(1).map_or_else(|| output.try_clone(), Forwarder::pipe)?;
+                let mut command = Command::new(&flags.command[0]);
+                command.args(&flags.command[1..]).envs(daemon.environment(rank));
+                command.stdin(input.take().map_or_else(Stdio::null, Stdio::from));
+                command.stdout(output).stderr(errors).process_group(group);
+                ferrow_os::die_with_parent(&mut command).spawn()
             };
-            let process = spawn().map_err(|cause| not_started(flags, rank, &cause))?;
-            self.running.insert(Pid::from_raw(process as i32), rank);
+            let child = spawn().map_err(|cause| not_started(flags, rank, &cause))?;
+            self.running.insert(Pid::from_raw(child.id() as i32), rank);
         }
         Ok(())
     }

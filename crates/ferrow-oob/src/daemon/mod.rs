@@ -101,6 +101,17 @@ impl Daemon {
         self.handle.clone()
     }
 
+    /// The environment variables with which a process joins as `rank`.
+    pub fn environment(&self, rank: u32) -> Vec<(&'static str, OsString)> {
+        let terms = &self.handle.0.hub.lock().terms;
+        vec![
+            (RANK_VARIABLE, rank.to_string().into()),
+            ("FERROW_SIZE", terms.size.to_string().into()),
+            ("FERROW_JOB", terms.job.to_string().into()),
+            (SESSION_VARIABLE, self.handle.0.session.path().into()),
+        ]
+    }
+
     /// Serves on this thread until it is shut down or aborted. `report` may use a handle.
     ///
     /// # Errors
@@ -152,17 +163,6 @@ impl Drop for Daemon {
 }
 
 impl DaemonHandle {
-    /// The environment variables with which a process joins as `rank`.
-    pub fn environment(&self, rank: u32) -> Vec<(&'static str, OsString)> {
-        let terms = &self.0.hub.lock().terms;
-        vec![
-            (RANK_VARIABLE, rank.to_string().into()),
-            ("FERROW_SIZE", terms.size.to_string().into()),
-            ("FERROW_JOB", terms.job.to_string().into()),
-            (SESSION_VARIABLE, self.0.session.path().into()),
-        ]
-    }
-
     /// The state of each rank.
     pub fn peers(&self) -> Vec<PeerState> {
         self.0.hub.lock().ranks.iter().map(|rank| rank.state).collect()
