@@ -36,7 +36,7 @@ pub(super) fn run(flags: &Run, job: &JobId) -> Result<u8> {
     let daemon = Daemon::builder(job.clone(), flags.ranks).bind(&session)?;
     let (finish, mut forwarders) = (Arc::new(Bell::new()?), Forwarder::standard()?);
 
-    // Forking is cheapest while there is only one thread.
+    // The ranks wait for the daemon meanwhile, which then answers many of them at a time.
     let mut ranks = Ranks::default();
     let started = ranks.start(flags, &daemon, input, &mut forwarders);
 
