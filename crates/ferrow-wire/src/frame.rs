@@ -133,7 +133,7 @@ impl Abort {
     }
 }
 
-#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Debug, FromBytes)]
 #[repr(C)]
 pub(crate) struct MessageHeader {
     tag: U64,
@@ -150,13 +150,11 @@ impl MessageHeader {
         message: MessageRef<'_>,
         descriptors: usize,
     ) -> [u8; MESSAGE_HEADER_BYTES] {
-        transmute!(Self {
-            tag: message.tag.into(),
-            payload_bytes: (message.payload.len() as u32).into(),
-            metadata_bytes: (message.metadata.len() as u16).into(),
-            descriptors: descriptors as u8,
-            zero: 0,
-        })
+        // Packed in registers. Field by field in memory, the copy that follows would stall.
+        let sizes = message.payload.len() as u64
+            | (message.metadata.len() as u64) << 32
+            | (descriptors as u64) << 48;
+        (u128::from(message.tag) | u128::from(sizes) << 64).to_le_bytes()
     }
 
     #[inline]
@@ -185,6 +183,11 @@ impl MessageHeader {
     /// The metadata and the payload together.
     pub(crate) fn body_bytes(&self) -> usize {
         self.metadata_bytes() + self.payload_bytes.get() as usize
+    }
+
+    /// Whether the message has only a payload.
+    pub(crate) fn is_plain(&self) -> bool {
+        self.metadata_bytes() == 0 && self.descriptors == 0
     }
 
     pub(crate) fn descriptors(&self) -> usize {

@@ -55,6 +55,10 @@ fn answer(mut channel: impl Channel, plan: &Plan) -> Result<()> {
         messages += 1;
         if plan.test == Test::Latency {
             channel.send(&message)?;
+        } else {
+            messages += channel
+                .discard_while(|next| next.tag() == TIMED && next.payload().len() == size)
+                as u64;
         }
     }
 }

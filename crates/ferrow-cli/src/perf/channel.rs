@@ -23,6 +23,12 @@ const POLLS_PER_GLANCE: u16 = 512;
 pub(super) trait Channel {
     fn send(&mut self, message: &Message) -> Result<()>;
     fn recv(&mut self) -> Result<Message>;
+
+    /// Drops the messages at hand while `is_expected`, and returns how many that was. It serves an
+    /// API that hands over a batch at a time, which a program reads in place.
+    fn discard_while(&mut self, _is_expected: impl Fn(&Message) -> bool) -> usize {
+        0
+    }
 }
 
 /// Ends a test at a signal, or when the peer is alive but does nothing.
@@ -129,6 +135,14 @@ impl Drop for Polled<'_> {
 }
 
 impl Channel for Polled<'_> {
+    #[inline]
+    fn discard_while(&mut self, is_expected: impl Fn(&Message) -> bool) -> usize {
+        let expected = |event: &&Event| matches!(event, Event::Message { message, .. } if is_expected(message));
+        let count = self.events.iter().take_while(expected).count();
+        self.events.drain(..count);
+        count
+    }
+
     #[inline]
     fn send(&mut self, message: &Message) -> Result<()> {
         loop {

@@ -1,5 +1,6 @@
 //! The mio driver: listeners, dials and streams behind one epoll descriptor.
 
+mod clock;
 mod dials;
 mod listeners;
 
@@ -15,6 +16,7 @@ use mio::unix::SourceFd;
 use mio::{Interest, Token};
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
+use self::clock::Clock;
 use crate::dial::{Dial, Target};
 use crate::listener::Listener;
 use crate::policy::Policy;
@@ -27,6 +29,9 @@ const EPOLL_BATCH: usize = 256;
 /// After this many reads in a row from one socket, or from rings, a spinning owner looks there
 /// without asking epoll first, which takes a system call out of each message's latency.
 const FAVOURITE_READS: u32 = 8;
+/// After this many with no sleep between them, the socket leaves epoll until the next sleep, so
+/// that the kernel has nobody to notify of each packet.
+const UNWATCH_READS: u32 = 64;
 /// How long the other sockets may then go unseen.
 const EPOLL_EVERY: Duration = Duration::from_micros(20);
 
@@ -59,7 +64,10 @@ pub(crate) struct Sockets {
     resolver: Resolver,
     /// What was last read, and how many reads in a row it has had.
     favourite: (Source, u32),
+    /// A favourite socket that was taken out of epoll, and so has to be tried on every poll.
+    unwatched: Option<StreamId>,
     epoll_due: Option<Instant>,
+    clock: Clock,
     policy: Policy,
     process: Process,
 }
@@ -87,7 +95,9 @@ impl Sockets {
             reports: Vec::new(),
             timers: BTreeMap::new(),
             favourite: (Source::Rings, 0),
+            unwatched: None,
             epoll_due: None,
+            clock: Clock::new(),
             policy,
             process: Process::current(),
         })
@@ -132,15 +142,42 @@ impl Sockets {
     /// Watches for room only while a write waits for it. A unix socket would otherwise wake its
     /// sleeping owner each time the peer reads.
     fn watch_for_room(&mut self, id: StreamId, awaits_room: bool) -> io::Result<()> {
+        self.interrupt_favourite();
         let stream = self.stream(id)?;
-        stream.awaits_room = awaits_room;
-        if stream.rings.is_some() {
+        if std::mem::replace(&mut stream.awaits_room, awaits_room) == awaits_room
+            || stream.rings.is_some()
+        {
             return Ok(());
         }
         let descriptor = stream.socket.as_raw_fd();
         let interest =
             if awaits_room { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
         self.poll.registry().reregister(&mut SourceFd(&descriptor), token(id), interest)
+    }
+
+    fn unwatch(&mut self, id: StreamId) {
+        if let Ok(Stream { socket, awaits_room: false, .. }) = self.stream(id) {
+            let descriptor = socket.as_raw_fd();
+            self.unwatched =
+                self.poll.registry().deregister(&mut SourceFd(&descriptor)).ok().map(|()| id);
+        }
+    }
+
+    /// Puts the socket back into epoll, which then reports whatever it holds.
+    #[inline]
+    fn rewatch(&mut self) {
+        if let Some(id) = self.unwatched.take()
+            && let Ok(descriptor) = self.stream(id).map(|stream| stream.socket.as_raw_fd())
+            && let Err(cause) = self.register(descriptor, id, Interest::READABLE)
+        {
+            self.fail_stream(id, cause);
+        }
+    }
+
+    /// Notes that the owner is not spinning on its favourite without a break.
+    fn interrupt_favourite(&mut self) {
+        self.rewatch();
+        self.favourite.1 = self.favourite.1.min(FAVOURITE_READS);
     }
 
     fn mark_readable(&mut self, id: StreamId) {
@@ -254,7 +291,8 @@ impl Sockets {
 impl Network for Sockets {
     #[inline]
     fn now(&self) -> Instant {
-        Instant::now()
+        self.clock
+            .read(matches!(self.favourite, (Source::Rings, FAVOURITE_READS..)) && !self.asleep)
     }
 
     fn listen(&mut self, address: &Address) -> Result<Address, Error> {
@@ -279,6 +317,9 @@ impl Network for Sockets {
         let bytes = stream.read(buffers, descriptors)?;
         let (last, reads) = self.favourite;
         self.favourite = (source, if last == source { reads.saturating_add(1) } else { 1 });
+        if last != source {
+            self.rewatch();
+        }
         Ok(bytes)
     }
 
@@ -315,10 +356,15 @@ impl Network for Sockets {
         self.check_process().map_err(io::Error::other)?;
         self.prune_readable();
         match self.favourite {
-            (_, ..FAVOURITE_READS) => self.ask_epoll(now)?,
-            _ if self.epoll_due.is_none_or(|due| due <= now) => self.ask_epoll(now)?,
-            (Source::Socket(id), _) => self.mark_readable(id),
-            (Source::Rings, _) => {}
+            (Source::Socket(id), UNWATCH_READS..) if self.unwatched.is_none() => {
+                self.unwatch(id);
+                self.mark_readable(id);
+            }
+            (Source::Socket(id), FAVOURITE_READS..) => self.mark_readable(id),
+            _ => {}
+        }
+        if self.favourite.1 < FAVOURITE_READS || self.epoll_due.is_none_or(|due| due <= now) {
+            self.ask_epoll(now)?;
         }
         events.append(&mut self.reports);
         events.extend(self.readable.iter().copied().map(StreamEvent::Readable));
@@ -327,6 +373,7 @@ impl Network for Sockets {
     }
 
     fn prepare_wait(&mut self) -> Wait {
+        self.interrupt_favourite();
         self.prune_readable();
         let is_idle = |sockets: &Self| sockets.readable.is_empty() && sockets.reports.is_empty();
         let may_sleep = self.process.is_current()

@@ -13,6 +13,8 @@ use crate::frame::{Abort, FRAME_HEADER_BYTES, FrameHeader, FrameKind, LinkError,
 
 /// From this size on, a message is read straight into its own buffer.
 const DIRECT_READ_BYTES: usize = 64 << 10;
+/// Reads are sized for about this many messages, whose events then stay in the processor's cache.
+const MESSAGES_PER_READ: u64 = 512;
 
 /// The receiving state of one stream.
 #[derive(Debug)]
@@ -36,6 +38,13 @@ impl Reader {
             landing: Lease::default(),
             landing_bytes: SMALL_BUFFER_BYTES,
         }
+    }
+
+    /// After a read that filled its buffer with `messages`, in `bytes` that were not headers.
+    fn fit_landing(&mut self, bytes: u64, messages: u64) {
+        let fitting = bytes.saturating_mul(MESSAGES_PER_READ) / messages.max(1);
+        let wanted = (fitting.min(4 * bytes) as usize).next_power_of_two();
+        self.landing_bytes = wanted.clamp(SMALL_BUFFER_BYTES, LARGE_BUFFER_BYTES);
     }
 
     pub(super) fn shrink(&mut self, pool: &mut BufferPool) {
@@ -93,13 +102,15 @@ impl Link {
 
         stream.heartbeat.last_heard = context.now;
         let landed = reader.landing.buffer.split().freeze();
-        if direct == 0 && landed.len() == offered {
-            reader.landing_bytes = LARGE_BUFFER_BYTES.min(4 * reader.landing_bytes);
-        }
+        let (was_filled, before) =
+            (direct == 0 && landed.len() == offered, (self.received, self.inbox.delivered));
         if direct > 0 {
             self.take_body(count.min(direct), |link| link.inbox.finish_assembly(context))?;
         }
         self.handle_input(context, landed)?;
+        if let Some(stream) = self.stream.as_mut().filter(|_| was_filled) {
+            stream.reader.fit_landing(self.received - before.0, self.inbox.delivered - before.1);
+        }
         // One message's descriptors may wait for its body, and the next one's for its header.
         if self.inbox.descriptors.len() > 2 * Message::MAX_DESCRIPTORS {
             return Err(LinkError::DescriptorMismatch);

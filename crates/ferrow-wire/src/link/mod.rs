@@ -198,6 +198,7 @@ impl Link {
     }
 
     /// Queues `message` without copying a large payload.
+    #[inline]
     pub(crate) fn send_owned(
         &mut self,
         context: &mut Context,

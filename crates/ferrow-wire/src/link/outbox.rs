@@ -52,6 +52,7 @@ impl Outbox {
         self.finish_message(token);
     }
 
+    #[inline]
     pub(super) fn push_owned(
         &mut self,
         pool: &mut BufferPool,

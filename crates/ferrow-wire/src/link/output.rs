@@ -61,9 +61,15 @@ impl Link {
         (!output.is_empty()).then(|| output.freeze())
     }
 
+    /// The offset after the last byte queued.
+    #[inline]
+    pub(crate) fn queue_end(&self) -> u64 {
+        self.outbox.bytes.end()
+    }
+
     /// How many queued bytes the peer has given credit for, and the stream has yet to take.
     #[inline]
-    pub(crate) fn sendable_bytes(&self) -> u64 {
+    fn sendable_bytes(&self) -> u64 {
         self.stream.as_ref().map_or(0, |stream| {
             self.outbox.bytes.end().min(stream.writer.credit).saturating_sub(stream.writer.cursor)
         })

@@ -25,7 +25,7 @@ impl ReplayBuffer {
         self.end
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn copy(&mut self, pool: &mut BufferPool, bytes: &[u8]) {
         if bytes.len() <= self.tail.room() {
             self.tail.buffer.extend_from_slice(bytes);

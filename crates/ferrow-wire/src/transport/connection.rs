@@ -4,6 +4,7 @@ use ferrow_core::{Address, ConnectOptions, ConnectionId, EndReason, PeerInfo};
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
 use super::backoff::Backoff;
+use super::traffic::WRITE_AT_BYTES;
 use crate::handshake::{Incarnation, LinkKey};
 use crate::{Context, Link, StreamId};
 
@@ -56,6 +57,8 @@ pub(super) struct Connection {
     pub(super) dirty: bool,
     /// Whether its stream takes no bytes for now.
     pub(super) blocked: bool,
+    /// The offset at which so much has been queued that a send writes without waiting for a flush.
+    pub(super) write_at: u64,
     /// Whether it has queued or read bytes since memory was last given back.
     pub(super) busy: bool,
     /// `Some` for a shared connection.
@@ -94,6 +97,7 @@ impl Connection {
             armed: None,
             dirty: false,
             blocked: false,
+            write_at: WRITE_AT_BYTES,
             busy: false,
             names: None,
         }

@@ -10,7 +10,7 @@ use crate::frame::{Abort, FRAME_HEADER_BYTES};
 use crate::{Context, LinkError, Network, StreamId};
 
 /// With this much queued, waiting for more would save nothing.
-const WRITE_AT_BYTES: u64 = 128 << 10;
+pub(super) const WRITE_AT_BYTES: u64 = 64 << 10;
 
 impl<N: Network> StreamTransport<N> {
     /// Lets `queue` put a message into the connection's link.
@@ -23,7 +23,7 @@ impl<N: Network> StreamTransport<N> {
         let id = self.resolve(id);
         let connection = self.connections.get_mut(id).ok_or(SendError::Closed)?;
         queue(connection, &mut self.context)?;
-        let write_now = !connection.blocked && connection.link.sendable_bytes() >= WRITE_AT_BYTES;
+        let write_now = connection.link.queue_end() >= connection.write_at;
         if !(connection.dirty && connection.busy) {
             connection.busy = true;
             self.mark_dirty(id);
@@ -31,7 +31,8 @@ impl<N: Network> StreamTransport<N> {
         }
         if write_now {
             self.context.now = self.network.now();
-            self.write(id);
+            // Room may have come since the last poll, and the peer should not starve till the next.
+            self.unblock(id);
         }
         Ok(())
     }
@@ -58,6 +59,7 @@ impl<N: Network> StreamTransport<N> {
 
     pub(super) fn write(&mut self, id: ConnectionId) {
         let Some(connection) = self.connections.get_mut(id) else { return };
+        connection.write_at = connection.link.queue_end() + WRITE_AT_BYTES;
         match connection.phase {
             Phase::Carried(stream) => {
                 while !connection.blocked {
