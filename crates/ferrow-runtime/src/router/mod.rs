@@ -62,6 +62,7 @@ pub struct Router {
     timers: BTreeSet<(Instant, ConnectionId)>,
     descriptors: WaitSet,
     polls_until_cold: u32,
+    was_hurried: bool,
     tick: Duration,
 }
 
@@ -106,6 +107,7 @@ impl Router {
             timers: BTreeSet::new(),
             descriptors: WaitSet::new().map_err(|cause| Error::io("make a router", cause))?,
             polls_until_cold: 0,
+            was_hurried: false,
             tick: Duration::ZERO,
         })
     }

@@ -22,25 +22,39 @@ impl Router {
 
     #[inline]
     pub(super) fn poll_lanes(&mut self, events: &mut Vec<Event>) {
-        let tick = ferrow_os::coarse_tick();
-        let all = self.polls_until_cold == 0
-            || tick != self.tick
-            || self.lanes.iter().all(|lane| lane.warmth == 0);
-        self.polls_until_cold = if all { COLD_EVERY_POLLS } else { self.polls_until_cold - 1 };
-        self.tick = tick;
+        let (start, mut any_warm) = (events.len(), false);
         for index in 0..self.lanes.len() {
-            let lane = &mut self.lanes[index];
-            if lane.warmth == 0 && !all {
-                continue;
+            if self.lanes[index].warmth > 0 {
+                self.lanes[index].warmth -= 1;
+                self.poll_lane(index, events);
+                any_warm = true;
             }
-            lane.warmth = lane.warmth.saturating_sub(1);
-            let start = events.len();
-            if let Some(transport) = lane.transport() {
-                transport.poll(events);
+        }
+        // A lone message does not wait for the clock. The next poll reads it.
+        if any_warm && self.polls_until_cold > 0 {
+            self.polls_until_cold -= 1;
+            let is_hurried = events.len() == start + 1 && !self.was_hurried;
+            self.was_hurried = is_hurried;
+            if is_hurried || ferrow_os::coarse_tick() == self.tick {
+                return;
             }
-            if events.len() > start {
-                self.translate(index, events, start);
+        }
+        (self.polls_until_cold, self.tick) = (COLD_EVERY_POLLS, ferrow_os::coarse_tick());
+        for index in 0..self.lanes.len() {
+            if self.lanes[index].warmth == 0 {
+                self.poll_lane(index, events);
             }
+        }
+    }
+
+    #[inline]
+    fn poll_lane(&mut self, index: usize, events: &mut Vec<Event>) {
+        let start = events.len();
+        if let Some(transport) = self.lanes[index].transport() {
+            transport.poll(events);
+        }
+        if events.len() > start {
+            self.translate(index, events, start);
         }
     }
 
