@@ -4,44 +4,30 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
-use nix::unistd::{getegid, geteuid, getgroups};
+use nix::unistd::{getegid, getgroups};
 
 /// Linux's `NGROUPS_MAX`.
 const MAX_GROUPS: usize = 65_536;
 
-/// A process's user, and the groups that it is in.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Credentials {
-    /// The effective user.
-    pub user: u32,
-    /// The effective group, and the supplementary ones.
-    pub groups: Vec<u32>,
+/// The groups that this process is in: the effective one, and the supplementary ones.
+///
+/// # Errors
+/// As getgroups(2).
+pub fn own_groups() -> io::Result<Vec<u32>> {
+    Ok(getgroups()?.into_iter().chain([getegid()]).map(|group| group.as_raw()).collect())
 }
 
-impl Credentials {
-    /// Those of this process.
-    ///
-    /// # Errors
-    /// As getgroups(2).
-    pub fn own() -> io::Result<Self> {
-        let groups = getgroups()?.into_iter().chain([getegid()]).map(|group| group.as_raw());
-        Ok(Self { user: geteuid().as_raw(), groups: groups.collect() })
-    }
-
-    /// Those that the other end of a unix socket had when it connected or listened.
-    ///
-    /// # Errors
-    /// When `socket` is not a connected unix socket.
-    pub fn of_peer(socket: BorrowedFd<'_>) -> io::Result<Self> {
-        let peer = getsockopt(&socket, PeerCredentials)?;
-        let mut groups = peer_groups(socket, 64).or_else(|_| peer_groups(socket, MAX_GROUPS))?;
-        groups.push(peer.gid());
-        Ok(Self { user: peer.uid(), groups })
-    }
+/// The groups that the other end of a unix socket was in when it connected or listened.
+///
+/// # Errors
+/// When `socket` is not a connected unix socket.
+pub fn peer_groups(socket: BorrowedFd<'_>) -> io::Result<Vec<u32>> {
+    let mut groups = supplementary(socket, 64).or_else(|_| supplementary(socket, MAX_GROUPS))?;
+    groups.push(getsockopt(&socket, PeerCredentials)?.gid());
+    Ok(groups)
 }
 
-fn peer_groups(socket: BorrowedFd<'_>, most: usize) -> nix::Result<Vec<u32>> {
+fn supplementary(socket: BorrowedFd<'_>, most: usize) -> nix::Result<Vec<u32>> {
     let mut groups = vec![0_u32; most];
     let mut bytes = size_of_val(&groups[..]) as libc::socklen_t;
     let place = groups.as_mut_ptr().cast();

@@ -21,7 +21,7 @@ mod wait_set;
 
 pub use bell::{Bell, wait_readable};
 pub use clock::coarse_tick;
-pub use credentials::Credentials;
+pub use credentials::{own_groups, peer_groups};
 pub use directory::ensure_private_directory;
 pub use fork::{CloseOnFork, Process};
 pub use memory::proportional_memory;

@@ -35,15 +35,17 @@ pub(crate) struct Owner {
 
 impl Default for EndpointBuilder {
     fn default() -> Self {
-        let has_spare_cpu = thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1);
-        let spin = if has_spare_cpu { Duration::from_micros(50) } else { Duration::ZERO };
-        Self { spin, linger: Duration::from_secs(10), starts_thread: true }
+        Self {
+            spin: Duration::from_micros(50),
+            linger: Duration::from_secs(10),
+            starts_thread: true,
+        }
     }
 }
 
 impl EndpointBuilder {
-    /// How long a blocking call polls before it sleeps: 50 µs by default, and zero with one CPU.
-    /// A call does not spin if the last wait took more than four times this.
+    /// How long a blocking call polls before it sleeps: 50 µs by default. A call does not spin if
+    /// the last wait took more than four times this, or the process has only one CPU.
     pub fn spin(self, spin: Duration) -> Self {
         Self { spin, ..self }
     }

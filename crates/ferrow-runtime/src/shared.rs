@@ -62,7 +62,7 @@ impl Shared {
             helper: Helper::NotStarted,
             thread: None,
             called: false,
-            spins: true,
+            spins: false,
         };
         Ok(Self {
             guarded: Mutex::new(guarded),

@@ -4,7 +4,7 @@
 //! So giving up on one, by timeout or by dropping its future, loses nothing.
 
 use std::future::poll_fn;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::task::{Poll, Wake, Waker};
 use std::time::{Duration, Instant};
 
@@ -19,6 +19,9 @@ impl<T, F: FnMut(&mut Guarded) -> Option<Result<T, Error>>> Attempt<T> for F {}
 
 /// A timeout that never passes.
 pub(crate) const FOREVER: Duration = Duration::MAX;
+
+static HAS_SPARE_CPU: LazyLock<bool> =
+    LazyLock::new(|| std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1));
 
 impl Shared {
     #[inline]
@@ -74,7 +77,7 @@ impl Shared {
         attempt: &mut dyn Attempt<T>,
     ) -> Result<T, Error> {
         let started = Instant::now();
-        let spin = if locked.spins { self.spin } else { Duration::ZERO };
+        let spin = if locked.spins && *HAS_SPARE_CPU { self.spin } else { Duration::ZERO };
         let mut slept = false;
         let result = loop {
             locked.driver = Driver::Polling;

@@ -66,11 +66,17 @@ fn what_is_sent_just_before_the_last_handle_drops_is_delivered() {
 #[test]
 fn threads_share_connections_in_every_mode_without_losing_a_wake_up() {
     let sleeping = Endpoint::builder().spin(Duration::ZERO);
-    for builder in [Endpoint::builder(), sleeping.clone(), sleeping.caller_driven()] {
+    let modes = [Endpoint::builder(), sleeping.clone(), sleeping.caller_driven()];
+    let directory = tempfile::tempdir().unwrap();
+    let addresses =
+        ["tcp://127.0.0.1:0".into(), format!("shm://{}/socket", directory.path().display())];
+    for (builder, address) in
+        modes.iter().flat_map(|mode| addresses.iter().map(move |address| (mode, address)))
+    {
         // Without heartbeats, nothing would rescue a thread that missed its wake-up.
         let [client, server] =
-            [(); 2].map(|()| endpoint_with(&builder, Settings::default().keepalive(None)));
-        let address = listen(&server);
+            [(); 2].map(|()| endpoint_with(builder, Settings::default().keepalive(None)));
+        let address = server.listen(&address.parse().unwrap()).unwrap();
         let pairs: Vec<_> = (0..4).map(|_| connect(&client, &server, &address)).collect();
         thread::scope(|scope| {
             for (near, far) in &pairs {

@@ -5,8 +5,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::{fs, io};
 
-use ferrow_os::Credentials;
 use ferrow_wire::Origin;
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use nix::unistd::geteuid;
 use socket2::Socket;
 
 use crate::stream::Medium;
@@ -19,30 +20,33 @@ pub(crate) struct Policy {
     pub(crate) restores_files: bool,
 }
 
-/// Asks the kernel who is at the other end. Another user is trusted only if both are in `group`.
-pub(crate) fn origin(socket: &Socket, medium: Medium, group: Option<u32>) -> Origin {
+/// Asks the kernel who is at the other end. Another user is trusted only if they are in `group`.
+pub(crate) fn origin(
+    socket: &Socket,
+    medium: Medium,
+    group: impl FnOnce() -> Option<u32>,
+) -> Origin {
     if medium == Medium::Tcp {
         return Origin::Remote;
     }
-    let problem = match (Credentials::own(), Credentials::of_peer(socket.as_fd())) {
-        (Ok(own), Ok(peer))
-            if peer.user == own.user || group.is_some_and(|group| peer.groups.contains(&group)) =>
-        {
-            return Origin::Local { passes_descriptors: medium == Medium::Unix };
+    let is_member =
+        |group| ferrow_os::peer_groups(socket.as_fd()).is_ok_and(|groups| groups.contains(&group));
+    let own = geteuid().as_raw();
+    match getsockopt(socket, PeerCredentials).map(|credentials| credentials.uid()) {
+        Ok(user) if user == own || group().is_some_and(is_member) => {
+            Origin::Local { passes_descriptors: medium == Medium::Unix }
         }
-        (Ok(own), Ok(peer)) => format!(
-            "user {} is another user than {}, and the socket is not shared with a group of both",
-            peer.user, own.user
-        ),
-        (Err(cause), _) | (_, Err(cause)) => format!("the peer's user cannot be told: {cause}"),
-    };
-    Origin::Stranger(problem)
+        Ok(user) => Origin::Stranger(format!(
+            "user {user} is another user than {own}, and the socket is not shared with a group of both"
+        )),
+        Err(cause) => Origin::Stranger(format!("the peer's user cannot be told: {cause}")),
+    }
 }
 
 /// The group of this process with which the socket file at `path` is shared.
 pub(crate) fn shared_group(path: &Path) -> Option<u32> {
     let file = fs::metadata(path).ok().filter(|file| file.mode() & 0o020 != 0)?;
-    Credentials::own().ok()?.groups.into_iter().find(|group| *group == file.gid())
+    ferrow_os::own_groups().ok()?.into_iter().find(|group| *group == file.gid())
 }
 
 /// Says whose the socket at `path` is, if that is why it cannot be reached.

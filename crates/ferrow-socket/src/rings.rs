@@ -10,8 +10,9 @@ use bytes::BytesMut;
 use ferrow_shm::{RingReader, RingWriter};
 use ferrow_wire::ReadBuffers;
 
-/// It takes memory only as far as bytes have passed through it.
-const RING_BYTES: usize = 256 << 10;
+/// It takes memory only as far as bytes have passed through it. With less, the two sides of a
+/// stream of large messages keep waiting for each other.
+const RING_BYTES: usize = 2 << 20;
 /// Sent with a ring's descriptor. A `unix://` peer quotes it in its error.
 const OFFER: &[u8] = b"shm:// 1";
 

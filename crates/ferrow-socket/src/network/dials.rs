@@ -34,7 +34,7 @@ impl Sockets {
         let socket = CloseOnFork::new(
             unix::connect(path).map_err(|cause| policy::explain_denial(path, cause))?,
         );
-        let origin = policy::origin(&socket, medium, policy::shared_group(path));
+        let origin = policy::origin(&socket, medium, || policy::shared_group(path));
         self.start_stream(id, Stream::new(socket, medium)?)?;
         Ok(origin)
     }

@@ -48,7 +48,7 @@ impl Sockets {
                 Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => continue,
                 Err(_) => return Some(ACCEPT_PAUSE),
             };
-            let origin = policy::origin(&socket, listener.medium, self.policy.group);
+            let origin = policy::origin(&socket, listener.medium, || self.policy.group);
             // A caller for whom there are no resources is hung up on, and tries again.
             let Ok(accepted) = Stream::new(socket, listener.medium) else { continue };
             let stream = self.insert(Entry::Dial(Default::default()));
