@@ -23,13 +23,25 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 static ALLOCATOR: &StatsAlloc<std::alloc::System> = &INSTRUMENTED_SYSTEM;
 
 fn alone(story: fn()) {
+    alone_through(Command::new("env"), story);
+}
+
+fn alone_as_root(story: fn()) {
+    alone_through(
+        Command::new(if nix::unistd::geteuid().is_root() { "env" } else { "sudo" }),
+        story,
+    );
+}
+
+fn alone_through(mut runner: Command, story: fn()) {
     if std::env::var_os("FERROW_TEST_ALONE").is_some() {
         return story();
     }
     let name = std::thread::current().name().unwrap().to_owned();
-    let output = Command::new(std::env::current_exe().unwrap())
+    let output = runner
+        .arg("FERROW_TEST_ALONE=1")
+        .arg(std::env::current_exe().unwrap())
         .args(["--exact", &name])
-        .env("FERROW_TEST_ALONE", "1")
         .output()
         .unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
@@ -254,10 +266,9 @@ fn a_message_for_which_there_is_no_memory_ends_only_its_connection() {
 
 #[test]
 fn another_user_is_refused_with_the_reason_unless_the_socket_is_shared_with_their_group() {
-    alone(|| {
-        use nix::unistd::{geteuid, setgid, setgroups, setuid};
+    alone_as_root(|| {
+        use nix::unistd::{setgid, setgroups, setuid};
         use std::os::unix::fs::PermissionsExt;
-        assert!(geteuid().is_root(), "this test changes its user, so it needs root");
         let directory = tempfile::tempdir().unwrap();
         let set_mode = |name: &str, mode| {
             std::fs::set_permissions(directory.path().join(name), PermissionsExt::from_mode(mode))
