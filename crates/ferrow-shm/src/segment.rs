@@ -23,6 +23,9 @@ impl Segment {
 
     /// Maps the segment behind [`SegmentWriter::descriptor`], which may then be closed.
     ///
+    /// The seals cannot stop the creator, so this trusts it never to change a published byte.
+    /// Take descriptors only from a process that you would let write this one's memory.
+    ///
     /// # Errors
     /// When it is not a sealed segment of this version, or address space has run out.
     pub fn open(descriptor: BorrowedFd<'_>) -> io::Result<Self> {

@@ -8,6 +8,7 @@
 //! ```
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::{io, thread};
 
@@ -21,7 +22,7 @@ use signal_hook::iterator::Signals;
 
 use super::Run;
 use super::forward::Forwarder;
-use super::orders::{Orders, passed_signals};
+use super::orders::{ENDING, Order, Orders, passed_signals};
 use super::ranks::{self, NotStarted, Ranks};
 use super::supervisor::{Notice, Supervisor};
 
@@ -36,11 +37,20 @@ pub(super) fn run(flags: &Run, job: &JobId) -> Result<u8> {
     let daemon = Daemon::builder(job.clone(), flags.ranks).bind(&session)?;
     let (finish, mut forwarders) = (Arc::new(Bell::new()?), Forwarder::standard()?);
 
+    let ((sender, notices), ending) = (mpsc::channel(), Arc::new(AtomicBool::new(false)));
+    let orders = orders.map(Notice::Order).chain([Notice::LauncherGone]);
+    spawn("orders", &sender, relay(orders, ending.clone()))?;
+    let signals = std::iter::from_fn(move || signals.forever().next());
+    spawn(
+        "signals",
+        &sender,
+        relay(signals.flat_map(Signal::try_from).map(Notice::Signal), ending.clone()),
+    )?;
+
     // The ranks wait for the daemon meanwhile, which then answers many of them at a time.
     let mut ranks = Ranks::default();
-    let started = ranks.start(flags, &daemon, input, &mut forwarders);
+    let started = ranks.start(flags, &daemon, input, &mut forwarders, &ending);
 
-    let (sender, notices) = mpsc::channel();
     let threads = 1 + forwarders.len();
     let mut supervisor = Supervisor::new(notices, daemon.handle(), ranks, flags.grace, threads);
     if let Err(NotStarted(error, status)) = started {
@@ -58,18 +68,31 @@ pub(super) fn run(flags: &Run, job: &JobId) -> Result<u8> {
             }));
         })?;
     }
-    spawn("orders", &sender, |tell| {
-        orders.map(Notice::Order).chain([Notice::LauncherGone]).for_each(tell)
-    })?;
-    spawn("signals", &sender, move |tell| {
-        signals.forever().flat_map(Signal::try_from).map(Notice::Signal).for_each(tell)
-    })?;
 
     supervisor.outlive_everyone();
     finish.ring();
     let drained = supervisor.await_threads();
     session.remove();
     Ok(supervisor.conclude(drained))
+}
+
+/// Passes on `notices`, and sets `ending` at the first that ends the job.
+fn relay(
+    notices: impl Iterator<Item = Notice>,
+    ending: Arc<AtomicBool>,
+) -> impl FnOnce(&dyn Fn(Notice)) {
+    move |tell| {
+        for notice in notices {
+            let ends = match notice {
+                Notice::Order(Order { signal, .. }) | Notice::Signal(signal) => {
+                    ENDING.contains(&signal)
+                }
+                _ => true,
+            };
+            tell(notice);
+            ending.fetch_or(ends, Ordering::Relaxed);
+        }
+    }
 }
 
 fn spawn(

@@ -20,6 +20,9 @@ use super::orders::{ENDING, Order, Orders, passed_signals};
 use super::{Run, family};
 use crate::output;
 
+/// The exit status of a Rust program that panics.
+const PANICKED: i32 = 101;
+
 pub(super) fn run(flags: &Run, program: &[OsString]) -> Result<u8> {
     let job = JobId::random()?;
     let session = Session::new(&ferrow::cache::local_directory()?, &job);
@@ -46,7 +49,9 @@ pub(super) fn run(flags: &Run, program: &[OsString]) -> Result<u8> {
     let ending = pass_signals(&signals, &mut orders)?;
     let status = daemon.wait()?;
 
-    if !matches!(ferrow_os::reap(), Reaped::NoneLeft) {
+    // A daemon that ends in order has outlived the job, so any orphan is an inherited child's.
+    let may_have_left_some = inherited.is_empty() || matches!(status.code(), None | Some(PANICKED));
+    if may_have_left_some && !matches!(ferrow_os::reap(), Reaped::NoneLeft) {
         kill_orphans(&inherited);
     }
     session.remove();

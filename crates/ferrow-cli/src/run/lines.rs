@@ -20,6 +20,9 @@ impl Lines {
     }
 
     pub(super) fn push(&mut self, rank: usize, bytes: &[u8]) {
+        if self.held[rank].ends_with(b"\r") && !bytes.starts_with(b"\n") {
+            self.release(rank);
+        }
         // A progress bar ends its lines with a carriage return. At the very end, one may instead
         // be half of a CR LF.
         let ends_line =
@@ -92,6 +95,8 @@ mod tests {
     fn a_progress_bar_is_shown_as_it_moves() {
         let reads = [(0, "\r1%"), (0, "\r2%"), (1, "x\n"), (0, "\n")];
         assert_eq!(merge(false, &reads), "\r1%\r\nx\n2%\n");
+        let reads = [(0, "1%\r"), (0, "2%\r"), (1, "x\n")];
+        assert_eq!(merge(false, &reads), "1%\r\nx\n2%\r");
     }
 
     #[test]

@@ -1,13 +1,15 @@
 //! Starting the ranks, and telling which of them failed first.
 
 use std::collections::HashMap;
+use std::fs::File;
 use std::io;
-use std::os::fd::OwnedFd;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitStatus, Stdio};
+use std::os::fd::{AsFd, OwnedFd};
+use std::process::ExitStatus;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Error, Result};
 use ferrow::oob::Daemon;
+use ferrow_os::Spawner;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::{Pid, getpgid, getppid};
 
@@ -21,6 +23,10 @@ pub(super) struct Ranks {
     /// For each rank that has gone, or has left the job, how many had before it.
     departures: HashMap<u32, usize>,
     failures: Vec<(u32, ExitStatus)>,
+    /// Those that failed only after they were told to end.
+    ended: Vec<u32>,
+    /// Whether the job was asked to end before all were started.
+    pub(super) cut_short: bool,
 }
 
 /// Why not every rank was started, and the exit status for that.
@@ -38,29 +44,33 @@ pub(super) fn make_room_for(ranks: u32) -> Result<()> {
 }
 
 impl Ranks {
-    /// Call it on a thread that lasts as long as the process: the ranks die with it.
+    /// Call it on a thread that lasts as long as the process: the ranks die with it. Once `ending`
+    /// is set, no more are started.
     pub(super) fn start(
         &mut self,
         flags: &Run,
         daemon: &Daemon,
         input: OwnedFd,
         forwarders: &mut [Forwarder],
+        ending: &AtomicBool,
     ) -> Result<(), NotStarted> {
-        let mut input = Some(input);
         let group = getpgid(Some(getppid())).map_or(0, Pid::as_raw);
+        let prepare = || Ok((Spawner::new(&flags.command, group)?, File::open("/dev/null")?));
+        let (mut spawner, nothing) = prepare().map_err(|cause| not_started(flags, 0, &cause))?;
         for rank in 0..flags.ranks {
+            if ending.load(Ordering::Relaxed) {
+                self.cut_short = true;
+                break;
+            }
             let mut spawn = || {
                 let output = forwarders[0].pipe()?;
-                let errors =
-                    forwarders.get_mut(1).map_or_else(|| output.try_clone(), Forwarder::pipe)?;
-                let mut command = Command::new(&flags.command[0]);
-                command.args(&flags.command[1..]).envs(daemon.environment(rank));
-                command.stdin(input.take().map_or_else(Stdio::null, Stdio::from));
-                command.stdout(output).stderr(errors).process_group(group);
-                ferrow_os::die_with_parent(&mut command).spawn()
+                let errors = forwarders.get_mut(1).map(Forwarder::pipe).transpose()?;
+                let input = if rank == 0 { input.as_fd() } else { nothing.as_fd() };
+                let standard = [input, output.as_fd(), errors.as_ref().unwrap_or(&output).as_fd()];
+                spawner.spawn(&daemon.environment(rank), standard)
             };
-            let child = spawn().map_err(|cause| not_started(flags, rank, &cause))?;
-            self.running.insert(Pid::from_raw(child.id() as i32), rank);
+            let process = spawn().map_err(|cause| not_started(flags, rank, &cause))?;
+            self.running.insert(Pid::from_raw(process as i32), rank);
         }
         Ok(())
     }
@@ -87,6 +97,16 @@ impl Ranks {
 
     pub(super) fn note_failure(&mut self, rank: u32, status: ExitStatus) {
         self.failures.push((rank, status));
+    }
+
+    pub(super) fn note_ended(&mut self, rank: u32) {
+        self.ended.push(rank);
+    }
+
+    /// A rank that left before `culprit` and was slow to exit. It may have been the real cause.
+    pub(super) fn ended_before(&self, culprit: u32) -> Option<u32> {
+        let first = self.ended.iter().copied().min_by_key(|rank| self.departures[rank])?;
+        (self.departures[&first] < self.departures[&culprit]).then_some(first)
     }
 
     /// Of the ranks that failed, the first to go. Those that fail because of it may well exit

@@ -142,7 +142,9 @@ impl Supervisor {
                 continue;
             }
             self.daemon.rank_failed(rank, &family::describe(status));
-            if !self.terminated.contains(&Pid::from_raw(process as i32)) {
+            if self.terminated.contains(&Pid::from_raw(process as i32)) {
+                self.ranks.note_ended(rank);
+            } else {
                 self.ranks.note_failure(rank, status);
             }
             self.warn(if self.any_joined { NOTICE } else { Duration::ZERO });
@@ -192,7 +194,8 @@ impl Supervisor {
 
     fn obey(&mut self, Order { signal, from_terminal }: Order) {
         match signal {
-            _ if from_terminal => {}
+            // A rank that was being started may have missed the terminal's signal.
+            _ if from_terminal && !self.ranks.cut_short => {}
             SIGTSTP | SIGCONT => family::signal(&family::descendants(&[]), signal),
             _ => family::signal(&self.ranks.running(), signal),
         }
@@ -256,11 +259,16 @@ impl Supervisor {
                 // Whoever sent the signal, or closed the pipe, knows why.
                 let expected = [Some(SIGPIPE), self.asked_by].map(|it| it.map(|it| it as i32));
                 let is_news = status.signal().is_none() || !expected.contains(&status.signal());
-                let error =
-                    anyhow!("rank {rank} {}, which ended the job", family::describe(status));
+                let earlier = self.ranks.ended_before(rank).map_or(String::new(), |earlier| {
+                    format!("; rank {earlier} had left the job before it, and had yet to exit")
+                });
+                let error = anyhow!(
+                    "rank {rank} {}, which ended the job{earlier}",
+                    family::describe(status)
+                );
                 (is_news.then_some(error), family::shell_status(status))
             }
-            (None, None) if drained => (None, 0),
+            (None, None) if drained && !self.ranks.cut_short => (None, 0),
             (None, None) => (None, 128 + self.asked_by.unwrap_or(SIGTERM) as u8),
         };
         // Standard error may be the very file that nobody reads.

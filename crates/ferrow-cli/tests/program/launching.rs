@@ -241,3 +241,23 @@ fn a_job_that_cannot_start_is_refused_with_the_reason() {
     fs::set_permissions(sandbox.path("run"), fs::Permissions::from_mode(0o777)).unwrap();
     sandbox.ferrow(&["run", "-n", "1", "true"]).fails(&["other users can write", "FERROW_DIR"]);
 }
+
+#[test]
+fn what_an_inherited_child_orphans_during_the_job_is_not_the_jobs_to_kill() {
+    let sandbox = Sandbox::new();
+    let text = r#"(until test -e started; do sleep 0.01; done; (sleep 600 & echo $! > pid); mv pid bystander) >&- 2>&- &
+        exec ferrow run -n 1 -- sh -c 'touch started; until test -e bystander; do sleep 0.01; done'"#;
+    shell(&sandbox, text).succeeds();
+    let bystander = process_in(&sandbox, "bystander");
+    assert!(state_of(bystander).is_some());
+    kill(bystander, Signal::SIGKILL).unwrap();
+}
+
+#[test]
+fn a_job_that_is_ended_while_it_starts_starts_no_more_ranks() {
+    let sandbox = Sandbox::new();
+    let text = "touch rank-$FERROW_RANK; test $FERROW_RANK != 0 || kill $PPID; exec sleep 600";
+    let (status, _) = script(&sandbox, &["-n", "1000"], text).start().end();
+    assert_eq!(status.code(), Some(143));
+    assert!(!sandbox.path("rank-999").exists());
+}

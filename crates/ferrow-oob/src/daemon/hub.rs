@@ -187,6 +187,9 @@ impl Hub {
                 self.news.extend(held.iter().map(|&rank| News::Leaving { rank }));
                 self.parties.tell(from, number, &Note::Done);
             }
+            (Note::List, _) if party.outbox.bytes() > super::relay::BACKLOG_LIMIT_BYTES => {
+                return Err("requests without reading the answers".into());
+            }
             (Note::List, Kind::Application(_) | Kind::Voice) => {
                 let states = protocol::encode_states(self.ranks.iter().map(|rank| rank.state));
                 self.parties.send(from, &Note::Done.carrying(number, states));

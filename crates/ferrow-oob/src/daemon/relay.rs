@@ -13,7 +13,7 @@ use crate::name::out_of_range;
 use crate::protocol::{MAX_STREAMS, Note, STREAM_LIMIT_BYTES};
 
 /// The most that waits for one party, on all its streams.
-const BACKLOG_LIMIT_BYTES: usize = 256 << 20;
+pub(super) const BACKLOG_LIMIT_BYTES: usize = 256 << 20;
 /// The most streams over one link.
 const MAX_LINK_STREAMS: usize = 1 << 20;
 

@@ -2,7 +2,7 @@
 //!
 //! On one route its transport sees to that. Across routes the routers do, by their names.
 
-use ferrow_core::{Address, Bytes, ConnectOptions, ConnectionId, EndReason, Error, Event};
+use ferrow_core::{Address, Bytes, ConnectOptions, ConnectionId, Error, Event};
 
 use super::Router;
 use super::routed::{Leg, Routed};
@@ -11,7 +11,7 @@ use super::routed::{Leg, Routed};
 /// length of two bytes, the name and the owner's payload follow.
 const INTRODUCTION: &[u8; 8] = b"\x01\x00FRWRTR";
 /// The reason with which a router rejects a request that crossed its own.
-const CROSSED: &str = "ferrow router: the connection is being made the other way";
+pub(super) const CROSSED: &str = "ferrow router: the connection is being made the other way";
 
 fn introduce(name: &Address, payload: &[u8]) -> Bytes {
     let name = name.to_string();
@@ -97,26 +97,20 @@ impl Router {
         }
     }
 
-    /// After a failed dial: whether the peer's own dial makes the connection instead.
-    pub(super) fn yield_to_peer(&mut self, id: ConnectionId, reason: &EndReason) -> bool {
-        let Some(Routed { peer, search: Some(search), shared: true, .. }) =
-            self.connections.get(super::slot(id))
-        else {
+    /// After a failed dial: merges it into the peer's own, if the peer has made one.
+    pub(super) fn yield_to_peer(&mut self, id: ConnectionId) -> bool {
+        let Some(Routed { peer, shared: true, .. }) = self.connections.get(super::slot(id)) else {
             return false;
         };
-        let deadline = search.deadline;
         let is_theirs = |other: &Routed| {
             other.named && !other.dialled && other.peer == *peer && other.close_by.is_none()
         };
-        if let Some((theirs, _)) = self.connections.iter().find(|(_, other)| is_theirs(other)) {
-            self.merge(id, super::id_of(theirs));
-            return true;
-        }
-        let crossed = matches!(reason, EndReason::Rejected(why) if why == CROSSED);
-        if crossed {
-            self.timers.insert((deadline, id));
-        }
-        crossed
+        let theirs = self
+            .connections
+            .iter()
+            .find(|(_, other)| is_theirs(other))
+            .map(|(slot, _)| super::id_of(slot));
+        theirs.map(|theirs| self.merge(id, theirs)).is_some()
     }
 
     /// Makes `id`, which has no leg, stand for `into`.

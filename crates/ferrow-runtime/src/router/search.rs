@@ -5,11 +5,18 @@ use std::time::{Duration, Instant};
 
 use ferrow_core::{Address, ConnectOptions, ConnectionId, EndReason, Error, Event};
 
+use super::names::CROSSED;
 use super::paths::{self, Path};
 use super::routed::{Leg, Routed, Search};
 use super::{Router, after};
 
 const RETRY_AFTER: Duration = Duration::from_millis(20);
+
+impl Search {
+    fn retry_at(&self) -> Instant {
+        self.deadline.min(after(RETRY_AFTER))
+    }
+}
 
 impl Router {
     pub(super) fn dial(
@@ -83,7 +90,7 @@ impl Router {
                 Ok(inner) => {
                     if let Some(existing) = lane.outer(inner) {
                         search.tried -= 1;
-                        let retry_at = search.deadline.min(after(RETRY_AFTER));
+                        let retry_at = search.retry_at();
                         // Its transport has not been told yet that it is closing.
                         if self.get(existing).is_some_and(|routed| routed.close_by.is_some()) {
                             self.timers.insert((retry_at, id));
@@ -104,11 +111,18 @@ impl Router {
 
     /// The dial on the connection's present route has failed.
     pub(super) fn fall_back(&mut self, id: ConnectionId, lane: usize, reason: EndReason) {
-        if self.yield_to_peer(id, &reason) {
+        if self.yield_to_peer(id) {
             return;
         }
         let route = self.lanes[lane].route.name.clone();
         let Some(search) = self.get(id).and_then(|routed| routed.search.as_mut()) else { return };
+        // The peer's own dial should arrive. If that fails, or was stale, asking again succeeds.
+        if matches!(&reason, EndReason::Rejected(why) if why == CROSSED) {
+            search.tried -= 1;
+            let retry_at = search.retry_at();
+            self.timers.insert((retry_at, id));
+            return;
+        }
         // The peer has answered, and would say the same on any route.
         if matches!(reason, EndReason::Rejected(_)) {
             return self.end(id, reason, Default::default());
@@ -119,7 +133,7 @@ impl Router {
         if is_last && search.options.wait_for_listener && matches!(reason, EndReason::Refused(_)) {
             // The listener may turn up on any route, so they all get another turn.
             search.tried = 0;
-            let retry_at = search.deadline.min(after(RETRY_AFTER));
+            let retry_at = search.retry_at();
             self.timers.insert((retry_at, id));
         } else if let Err(why) = self.try_next(id) {
             let reason = match reason {

@@ -108,8 +108,15 @@ impl Job {
     /// # Errors
     /// When the rank is out of range, or has gone and left no message here.
     pub fn peer(&self, rank: u32) -> Result<Connection, JobError> {
-        if let Some(known) = self.0.peers.lock().get(&rank) {
-            return Ok(known.clone());
+        let cached = self.0.peers.lock().get(&rank).cloned();
+        if let Some(connection) = cached {
+            // Somebody must learn of the break before a new connection can hide it.
+            return match connection.counters() {
+                Err(cause) if self.forget_if_broken(rank, &connection, &cause) => {
+                    Err(self.blame(Some(rank))(cause))
+                }
+                _ => Ok(connection),
+            };
         }
         let address = self.0.channel.address_of(rank)?;
         let known = || self.0.endpoint.known_peer(&address);
@@ -123,12 +130,12 @@ impl Job {
 
     /// Queues a copy of `message` for `rank`, as [`Connection::send`] does.
     pub fn send<'a>(&self, rank: u32, message: impl Into<MessageRef<'a>>) -> Result<(), JobError> {
-        self.peer(rank)?.send(message).map_err(self.blame(Some(rank)))
+        self.with_peer(rank, |connection| connection.send(message))
     }
 
     /// Waits for the next message from `rank`.
     pub fn recv_from(&self, rank: u32) -> Result<Message, JobError> {
-        self.peer(rank)?.recv().map_err(self.blame(Some(rank)))
+        self.with_peer(rank, Connection::recv)
     }
 
     /// Waits for a message from any rank, and says which.
@@ -172,6 +179,41 @@ impl Job {
     /// The channel to the daemon, for pings, the ranks' states and news of failures.
     pub fn channel(&self) -> &Channel {
         &self.0.channel
+    }
+
+    fn with_peer<T>(
+        &self,
+        rank: u32,
+        call: impl FnOnce(&Connection) -> Result<T, ferrow_runtime::Error>,
+    ) -> Result<T, JobError> {
+        let connection = self.peer(rank)?;
+        call(&connection)
+            .inspect_err(|cause| _ = self.forget_if_broken(rank, &connection, cause))
+            .map_err(self.blame(Some(rank)))
+    }
+
+    /// Makes way for a connection on the next route, if this one broke and has been read dry.
+    fn forget_if_broken(
+        &self,
+        rank: u32,
+        connection: &Connection,
+        cause: &ferrow_runtime::Error,
+    ) -> bool {
+        let is_broken = matches!(cause, ferrow_runtime::Error::Ended { .. }) && !cause.is_closed();
+        let has_unread = || {
+            let known = self
+                .0
+                .channel
+                .address_of(rank)
+                .ok()
+                .and_then(|address| self.0.endpoint.known_peer(&address));
+            known.is_some_and(|known| known.id() == connection.id())
+        };
+        let forgets = is_broken && !has_unread();
+        if forgets {
+            self.0.peers.lock().retain(|_, cached| cached.id() != connection.id());
+        }
+        forgets
     }
 
     /// The job's failure if there is one, since other errors then only follow from it.
