@@ -1,6 +1,7 @@
 //! Bytes that are appended once and never change.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -117,6 +118,13 @@ impl SegmentWriter {
         self.segment.0.commit(self.committed..offset)?;
         self.committed = offset.clamp(self.committed, self.capacity());
         Ok(())
+    }
+
+    /// Returns a task for another thread, which provides the memory for `range`. It leaves little
+    /// to do for the [`commit`](Self::commit) that follows, and that reports any shortage.
+    pub fn commit_elsewhere(&self, range: Range<usize>) -> impl FnOnce() + Send + use<> {
+        let segment = self.segment.clone();
+        move || _ = segment.0.commit(range)
     }
 
     /// Copies `bytes` to the end, and publishes them.

@@ -45,6 +45,7 @@ fn fill(name: &str, rows: Rows) -> Work {
             "{} rows, 256 a call. Ferrow waits for each put; a load does not.",
             rows.count
         ))
+        .note("Before each turn, twice the memory that it needs is touched and freed.")
         .note(peers::NOTE)
         .contender(FERROW, move || ours(Sink::Puts))
         .contender(LOAD, move || ours(Sink::Load))
@@ -89,6 +90,7 @@ pub(super) fn filler() -> Result<()> {
             rows.check(ids, &out[..due.len()])
         })
     };
+    rows.recycle_memory()?;
     let start = Instant::now();
     let elapsed;
     match &sink {

@@ -19,6 +19,7 @@ pub(super) const NOTE: &str = "Redis: a unix socket, no persistence, a client th
 pub(super) fn lmdb(rows: Rows, duration: Duration) -> Result<[f64; 2]> {
     let library = Library { header: "lmdb.h", flag: "-llmdb", package: "liblmdb-dev" };
     let folder = compile(&[("lmdb.c", include_str!("lmdb.c"))], Some(library))?;
+    rows.recycle_memory()?;
     let mut command = Command::new(folder.path().join("peer"));
     command.arg(folder.path()).args([rows.count, rows.row_bytes].map(|n| n.to_string()));
     Child::program(command.arg(duration.as_secs_f64().to_string()), INSTALL_COMPILER)?.result()

@@ -42,6 +42,12 @@ impl Rows {
         Ok(array)
     }
 
+    /// A virtual machine may hand free pages back to its host, and then pays ten times as much to
+    /// touch them. Without this, that would fall on whichever contender follows a pause.
+    pub(super) fn recycle_memory(self) -> Result<()> {
+        buffer(2 * self.bytes()).map(drop)
+    }
+
     /// Every id once.
     pub(super) fn shuffled(self) -> Vec<u64> {
         let mut ids: Vec<u64> = (0..self.count as u64).collect();

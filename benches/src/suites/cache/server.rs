@@ -74,6 +74,7 @@ pub(super) fn serve() -> Result<()> {
 pub(super) fn load() -> Result<()> {
     let (address, rows): (String, Rows) = hear()?;
     let (array, layout, client) = (rows.array()?, rows.layout()?, connect(&address)?);
+    rows.recycle_memory()?;
     let start = Instant::now();
     let mut loader = client.load(NAME)?;
     loader.push_rows(&layout, rows.count as u64, &array)?;

@@ -76,8 +76,8 @@ pub struct Server {
     stop: StopHandle,
     service: Arc<Service>,
     workers: Workers,
-    /// Jobs that no client waits for.
-    chores: VecDeque<Job>,
+    /// Jobs that no client waits for, each with its node.
+    chores: VecDeque<(usize, Job)>,
     metrics: Option<MetricsListener>,
     packer: Packer,
     peers: HashMap<ConnectionId, Peer>,
@@ -211,8 +211,8 @@ impl Server {
     }
 
     fn collect(&mut self) {
-        while let Some((client, done)) = self.workers.collect() {
-            self.chores.extend(done.sequel);
+        while let Some((node, client, done)) = self.workers.collect() {
+            self.chores.extend(done.sequel.map(|job| (node, job)));
             if let Some(peer) = client.and_then(|client| self.peers.get_mut(&client)) {
                 peer.complete(done.reply, done.fetch);
                 self.runnable.extend(client);
@@ -221,9 +221,9 @@ impl Server {
     }
 
     fn submit_chores(&mut self) {
-        while let Some(chore) = self.chores.pop_front() {
-            if let Err(chore) = self.workers.submit(self.workers.least_busy(None), None, chore) {
-                return self.chores.push_front(chore);
+        while let Some((node, chore)) = self.chores.pop_front() {
+            if let Err(chore) = self.workers.submit(self.workers.least_busy(node), None, chore) {
+                return self.chores.push_front((node, chore));
             }
         }
     }

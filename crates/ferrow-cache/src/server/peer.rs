@@ -95,9 +95,10 @@ impl Peer {
         self.waits_until.is_some() || self.unsubmitted.is_some()
     }
 
-    /// The client has gone. Returns the jobs that are still to be done for it.
-    pub(super) fn end(self) -> impl Iterator<Item = Job> {
-        self.unsubmitted.into_iter().chain(self.conversation.end())
+    /// The client has gone. Returns the jobs that are still to be done for it, with its node.
+    pub(super) fn end(self) -> impl Iterator<Item = (usize, Job)> {
+        let node = self.conversation.node;
+        self.unsubmitted.into_iter().chain(self.conversation.end()).map(move |job| (node, job))
     }
 
     /// Does a bounded amount of work, and says whether more can be done at once.
@@ -134,7 +135,7 @@ impl Peer {
         }
         if let Some(job) = self.unsubmitted.take() {
             if self.in_flight.len() == 1 {
-                self.worker = turn.workers.least_busy(Some(self.conversation.node));
+                self.worker = turn.workers.least_busy(self.conversation.node);
             }
             self.unsubmitted = turn.workers.submit(self.worker, Some(self.connection), job).err();
             return self.unsubmitted.is_none();

@@ -123,6 +123,7 @@ impl Delivery {
                 store.complete(row, workspace, stored)?;
             }
         }
+        workspace.errand = store.take_errand();
         Ok(true)
     }
 }

@@ -32,7 +32,7 @@ pub(super) struct Done {
     pub(super) reply: Option<Message>,
     /// What is left of the client's fetch.
     pub(super) fetch: Option<Fetch>,
-    /// Work that nobody waits for.
+    /// Work that nobody waits for, to be done on the same node.
     pub(super) sequel: Option<Job>,
 }
 
@@ -69,7 +69,14 @@ impl Workers {
                     (Workspace::on(node), Vec::new(), Default::default());
                 let mut worker = Worker { service, workspace, staged, packer };
                 for (client, job) in waiting {
-                    _ = report.send((number, client, job(&mut worker)));
+                    let mut done = job(&mut worker);
+                    if let Some(errand) = worker.workspace.errand.take() {
+                        done.sequel.get_or_insert(Box::new(|_| {
+                            errand();
+                            Done::default()
+                        }));
+                    }
+                    _ = report.send((number, client, done));
                     waker.wake_by_ref();
                     worker.workspace.scratch.shrink();
                 }
@@ -84,13 +91,9 @@ impl Workers {
         })
     }
 
-    /// The worker with the shortest queue, of those on `node` or of all.
-    pub(super) fn least_busy(&self, node: Option<usize>) -> usize {
-        let near = self
-            .queues
-            .iter()
-            .enumerate()
-            .filter(|(_, it)| node.is_none_or(|node| it.node == node));
+    /// The worker on `node` with the shortest queue.
+    pub(super) fn least_busy(&self, node: usize) -> usize {
+        let near = self.queues.iter().enumerate().filter(|(_, queue)| queue.node == node);
         near.min_by_key(|(_, queue)| queue.length).map_or(0, |(number, _)| number)
     }
 
@@ -110,11 +113,15 @@ impl Workers {
         Ok(())
     }
 
-    /// A job that is done, with the client whose it was.
-    pub(super) fn collect(&mut self) -> Option<(Option<ConnectionId>, Done)> {
+    /// A job that is done, with the node where it ran and the client whose it was.
+    pub(super) fn collect(&mut self) -> Option<(usize, Option<ConnectionId>, Done)> {
         let (number, client, done) = self.done.try_recv().ok()?;
-        self.queues.get_mut(number).into_iter().for_each(|queue| queue.length -= 1);
-        Some((client, done))
+        let queue = self.queues.get_mut(number);
+        let node = queue.map_or(0, |queue| {
+            queue.length -= 1;
+            queue.node
+        });
+        Some((node, client, done))
     }
 
     /// Waits for every job that was submitted.

@@ -12,12 +12,31 @@ use crate::{Decline, Layout};
 /// descriptors, and a small cache takes little address space.
 const MAX_SEGMENT_BYTES: usize = 16 << 30;
 
+/// Clearing fresh pages costs as much as filling them. So while a large cache grows, another
+/// worker clears this much ahead of it.
+const AHEAD_BYTES: usize = 2 * HUGE_PAGE_BYTES;
+
+/// Work that any worker on the same node may do, and nobody waits for.
+pub(crate) type Errand = Box<dyn FnOnce() + Send>;
+
 struct Lane {
     writer: SegmentWriter,
+    /// The offset up to which its memory counts against the budget.
+    paid: usize,
     /// The NUMA node of the workers that write it, and so of its pages.
     node: usize,
     /// Shared while a [`Space`] is in the segment.
     lease: Arc<()>,
+}
+
+impl Lane {
+    fn pay(&mut self, account: &Account, end: usize, need: Need) -> Result<(), Decline> {
+        if end > self.paid {
+            account.add(Resource::Memory, (end - self.paid) as u64, need)?;
+            self.paid = end;
+        }
+        Ok(())
+    }
 }
 
 /// Memory at the end of a segment, in which nobody else writes for as long as this is held.
@@ -34,11 +53,12 @@ pub(super) struct Space {
 pub(super) struct Arena {
     account: Arc<Account>,
     lanes: Vec<Lane>,
+    pub(super) errand: Option<Errand>,
 }
 
 impl Arena {
     pub(super) fn new(account: &Arc<Account>) -> Self {
-        Self { account: account.clone(), lanes: Vec::new() }
+        Self { account: account.clone(), lanes: Vec::new(), errand: None }
     }
 
     pub(super) fn segments(&self) -> impl ExactSizeIterator<Item = &SegmentWriter> {
@@ -110,26 +130,31 @@ impl Arena {
         let writer = account.paying(Resource::Memory, first as u64, need, || {
             account.paying(Resource::Descriptors, 1, need, || create().map_err(no_memory))
         })?;
-        self.lanes.push(Lane { writer, node, lease: Arc::default() });
+        self.lanes.push(Lane { writer, paid: first, node, lease: Arc::default() });
         Ok(self.lanes.len() - 1)
     }
 
     /// Takes memory by the huge page, except while the cache is small or the budget nearly spent.
     fn commit(&mut self, number: usize, end: usize, need: Need) -> Result<(), Decline> {
-        let writer = &mut self.lanes[number].writer;
-        let (committed, ample) =
-            (writer.committed(), end.next_multiple_of(HUGE_PAGE_BYTES).min(writer.capacity()));
-        if end <= committed {
+        let (account, lane) = (&self.account, &mut self.lanes[number]);
+        if end <= lane.writer.committed() {
             return Ok(());
         }
-        let mut up_to = |end: usize, need| {
-            let commit = || writer.commit(end).map_err(no_memory);
-            self.account.paying(Resource::Memory, (end - committed) as u64, need, commit)
-        };
+        let ample = end.next_multiple_of(HUGE_PAGE_BYTES).min(lane.writer.capacity());
         let is_small = number == 0 && end <= HUGE_PAGE_BYTES;
-        if !is_small && up_to(ample, Need::Optional).is_ok() {
-            return Ok(());
+        if is_small || lane.pay(account, ample, Need::Optional).is_err() {
+            lane.pay(account, end.next_multiple_of(page_bytes()), need)?;
         }
-        up_to(end.next_multiple_of(page_bytes()), need)
+        lane.writer.commit(ample.min(lane.paid)).map_err(no_memory)?;
+
+        let ahead = lane.paid..(ample + AHEAD_BYTES).min(lane.writer.capacity());
+        if account.held(Resource::Memory) >= 8 * AHEAD_BYTES as u64
+            && ahead.start >= ample
+            && !ahead.is_empty()
+            && lane.pay(account, ahead.end, Need::Optional).is_ok()
+        {
+            self.errand = Some(Box::new(lane.writer.commit_elsewhere(ahead)));
+        }
+        Ok(())
     }
 }

@@ -15,7 +15,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use self::arena::Arena;
+use self::arena::{Arena, Errand};
 pub(super) use self::long_row::LongRow;
 use self::table::Table;
 pub(super) use self::tally::Tally;
@@ -43,6 +43,8 @@ pub(super) type Window = Arc<Mutex<Option<Arc<Snapshot>>>>;
 pub(crate) struct Workspace {
     pub(super) node: usize,
     pub(super) scratch: Scratch,
+    /// What the latest job left for another worker.
+    pub(super) errand: Option<Errand>,
     records: Vec<u8>,
 }
 
@@ -96,6 +98,10 @@ impl Store {
 
     pub(super) fn log_files(&self) -> Option<Arc<LogFiles>> {
         self.log.as_ref().map(|log| log.files.clone())
+    }
+
+    pub(super) fn take_errand(&mut self) -> Option<Errand> {
+        self.arena.errand.take()
     }
 
     /// Ends the load, once its rows are durable.
