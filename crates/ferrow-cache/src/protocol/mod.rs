@@ -24,7 +24,7 @@ pub(crate) const MAX_IDS: usize = 64 << 10;
 /// The most bytes of rows in one `Put`.
 pub(crate) const PUT_BYTES: usize = 1 << 20;
 /// How many `Put`s travel ahead of their replies. A staging block has room for as many.
-pub(crate) const PUT_WINDOW: usize = 4;
+pub(crate) const PUT_WINDOW: usize = 8;
 /// A list in one message takes no new entry past this. The largest entry still fits after it.
 pub(crate) const LIST_BYTES: usize = 24 << 10;
 
