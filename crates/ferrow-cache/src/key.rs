@@ -128,7 +128,7 @@ impl CacheOptions {
         Self { spill: Some(spill), ..self }
     }
 
-    /// Lets the server drop it to make room, while no client has it open.
+    /// Lets the server drop it to make room, while no client has it open. A loaded cache never is.
     pub fn recomputable(self) -> Self {
         Self { recomputable: true, ..self }
     }

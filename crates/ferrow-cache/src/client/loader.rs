@@ -111,10 +111,10 @@ impl Loader {
     }
 
     /// Waits until the server has every row, durably if the cache spills, and makes it readable.
-    /// Loaders that have joined must have left by then.
     ///
     /// # Errors
-    /// When the last rows could not be stored, or an earlier call had failed.
+    /// When the last rows could not be stored, or an earlier call had failed. While other loaders
+    /// have not left it is [`Error::Invalid`], and the load goes on for the last of them to finish.
     pub fn finish(mut self) -> Result<CacheInfo, Error> {
         let info = self.or_abandon(|loader| described(loader.call(Operation::Finish)?))?;
         self.is_over = true;
@@ -122,7 +122,8 @@ impl Loader {
     }
 
     /// Waits until the server has this loader's rows, and leaves the rest of the load to the other
-    /// holders of its cookie.
+    /// holders of its cookie. If none has joined, one must within the server's
+    /// [patience](crate::ServerBuilder::join_patience), or the cache is removed.
     ///
     /// # Errors
     /// As for [`finish`](Self::finish).

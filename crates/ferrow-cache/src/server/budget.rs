@@ -27,8 +27,9 @@ pub(crate) enum Need {
     Optional,
 }
 
-/// Drops one cache that holds some of a resource, and says whether there was one to drop.
-pub(crate) type Reclaim = Box<dyn Fn(Resource) -> bool + Send + Sync>;
+/// Drops one cache that holds some of a resource, unless all that may be dropped hold less than
+/// the amount that is lacking. Says whether it did.
+pub(crate) type Reclaim = Box<dyn Fn(Resource, u64) -> bool + Send + Sync>;
 
 pub(crate) struct Budget {
     limits: [u64; 3],
@@ -74,6 +75,14 @@ impl Budget {
         Ok(())
     }
 
+    /// How much must come free before `amount` can be taken, which was refused for `reason`.
+    fn lacking(&self, resource: Resource, amount: u64, reason: &Decline) -> u64 {
+        amount.saturating_sub(match reason {
+            Decline::LowHeadroom => self.allowance.lock().0,
+            _ => self.limit(resource).saturating_sub(self.used(resource)),
+        })
+    }
+
     fn has_headroom(&self, bytes: u64) -> bool {
         let (allowance, looked) = &mut *self.allowance.lock();
         if bytes > *allowance || looked.elapsed() > LOOK_INTERVAL {
@@ -108,7 +117,8 @@ impl Account {
         }
         let could_fit = self.held(resource) + amount <= self.budget.limit(resource);
         while let Err(reason) = self.budget.take(resource, amount) {
-            if need == Need::Optional || !could_fit || !(self.budget.reclaim)(resource) {
+            let lacking = || self.budget.lacking(resource, amount, &reason);
+            if need == Need::Optional || !could_fit || !(self.budget.reclaim)(resource, lacking()) {
                 return Err(reason);
             }
         }

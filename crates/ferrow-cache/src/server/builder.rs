@@ -26,6 +26,7 @@ pub struct ServerBuilder {
     disk_bytes: Option<u64>,
     workers: Option<usize>,
     claim_patience: Duration,
+    join_patience: Duration,
     idle_timeout: Option<Duration>,
     system_root: PathBuf,
 }
@@ -39,6 +40,7 @@ impl ServerBuilder {
             disk_bytes: None,
             workers: None,
             claim_patience: Duration::from_secs(5),
+            join_patience: Duration::from_secs(60),
             idle_timeout: None,
             system_root: "/".into(),
         }
@@ -72,6 +74,12 @@ impl ServerBuilder {
     /// The default is five seconds.
     pub fn claim_patience(self, patience: Duration) -> Self {
         Self { claim_patience: patience, ..self }
+    }
+
+    /// Sets how long a load that every loader has left waits for another to join, before it is
+    /// removed. The default is a minute.
+    pub fn join_patience(self, patience: Duration) -> Self {
+        Self { join_patience: patience, ..self }
     }
 
     /// Makes the server stop once it has had no client for this long.
@@ -111,7 +119,14 @@ impl ServerBuilder {
             self.descriptors(),
         ];
         let placement = Placement::detect(&self.system_root, self.workers);
-        let service = Service::new(limits, container, directory, placement, self.claim_patience);
+        let service = Service::new(
+            limits,
+            container,
+            directory,
+            placement,
+            self.claim_patience,
+            self.join_patience,
+        );
         service.directory.iter().try_for_each(|it| service.restore(it)).map_err(unusable)?;
         Server::start(self.transport, service, self.idle_timeout)
             .map_err(Error::io("start a server"))

@@ -20,6 +20,8 @@ pub(super) struct Catalog {
     /// Every key here has a fingerprint.
     by_key: BTreeMap<Key, Arc<Entry>>,
     by_generation: HashMap<u64, Arc<Entry>>,
+    /// Caches that have been removed, and that a restart might still find on disk.
+    pub(super) tombstones: HashMap<u64, Arc<Entry>>,
     last_generation: u64,
 }
 
@@ -30,6 +32,7 @@ impl Catalog {
             sessions,
             by_key: BTreeMap::new(),
             by_generation: HashMap::new(),
+            tombstones: HashMap::new(),
             last_generation: 0,
         }
     }
@@ -55,13 +58,34 @@ impl Catalog {
 
     /// Returns its caches, to be discarded. The default session is only emptied.
     pub(super) fn remove_session(&mut self, name: &str) -> Result<Vec<Arc<Entry>>, Refusal> {
-        self.check_session(name)?;
+        let mut doomed = self.tombstones_of(|key| key.session() == name);
+        if doomed.is_empty() {
+            self.check_session(name)?;
+        }
         if name != DEFAULT_SESSION {
             self.sessions.remove(name);
         }
         let entries: Vec<_> = self.in_session(name).cloned().collect();
         entries.iter().for_each(|entry| self.remove(entry, Refusal::Dropped));
-        Ok(entries)
+        doomed.extend(entries);
+        Ok(doomed)
+    }
+
+    /// Returns the cache, and any earlier one of its key whose files remain, to be discarded.
+    pub(super) fn remove_key(&mut self, key: &Key) -> Result<Vec<Arc<Entry>>, Refusal> {
+        let mut doomed = self.tombstones_of(|it| {
+            (it.session(), it.name()) == (key.session(), key.name())
+                && (key.fingerprint.is_none() || it == key)
+        });
+        match self.find(key).cloned() {
+            Ok(entry) => {
+                self.remove(&entry, Refusal::Dropped);
+                doomed.push(entry);
+            }
+            Err(Refusal::NoSuchCache) if !doomed.is_empty() => {}
+            Err(refusal) => return Err(refusal),
+        }
+        Ok(doomed)
     }
 
     /// Its key must be free.
@@ -74,9 +98,12 @@ impl Catalog {
 
     /// From now on every request about `entry` gets `refusal`. It is still to be discarded.
     pub(super) fn remove(&mut self, entry: &Entry, refusal: Refusal) {
-        if self.by_generation.remove(&entry.generation).is_some() {
+        if let Some(entry) = self.by_generation.remove(&entry.generation) {
             self.by_key.remove(&entry.key);
             entry.status().end = Some(refusal);
+            if entry.spills() {
+                self.tombstones.insert(entry.generation, entry);
+            }
         }
     }
 
@@ -116,7 +143,10 @@ impl Catalog {
 
     /// The caches that may be dropped to make room.
     pub(super) fn expendable(&self) -> impl Iterator<Item = &Arc<Entry>> {
-        self.entries().filter(|entry| entry.options.recomputable && entry.status().handles == 0)
+        self.entries().filter(|entry| {
+            let status = entry.status();
+            entry.options.recomputable && status.handles == 0 && !status.manifest.state.is_loaded()
+        })
     }
 
     /// The few caches that hold most of `resource`, with their bytes.
@@ -125,6 +155,10 @@ impl Catalog {
         all.sort_by_key(|(held, _)| std::cmp::Reverse(*held));
         let largest = all.into_iter().take(EXAMPLES).filter(|(held, _)| *held > 0);
         largest.map(|(held, entry)| (entry.key.clone(), held)).collect()
+    }
+
+    fn tombstones_of(&self, is_meant: impl Fn(&Key) -> bool) -> Vec<Arc<Entry>> {
+        self.tombstones.values().filter(|entry| is_meant(&entry.key)).cloned().collect()
     }
 
     fn in_session(&self, name: &str) -> impl Iterator<Item = &Arc<Entry>> {

@@ -3,10 +3,12 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use crate::protocol::{Refusal, Standing};
+use crate::protocol::Standing;
 
-/// The most rows of one cache that are claimed at once.
+/// The most rows of one cache whose claims are recorded at once.
 const MAX_CLAIMS: usize = 1 << 20;
+/// Room for this many claims is kept, however few there are.
+const KEPT_CLAIMS: usize = 4096;
 
 /// Tells one handle from all others on the server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -18,28 +20,41 @@ pub(super) struct Claims {
     rows: HashMap<u64, (Claimant, Instant)>,
     /// When each claimant last put a row. One that keeps putting has not stalled.
     progress: HashMap<Claimant, Instant>,
+    /// When lapsed claims were last looked for.
+    purged: Option<Instant>,
 }
 
 impl Claims {
     /// Grants `id`, which has no row, unless its claimant has shown life within `patience`.
+    /// Past the limit a grant is not recorded, so that row may be computed twice.
     pub(super) fn claim(
         &mut self,
         id: u64,
         by: Claimant,
         now: Instant,
         patience: Duration,
-    ) -> Result<Standing, Refusal> {
-        if let Some((holder, since)) = self.rows.get(&id) {
-            let alive = self.progress.get(holder).map_or(since, |put| put.max(since));
-            if now.saturating_duration_since(*alive) < patience {
-                return Ok(Standing::Taken);
+    ) -> Standing {
+        let is_recent = |then: &Instant| now.saturating_duration_since(*then) < patience;
+        let holds = |(holder, since): &(Claimant, Instant)| {
+            is_recent(since) || self.progress.get(holder).is_some_and(is_recent)
+        };
+        match self.rows.get(&id) {
+            Some(claim) if holds(claim) => return Standing::Taken,
+            None if self.rows.len() >= MAX_CLAIMS => {
+                if !self.purged.as_ref().is_some_and(is_recent) {
+                    self.rows.retain(|_, claim| holds(claim));
+                    self.purged = Some(now);
+                    self.shrink();
+                }
+                if self.rows.len() >= MAX_CLAIMS {
+                    return Standing::Yours;
+                }
             }
-        } else if self.rows.len() >= MAX_CLAIMS {
-            return Err(Refusal::Invalid(format!("a cache has at most {MAX_CLAIMS} rows claimed")));
+            _ => {}
         }
         self.rows.insert(id, (by, now));
         self.progress.entry(by).or_insert(now);
-        Ok(Standing::Yours)
+        Standing::Yours
     }
 
     /// Notes that `by` is sending rows, and ends every claim on those that have been dealt with.
@@ -47,6 +62,7 @@ impl Claims {
         self.progress.entry(by).and_modify(|put| *put = Instant::now());
         if !self.rows.is_empty() {
             ids.iter().for_each(|id| _ = self.rows.remove(id));
+            self.shrink();
         }
     }
 
@@ -56,11 +72,20 @@ impl Claims {
                 self.rows.remove(id);
             }
         }
+        self.shrink();
     }
 
     pub(super) fn release_all(&mut self, by: Claimant) {
         if self.progress.remove(&by).is_some() {
             self.rows.retain(|_, (holder, _)| *holder != by);
+            self.shrink();
+        }
+    }
+
+    fn shrink(&mut self) {
+        let ample = KEPT_CLAIMS.max(2 * self.rows.len());
+        if self.rows.capacity() > 4 * ample {
+            self.rows.shrink_to(ample);
         }
     }
 }
@@ -70,6 +95,20 @@ mod tests {
     use super::*;
 
     #[test]
+    fn at_the_limit_rows_are_still_granted_and_lapsed_claims_make_room() {
+        let (mut claims, patience) = (Claims::default(), Duration::from_secs(5));
+        let ([greedy, other], start) = ([1, 2].map(Claimant), Instant::now());
+        for id in 0..MAX_CLAIMS as u64 + 10 {
+            assert_eq!(claims.claim(id, greedy, start, patience), Standing::Yours);
+        }
+        assert_eq!(claims.rows.len(), MAX_CLAIMS);
+        let later =
+            [other, greedy].map(|by| claims.claim(u64::MAX, by, start + patience, patience));
+        assert_eq!(later, [Standing::Yours, Standing::Taken]);
+        assert!(claims.rows.capacity() <= 4 * KEPT_CLAIMS);
+    }
+
+    #[test]
     fn a_claim_lapses_only_after_its_holders_last_put() {
         let (mut claims, patience) = (Claims::default(), Duration::from_secs(5));
         let [slow, eager] = [1, 2].map(Claimant);
@@ -77,7 +116,7 @@ mod tests {
         let mut claim = |by, seconds, put_at: Option<u64>| {
             let at = |seconds| start + Duration::from_secs(seconds);
             claims.progress.extend(put_at.map(|seconds| (slow, at(seconds))));
-            claims.claim(7, by, at(seconds), patience).unwrap()
+            claims.claim(7, by, at(seconds), patience)
         };
         assert_eq!(claim(slow, 0, None), Standing::Yours);
         assert_eq!(claim(eager, 8, Some(4)), Standing::Taken);

@@ -13,7 +13,7 @@ use super::catalog::page;
 use super::entry::Entry;
 use super::fetch::Fetch;
 use super::handle::Handle;
-use super::jobs::{describe, drop_caches, finish, warm};
+use super::jobs::{abandon, describe, drop_caches, finish, warm};
 use super::put::Delivery;
 use super::service::Service;
 use super::workers::{Done, Job};
@@ -91,12 +91,7 @@ impl Conversation {
                     .into()
             }
             Request::Stat(key) => describe(catalog().find(&key)?)?.into(),
-            Request::Drop(key) => {
-                let mut catalog = catalog();
-                let entry = catalog.find(&key)?.clone();
-                catalog.remove(&entry, Refusal::Dropped);
-                drop_caches(vec![entry], false)
-            }
+            Request::Drop(key) => drop_caches(catalog().remove_key(&key)?, false),
             Request::Attach(id, target) => self.attach(id, target)?,
             Request::Stage => self.stage(message)?.into(),
             // It took effect when it arrived.
@@ -140,11 +135,21 @@ impl Conversation {
             }
             Operation::Fetch => Answer::InParts(Fetch::new(&handle?.entry, message)?),
             Operation::Put(put) => self.put(handle, self.loaders.contains(&id), put, message),
-            Operation::Finish if self.loaders.remove(&id) => finish(handle?),
-            Operation::Leave if self.loaders.contains(&id) => {
+            Operation::Finish if self.loaders.contains(&id) => {
                 let handle = handle?;
-                handle.entry.check()?;
-                self.loaders.remove(&id);
+                if self.leave(id, &handle.entry)? > 0 {
+                    return Err(Refusal::invalid(
+                        "others are still loading the cache, and the last of them must finish it",
+                    ));
+                }
+                handle.entry.status().is_finishing = true;
+                finish(handle)
+            }
+            Operation::Leave if self.loaders.contains(&id) => {
+                let entry = &handle?.entry;
+                if self.leave(id, entry)? == 0 {
+                    self.service.handovers.lock().begin(entry.generation);
+                }
                 Reply::Done.into()
             }
             Operation::Finish | Operation::Leave => return Err(Refusal::WrongCookie),
@@ -200,7 +205,11 @@ impl Conversation {
                 (catalog.generation(generation)?.clone(), false, false)
             }
             Target::Load(key, cookie) => match catalog.find(&key)? {
-                entry if entry.cookie == cookie && entry.state() == CacheState::Loading => {
+                entry
+                    if entry.cookie == cookie
+                        && entry.state() == CacheState::Loading
+                        && !entry.status().is_finishing =>
+                {
                     (entry.clone(), false, true)
                 }
                 _ => return Err(Refusal::WrongCookie),
@@ -222,7 +231,11 @@ impl Conversation {
         let handle = Handle::new(&entry);
         drop(catalog);
         self.handles.insert(id, handle.clone());
-        self.loaders.extend(is_loader.then_some(id));
+        if is_loader {
+            self.loaders.insert(id);
+            entry.status().loaders += 1;
+            self.service.handovers.lock().end(entry.generation);
+        }
         let attached = move |entry: &Entry| Reply::Attached {
             info: entry.info().into(),
             created,
@@ -272,25 +285,26 @@ impl Conversation {
             let stored = Delivery { handle: handle?, is_load, staging, put, payload }.store(worker);
             if let Err(refusal) = &stored
                 && is_load
-                && entry.state() == CacheState::Loading
             {
-                worker.service.fail(&entry, refusal.clone());
+                worker.service.fail_load(&entry, refusal);
             }
             stored.map(Reply::Stored)
         })
     }
 
+    /// Ends a loader's part in its load, and says how many loaders remain.
+    fn leave(&mut self, id: HandleId, entry: &Entry) -> Result<u64, Refusal> {
+        entry.check()?;
+        self.loaders.remove(&id);
+        let mut status = entry.status();
+        status.loaders -= 1;
+        Ok(status.loaders)
+    }
+
     /// Returns the job that discards the handle's load, if that is unfinished.
     fn close(&mut self, id: HandleId) -> Option<Job> {
         let entry = self.handles.remove(&id)?.entry.clone();
-        if !self.loaders.remove(&id) || entry.state() != CacheState::Loading {
-            return None;
-        }
-        tracing::info!(cache = %entry.key, "a load is over, unfinished");
-        self.service.catalog.lock().remove(&entry, Refusal::Dropped);
-        Some(Box::new(move |_| {
-            _ = entry.discard();
-            Done::default()
-        }))
+        let is_unfinished = self.loaders.remove(&id) && entry.state() == CacheState::Loading;
+        is_unfinished.then(|| abandon(&self.service, entry))
     }
 }

@@ -35,6 +35,10 @@ pub(super) struct Status {
     /// Why the cache is gone, once it is.
     pub(super) end: Option<Refusal>,
     pub(super) handles: u64,
+    /// How many of the handles are filling it with its cookie.
+    pub(super) loaders: u64,
+    /// Whether its last loader has asked to finish it, so that no other may join.
+    pub(super) is_finishing: bool,
     pub(super) last_used: Instant,
     pub(super) hits: u64,
     pub(super) misses: u64,
@@ -61,6 +65,8 @@ impl Entry {
                 is_prepared: false,
                 end: None,
                 handles: 0,
+                loaders: 0,
+                is_finishing: false,
                 last_used: Instant::now(),
                 hits: 0,
                 misses: 0,
@@ -96,6 +102,10 @@ impl Entry {
             drop(self.note(store.insert(created)));
         }
         Ok(())
+    }
+
+    pub(super) fn spills(&self) -> bool {
+        self.directory.is_some()
     }
 
     pub(super) fn is_prepared(&self) -> bool {
@@ -172,7 +182,7 @@ impl Entry {
             key: self.key.clone(),
             generation: self.generation,
             state: status.manifest.state,
-            spills: self.directory.is_some(),
+            spills: self.spills(),
             recomputable: self.options.recomputable,
             memory_limit: self.options.memory_limit,
             rows: status.tally.rows,

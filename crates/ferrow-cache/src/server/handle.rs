@@ -78,12 +78,12 @@ impl Handle {
         let mut claims = self.entry.claims.lock();
         let (snapshot, now) = (self.entry.snapshot()?, Instant::now());
         let stand = |&id: &u64| match snapshot.view.place(id) {
-            Some(_) => Ok(Standing::Present),
+            Some(_) => Standing::Present,
             // A row that will not be stored is not worth waiting for.
-            None if is_declining || state == CacheState::ReadOnly => Ok(Standing::Yours),
+            None if is_declining || state == CacheState::ReadOnly => Standing::Yours,
             None => claims.claim(id, self.claimant, now, service.claim_patience),
         };
-        let standings = ids.iter().map(stand).collect::<Result<Vec<_>, _>>()?;
+        let standings = ids.iter().map(stand).collect::<Vec<_>>();
         let is_worth_waiting =
             standings.contains(&Standing::Taken) && !standings.contains(&Standing::Yours);
         let reply =

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::answer::Answer;
 use super::entry::Entry;
 use super::handle::Handle;
+use super::service::Service;
 use super::workers::{Done, Job};
 use crate::protocol::{Refusal, Reply};
 
@@ -16,12 +17,22 @@ pub(super) fn describe(entry: &Entry) -> Result<Reply, Refusal> {
 pub(super) fn drop_caches(entries: Vec<Arc<Entry>>, with_session: bool) -> Answer {
     Answer::later(move |worker| {
         entries.iter().for_each(|entry| tracing::info!(cache = %entry.key, "dropped a cache"));
-        let outcomes: Vec<_> = entries.iter().map(|entry| entry.discard()).collect();
-        outcomes.into_iter().collect::<Result<(), _>>()?;
+        let outcomes: Vec<_> = entries.iter().map(|entry| worker.service.discard(entry)).collect();
         if with_session {
             worker.service.save_sessions()?;
         }
+        outcomes.into_iter().collect::<Result<(), _>>()?;
         Ok(Reply::Dropped { caches: entries.len() as u64 })
+    })
+}
+
+/// Takes an unfinished load out of the catalog, and returns the job that discards it.
+pub(super) fn abandon(service: &Service, entry: Arc<Entry>) -> Job {
+    tracing::info!(cache = %entry.key, "a load is over, unfinished");
+    service.catalog.lock().remove(&entry, Refusal::Dropped);
+    Box::new(move |worker| {
+        _ = worker.service.discard(&entry);
+        Done::default()
     })
 }
 
@@ -33,7 +44,7 @@ pub(super) fn finish(handle: Arc<Handle>) -> Answer {
             Some(_) => Err(Refusal::invalid("the load ends inside a row")),
             None => store.finish(),
         });
-        finished.inspect_err(|refusal| worker.service.fail(entry, refusal.clone()))?;
+        finished.inspect_err(|refusal| worker.service.fail_load(entry, refusal))?;
         tracing::info!(cache = %entry.key, rows = entry.info().rows, "loaded a cache");
         describe(entry)
     })

@@ -20,10 +20,12 @@ mod disk;
 mod entry;
 mod fetch;
 mod handle;
+mod handovers;
 mod jobs;
 mod metrics;
 mod peer;
 mod put;
+mod restart;
 mod scrape;
 mod service;
 mod store;
@@ -170,6 +172,7 @@ impl Server {
             self.transport.poll(&mut events);
             events.drain(..).try_for_each(|event| self.handle(event))?;
             self.collect();
+            self.abandon_overdue_loads();
             self.give_turns();
             self.submit_chores();
             self.transport.flush();
@@ -185,11 +188,20 @@ impl Server {
             }
             if self.runnable.is_empty() {
                 let waits = self.stalled.iter().filter_map(|it| self.peers.get(it)?.waits_until);
-                let deadline = waits.chain(idle_end).min();
+                let handover = self.service.handovers.lock().next_deadline();
+                let deadline = waits.chain(idle_end).chain(handover).min();
                 self.sleeper.sleep(self.transport.prepare_wait(), deadline);
             }
         }
         Ok(())
+    }
+
+    fn abandon_overdue_loads(&mut self) {
+        let overdue = self.service.handovers.lock().take_overdue();
+        for generation in overdue {
+            let entry = self.service.catalog.lock().generation(generation).cloned();
+            self.chores.extend(entry.map(|entry| (0, jobs::abandon(&self.service, entry))));
+        }
     }
 
     /// Those who are stalled go last, and so see what the others have brought about.

@@ -1,16 +1,16 @@
 //! What all clients and threads share, and the life of a cache from its creation to its removal.
 
-use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-use super::budget::{Budget, Resource};
+use super::budget::{Account, Budget, Resource};
 use super::catalog::Catalog;
 use super::disk::{Directory, Manifest};
 use super::entry::Entry;
+use super::handovers::Handovers;
 use super::topology::Placement;
 use crate::container::Container;
 use crate::protocol::Refusal;
@@ -27,6 +27,9 @@ pub(super) struct Service {
     pub(super) directory: Option<Arc<Directory>>,
     pub(super) placement: Placement,
     pub(super) claim_patience: Duration,
+    pub(super) handovers: Mutex<Handovers>,
+    /// Pays for the files of caches that could not be restored.
+    pub(super) left_out: Arc<Account>,
     pub(super) run: u64,
     pub(super) clients: AtomicU64,
     pub(super) evictions: AtomicU64,
@@ -42,13 +45,19 @@ impl Service {
         directory: Option<Directory>,
         placement: Placement,
         claim_patience: Duration,
+        join_patience: Duration,
     ) -> Arc<Self> {
         Arc::new_cyclic(|service: &Weak<Self>| {
             let service = service.clone();
-            let reclaim = move |resource| service.upgrade().is_some_and(|it| it.evict(resource));
+            let reclaim = move |resource, lacking| {
+                service.upgrade().is_some_and(|it| it.evict(resource, lacking))
+            };
+            let budget = Budget::new(limits, container, Box::new(reclaim));
             Self {
                 catalog: Mutex::new(Catalog::new()),
-                budget: Budget::new(limits, container, Box::new(reclaim)),
+                handovers: Mutex::new(Handovers::new(join_patience)),
+                left_out: Account::new(&budget, None),
+                budget,
                 directory: directory.map(Arc::new),
                 placement,
                 claim_patience,
@@ -59,23 +68,6 @@ impl Service {
                 saving_sessions: Mutex::new(()),
             }
         })
-    }
-
-    /// Takes up what an earlier run left in the directory.
-    pub(super) fn restore(&self, directory: &Arc<Directory>) -> io::Result<()> {
-        let mut catalog = self.catalog.lock();
-        catalog.sessions.extend(directory.sessions()?);
-        for manifest in directory.manifests()?.into_iter().rev() {
-            if catalog.find(&manifest.key).is_ok() {
-                // The server died between creating its successor and removing its files.
-                directory.remove(manifest.generation)?;
-            } else {
-                let entry = Entry::restore(manifest, &self.budget, directory)?;
-                tracing::info!(cache = %entry.key, rows = entry.info().rows, "restored a cache");
-                catalog.insert(&entry);
-            }
-        }
-        Ok(())
     }
 
     /// Adds a cache under a key that is free. A worker is still to [`prepare`](Self::prepare) it.
@@ -93,7 +85,8 @@ impl Service {
         if directory.is_none() {
             let limit = self.budget.limit(Resource::Memory);
             let expendable: u64 = catalog.expendable().map(|it| it.held(Resource::Memory)).sum();
-            let free = (limit + expendable).saturating_sub(self.budget.used(Resource::Memory));
+            let free =
+                limit.saturating_add(expendable).saturating_sub(self.budget.used(Resource::Memory));
             let useful = if is_loaded { 0 } else { USEFUL_BYTES.min(limit / 16) };
             if free < options.memory_limit.map_or(useful, |own| own.min(limit - limit / 16)) {
                 return Err(no_room(catalog, self.budget.shortage(Resource::Memory)));
@@ -128,8 +121,25 @@ impl Service {
         if entry.check().is_ok() {
             tracing::warn!(cause = %refusal.clone().about(&entry.key), "gave up a cache");
             self.catalog.lock().remove(entry, refusal);
-            _ = entry.discard();
+            _ = self.discard(entry);
         }
+    }
+
+    /// On a worker: as [`fail`](Self::fail), but a load that has finished is left be.
+    pub(super) fn fail_load(&self, entry: &Entry, refusal: &Refusal) {
+        if entry.state() == CacheState::Loading {
+            self.fail(entry, refusal.clone());
+        }
+    }
+
+    /// On a worker: frees a cache that has left the catalog. Its tombstone stays until that works.
+    pub(super) fn discard(&self, entry: &Entry) -> Result<(), Refusal> {
+        entry.discard().inspect_err(|refusal| {
+            let cause = refusal.clone().about(&entry.key);
+            tracing::error!(cache = %entry.key, %cause, "cannot remove a dropped cache's files");
+        })?;
+        self.catalog.lock().tombstones.remove(&entry.generation);
+        Ok(())
     }
 
     /// On a worker: returns once the sessions are durable as they are now.
@@ -140,10 +150,12 @@ impl Service {
         directory.save_sessions(sessions).map_err(Refusal::disk)
     }
 
-    /// On a worker: tries every cache, and returns the last failure.
+    /// On a worker: tries every cache and tombstone, and returns the last failure.
     pub(super) fn flush_all(&self) -> Result<(), Refusal> {
         let entries: Vec<_> = self.catalog.lock().entries().cloned().collect();
+        let dropped: Vec<_> = self.catalog.lock().tombstones.values().cloned().collect();
         let failures = entries.iter().filter_map(|entry| entry.flush().err());
+        let failures = failures.chain(dropped.iter().filter_map(|it| self.discard(it).err()));
         failures.rfold(Ok(()), |outcome, failure| match failure {
             Refusal::Disk(_) => Err(failure),
             _ => outcome,
@@ -178,17 +190,21 @@ impl Service {
     /// Drops the expendable cache that was used longest ago. The caller holds its own store, and
     /// waits for the other's. That cannot go round in a circle: only a cache that is open asks
     /// for room, and only one that is not is dropped.
-    fn evict(&self, resource: Resource) -> bool {
+    fn evict(&self, resource: Resource, lacking: u64) -> bool {
         let mut catalog = self.catalog.lock();
+        if catalog.expendable().map(|entry| entry.held(resource)).sum::<u64>() < lacking {
+            return false;
+        }
         let holders = catalog.expendable().filter(|entry| entry.held(resource) > 0);
-        let Some(entry) = holders.min_by_key(|entry| entry.status().last_used).cloned() else {
+        let oldest = holders.min_by_key(|entry| (entry.status().last_used, entry.generation));
+        let Some(entry) = oldest.cloned() else {
             return false;
         };
         catalog.remove(&entry, Refusal::Dropped);
         drop(catalog);
         tracing::info!(cache = %entry.key, short_of = ?resource, "dropped a cache to make room");
         self.evictions.fetch_add(1, Relaxed);
-        _ = entry.discard();
+        _ = self.discard(&entry);
         true
     }
 }

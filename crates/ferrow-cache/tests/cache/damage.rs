@@ -20,6 +20,13 @@ fn cut(path: &Path, bytes: u64) {
     File::options().write(true).open(path).unwrap().set_len(bytes).unwrap();
 }
 
+/// Puts a directory in a file's place, so that opening and unlinking it fail. Returns the cure.
+fn obstruct(path: &Path) -> impl FnOnce() + use<> {
+    let (path, aside) = (path.to_owned(), path.with_extension("aside"));
+    fs::rename(&path, &aside).and_then(|()| fs::create_dir(&path)).unwrap();
+    move || fs::remove_dir(&path).and_then(|()| fs::rename(aside, path)).unwrap()
+}
+
 #[test]
 fn damage_under_a_running_server_makes_misses_that_are_counted_and_can_be_put_again() {
     for reader in 0..2 {
@@ -52,7 +59,8 @@ fn whatever_is_damaged_between_runs_no_row_has_wrong_bytes() {
         ids.iter().for_each(|&id| _ = put(&cache, id..id + 1, size(id)));
         drop(cache);
         server.stop();
-        let file = &server.files([".rows", ".extents", ".manifest"][random.usize(..3)])[0];
+        let files = server.files([".rows", ".extents", ".manifest"][random.usize(..3)]);
+        let file = files.iter().max().unwrap();
         let offset = random.u64(..fs::metadata(file).unwrap().len());
         [flip, cut][random.usize(..2)](file, offset);
         server.start();
@@ -64,4 +72,66 @@ fn whatever_is_damaged_between_runs_no_row_has_wrong_bytes() {
         }
     }
     assert!(lost > 60, "only {lost} rows were hit");
+}
+
+#[test]
+fn a_cache_whose_manifest_is_damaged_keeps_its_files_and_returns_once_it_is_mended() {
+    let mut server = Running::spilling(1 << 20);
+    put(&create(&server.local(), "rows"), 0..10, 100);
+    let manifest = &server.files(".manifest")[0];
+    flip(manifest, 12);
+    server.restart();
+    assert_eq!(server.local().list().unwrap(), []);
+    assert!(server.local().server_info().unwrap().disk.unwrap().used_bytes > 1000);
+    flip(manifest, 12);
+    server.restart();
+    assert_eq!(misses(&mut server.local().open("rows").unwrap(), 0..10, 100), []);
+}
+
+#[test]
+fn a_cache_that_cannot_be_restored_keeps_its_files_and_stops_no_other() {
+    let mut server = Running::spilling(1 << 20);
+    put(&create(&server.local(), "unlucky"), 0..10, 100);
+    let mend = obstruct(&server.files(".extents")[0]);
+    put(&create(&server.local(), "other"), 0..10, 100);
+    server.restart();
+    assert_eq!(server.local().list().unwrap()[0].key.name(), "other");
+    mend();
+    server.restart();
+    assert_eq!(misses(&mut server.local().open("unlucky").unwrap(), 0..10, 100), []);
+}
+
+#[test]
+fn a_drop_that_fails_is_tried_again_by_a_drop_a_flush_and_a_stop() {
+    let retries: [fn(&mut Running); 3] = [
+        |server| _ = server.local().drop_cache("rows").unwrap(),
+        |server| server.local().flush().unwrap(),
+        Running::stop,
+    ];
+    for retry in retries {
+        let mut server = Running::spilling(1 << 20);
+        put(&create(&server.local(), "rows"), 0..10, 100);
+        let mend = obstruct(&server.files(".manifest")[0]);
+        for _ in 0..2 {
+            assert!(matches!(server.local().drop_cache("rows"), Err(Error::Disk(_))));
+        }
+        mend();
+        retry(&mut server);
+        assert!(server.files(".manifest").is_empty() && server.files(".rows").is_empty());
+    }
+}
+
+#[test]
+fn rows_whose_extents_are_cut_off_are_counted() {
+    for extents_bytes in [32, 40] {
+        let mut server = Running::spilling(1 << 20);
+        let cache = create(&server.local(), "rows");
+        put(&cache, 0..4, 100);
+        put(&cache, 4..10, 100);
+        server.stop();
+        cut(&server.files(".extents")[0], extents_bytes);
+        server.start();
+        let info = server.local().stat("rows").unwrap();
+        assert_eq!((info.rows, info.damaged_rows), (4, 6));
+    }
 }

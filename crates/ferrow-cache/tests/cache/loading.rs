@@ -163,6 +163,35 @@ fn only_the_cookie_lets_another_client_add_to_a_load() {
     assert!(matches!(cache.put(3, row), Err(Error::WrongKind { is_loaded: true, .. })));
 }
 
+#[test]
+fn only_the_last_loader_can_finish() {
+    let server = Running::new();
+    let ([first, second], layout) = (server.both(), bytes_layout(1));
+    let mut early = first.load("rows").unwrap();
+    let mut late = second.join_load("rows", early.cookie()).unwrap();
+    early.push_rows(&layout, 1, b"a").unwrap();
+    assert!(early.finish().unwrap_err().to_string().contains("others are still loading"));
+    assert_eq!(first.stat("rows").unwrap().state, CacheState::Loading);
+    late.push_rows(&layout, 2, b"bc").unwrap();
+    assert_eq!(late.finish().unwrap().rows, 3);
+}
+
+#[test]
+fn a_load_that_all_have_left_can_be_joined_but_does_not_wait_for_ever() {
+    let patient = Running::new();
+    let loader = patient.local().load("rows").unwrap();
+    let cookie = loader.cookie();
+    loader.leave().unwrap();
+    patient.local().join_load("rows", cookie).unwrap().finish().unwrap();
+
+    let hasty = Running::set_up(|builder, _| builder.join_patience(Duration::from_millis(20)));
+    let loader = hasty.local().load("rows").unwrap();
+    let waiter = hasty.local().watch("rows").unwrap();
+    loader.leave().unwrap();
+    assert!(matches!(waiter.wait_ready(PATIENCE), Err(Error::Dropped(_))));
+    assert_eq!(hasty.local().list().unwrap(), []);
+}
+
 /// Each row that is half way in holds a segment to itself.
 #[test]
 fn long_rows_that_arrive_at_once_stay_apart_in_more_segments_than_one_message_carries() {

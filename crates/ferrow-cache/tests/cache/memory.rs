@@ -2,12 +2,17 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use ferrow_cache::{CacheOptions, Client, Decline, Error};
+use ferrow_cache::{Build, CacheOptions, Client, Decline, Error};
 
-use crate::fixture::{Running, SECRET, create, load, misses, noise, put, wait_until};
+use crate::fixture::{Running, SECRET, bytes_layout, create, load, misses, noise, put, wait_until};
 
 fn names(client: &Client) -> Vec<String> {
     client.list().unwrap().iter().map(|cache| cache.key.name().into()).collect()
+}
+
+fn leave_idle(client: &Client, name: &str, row_bytes: usize) {
+    put(&client.create(name, CacheOptions::new().recomputable()).unwrap().0, 0..1, row_bytes);
+    wait_until(|| client.stat(name).unwrap().clients == 0);
 }
 
 fn write(root: &Path, path: &str, text: &str) {
@@ -69,6 +74,49 @@ fn under_pressure_idle_recomputable_caches_go_oldest_first_and_no_others() {
     assert_eq!(names(&client), ["loaded", "new", "open", "recent"]);
     assert_eq!(put(&newcomer, 1..5, 1 << 20).added, 1);
     assert_eq!(names(&client), ["loaded", "new", "open"]);
+}
+
+#[test]
+fn no_cache_is_dropped_for_rows_or_an_index_that_can_stay_on_disk() {
+    let server = Running::spilling(4 << 20);
+    let client = server.local();
+    leave_idle(&client, "idle", 2 << 20);
+    let cache = create(&client, "new");
+    assert_eq!(put(&cache, 0..1, 3 << 20).added, 1);
+    assert_eq!(put(&cache, 1..40, 100_000).added, 39);
+    assert_eq!(put(&cache, 40..5000, 10).added, 4960);
+    assert_eq!(names(&client), ["idle", "new"]);
+}
+
+#[test]
+fn no_cache_is_dropped_if_that_would_not_make_enough_room_or_if_it_was_loaded() {
+    let server = Running::with(5 << 20, SECRET);
+    let client = server.local();
+    let Ok(Build::Won(mut loader)) = client.build("loaded", CacheOptions::new().recomputable())
+    else {
+        panic!()
+    };
+    loader.push_rows(&bytes_layout(1 << 20), 3, &noise(3 << 20)).unwrap();
+    loader.finish().unwrap();
+    leave_idle(&client, "idle", 100_000);
+    assert_eq!(put(&create(&client, "new"), 0..1, 3 << 20).declined, 1);
+    assert_eq!(names(&client), ["idle", "loaded", "new"]);
+}
+
+#[test]
+fn after_a_restart_the_oldest_cache_still_goes_first() {
+    let mut server = Running::set_up(|it, spill| it.spill_directory(spill).disk_budget(1 << 20));
+    ["b", "a", "c"].iter().for_each(|name| leave_idle(&server.local(), name, 300_000));
+    server.restart();
+    assert_eq!(put(&create(&server.local(), "new"), 0..1, 300_000).added, 1);
+    assert_eq!(names(&server.local()), ["a", "c", "new"]);
+}
+
+#[test]
+fn the_largest_budget_has_room_beside_an_idle_cache() {
+    let server = Running::with(u64::MAX, SECRET);
+    leave_idle(&server.local(), "idle", 100);
+    assert_eq!(put(&create(&server.local(), "new"), 0..1, 100).added, 1);
 }
 
 #[test]

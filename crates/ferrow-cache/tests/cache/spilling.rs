@@ -117,6 +117,8 @@ fn the_disk_budget_declines_rows_until_a_cache_is_dropped() {
 fn a_directory_in_use_or_of_a_newer_format_is_refused_and_left_untouched() {
     let server = Running::spilling(1 << 20);
     assert_eq!(second_server(&server.spill_directory()), ErrorKind::ResourceBusy);
+    fs::remove_file(server.spill_directory().join("ferrow-lock")).unwrap();
+    assert_eq!(second_server(&server.spill_directory()), ErrorKind::ResourceBusy);
 
     let newer = tempfile::tempdir().unwrap();
     let files = [("ferrow-format", "ferrow-cache 2\n"), ("ferrow-0000000000000001.rows", "rows")];

@@ -95,6 +95,8 @@ pub(crate) struct Log {
     account: Arc<Account>,
     rows_end: u64,
     extents_end: u64,
+    /// Whether the file of extents ended inside one when it was opened.
+    pub(crate) was_cut: bool,
 }
 
 impl Log {
@@ -114,7 +116,8 @@ impl Log {
             account.inherit(Resource::Disk, rows_end + extents_end);
             let files = Arc::new(LogFiles { rows, extents, sync_failure: Mutex::default() });
             let (directory, account) = (directory.clone(), account.clone());
-            Ok(Self { files, reader, directory, account, rows_end, extents_end })
+            let was_cut = extents_end < extents_bytes;
+            Ok(Self { files, reader, directory, account, rows_end, extents_end, was_cut })
         };
         account.paying(Resource::Descriptors, DESCRIPTORS, need, || directory.watch(open()))
     }

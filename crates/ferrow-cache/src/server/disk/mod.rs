@@ -53,13 +53,13 @@ impl Directory {
         }
         DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
         read_marker(&path)?;
-        let (handle, lock) = (File::open(&path)?, open_file(&path.join(LOCK))?);
-        lock.try_lock().map_err(|error| match error {
-            TryLockError::WouldBlock => {
-                io::Error::new(ErrorKind::ResourceBusy, "another server is already running on it")
-            }
-            TryLockError::Error(cause) => cause,
-        })?;
+        // The lock file can be removed, and not every file system locks a directory. So it is both.
+        let handle = File::open(&path)?;
+        if let Err(refused @ TryLockError::WouldBlock) = handle.try_lock() {
+            return Err(lock_error(refused));
+        }
+        let lock = open_file(&path.join(LOCK))?;
+        lock.try_lock().map_err(lock_error)?;
         let known = read_marker(&path)?;
         let identity = known.unwrap_or_else(|| fastrand::u64(..));
         let (failures, is_failing) = Default::default();
@@ -74,27 +74,29 @@ impl Directory {
     /// Lets another server have the directory, even if a forked child shares the lock.
     pub(crate) fn unlock(&self) {
         _ = self.lock.unlock();
+        _ = self.handle.unlock();
     }
 
     /// The free space, with what caches take here now.
     pub(crate) fn space_bytes(&self) -> io::Result<u64> {
         let disk = fstatvfs(&self.handle)?;
-        let files = self.generations()?.into_iter().flat_map(|it| ENDINGS.map(|end| name(it, end)));
-        let own = files.filter_map(|name| Some(self.path.join(name).metadata().ok()?.len()));
-        Ok(disk.blocks_available() * disk.fragment_size() + own.sum::<u64>())
+        let own: u64 = self.generations()?.into_iter().map(|it| self.bytes_of(it)).sum();
+        Ok(disk.blocks_available() * disk.fragment_size() + own)
     }
 
-    /// The caches that are whole, oldest first. What is left of any other is removed.
-    pub(crate) fn manifests(&self) -> io::Result<Vec<Manifest>> {
-        let mut manifests = Vec::new();
-        for generation in self.generations()? {
-            let found = self.load::<Manifest>(&name(generation, MANIFEST))?;
-            match found.filter(|manifest| manifest.generation == generation) {
-                Some(manifest) => manifests.push(manifest),
-                None => self.remove(generation)?,
-            }
+    /// What the files of one cache take.
+    pub(crate) fn bytes_of(&self, generation: u64) -> u64 {
+        let files = ENDINGS.map(|ending| self.path.join(name(generation, ending)));
+        files.iter().filter_map(|file| Some(file.metadata().ok()?.len())).sum()
+    }
+
+    /// It is `None` only if there is no such file, so that the cache's other files are leftovers.
+    pub(crate) fn manifest(&self, generation: u64) -> io::Result<Option<Manifest>> {
+        let file = name(generation, MANIFEST);
+        match self.load::<Manifest>(&file)? {
+            Some(manifest) if manifest.generation != generation => Err(damaged(&file)),
+            found => Ok(found),
         }
-        Ok(manifests)
     }
 
     pub(crate) fn save_manifest(&self, manifest: &Manifest) -> io::Result<()> {
@@ -102,7 +104,13 @@ impl Directory {
     }
 
     pub(crate) fn sessions(&self) -> io::Result<Vec<String>> {
-        Ok(self.load(SESSIONS)?.unwrap_or_default())
+        match self.load(SESSIONS) {
+            Err(cause) if cause.kind() == ErrorKind::InvalidData => {
+                tracing::error!(%cause, "the sessions that have no cache are lost");
+                Ok(Vec::new())
+            }
+            sessions => Ok(sessions?.unwrap_or_default()),
+        }
     }
 
     pub(crate) fn save_sessions(&self, sessions: Vec<String>) -> io::Result<()> {
@@ -114,8 +122,11 @@ impl Directory {
         for ending in ENDINGS {
             match fs::remove_file(self.path.join(name(generation, ending))) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
-                Ok(()) if ending == MANIFEST => self.handle.sync_all()?,
                 other => other?,
+            }
+            // Even if it was gone, since an earlier attempt may have failed just here.
+            if ending == MANIFEST {
+                self.handle.sync_all()?;
             }
         }
         Ok(())
@@ -137,7 +148,8 @@ impl Directory {
         })
     }
 
-    fn generations(&self) -> io::Result<BTreeSet<u64>> {
+    /// Of every cache that has a file here.
+    pub(crate) fn generations(&self) -> io::Result<BTreeSet<u64>> {
         let mut generations = BTreeSet::new();
         for entry in fs::read_dir(&self.path)? {
             let file = entry?.file_name().to_string_lossy().into_owned();
@@ -159,7 +171,7 @@ impl Directory {
         self.replace(name, &record)
     }
 
-    /// It is `None` if the file is missing or damaged.
+    /// It is `None` if the file is missing.
     fn load<T: Decode<()>>(&self, name: &str) -> io::Result<Option<T>> {
         let record = match read_whole(&self.path.join(name)) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
@@ -168,10 +180,7 @@ impl Directory {
         let whole =
             record.split_last_chunk().filter(|(it, sum)| checksum(it).to_le_bytes() == **sum);
         let value = whole.and_then(|(encoded, _)| protocol::decode(encoded).ok());
-        if value.is_none() {
-            tracing::error!(file = name, "a file is damaged, and what it described is lost");
-        }
-        Ok(value)
+        value.map(Some).ok_or_else(|| damaged(name))
     }
 
     /// After any crash the file has all of its old contents or all of the new.
@@ -189,6 +198,19 @@ impl Directory {
 /// Nothing that a user typed is part of a file's name.
 fn name(generation: u64, ending: &str) -> String {
     format!("ferrow-{generation:016x}.{ending}")
+}
+
+fn damaged(name: &str) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, format!("the file {name:?} is damaged"))
+}
+
+fn lock_error(error: TryLockError) -> io::Error {
+    match error {
+        TryLockError::WouldBlock => {
+            io::Error::new(ErrorKind::ResourceBusy, "another server is already running on it")
+        }
+        TryLockError::Error(cause) => cause,
+    }
 }
 
 fn read_whole(path: &Path) -> io::Result<Vec<u8>> {

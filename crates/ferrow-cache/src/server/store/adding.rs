@@ -96,6 +96,11 @@ impl Store {
         Ok(if self.manifest.common.as_ref() == Some(layout) { vec![] } else { preamble(layout) })
     }
 
+    /// A row that is in the log can do without memory, so no other cache is dropped for it.
+    pub(super) fn need_of_memory(&self) -> Need {
+        if self.log.is_some() { Need::Optional } else { Need::Pressing }
+    }
+
     /// Finds memory for at least one of `wanted` rows, and shows readers any new segment.
     pub(super) fn reserve(
         &mut self,
@@ -215,9 +220,10 @@ impl Store {
         let preamble = &self.prepare_for(layout)?;
         let most = self.table.writer.room().min(PREAMBLES_BYTES / preamble.len().max(1));
         let (ids, row_bytes) = (&ids[..ids.len().min(most)], layout.row_bytes());
+        let need = self.need_of_memory();
         let keep = |store: &mut Self, rows: std::ops::Range<usize>| {
             let bytes = &bytes[rows.start * row_bytes..];
-            store.keep((layout, preamble), &ids[rows], bytes, workspace.node, Need::Pressing)
+            store.keep((layout, preamble), &ids[rows], bytes, workspace.node, need)
         };
         let added = if let Some(log) = &mut self.log {
             let bytes = &bytes[..ids.len() * row_bytes];

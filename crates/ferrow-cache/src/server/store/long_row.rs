@@ -4,7 +4,6 @@ use super::arena::Space;
 use super::{Store, Workspace};
 use crate::checksum::{Checksum, checksum};
 use crate::protocol::Refusal;
-use crate::server::budget::Need;
 use crate::server::disk::Extent;
 use crate::spilled::seal;
 use crate::{Decline, Layout, RowRef, Stored};
@@ -89,7 +88,7 @@ impl Store {
         let preamble = self.prepare_for(layout)?;
         let reserve = self.log.as_mut().map(|log| log.reserve(&preamble, layout.row_bytes()));
         let extent = reserve.transpose()?;
-        let space = self.reserve((layout, &preamble), 1, node, Need::Pressing);
+        let space = self.reserve((layout, &preamble), 1, node, self.need_of_memory());
         let space = if extent.is_some() { space.ok() } else { Some(space?) };
         space.iter().for_each(|space| self.arena.write(space, &preamble));
         Ok(Destination { preamble, extent, space })

@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use super::table::Table;
 use super::{Store, Window, Workspace};
+use crate::Layout;
 use crate::server::budget::{Account, Need};
 use crate::server::disk::{Directory, Extent, Log, Manifest};
+use crate::spilled::SEAL_BYTES;
 use crate::view::preamble;
 
 /// About how much one step of warming reads, before others get their turn.
@@ -30,10 +32,11 @@ impl Store {
         let mut log = Log::open(directory, manifest.generation, account, Need::Optional)
             .map_err(io::Error::other)?;
         let file_bytes = log.end();
-        let (mut entries, mut end) = (0, 0);
+        let (mut entries, mut end, mut damaged_at_end) = (0, 0, 0);
         each_extent(&log, |extent| {
             entries += extent.map_or(0, |extent| within(extent, file_bytes).rows as usize);
             end = end.max(extent.map_or(0, Extent::end));
+            damaged_at_end = if extent.is_some() { 0 } else { damaged_at_end + 1 };
         })?;
         log.skip_to(end);
         let mut table = Table::new(entries, account, Some(directory), Need::Optional)
@@ -54,6 +57,12 @@ impl Store {
                 }
             }
         })?;
+        if file_bytes > end || log.was_cut {
+            let (cache, bytes) = (&manifest.key, file_bytes.saturating_sub(end));
+            tracing::warn!(%cache, bytes, "the last rows on disk have no extent, and are misses");
+            let record_bytes = manifest.common.as_ref().map_or(0, Layout::row_bytes) + SEAL_BYTES;
+            lost += (bytes / record_bytes as u64).max(1).saturating_sub(damaged_at_end);
+        }
         if let Some(last) = manifest.loaded_rows.checked_sub(1) {
             (tally.id_bounds, lost) =
                 (Some((0, last)), manifest.loaded_rows.saturating_sub(tally.rows));

@@ -23,22 +23,26 @@ impl Table {
         need: Need,
     ) -> Result<Self, Decline> {
         let bytes = IndexWriter::memory_bytes(entries) as u64;
-        let in_memory = || IndexWriter::create(entries).map_err(no_memory);
-        account.paying(Resource::Descriptors, 1, need, || {
-            match (account.paying(Resource::Memory, bytes, need, in_memory), directory) {
-                (Err(_), Some(directory)) => {
-                    let on_disk =
-                        || directory.watch(IndexWriter::create_on_disk(&directory.path, entries));
-                    let writer = if need == Need::Pressing {
-                        account.paying(Resource::Disk, bytes, need, on_disk)?
-                    } else {
-                        // Rows that are on disk already stay readable under any budget.
-                        on_disk().inspect(|_| account.inherit(Resource::Disk, bytes))?
-                    };
-                    Ok(Self { writer, paid_from: Resource::Disk })
-                }
-                (writer, _) => Ok(Self { writer: writer?, paid_from: Resource::Memory }),
-            }
+        let in_memory = |need| {
+            let create = || IndexWriter::create(entries).map_err(no_memory);
+            let writer = account.paying(Resource::Memory, bytes, need, create)?;
+            Ok(Self { writer, paid_from: Resource::Memory })
+        };
+        let on_disk = |directory: &Directory| {
+            let create = || directory.watch(IndexWriter::create_on_disk(&directory.path, entries));
+            let writer = if need == Need::Pressing {
+                account.paying(Resource::Disk, bytes, need, create)?
+            } else {
+                // Rows that are on disk already stay readable under any budget.
+                create().inspect(|_| account.inherit(Resource::Disk, bytes))?
+            };
+            Ok(Self { writer, paid_from: Resource::Disk })
+        };
+        account.paying(Resource::Descriptors, 1, need, || match directory {
+            Some(directory) => in_memory(Need::Optional)
+                .or_else(|_| on_disk(directory))
+                .or_else(|reason: Decline| in_memory(need).map_err(|_| reason)),
+            None => in_memory(need),
         })
     }
 
