@@ -157,6 +157,20 @@ impl View {
         self.spilled.as_ref()?.read(id, place, self.common.as_ref(), scratch)
     }
 
+    /// Shows `visit` the row at `place` on disk piece by piece, and returns its layout if it was
+    /// whole.
+    pub(crate) fn scan_spilled(
+        &self,
+        id: u64,
+        place: Place,
+        scratch: &mut Scratch,
+        visit: impl FnMut(&[u8]),
+    ) -> Option<Layout> {
+        let spilled = self.spilled.as_ref()?;
+        let head = spilled.head(place, self.common.as_ref())?;
+        spilled.scan(id, &head, scratch, visit).map(|()| head.layout)
+    }
+
     /// The layout of `record`, decoded only if it is not the common one.
     pub(crate) fn layout_of(&self, record: &Record<'_>) -> Result<Layout, Error> {
         let layout = match &self.common {

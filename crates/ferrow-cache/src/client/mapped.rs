@@ -231,7 +231,7 @@ fn map(attachment: &Attachment, known: Option<(&View, u64)>) -> Result<(View, u6
             let index = open(index.as_fd()).map_err(Error::io("map a cache's index"))?;
             let spilled = spilled.first().map(OwnedFd::try_clone).transpose();
             let spilled = spilled.map_err(Error::io("open a cache's rows on disk"))?;
-            let spilled = spilled.map(|file| SpilledRows(file.into()));
+            let spilled = spilled.map(|file| SpilledRows::new(file, attachment.info.generation));
             return Ok((View { index, segments, common: mapped.common, spilled }, run));
         } else if more.is_empty() {
             return Err(unexpected_reply());

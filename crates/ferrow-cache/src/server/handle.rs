@@ -43,7 +43,7 @@ impl Handle {
         let snapshot = self.entry.snapshot()?;
         self.mapped.get_or_init(|| snapshot.account.clone());
         let first_segment = if run == service.run { known } else { 0 };
-        let spilled = snapshot.view.spilled.as_ref().map(|rows| &rows.0);
+        let spilled = snapshot.view.spilled.as_ref().map(|rows| &rows.file);
         let segments = snapshot.segments.iter().skip(first_segment as usize);
         let shared = [&snapshot.index].into_iter().chain(spilled).chain(segments);
         let copies: Result<_, _> =

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use ferrow_cache::Error;
 
-use crate::fixture::{Running, create, misses, put, row_of};
+use crate::fixture::{Running, create, misses, put, row_of, wait_until};
 
 const ROW: usize = 100_000;
 
@@ -134,4 +134,34 @@ fn rows_whose_extents_are_cut_off_are_counted() {
         let info = server.local().stat("rows").unwrap();
         assert_eq!((info.rows, info.damaged_rows), (4, 6));
     }
+}
+
+#[test]
+fn the_files_of_another_cache_give_no_rows() {
+    for (ending, rows_at_start) in [(".rows", 10), (".extents", 0)] {
+        let mut server = Running::spilling(1 << 20);
+        for name in ["first", "second"] {
+            put(&create(&server.local(), name), 0..10, 100);
+        }
+        server.stop();
+        let files = server.files(ending);
+        fs::copy(files.iter().min().unwrap(), files.iter().max().unwrap()).unwrap();
+        server.start();
+        assert_eq!(server.local().stat("second").unwrap().rows, rows_at_start);
+        assert_eq!(misses(&mut server.local().open("second").unwrap(), 0..10, 100).len(), 10);
+    }
+}
+
+#[test]
+fn long_rows_come_back_to_memory_unless_they_are_damaged() {
+    let mut server = Running::spilling(64 << 20);
+    let sizes = [2_500_001, 2_500_001, 1_500_003, 7, 2_500_001];
+    let cache = create(&server.local(), "rows");
+    (0..).zip(sizes).for_each(|(id, bytes)| _ = put(&cache, id..id + 1, bytes));
+    flip(&server.files(".rows")[0], 4_900_000);
+    server.restart();
+    let mut cache = server.local().open("rows").unwrap();
+    wait_until(|| cache.stat().unwrap().rows_in_memory() == 4);
+    let lost = (0..).zip(sizes).flat_map(|(id, bytes)| misses(&mut cache, id..id + 1, bytes));
+    assert_eq!(Vec::from_iter(lost), [1]);
 }

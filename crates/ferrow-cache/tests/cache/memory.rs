@@ -2,7 +2,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use ferrow_cache::{Build, CacheOptions, Client, Decline, Error};
+use ferrow_cache::{Build, CacheOptions, Client, Decline, Error, RowRef};
 
 use crate::fixture::{Running, SECRET, bytes_layout, create, load, misses, noise, put, wait_until};
 
@@ -158,14 +158,42 @@ fn caches_stop_short_of_the_limit_on_mappings_and_the_server_goes_on() {
     load(&client, "another", 3, b"row").unwrap();
 }
 
-/// The test runs itself again, so that the only shared memory in its process is its own.
+/// Runs the test called `name` again in a process of its own, unless this is that process.
+fn has_run_alone(name: &str) -> bool {
+    const ALONE: &str = "FERROW_TEST_ALONE";
+    if std::env::var_os(ALONE).is_some() {
+        return false;
+    }
+    let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
+    let output = alone.arg(name).env(ALONE, "1").output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    true
+}
+
+#[test]
+fn a_long_row_on_disk_is_warmed_and_compared_without_being_held_whole() {
+    if has_run_alone("a_long_row_on_disk_is_warmed") {
+        return;
+    }
+    let peak_kib = || {
+        let status = fs::read_to_string("/proc/self/status").unwrap();
+        let mut words = status.split_whitespace().skip_while(|&word| word != "VmHWM:");
+        words.nth(1).unwrap().parse::<u64>().unwrap()
+    };
+    let (layout, bytes) = (bytes_layout(64 << 20), vec![7; 64 << 20]);
+    let (mut server, row) = (Running::spilling(1 << 20), RowRef::new(&layout, &bytes).unwrap());
+    assert_eq!(create(&server.local(), "rows").put(0, row).unwrap().added, 1);
+    let before = peak_kib();
+    server.restart();
+    assert_eq!(create(&server.local(), "rows").put(0, row).unwrap().present, 1);
+    server.stop();
+    assert!(peak_kib() < before + (32 << 10), "{before} KiB became {}", peak_kib());
+}
+
 #[test]
 fn the_budget_counts_what_the_kernel_counts() {
-    const ALONE: &str = "FERROW_TEST_ALONE";
-    if std::env::var_os(ALONE).is_none() {
-        let mut alone = std::process::Command::new(std::env::current_exe().unwrap());
-        let output = alone.arg("the_budget_counts_what").env(ALONE, "1").output().unwrap();
-        return assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    if has_run_alone("the_budget_counts_what") {
+        return;
     }
     for row_bytes in [1, 784, 3 << 20] {
         let server = Running::with(9 << 20, SECRET);

@@ -14,7 +14,7 @@ use super::{Directory, EXTENTS, ROWS, name};
 use crate::Decline;
 use crate::checksum::checksum;
 use crate::server::budget::{Account, Need, Resource, as_many_as_fit};
-use crate::spilled::{SEAL_BYTES, SpilledRows, seal};
+use crate::spilled::{SEAL_BYTES, SpilledRows};
 use crate::view::Place;
 
 const EXTENT_BYTES: usize = 32;
@@ -48,23 +48,23 @@ impl Extent {
         })
     }
 
-    fn encode(self, out: &mut Vec<u8>) {
+    fn encode(self, salt: u32, out: &mut Vec<u8>) {
         let start = out.len();
         [self.first_id, self.offset].into_iter().for_each(|word| out.put_u64_le(word));
         [self.rows, self.preamble_bytes, self.row_bytes]
             .into_iter()
             .for_each(|n| out.put_u32_le(n));
-        out.put_u32_le(checksum(&out[start..]));
+        out.put_u32_le(checksum(&out[start..]) ^ salt);
     }
 
-    fn decode(encoded: &[u8; EXTENT_BYTES]) -> Option<Self> {
+    fn decode(encoded: &[u8; EXTENT_BYTES], salt: u32) -> Option<Self> {
         let mut input = &encoded[..];
         let [first_id, offset] = [(); 2].map(|()| input.get_u64_le());
         let [rows, preamble_bytes, row_bytes, found] = [(); 4].map(|()| input.get_u32_le());
         let extent = Self { first_id, offset, rows, preamble_bytes, row_bytes };
         first_id.checked_add(u64::from(rows.checked_sub(1)?))?;
         let end = offset.checked_add(extent.record_bytes().checked_mul(rows.into())?)?;
-        (end < Place::MAX_DISK_OFFSET && found == checksum(&encoded[..EXTENT_BYTES - 4]))
+        (end < Place::MAX_DISK_OFFSET && found == checksum(&encoded[..EXTENT_BYTES - 4]) ^ salt)
             .then_some(extent)
     }
 }
@@ -110,7 +110,8 @@ impl Log {
         let open = || {
             let rows = directory.open_file(&name(generation, ROWS))?;
             let extents = directory.open_file(&name(generation, EXTENTS))?;
-            let reader = File::open(directory.path.join(name(generation, ROWS)))?.into();
+            let reader = File::open(directory.path.join(name(generation, ROWS)))?;
+            let reader = SpilledRows::new(reader.into(), generation);
             let (rows_end, extents_bytes) = (rows.metadata()?.len(), extents.metadata()?.len());
             let extents_end = extents_bytes - extents_bytes % EXTENT_BYTES as u64;
             account.inherit(Resource::Disk, rows_end + extents_end);
@@ -138,7 +139,7 @@ impl Log {
         let mut encoded = vec![[0; EXTENT_BYTES]; left.min(EXTENTS_AT_ONCE)];
         self.files.extents.read_exact_at(encoded.as_flattened_mut(), *position)?;
         *position += encoded.as_flattened().len() as u64;
-        Ok(encoded.iter().map(Extent::decode).collect())
+        Ok(encoded.iter().map(|it| Extent::decode(it, self.reader.salt)).collect())
     }
 
     /// Writes as many of the rows in `bytes` as the budget allows, and returns their extents.
@@ -159,7 +160,7 @@ impl Log {
         buffer.clear();
         for (position, &id) in ids[..count].iter().enumerate() {
             let row = &bytes[position * row_bytes..][..row_bytes];
-            for part in [preamble, row, &seal(id, preamble, checksum(row))] {
+            for part in [preamble, row, &self.reader.seal(id, preamble, checksum(row))] {
                 buffer.extend_from_slice(part);
             }
         }
@@ -215,7 +216,7 @@ impl Log {
 
     fn write_extents(&mut self, extents: &[Extent]) -> io::Result<()> {
         let mut encoded = Vec::with_capacity(extents.len() * EXTENT_BYTES);
-        extents.iter().for_each(|extent| extent.encode(&mut encoded));
+        extents.iter().for_each(|extent| extent.encode(self.reader.salt, &mut encoded));
         let file = &self.files.extents;
         file.write_all_at(&encoded, self.extents_end)
             .inspect_err(|_| _ = file.set_len(self.extents_end))?;

@@ -9,7 +9,7 @@ use crate::server::budget::Need;
 use crate::server::disk::Extent;
 use crate::spilled::Scratch;
 use crate::view::preamble;
-use crate::{CacheState, Decline, Layout, RowRef, Stored};
+use crate::{CacheState, Decline, Layout, Stored};
 
 /// The most that the preambles of rows which are written together take.
 const PREAMBLES_BYTES: usize = 1 << 20;
@@ -31,8 +31,12 @@ impl Store {
         while let Some(&id) = left.first() {
             let fresh = if ids.is_some() { self.count_fresh(left) } else { left.len() };
             let done = if fresh == 0 {
-                let row = RowRef { layout, bytes: &bytes[..layout.row_bytes()] };
-                let is_present = self.has_equal(id, &mut workspace.scratch, |old| old == row)?;
+                let mut rest = Some(&bytes[..layout.row_bytes()]);
+                let compare = |piece: &[u8]| rest = rest.and_then(|it| it.strip_prefix(piece));
+                let is_present = self.has_row(id, layout, &mut workspace.scratch, compare)?;
+                if is_present && rest.is_none() {
+                    return Err(Refusal::Conflict { id });
+                }
                 stored.present += u64::from(is_present);
                 usize::from(is_present)
             } else {
@@ -55,24 +59,27 @@ impl Store {
         }
     }
 
-    /// Whether `id` has a row that can be read. One that is not `is_equal` is a conflict.
-    pub(super) fn has_equal(
+    /// Whether `id` has a row that can be read, whose bytes `visit` is shown piece by piece. One
+    /// of another layout is a conflict.
+    pub(super) fn has_row(
         &mut self,
         id: u64,
+        layout: &Layout,
         scratch: &mut Scratch,
-        is_equal: impl Fn(RowRef<'_>) -> bool,
+        mut visit: impl FnMut(&[u8]),
     ) -> Result<bool, Refusal> {
         let view = &self.snapshot.view;
         let Some(place) = view.place(id) else { return Ok(false) };
-        let verdict = match view.read(place) {
+        let found = match view.read(place) {
             Some(record) => {
-                Some(is_equal(RowRef { layout: &view.layout_of(&record)?, bytes: record.bytes }))
+                visit(record.bytes);
+                Some(view.layout_of(&record)?)
             }
-            None => view.read_spilled(id, place, scratch).map(is_equal),
+            None => view.scan_spilled(id, place, scratch, visit),
         };
-        match verdict {
-            Some(true) => Ok(true),
-            Some(false) => Err(Refusal::Conflict { id }),
+        match found {
+            Some(found) if found == *layout => Ok(true),
+            Some(_) => Err(Refusal::Conflict { id }),
             None => {
                 self.verify(id, scratch);
                 Ok(false)
@@ -117,7 +124,7 @@ impl Store {
     }
 
     /// Copies some of the rows to memory, makes readers find them there, and says how many.
-    pub(super) fn keep(
+    fn keep(
         &mut self,
         (layout, preamble): (&Layout, &[u8]),
         ids: &[u64],

@@ -2,11 +2,10 @@
 
 use super::arena::Space;
 use super::{Store, Workspace};
-use crate::checksum::{Checksum, checksum};
+use crate::checksum::Checksum;
 use crate::protocol::Refusal;
 use crate::server::disk::Extent;
-use crate::spilled::seal;
-use crate::{Decline, Layout, RowRef, Stored};
+use crate::{Decline, Layout, Stored};
 
 /// A row that has begun. Its pieces go straight to where it will be, so it is never buffered.
 pub(crate) struct LongRow {
@@ -34,7 +33,7 @@ impl Store {
     ) -> Result<LongRow, Refusal> {
         self.admit(&layout, id.is_some())?;
         let is_present = match id {
-            Some(id) => self.has_equal(id, &mut workspace.scratch, |old| *old.layout == layout)?,
+            Some(id) => self.has_row(id, &layout, &mut workspace.scratch, |_| {})?,
             None => false,
         };
         let destination = (!is_present).then(|| self.find_destination(&layout, workspace.node));
@@ -70,8 +69,11 @@ impl Store {
     ) -> Result<(), Refusal> {
         self.admit(&row.layout, row.id.is_some())?;
         let (id, sum) = (row.id.unwrap_or(self.manifest.loaded_rows), row.checksum.value());
-        let is_equal = |old: RowRef<'_>| *old.layout == row.layout && checksum(old.bytes) == sum;
-        if self.has_equal(id, &mut workspace.scratch, is_equal)? {
+        let mut old = Checksum::default();
+        if self.has_row(id, &row.layout, &mut workspace.scratch, |piece| old.update(piece))? {
+            if old.value() != sum {
+                return Err(Refusal::Conflict { id });
+            }
             stored.present += 1;
             return Ok(());
         }
@@ -104,7 +106,7 @@ impl Store {
         self.prepare_for(layout)?;
         let extent = destination.extent.map(|extent| Extent { first_id: id, ..extent });
         if let Some((log, extent)) = self.log.as_mut().zip(extent) {
-            log.record(extent, seal(id, &destination.preamble, checksum))?;
+            log.record(extent, log.reader.seal(id, &destination.preamble, checksum))?;
         }
         if let Some(space) = &destination.space {
             self.table.writer.insert(id, space.place.0);

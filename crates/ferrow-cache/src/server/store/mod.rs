@@ -135,7 +135,7 @@ impl Store {
     pub(super) fn verify(&mut self, id: u64, scratch: &mut Scratch) {
         let view = &self.snapshot.view;
         if let Some(place) = view.place(id).filter(|place| place.disk_offset().is_some())
-            && view.read_spilled(id, place, scratch).is_none()
+            && view.scan_spilled(id, place, scratch, |_| {}).is_none()
         {
             self.table.writer.insert(id, Place::LOST.0);
             self.tally.remove();

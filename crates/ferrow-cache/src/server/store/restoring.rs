@@ -9,7 +9,6 @@ use crate::Layout;
 use crate::server::budget::{Account, Need};
 use crate::server::disk::{Directory, Extent, Log, Manifest};
 use crate::spilled::SEAL_BYTES;
-use crate::view::preamble;
 
 /// About how much one step of warming reads, before others get their turn.
 const STEP_BYTES: u64 = 4 << 20;
@@ -97,15 +96,28 @@ impl Store {
     fn warm_extent(&mut self, extent: Extent, workspace: &mut Workspace) -> bool {
         let snapshot = self.snapshot.clone();
         let view = &snapshot.view;
-        extent.places().filter(|&(id, place)| view.place(id) == Some(place)).all(|(id, place)| {
-            let Some(row) = view.read_spilled(id, place, &mut workspace.scratch) else {
-                self.verify(id, &mut workspace.scratch);
-                return true;
+        let Some(spilled) = &view.spilled else { return false };
+        let Workspace { node, scratch, .. } = workspace;
+        for (id, place) in extent.places().filter(|&(id, place)| view.place(id) == Some(place)) {
+            let head = spilled.head(place, view.common.as_ref());
+            let Some(head) = head.filter(|it| it.layout.row_bytes() == extent.row_bytes as usize)
+            else {
+                self.verify(id, scratch);
+                continue;
             };
-            let preamble = if place.has_preamble() { preamble(row.layout) } else { Vec::new() };
-            self.keep((row.layout, &preamble), &[id], row.bytes, workspace.node, Need::Optional)
-                .is_ok()
-        })
+            let Ok(space) = self.reserve((&head.layout, &head.preamble), 1, *node, Need::Optional)
+            else {
+                return false;
+            };
+            self.arena.write(&space, &head.preamble);
+            if spilled.scan(id, &head, scratch, |piece| self.arena.write(&space, piece)).is_some() {
+                self.table.writer.insert(id, space.place.0);
+                self.tally.keep_on(*node, 1);
+            } else {
+                self.verify(id, scratch);
+            }
+        }
+        true
     }
 }
 
