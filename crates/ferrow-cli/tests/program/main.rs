@@ -7,6 +7,7 @@ mod demo;
 mod folders;
 mod jobs;
 mod launching;
+mod memory;
 mod perf;
 mod pipe;
 mod samples;

@@ -1,12 +1,12 @@
 //! Starting, reaching and stopping the server.
 
-use std::fs;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
+use std::{env, fs, thread};
 
 use nix::sys::signal::Signal;
 
@@ -145,9 +145,19 @@ fn the_log_can_be_json_and_the_metrics_are_on_loopback() {
     assert!(page.contains("\nferrow_server_caches 1\n"), "{page}");
 }
 
+/// Runs the calling test through `sudo`, so that it can act as other users.
+fn again_as_root() {
+    let mut sudo = Command::new("sudo");
+    sudo.arg(env::current_exe().unwrap()).args(["--exact", thread::current().name().unwrap()]);
+    let output = sudo.output().expect("this test needs root or sudo");
+    assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"), "{output:?}");
+}
+
 #[test]
 fn another_user_is_refused_with_the_reason_until_the_server_is_shared_with_their_group() {
-    assert!(nix::unistd::geteuid().is_root(), "this test acts as other users, so it needs root");
+    if !nix::unistd::geteuid().is_root() {
+        return again_as_root();
+    }
     let sandbox = Sandbox::new();
     fs::set_permissions(sandbox.path(""), fs::Permissions::from_mode(0o755)).unwrap();
     // They may not be able to reach the program where it was built.
