@@ -74,6 +74,12 @@ impl Message {
         self.descriptors.as_deref().unwrap_or_default()
     }
 
+    /// The bytes that the message counts for in a bounded queue. An empty one counts too.
+    #[inline]
+    pub fn footprint(&self) -> usize {
+        size_of::<Self>() + self.metadata.len() + self.payload.len()
+    }
+
     /// Borrows the tag, metadata and payload.
     #[inline]
     pub fn borrowed(&self) -> MessageRef<'_> {

@@ -9,11 +9,6 @@ pub(crate) struct Outbox {
     bytes: usize,
 }
 
-/// The memory that a waiting message holds.
-pub(crate) fn footprint(message: &Message) -> usize {
-    size_of::<Message>() + message.metadata().len() + message.payload().len()
-}
-
 impl Outbox {
     pub(crate) fn is_empty(&self) -> bool {
         self.messages.is_empty()
@@ -34,7 +29,7 @@ impl Outbox {
     }
 
     pub(crate) fn push(&mut self, message: Message) {
-        self.bytes += footprint(&message);
+        self.bytes += message.footprint();
         self.messages.push_back(message);
     }
 
@@ -45,7 +40,7 @@ impl Outbox {
         connection: ConnectionId,
     ) -> Option<Message> {
         let sent = self.messages.pop_front_if(|next| is_taken(transport, connection, next))?;
-        self.bytes -= footprint(&sent);
+        self.bytes -= sent.footprint();
         Some(sent)
     }
 }

@@ -43,10 +43,6 @@ pub(crate) struct Mailbox {
     pub(crate) orphaned_bytes: usize,
 }
 
-fn footprint(message: &Message) -> usize {
-    size_of::<Message>() + message.metadata().len() + message.payload().len()
-}
-
 impl Mailbox {
     pub(crate) fn new(status: Status, info: PeerInfo) -> Self {
         Self {
@@ -79,13 +75,13 @@ impl Mailbox {
     }
 
     pub(crate) fn push(&mut self, message: Message) {
-        self.unread_bytes += footprint(&message);
+        self.unread_bytes += message.footprint();
         self.messages.push_back(message);
     }
 
     pub(crate) fn pop(&mut self) -> Option<Message> {
         let message = self.messages.pop_front()?;
-        self.unread_bytes -= footprint(&message);
+        self.unread_bytes -= message.footprint();
         Some(message)
     }
 

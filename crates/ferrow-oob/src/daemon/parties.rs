@@ -8,7 +8,7 @@ use ferrow_core::{Address, Bytes, ConnectOptions, ConnectionId, Event, Message, 
 use ferrow_socket::SocketTransport;
 
 use crate::Error;
-use crate::outbox::{Outbox, footprint};
+use crate::outbox::Outbox;
 use crate::protocol::{Greeting, Note};
 
 const LINK_TIMEOUT: Duration = Duration::from_secs(60);
@@ -146,7 +146,7 @@ impl Parties {
             _ = transport.set_paused(to.1, true);
         }
         if let Some(stream) = party.streams.get_mut(&message.tag()) {
-            stream.held_bytes += footprint(message);
+            stream.held_bytes += message.footprint();
         }
         party.outbox.push(keep(message));
     }
@@ -155,7 +155,7 @@ impl Parties {
         let Some((party, transport)) = self.with_transport(id) else { return };
         while let Some(sent) = party.outbox.send_next(transport, id.1) {
             if let Some(stream) = party.streams.get_mut(&sent.tag()) {
-                stream.held_bytes = stream.held_bytes.saturating_sub(footprint(&sent));
+                stream.held_bytes = stream.held_bytes.saturating_sub(sent.footprint());
             }
         }
         if party.outbox.is_empty() {

@@ -48,10 +48,6 @@ pub(super) struct Routed {
     pub(super) merged: Vec<(ConnectionId, Address)>,
 }
 
-fn footprint(message: &Message) -> usize {
-    size_of::<Message>() + message.metadata().len() + message.payload().len()
-}
-
 impl Routed {
     pub(super) fn new(peer: Address, shared: bool) -> Self {
         Self {
@@ -74,12 +70,12 @@ impl Routed {
 
     pub(super) fn hold(&mut self, message: Message, token: Option<Token>) {
         self.direct = None;
-        self.backlog_bytes += footprint(&message);
+        self.backlog_bytes += message.footprint();
         self.backlog.push_back((message, token));
     }
 
     pub(super) fn release_first(&mut self) {
         self.backlog_bytes -=
-            self.backlog.pop_front().map_or(0, |(message, _)| footprint(&message));
+            self.backlog.pop_front().map_or(0, |(message, _)| message.footprint());
     }
 }

@@ -105,16 +105,6 @@ impl<N: Network> StreamTransport<N> {
         })
     }
 
-    /// The network, for whatever else it offers.
-    pub fn network(&self) -> &N {
-        &self.network
-    }
-
-    /// The network, for whatever else it offers. Its streams are this transport's to use.
-    pub fn network_mut(&mut self) -> &mut N {
-        &mut self.network
-    }
-
     fn check_usable(&self) -> Result<(), Error> {
         match &self.failure {
             Some(reason) => {
