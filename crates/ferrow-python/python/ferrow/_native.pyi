@@ -1,0 +1,109 @@
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, SupportsIndex, TypeAlias, final
+
+from numpy.typing import NDArray
+
+from ferrow._stats import Stats
+
+_Ids: TypeAlias = Iterable[SupportsIndex] | NDArray[Any]
+
+__version__: str
+
+class CacheError(Exception):
+    """The cache or its server refused. The base of the errors below."""
+
+class ServerGone(CacheError):
+    """The server cannot be started or reached, has died, or does not answer."""
+
+class CacheFull(CacheError):
+    """There is no room for a row or for a new cache."""
+
+class CacheDropped(CacheError):
+    """The cache was dropped, or its server came back without it."""
+
+class RowConflict(CacheError):
+    """The id already has a row, which differs."""
+
+class UnsupportedRow(TypeError):
+    """A row holds something that cannot be stored. The message names the field."""
+
+@final
+class Cache:
+    """Rows by id, shared by every process that names them.
+
+    It opens the cache, and creates it and starts the local server if need be. It may be used from
+    any thread and after a fork. A pickled one opens the cache at its first use, and never creates
+    it or starts a server.
+    """
+
+    def __new__(
+        cls,
+        name: str,
+        *,
+        fingerprint: str | None = None,
+        session: str | None = None,
+        recomputable: bool = False,
+    ) -> Cache: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def fingerprint(self) -> str: ...
+    def put(self, id: SupportsIndex, row: object) -> None:
+        """Stores a row. The same row again does nothing."""
+
+    def put_batch(self, ids: _Ids, rows: object) -> None:
+        """Stores a row for each id. The first index of `rows` is the row."""
+
+    def get(self, id: SupportsIndex) -> Any:
+        """A copy of the row, which the caller may change."""
+
+    def get_batch(self, ids: _Ids, out: Any = None) -> Any:
+        """The rows as one array, whose first index is the row."""
+
+    def view(self, id: SupportsIndex) -> Any:
+        """The row, with read-only arrays on the shared pages."""
+
+    def stats(self) -> Stats:
+        """The cache and its server, as they are now."""
+
+    def drop(self) -> None:
+        """Removes the cache, for every process."""
+
+    def __len__(self) -> int: ...
+    def __contains__(self, id: object, /) -> bool: ...
+
+def get_or_compute(
+    cache: Cache, ids: _Ids, compute: Callable[[int], object]
+) -> tuple[list[Any], CacheError | None]:
+    """A private copy of each id's row, and what kept any of them from being stored.
+
+    `compute` is called for the missing rows that no other process is computing, once each. The rows
+    are complete whatever happens to the server: `ServerGone`, `CacheFull`, `CacheDropped` and
+    `RowConflict` are returned, not raised. What `compute` raises passes through, as does
+    `UnsupportedRow`; that row is not stored, and those computed before it are.
+    """
+
+def get_present(cache: Cache, ids: _Ids) -> dict[int, Any]:
+    """A private copy of each row that the cache has. It claims nothing."""
+
+def build(name: str, fingerprint: str, rows: Callable[[], Iterable[object]]) -> Cache:
+    """The sealed cache of `rows()`, with ids from 0.
+
+    One process calls `rows`. The others wait, and one takes over if it fails. After `CacheFull`
+    or any other error, nothing is kept.
+    """
+
+def namesakes(name: str) -> list[Stats]:
+    """The caches of that name in the default session, whatever their fingerprints."""
+
+def room_bytes(cache: Cache) -> int:
+    """What the cache holds and could still get, in memory or on disk, counting evictions."""
+
+def row_bytes(row: object) -> int:
+    """About what a row costs in a cache, with its share of the index."""
+
+def row_digest(row: object) -> bytes:
+    """A hash of a row's types, shapes and bytes. Rows that are stored alike have the same."""
+
+def main(program: Sequence[str], arguments: Sequence[str]) -> int:
+    """Runs the `ferrow` command. `program` is the command line that runs it again."""

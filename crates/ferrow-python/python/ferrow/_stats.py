@@ -1,0 +1,36 @@
+"""What `Cache.stats` returns."""
+
+from typing import TypedDict
+
+
+class ServerStats(TypedDict):
+    """One server, at one moment."""
+
+    address: str
+    pid: int
+    memory_budget_bytes: int
+    memory_bytes: int
+    disk_budget_bytes: int
+    disk_bytes: int
+
+
+class Stats(TypedDict):
+    """One cache, at one moment."""
+
+    name: str
+    fingerprint: str
+    session: str
+    state: str
+    generation: int
+    rows: int
+    rows_in_memory: int
+    rows_on_disk: int
+    data_bytes: int
+    memory_bytes: int
+    disk_bytes: int
+    clients: int
+    hits: int
+    misses: int
+    declined_rows: int
+    damaged_rows: int
+    members: list[ServerStats]

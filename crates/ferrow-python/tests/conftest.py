@@ -1,0 +1,25 @@
+import os
+import subprocess
+import sys
+import tempfile
+
+import pytest
+
+
+def command(*arguments, check=True):
+    """Runs the package's `ferrow` command."""
+    line = [sys.executable, "-m", "ferrow", *arguments]
+    return subprocess.run(line, capture_output=True, text=True, check=check, timeout=60)
+
+
+@pytest.fixture(autouse=True)
+def own_server(monkeypatch):
+    """Gives each test a place for a server of its own, and stops whichever it started."""
+    for name in [name for name in os.environ if name.startswith("FERROW_")]:
+        monkeypatch.delenv(name)
+    # Not under tmp_path: a socket's path is short.
+    with tempfile.TemporaryDirectory(prefix="ferrow-") as directory:
+        monkeypatch.setenv("FERROW_DIR", directory)
+        monkeypatch.setenv("FERROW_IDLE_TIMEOUT", "2m")
+        yield directory
+        command("cache", "stop", "--server", f"unix://{directory}/cache.sock", check=False)
