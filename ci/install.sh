@@ -6,6 +6,8 @@ set -euo pipefail
 declare -A proofs=(
     [build-essential]=cc
     [dataset-fashion-mnist]=/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz
+    [iproute2]=/bin/ip
+    [nftables]=/usr/sbin/nft
     [python3-numpy]=/usr/lib/python3/dist-packages/numpy
 )
 command -v cargo >/dev/null || proofs+=([curl]=curl [ca-certificates]=/etc/ssl/certs/ca-certificates.crt)
