@@ -35,6 +35,9 @@ pub enum Error {
         /// How long it had.
         timeout: Duration,
     },
+    /// The caller broke off a wait: see [`interruptible`](crate::interruptible).
+    #[error("the wait for the cache server was interrupted")]
+    Interrupted,
     /// The loader belongs to the parent of this forked process.
     #[error("this load was inherited across a fork")]
     Forked,

@@ -3,6 +3,7 @@
 //! The index maps an id to a [`Place`]. A row with the cache's common layout is stored bare, so
 //! such rows lie as densely as in an array. Any other row follows a preamble with its own layout.
 
+use std::borrow::Cow;
 use std::num::NonZeroU64;
 
 use bytes::Buf;
@@ -172,10 +173,13 @@ impl View {
     }
 
     /// The layout of `record`, decoded only if it is not the common one.
-    pub(crate) fn layout_of(&self, record: &Record<'_>) -> Result<Layout, Error> {
+    #[inline]
+    pub(crate) fn layout_of(&self, record: &Record<'_>) -> Result<Cow<'_, Layout>, Error> {
         let layout = match &self.common {
-            Some(common) if common.encoded() == record.encoded_layout => common.clone(),
-            _ => Layout::decode(record.encoded_layout)?,
+            Some(common) if std::ptr::eq(common.encoded(), record.encoded_layout) => {
+                Cow::Borrowed(common)
+            }
+            _ => Cow::Owned(Layout::decode(record.encoded_layout)?),
         };
         if layout.row_bytes() != record.bytes.len() {
             return Err(Error::Protocol("a stored row disagrees with its layout".into()));

@@ -11,7 +11,7 @@ use super::line::unexpected_reply;
 use super::mapped::Mapped;
 use super::visitors::{Gather, Keep, Visitor, Whole, no_such_row};
 use crate::protocol::{Operation, Reply};
-use crate::{CacheInfo, CacheState, Error, Row, RowRef, Schema};
+use crate::{CacheInfo, CacheState, Decline, Error, Row, RowRef, Schema};
 
 /// An open cache. Give each thread a clone.
 ///
@@ -23,13 +23,15 @@ pub struct Cache {
     /// On the server's machine, once the cache can be read.
     mapped: Option<Mapped>,
     pub(super) attachment: Arc<Attachment>,
+    pub(super) decline: Option<Decline>,
 }
 
 impl Cache {
     pub(super) fn new(attachment: Attachment) -> Result<Self, Error> {
         let attachment = Arc::new(attachment);
         let can_map = attachment.is_local && attachment.info.state != CacheState::Loading;
-        Ok(Self { mapped: can_map.then(|| Mapped::new(&attachment)).transpose()?, attachment })
+        let mapped = can_map.then(|| Mapped::new(&attachment)).transpose()?;
+        Ok(Self { mapped, attachment, decline: None })
     }
 
     /// The cache as it was when it was opened.

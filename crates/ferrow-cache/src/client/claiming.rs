@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::Cache;
 use super::line::unexpected_reply;
 use crate::protocol::{MAX_IDS, Operation, Reply, Standing};
-use crate::{Error, Row};
+use crate::{Decline, Error, Row};
 
 /// Rows that have been computed are put at least this often, which shows that they are coming.
 const PUT_INTERVAL: Duration = Duration::from_millis(200);
@@ -54,6 +54,12 @@ impl Cache {
             wanted = taken;
         }
         Ok(ids.iter().zip(found).map(|(id, row)| row.unwrap_or_else(|| late[id].clone())).collect())
+    }
+
+    /// Why [`get_or_compute`](Self::get_or_compute) could not store a row, if that has happened on
+    /// this handle since the last call.
+    pub fn take_decline(&mut self) -> Option<Decline> {
+        self.decline.take()
     }
 
     /// Claims those of `ids` that are missing and that nobody else has claimed.
@@ -107,7 +113,7 @@ impl Cache {
     }
 
     fn compute<E: From<Error>>(
-        &self,
+        &mut self,
         mut ids: &[u64],
         compute: &mut impl FnMut(u64) -> Result<Row, E>,
         rows: &mut HashMap<u64, Row>,
@@ -123,7 +129,7 @@ impl Cache {
             let put = self
                 .put_batch(&made.iter().map(|(id, row)| (*id, row.borrowed())).collect::<Vec<_>>());
             outcome?;
-            put?;
+            self.decline = put?.reason.or(self.decline.take());
             rows.extend(made);
         }
         Ok(())

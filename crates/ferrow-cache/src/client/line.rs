@@ -11,6 +11,7 @@ use ferrow_runtime::{Connection, Endpoint};
 use ferrow_shm::StagingWriter;
 use parking_lot::ReentrantMutex;
 
+use super::interrupt::in_parts;
 use crate::checksum::checksum;
 use crate::protocol::{self, GREETING, PUT_BYTES, PUT_WINDOW, Reply, Request, Staged};
 use crate::{Error, Key};
@@ -86,7 +87,8 @@ impl Line {
         if !self.process.is_current() {
             return Err(Error::Forked);
         }
-        let turn = self.state.lock();
+        let turn = in_parts(Duration::MAX, |part| self.state.try_lock_for(part))?;
+        let turn = turn.unwrap_or_else(|| self.state.lock());
         let mut state = turn.try_borrow_mut().map_err(|_| {
             Error::Invalid("a visitor cannot use the client whose rows it is visiting".into())
         })?;
@@ -136,6 +138,20 @@ impl Line {
                 received => received.map(drop)?,
             }
         }
+    }
+
+    fn wait<T>(
+        &self,
+        timeout: Duration,
+        mut call: impl FnMut(&Connection, Duration) -> Result<T, ferrow_runtime::Error>,
+    ) -> Result<T, Error> {
+        let outcome = in_parts(timeout, |part| match call(&self.connection, part) {
+            Err(ferrow_runtime::Error::TimedOut) => None,
+            outcome => Some(outcome),
+        });
+        outcome?
+            .unwrap_or(Err(ferrow_runtime::Error::TimedOut))
+            .map_err(|it| self.failed(it, timeout))
     }
 
     fn failed(&self, error: ferrow_runtime::Error, timeout: Duration) -> Error {
@@ -208,18 +224,15 @@ impl Exchange<'_> {
     }
 
     fn send_message(&mut self, message: Message) -> Result<u64, Error> {
+        let message = message.with_tag(self.state.sent + 1);
+        self.line.wait(self.timeout, |it, part| it.send_owned_timeout(&message, part))?;
         self.state.sent += 1;
-        let sent = self
-            .line
-            .connection
-            .send_owned_timeout(&message.with_tag(self.state.sent), self.timeout);
-        sent.map(|()| self.state.sent).map_err(|error| self.line.failed(error, self.timeout))
+        Ok(self.state.sent)
     }
 
     fn receive_message(&mut self, number: u64) -> Result<Message, Error> {
         loop {
-            let received = self.line.connection.recv_timeout(self.timeout);
-            let message = received.map_err(|error| self.line.failed(error, self.timeout))?;
+            let message = self.line.wait(self.timeout, Connection::recv_timeout)?;
             self.state.answered = self.state.answered.max(message.tag());
             if message.tag() > number {
                 return Err(unexpected_reply());

@@ -21,7 +21,7 @@ pub(super) trait Visitor {
     fn record(&mut self, id: u64, view: &View, record: Record<'_>) -> Result<(), Self::Error> {
         self.piece(
             id,
-            Some(RowRef { layout: &view.layout_of(&record)?, bytes: record.bytes }.into()),
+            Some(RowRef { layout: &*view.layout_of(&record)?, bytes: record.bytes }.into()),
         )
     }
 
@@ -134,8 +134,8 @@ impl Visitor for Keep<'_> {
 
     fn record(&mut self, _: u64, view: &View, record: Record<'_>) -> Result<(), Error> {
         let owner = SharedRow { bytes: record.pin(), _attachment: self.attachment.clone() };
-        self.rows
-            .push(Some(Row { layout: view.layout_of(&record)?, bytes: Bytes::from_owner(owner) }));
+        let layout = view.layout_of(&record)?.into_owned();
+        self.rows.push(Some(Row { layout, bytes: Bytes::from_owner(owner) }));
         Ok(())
     }
 }

@@ -73,7 +73,7 @@ impl Store {
         let found = match view.read(place) {
             Some(record) => {
                 visit(record.bytes);
-                Some(view.layout_of(&record)?)
+                Some(view.layout_of(&record)?.into_owned())
             }
             None => view.scan_spilled(id, place, scratch, visit),
         };

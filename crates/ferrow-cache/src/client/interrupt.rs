@@ -1,0 +1,82 @@
+//! Letting a caller break off its waits, as an interpreter must on Ctrl-C.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use crate::Error;
+
+const CHECK_INTERVAL: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy)]
+struct Watch {
+    should_stop: fn() -> bool,
+    /// When it is asked next. The clock is not read until something waits.
+    due: Option<Instant>,
+}
+
+thread_local! {
+    static WATCH: Cell<Option<Watch>> = const { Cell::new(None) };
+}
+
+/// Runs `calls`. While they wait for a server, `should_stop` is asked ten times a second on this
+/// thread, and if it says so they fail with [`Error::Interrupted`]. The client stays usable, and
+/// the server may still carry out what it was sent. Making a connection is not interrupted.
+pub fn interruptible<T>(should_stop: fn() -> bool, calls: impl FnOnce() -> T) -> T {
+    struct Restore(Option<Watch>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            WATCH.set(self.0);
+        }
+    }
+    let _outer = Restore(WATCH.replace(Some(Watch { should_stop, due: None })));
+    calls()
+}
+
+/// Lets `wait` take `timeout` in all, in as many parts as it takes to stay interruptible. It gives
+/// `None` when its time is up, and so does this.
+pub(super) fn in_parts<T>(
+    mut timeout: Duration,
+    mut wait: impl FnMut(Duration) -> Option<T>,
+) -> Result<Option<T>, Error> {
+    let Some(mut watch) = WATCH.get() else { return Ok(wait(timeout)) };
+    loop {
+        let now = Instant::now();
+        let is_due = watch.due.is_some_and(|due| due <= now);
+        if is_due || watch.due.is_none() {
+            watch.due = Some(now + CHECK_INTERVAL);
+            WATCH.set(Some(watch));
+        }
+        if is_due && (watch.should_stop)() {
+            return Err(Error::Interrupted);
+        }
+        let part = timeout.min(CHECK_INTERVAL);
+        timeout -= part;
+        match wait(part) {
+            None if !timeout.is_zero() => {}
+            outcome => return Ok(outcome),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_wait_is_broken_off_only_inside_interruptible() {
+        let endless = || in_parts(Duration::MAX, |_| None::<()>);
+        assert!(matches!(interruptible(|| true, endless), Err(Error::Interrupted)));
+        assert!(matches!(endless(), Ok(None)));
+    }
+
+    #[test]
+    fn the_parts_of_a_wait_add_up_to_its_timeout() {
+        let (timeout, mut waited) = (Duration::from_millis(1234), Duration::ZERO);
+        let wait = |part| {
+            waited += part;
+            None::<()>
+        };
+        assert!(matches!(interruptible(|| false, || in_parts(timeout, wait)), Ok(None)));
+        assert_eq!(waited, timeout);
+    }
+}
