@@ -106,6 +106,8 @@ pub struct PeerInfo {
     pub passes_descriptors: bool,
     /// Whether this is the one connection that [`peer`](crate::Transport::peer) returns.
     pub shared: bool,
+    /// Whether [RMA](crate::Rma) is the network's own, and not emulated with messages.
+    pub direct_rma: bool,
 }
 
 impl PeerInfo {
@@ -117,6 +119,7 @@ impl PeerInfo {
             authenticated: false,
             passes_descriptors: false,
             shared: false,
+            direct_rma: false,
         }
     }
 }

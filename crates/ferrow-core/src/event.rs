@@ -2,9 +2,10 @@ use std::fmt;
 
 use bytes::Bytes;
 
-use crate::{Address, ConnectionId, Message};
+use crate::{Address, ConnectionId, Message, RegionHandle, RmaError};
 
-/// The caller's name for one send. It comes back in [`Event::Completed`].
+/// The caller's name for one send or transfer. It comes back in [`Event::Completed`] or
+/// [`Event::Transferred`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Token(pub u64);
 
@@ -134,7 +135,22 @@ pub enum Event {
         /// What became of it.
         outcome: Outcome,
     },
-    /// A connection that answered [`SendError::Full`](crate::SendError::Full) has room again.
+    /// A [transfer](crate::Rma::transfer) is over. If it worked, its notice has been delivered.
+    Transferred {
+        /// Where it was started.
+        connection: ConnectionId,
+        /// The caller's name for it.
+        token: Token,
+        /// What a read brought. A write brings no bytes.
+        result: Result<Bytes, RmaError>,
+    },
+    /// No peer reaches a [deregistered](crate::Rma::deregister) region any more.
+    Deregistered {
+        /// The region.
+        region: RegionHandle,
+    },
+    /// A connection that answered [`SendError::Full`](crate::SendError::Full) or
+    /// [`RmaError::Full`] has room again, for one of them.
     Writable {
         /// The connection.
         connection: ConnectionId,

@@ -30,6 +30,7 @@ mod error;
 mod event;
 mod message;
 mod pool;
+mod rma;
 mod secret;
 mod transport;
 
@@ -40,5 +41,6 @@ pub use error::{Error, SendError};
 pub use event::{EndReason, Event, Outcome, Outcomes, Token};
 pub use message::{Message, MessageRef};
 pub use pool::BufferPool;
+pub use rma::{Access, Direction, Region, RegionHandle, Rma, RmaError, Transfer};
 pub use secret::Secret;
 pub use transport::{Transport, TransportFactory, Wait};

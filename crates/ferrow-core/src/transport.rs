@@ -3,7 +3,7 @@ use std::time::{Duration, Instant};
 
 use crate::{
     Address, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef, PeerInfo,
-    SendError, Token,
+    Rma, SendError, Token,
 };
 
 /// Carries messages over connections. It has one owner, never blocks, and reports through
@@ -115,6 +115,11 @@ pub trait Transport: Send {
 
     /// The connection's running totals, or `None` once it has ended.
     fn counters(&self, connection: ConnectionId) -> Option<Counters>;
+
+    /// One-sided access to peers' memory, if the transport offers it. All of Ferrow's do.
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        None
+    }
 }
 
 /// What the owner of a [`Transport`] does when it has nothing else to do.

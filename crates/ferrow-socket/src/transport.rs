@@ -5,7 +5,7 @@ use std::{fmt, io};
 
 use ferrow_core::{
     Address, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef, PeerInfo,
-    Secret, SendError, Token, Transport, TransportFactory, Wait,
+    Rma, Secret, SendError, Token, Transport, TransportFactory, Wait,
 };
 use ferrow_wire::{Settings, StreamTransport};
 
@@ -207,5 +207,9 @@ impl Transport for SocketTransport {
 
     fn counters(&self, connection: ConnectionId) -> Option<Counters> {
         self.0.counters(connection)
+    }
+
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        self.0.rma()
     }
 }

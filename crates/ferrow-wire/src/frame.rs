@@ -7,6 +7,8 @@ use ferrow_core::{Message, MessageRef};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
+use crate::rma::PIECE_BYTES;
+
 pub(crate) const FRAME_HEADER_BYTES: usize = 24;
 pub(crate) const MESSAGE_HEADER_BYTES: usize = 16;
 /// Nothing can interrupt a frame, so this bounds how long an acknowledgement waits behind data.
@@ -40,6 +42,9 @@ pub enum LinkError {
     /// The descriptors that arrived are not those that the messages announce.
     #[error("the descriptors do not match the messages")]
     DescriptorMismatch,
+    /// The peer gave an answer in RMA that does not fit what was asked.
+    #[error("the peer's answer does not fit the request")]
+    Unasked,
     /// There is no memory for an arriving message.
     #[error("there is no memory for a message of {0} bytes")]
     OutOfMemory(usize),
@@ -56,6 +61,7 @@ pub(crate) enum Abort {
     Protocol = 3,
     TooLarge = 4,
     OutOfMemory = 5,
+    RegionKept = 6,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -128,9 +134,19 @@ impl Abort {
             3 => "it received bytes that break the protocol",
             4 => "it received a message over its size limit",
             5 => "it ran out of memory",
+            6 => "it waited in vain to get a deregistered region back",
             _ => "it gave no known reason",
         }
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MessageKind {
+    Send = 0,
+    /// A request or an answer of RMA.
+    Record = 1,
+    /// The message that follows a transfer.
+    Notice = 2,
 }
 
 #[derive(Clone, Copy, Debug, FromBytes)]
@@ -140,20 +156,22 @@ pub(crate) struct MessageHeader {
     payload_bytes: U32,
     metadata_bytes: U16,
     descriptors: u8,
-    zero: u8,
+    kind: u8,
 }
 
 impl MessageHeader {
     /// The sizes must have been checked against their limits.
     #[inline]
     pub(crate) fn encode(
+        kind: MessageKind,
         message: MessageRef<'_>,
         descriptors: usize,
     ) -> [u8; MESSAGE_HEADER_BYTES] {
         // Packed in registers. Field by field in memory, the copy that follows would stall.
         let sizes = message.payload.len() as u64
             | (message.metadata.len() as u64) << 32
-            | (descriptors as u64) << 48;
+            | (descriptors as u64) << 48
+            | (kind as u64) << 56;
         (u128::from(message.tag) | u128::from(sizes) << 64).to_le_bytes()
     }
 
@@ -163,9 +181,11 @@ impl MessageHeader {
         max_payload_bytes: usize,
     ) -> Result<Self, LinkError> {
         let header: Self = transmute!(bytes);
-        if header.zero != 0 || header.descriptors() > Message::MAX_DESCRIPTORS {
-            return Err(LinkError::Malformed);
-        }
+        let max_payload_bytes = match (header.kind, header.descriptors()) {
+            (0, ..=Message::MAX_DESCRIPTORS) | (2, 0) => max_payload_bytes,
+            (1, 0) => PIECE_BYTES,
+            _ => return Err(LinkError::Malformed),
+        };
         if header.payload_bytes.get() as usize > max_payload_bytes {
             return Err(LinkError::PayloadTooLarge(header.payload_bytes.get()));
         }
@@ -185,9 +205,17 @@ impl MessageHeader {
         self.metadata_bytes() + self.payload_bytes.get() as usize
     }
 
-    /// Whether the message has only a payload.
+    pub(crate) fn kind(&self) -> MessageKind {
+        match self.kind {
+            0 => MessageKind::Send,
+            1 => MessageKind::Record,
+            _ => MessageKind::Notice,
+        }
+    }
+
+    /// Whether the message is a send with only a payload.
     pub(crate) fn is_plain(&self) -> bool {
-        self.metadata_bytes() == 0 && self.descriptors == 0
+        self.metadata_bytes() == 0 && self.descriptors == 0 && self.kind == 0
     }
 
     pub(crate) fn descriptors(&self) -> usize {

@@ -31,11 +31,13 @@ mod frame;
 mod handshake;
 mod link;
 mod network;
+mod rma;
 mod settings;
 mod transport;
 
 pub use frame::LinkError;
 pub use link::{Context, Link};
 pub use network::{Network, Origin, ReadBuffers, StreamEvent, StreamId};
+pub use rma::{DirectAccess, Ticket, Window};
 pub use settings::Settings;
 pub use transport::StreamTransport;

@@ -2,8 +2,10 @@ use std::io::{self, IoSlice};
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use ferrow_core::{Address, Error, Wait};
+
+use crate::{DirectAccess, Ticket};
 
 /// A [`Network`]'s name for one byte stream. It is never used for another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -61,6 +63,17 @@ pub enum StreamEvent {
     Readable(StreamId),
     /// A stream whose write answered `WouldBlock` has room.
     Writable(StreamId),
+    /// A read or write of [`DirectAccess`] is over.
+    Transferred {
+        /// The stream.
+        stream: StreamId,
+        /// What it was started under.
+        ticket: Ticket,
+        /// All that a read asked for. A write brings no bytes.
+        result: io::Result<Bytes>,
+    },
+    /// Nothing can touch a region through the [withdrawn](DirectAccess::withdraw) window.
+    Withdrawn(Ticket),
 }
 
 /// Byte streams and a clock: all that a [`StreamTransport`](crate::StreamTransport) needs of the
@@ -117,4 +130,9 @@ pub trait Network: Send {
 
     /// As [`Transport::prepare_wait`](ferrow_core::Transport::prepare_wait).
     fn prepare_wait(&mut self) -> Wait;
+
+    /// The network's own RMA, if it has any. The answer never changes.
+    fn direct_access(&mut self) -> Option<&mut dyn DirectAccess> {
+        None
+    }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use ferrow_core::{
     Address, ConnectOptions, ConnectionId, Counters, EndReason, Error, Event, Message, MessageRef,
-    PeerInfo, SendError, Token, Transport, Wait,
+    PeerInfo, Rma, SendError, Token, Transport, Wait,
 };
 
 use super::Channel;
@@ -186,5 +186,9 @@ impl Transport for Watched {
 
     fn counters(&self, id: ConnectionId) -> Option<Counters> {
         self.inner.counters(id)
+    }
+
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        self.inner.rma()
     }
 }

@@ -1,3 +1,4 @@
+use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 
 use bytes::{Buf, Bytes};
@@ -5,7 +6,7 @@ use ferrow_core::{BufferPool, ConnectionId, Event, Message};
 
 use super::Context;
 use super::lease::{LARGE_BUFFER_BYTES, Lease};
-use crate::frame::{LinkError, MESSAGE_HEADER_BYTES, MessageHeader, PartialHeader};
+use crate::frame::{LinkError, MESSAGE_HEADER_BYTES, MessageHeader, MessageKind, PartialHeader};
 
 /// Cuts the incoming sequence into messages.
 ///
@@ -20,7 +21,11 @@ pub(super) struct Inbox {
     pub(super) assembly: Lease,
     /// Descriptors that arrived ahead of the messages that announce them.
     pub(super) descriptors: Vec<OwnedFd>,
+    /// How many messages have been completed, and how many of those were for RMA.
     pub(super) delivered: u64,
+    pub(super) controls_delivered: u64,
+    pub(super) expects_controls: bool,
+    pub(super) controls: VecDeque<(MessageKind, Message)>,
 }
 
 impl Inbox {
@@ -33,6 +38,9 @@ impl Inbox {
             assembly: Lease::default(),
             descriptors: Vec::new(),
             delivered: 0,
+            controls_delivered: 0,
+            expects_controls: false,
+            controls: VecDeque::new(),
         }
     }
 
@@ -117,11 +125,16 @@ impl Inbox {
         }
         let metadata = body.split_to(header.metadata_bytes());
         let descriptors = self.descriptors.drain(..header.descriptors()).collect();
-        self.emit(
-            context,
-            header,
-            Message::new(body).with_metadata(metadata).with_descriptors(descriptors),
-        );
+        let message = Message::new(body).with_metadata(metadata).with_descriptors(descriptors);
+        match header.kind() {
+            MessageKind::Send => self.emit(context, header, message),
+            _ if !self.expects_controls => return Err(LinkError::Malformed),
+            kind => {
+                self.delivered += 1;
+                self.controls_delivered += 1;
+                self.controls.push_back((kind, message.with_tag(header.tag())));
+            }
+        }
         Ok(())
     }
 

@@ -4,6 +4,7 @@
 //! received, so a later stream starts with one frame each way and then goes on from the exact byte
 //! at which the old one broke. Nothing is received twice, so there are no duplicates to filter.
 
+mod control;
 mod heartbeat;
 mod inbox;
 mod input;
@@ -12,6 +13,7 @@ mod outbox;
 mod output;
 mod replay;
 mod round_trip;
+mod unsettled;
 
 use std::time::{Duration, Instant};
 
@@ -26,6 +28,7 @@ use self::input::Reader;
 use self::outbox::Outbox;
 use self::output::Writer;
 use self::round_trip::RoundTrip;
+pub(crate) use self::unsettled::Unsettled;
 use crate::Settings;
 
 /// What the links of one owner share.
@@ -87,6 +90,7 @@ pub struct Link {
     granted: u64,
     paused: bool,
     closing: bool,
+    transferring: bool,
     peer_ended: bool,
     stream: Option<Stream>,
     had_stream: bool,
@@ -126,6 +130,7 @@ impl Link {
             granted: terms.first_credit.into(),
             paused: false,
             closing: false,
+            transferring: false,
             peer_ended: false,
             stream: None,
             had_stream: false,
@@ -144,6 +149,7 @@ impl Link {
             ..peers
         };
         self.replays &= resumes;
+        self.inbox.expects_controls = self.class != Class::Unreliable;
     }
 
     /// Starts to use a new stream, if there is none. The peer must do the same.
@@ -212,6 +218,12 @@ impl Link {
         Ok(())
     }
 
+    #[inline]
+    fn check_sizes(&self, message: MessageRef<'_>) -> Result<(), SendError> {
+        check_size("payload in bytes", message.payload.len(), self.peers.max_payload_bytes)?;
+        check_size("metadata in bytes", message.metadata.len(), Message::MAX_METADATA_BYTES)
+    }
+
     /// Whether to queue `message`. If not, it has been dropped and has its outcome.
     #[inline]
     fn admit(
@@ -220,8 +232,7 @@ impl Link {
         message: MessageRef<'_>,
         token: Option<Token>,
     ) -> Result<bool, SendError> {
-        check_size("payload in bytes", message.payload.len(), self.peers.max_payload_bytes)?;
-        check_size("metadata in bytes", message.metadata.len(), Message::MAX_METADATA_BYTES)?;
+        self.check_sizes(message)?;
         if self.closing {
             return Err(SendError::Closed);
         }
@@ -279,9 +290,9 @@ impl Link {
         self.closing
     }
 
-    /// Whether this side has closed, and every send has its outcome.
+    /// Whether this side has closed, and every send and transfer has its outcome.
     pub(crate) fn is_flushed(&self) -> bool {
-        self.closing && self.outbox.queued_bytes() == 0
+        self.closing && !self.transferring && self.outbox.is_settled()
     }
 
     /// Whether nothing is left to deliver, in either direction.
@@ -350,7 +361,7 @@ impl Link {
         counters.queued_bytes = self.outbox.queued_bytes();
         counters.messages_sent = acknowledged + unknown + not_sent + counters.queued_messages;
         counters.messages_acknowledged = acknowledged;
-        counters.messages_received = self.inbox.delivered;
+        counters.messages_received = self.inbox.delivered - self.inbox.controls_delivered;
         counters.bytes_sent = self.bytes_sent;
         counters.bytes_received = self.bytes_received;
         counters.round_trip = self.round_trip.smoothed;

@@ -1,9 +1,11 @@
 use std::collections::VecDeque;
 
+use bytes::Bytes;
 use ferrow_core::{BufferPool, Message, MessageRef, Outcome, Outcomes, Token};
 
+use super::Unsettled;
 use super::replay::ReplayBuffer;
-use crate::frame::MessageHeader;
+use crate::frame::{MessageHeader, MessageKind};
 
 /// A smaller payload is cheaper to copy than to write as a part of its own.
 const ZERO_COPY_BYTES: usize = 16 << 10;
@@ -23,12 +25,19 @@ pub(super) struct Outbox {
     tokens: VecDeque<(u64, Token)>,
     /// Messages whose descriptors have not left, each with the offset at which it starts.
     pub(super) with_descriptors: VecDeque<(u64, Message)>,
+    /// RMA has its own limits, so its messages take no room from sends.
+    controls: Unsettled,
 }
 
 impl Outbox {
     #[inline]
     pub(super) fn queued_bytes(&self) -> u64 {
-        self.bytes.end() - self.settled
+        (self.bytes.end() - self.settled).saturating_sub(self.controls.bytes())
+    }
+
+    /// Whether the whole sequence has its outcome.
+    pub(super) fn is_settled(&self) -> bool {
+        self.settled == self.bytes.end()
     }
 
     pub(super) fn queued_messages(&self) -> u64 {
@@ -47,7 +56,7 @@ impl Outbox {
         message: MessageRef<'_>,
         token: Option<Token>,
     ) {
-        self.push_front_matter(pool, message, 0);
+        self.push_front_matter(pool, MessageKind::Send, message, 0);
         self.bytes.copy(pool, message.payload);
         self.finish_message(token);
     }
@@ -62,23 +71,44 @@ impl Outbox {
         if !message.descriptors().is_empty() {
             self.with_descriptors.push_back((self.bytes.end(), message.clone()));
         }
-        self.push_front_matter(pool, message.borrowed(), message.descriptors().len());
-        if message.payload().len() < ZERO_COPY_BYTES {
-            self.bytes.copy(pool, message.payload());
-        } else {
-            self.bytes.hold(message.payload().clone());
-        }
+        let descriptors = message.descriptors().len();
+        self.push_front_matter(pool, MessageKind::Send, message.borrowed(), descriptors);
+        self.push_payload(pool, message.payload());
         self.finish_message(token);
+    }
+
+    /// `payload` is that of `message`.
+    pub(super) fn push_control(
+        &mut self,
+        pool: &mut BufferPool,
+        kind: MessageKind,
+        message: MessageRef<'_>,
+        payload: &Bytes,
+    ) {
+        let start = self.bytes.end();
+        self.push_front_matter(pool, kind, message, 0);
+        self.push_payload(pool, payload);
+        self.controls.push(self.bytes.end(), self.bytes.end() - start);
+    }
+
+    #[inline]
+    fn push_payload(&mut self, pool: &mut BufferPool, payload: &Bytes) {
+        if payload.len() < ZERO_COPY_BYTES {
+            self.bytes.copy(pool, payload);
+        } else {
+            self.bytes.hold(payload.clone());
+        }
     }
 
     #[inline]
     fn push_front_matter(
         &mut self,
         pool: &mut BufferPool,
+        kind: MessageKind,
         message: MessageRef<'_>,
         descriptors: usize,
     ) {
-        self.bytes.copy(pool, &MessageHeader::encode(message, descriptors));
+        self.bytes.copy(pool, &MessageHeader::encode(kind, message, descriptors));
         if !message.metadata.is_empty() {
             self.bytes.copy(pool, message.metadata);
         }
@@ -105,6 +135,7 @@ impl Outbox {
         while let Some((_, token)) = self.tokens.pop_front_if(|(end, _)| *end <= offset) {
             report(token);
         }
+        self.controls.settle(offset);
         self.settled = self.settled.max(offset);
         self.bytes.release(offset);
     }

@@ -4,6 +4,7 @@ use ferrow_core::{Address, ConnectOptions, ConnectionId, EndReason, PeerInfo};
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
 use super::backoff::Backoff;
+use super::rma::Roles;
 use super::traffic::WRITE_AT_BYTES;
 use crate::handshake::{Incarnation, LinkKey};
 use crate::{Context, Link, StreamId};
@@ -63,6 +64,7 @@ pub(super) struct Connection {
     pub(super) busy: bool,
     /// `Some` for a shared connection.
     pub(super) names: Option<Names>,
+    pub(super) rma: Option<Box<Roles>>,
 }
 
 /// The ways in which a shared connection can be asked for.
@@ -100,6 +102,7 @@ impl Connection {
             write_at: WRITE_AT_BYTES,
             busy: false,
             names: None,
+            rma: None,
         }
     }
 
@@ -111,7 +114,12 @@ impl Connection {
         let retry_at = self.dialler.as_ref().and_then(|dialler| dialler.retry_at);
         let own =
             if self.has_stream() { self.link.poll_timeout(context) } else { Some(self.deadline) };
-        [own, retry_at, self.close_by].into_iter().flatten().min()
+        [own, retry_at, self.close_by, self.release_by()].into_iter().flatten().min()
+    }
+
+    /// When the peer will have kept a deregistered region for too long.
+    pub(super) fn release_by(&self) -> Option<Instant> {
+        self.rma.as_ref()?.target.release_by()
     }
 
     /// The reason to give for an end in good order.

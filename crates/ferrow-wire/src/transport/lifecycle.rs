@@ -27,6 +27,9 @@ impl<N: Network> StreamTransport<N> {
         connection.streams_carried += 1;
         connection.link.attach(&self.context);
         self.carriers.insert(stream, id);
+        if connection.rma.is_some() {
+            self.with_roles(id, |_, _, _| ());
+        }
         self.mark_dirty(id);
         self.arm(id);
     }
@@ -39,6 +42,10 @@ impl<N: Network> StreamTransport<N> {
             connection.link.detach(&mut self.context);
             self.carriers.remove(&stream);
             self.network.close(stream);
+            if connection.rma.is_some() {
+                let (roles, mut wire) = connection.roles(id, &mut self.context, &mut self.network);
+                roles.initiator.handle_lost_stream(&mut wire);
+            }
         }
         if let Some(stream) = connection.candidate.take() {
             self.close_opening(stream);
@@ -115,7 +122,8 @@ impl<N: Network> StreamTransport<N> {
     }
 
     pub(super) fn end(&mut self, id: ConnectionId, reason: EndReason) {
-        if let Some(connection) = self.remove(id) {
+        if let Some(mut connection) = self.remove(id) {
+            self.end_rma(id, &mut connection, &reason);
             let outcomes = connection.link.end(&mut self.context);
             self.context.events.push(Event::Ended { connection: id, reason, outcomes });
         }

@@ -15,6 +15,7 @@ mod entropy;
 mod lifecycle;
 mod opening;
 mod peers;
+mod rma;
 mod timers;
 mod traffic;
 
@@ -24,7 +25,7 @@ use std::{fmt, io, mem};
 
 use ferrow_core::{
     Address, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef, PeerInfo,
-    Secret, SendError, Token, Transport, Wait,
+    Rma, Secret, SendError, Token, Transport, Wait,
 };
 
 use self::connection::{Connection, Connections, Phase};
@@ -34,6 +35,7 @@ use self::peers::Peers;
 use self::timers::Timer;
 pub(crate) use self::timers::after;
 use crate::handshake::{Incarnation, LinkKey, ProofKey};
+use crate::rma::Regions;
 use crate::{Context, Network, Settings, StreamEvent, StreamId};
 
 /// A poll reads no further stream once it has this many events.
@@ -50,6 +52,8 @@ pub struct StreamTransport<N: Network> {
     context: Context,
     connections: Connections,
     peers: Peers,
+    regions: Regions,
+    has_direct_access: bool,
     /// The connections that peers asked for, as their requests name them.
     admitted: BTreeMap<(Incarnation, LinkKey), ConnectionId>,
     /// Each stream is in one of these three, as it is dialled, shakes hands and carries a link.
@@ -74,7 +78,7 @@ impl<N: Network> StreamTransport<N> {
     /// # Errors
     /// [`Error::Limit`] when a setting is out of range.
     pub fn new(
-        network: N,
+        mut network: N,
         settings: Settings,
         secret: Option<&Secret>,
         seed: [u8; 32],
@@ -84,6 +88,7 @@ impl<N: Network> StreamTransport<N> {
         Ok(Self {
             context: Context::new(network.now()),
             backlog_as_of: network.now(),
+            has_direct_access: network.direct_access().is_some(),
             network,
             settings,
             key: secret.map(ProofKey::derive),
@@ -92,6 +97,7 @@ impl<N: Network> StreamTransport<N> {
             requests_made: 0,
             connections: Connections::default(),
             peers: Peers::default(),
+            regions: Regions::default(),
             admitted: BTreeMap::new(),
             dials: BTreeMap::new(),
             openings: BTreeMap::new(),
@@ -154,6 +160,12 @@ impl<N: Network> StreamTransport<N> {
                     Some(&id) => self.unblock(id),
                     None => self.write_handshake(stream),
                 },
+                StreamEvent::Transferred { stream, ticket, result } => {
+                    self.handle_transferred(stream, ticket, result)
+                }
+                StreamEvent::Withdrawn(ticket) => {
+                    self.regions.handle_withdrawn(ticket, &mut self.context.events)
+                }
             }
             if self.context.events.len() >= EVENTS_PER_POLL && !self.backlog.is_empty() {
                 return;
@@ -284,6 +296,7 @@ impl<N: Network> Transport for StreamTransport<N> {
         let connection = self.connections.get(self.resolve(connection))?;
         let mut info = connection.info.clone();
         info.shared = connection.names.is_some();
+        info.direct_rma = self.has_direct_access && connection.phase != Phase::Looped;
         Some(info)
     }
 
@@ -292,6 +305,10 @@ impl<N: Network> Transport for StreamTransport<N> {
         let mut counters = connection.link.counters();
         counters.reconnects = connection.streams_carried.saturating_sub(1);
         Some(counters)
+    }
+
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        Some(self)
     }
 }
 

@@ -57,6 +57,9 @@ impl<N: Network> StreamTransport<N> {
         connection.armed = None;
         if connection.close_by.is_some_and(|deadline| deadline <= now) {
             self.abort(id, Abort::Deadline, EndReason::Aborted);
+        } else if connection.release_by().is_some_and(|deadline| deadline <= now) {
+            let reason = EndReason::PeerLost("it did not let go of a deregistered region".into());
+            self.abort(id, Abort::RegionKept, reason);
         } else if connection.has_stream() {
             if connection.link.handle_timeout(&self.context) {
                 self.mark_dirty(id);

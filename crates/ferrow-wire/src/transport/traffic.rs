@@ -78,6 +78,7 @@ impl<N: Network> StreamTransport<N> {
             Phase::Looped => {
                 if let Some(bytes) = connection.link.poll_output(&mut self.context) {
                     return match connection.link.handle_input(&mut self.context, bytes) {
+                        Ok(()) if connection.has_rma_news() => self.handle_controls(id),
                         Ok(()) => self.mark_dirty(id),
                         Err(error) => self.fail_link(id, error),
                     };
@@ -96,16 +97,18 @@ impl<N: Network> StreamTransport<N> {
         let received = connection.link.receive(&mut self.context, |buffers, descriptors| {
             self.network.read(stream, buffers, descriptors)
         });
+        let has_rma_news = connection.has_rma_news();
+        if matches!(received, Ok(Ok(bytes)) if bytes > FRAME_HEADER_BYTES) {
+            connection.busy = true;
+            self.plan_tidy();
+        }
+        if has_rma_news {
+            self.handle_controls(id);
+        }
         let cause = match received {
             Ok(Ok(0)) => "its socket was closed".into(),
-            Ok(Ok(bytes)) => {
-                if bytes > FRAME_HEADER_BYTES {
-                    connection.busy = true;
-                    self.plan_tidy();
-                }
-                // The acknowledgement waits for the next flush, so that it can ride on a reply.
-                return self.mark_dirty(id);
-            }
+            // The acknowledgement waits for the next flush, so that it can ride on a reply.
+            Ok(Ok(_)) => return self.mark_dirty(id),
             Ok(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => return,
             Ok(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
                 return self.end(id, EndReason::Protocol(error.to_string()));
@@ -123,7 +126,7 @@ impl<N: Network> StreamTransport<N> {
         }
     }
 
-    fn fail_link(&mut self, id: ConnectionId, error: LinkError) {
+    pub(super) fn fail_link(&mut self, id: ConnectionId, error: LinkError) {
         let text = error.to_string();
         match error {
             LinkError::PeerAborted(_) => self.conclude(id, EndReason::PeerAborted(text)),

@@ -1,0 +1,161 @@
+//! The side whose memory is read and written.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use ferrow_core::{Event, Message, RegionHandle};
+
+use super::record::{COST_BYTES, Piece, Refusal};
+use super::{DirectAccess, Record, Regions, Ticket, UNANSWERED_BYTES, Window, Wire};
+use crate::LinkError;
+use crate::link::Unsettled;
+
+/// How long a peer has to give a window back, before it loses its connection.
+const RELEASE_WITHIN: Duration = Duration::from_secs(60);
+
+#[derive(Debug, Default)]
+pub(crate) struct Target {
+    /// Why an earlier piece of the current transfer was refused.
+    refusal: Option<Refusal>,
+    withholds_notice: bool,
+    answers: Unsettled,
+    granted: BTreeMap<RegionHandle, Granted>,
+    revoked: BTreeSet<(Instant, RegionHandle)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Granted {
+    window: Window,
+    ticket: Ticket,
+    release_by: Option<Instant>,
+}
+
+impl Target {
+    pub(crate) fn handle_piece(
+        &mut self,
+        wire: &mut Wire<'_>,
+        regions: &Regions,
+        piece: Piece,
+        data: &[u8],
+    ) -> Result<(), LinkError> {
+        let result = match self.refusal.filter(|_| piece.position > 0) {
+            Some(refusal) => Err(refusal),
+            None => copy(wire, regions, piece, data),
+        };
+        self.refusal = result.as_ref().err().copied();
+        self.withholds_notice = piece.announces && result.is_err();
+        self.answer(wire, Record::Answer(self.refusal), &result.unwrap_or_default())
+    }
+
+    pub(crate) fn handle_notice(
+        &mut self,
+        wire: &mut Wire<'_>,
+        message: Message,
+    ) -> Result<(), LinkError> {
+        if !std::mem::take(&mut self.withholds_notice) {
+            wire.context.events.push(Event::Message { connection: wire.connection, message });
+        }
+        self.answer(wire, Record::Answer(None), &Bytes::new())
+    }
+
+    pub(crate) fn handle_lookup(
+        &mut self,
+        wire: &mut Wire<'_>,
+        regions: &mut Regions,
+        handle: RegionHandle,
+    ) -> Result<(), LinkError> {
+        if !self.granted.contains_key(&handle)
+            && let (Some(direct), Some(stream)) = (&mut wire.direct, wire.stream)
+        {
+            let granted = regions.open_window(handle, wire.connection, |region, ticket| {
+                let window = direct.expose(stream, region, ticket)?;
+                Some((handle, Granted { window, ticket, release_by: None }))
+            });
+            self.granted.extend(granted);
+        }
+        let answer = match (regions.get(handle), self.granted.get(&handle)) {
+            (Some(region), Some(granted)) => Record::Grant(handle, region.access(), granted.window),
+            _ => Record::Answer(None),
+        };
+        self.answer(wire, answer, &Bytes::new())
+    }
+
+    fn answer(
+        &mut self,
+        wire: &mut Wire<'_>,
+        answer: Record,
+        data: &Bytes,
+    ) -> Result<(), LinkError> {
+        answer.send(wire, data);
+        self.answers.push(wire.link.queue_end(), COST_BYTES + data.len() as u64);
+        self.answers.settle(wire.link.settled());
+        // The frame of a request acknowledges the answers that made room for it.
+        if self.answers.bytes() > 2 * UNANSWERED_BYTES {
+            return Err(LinkError::CreditExceeded);
+        }
+        Ok(())
+    }
+
+    /// Asks for the window on a region back.
+    pub(crate) fn revoke(&mut self, wire: &mut Wire<'_>, handle: RegionHandle) {
+        let Some(granted) = self.granted.get_mut(&handle) else { return };
+        if granted.release_by.is_none() {
+            let due = *granted.release_by.insert(wire.context.now + RELEASE_WITHIN);
+            self.revoked.insert((due, handle));
+            Record::Revoke(handle).send(wire, &Bytes::new());
+        }
+    }
+
+    /// When the peer will have kept a revoked window for too long.
+    pub(crate) fn release_by(&self) -> Option<Instant> {
+        self.revoked.first().map(|(due, _)| *due)
+    }
+
+    /// `resumed` says whether a stream has broken, which may have left a transfer adrift.
+    pub(crate) fn handle_release(
+        &mut self,
+        wire: &mut Wire<'_>,
+        handle: RegionHandle,
+        resumed: bool,
+    ) -> Result<(), LinkError> {
+        let granted = self.granted.get(&handle).copied();
+        let Some(Granted { ticket, release_by: Some(due), .. }) = granted else {
+            return Err(LinkError::Unasked);
+        };
+        self.granted.remove(&handle);
+        self.revoked.remove(&(due, handle));
+        if let Some(direct) = &mut wire.direct {
+            direct.withdraw(ticket, !resumed);
+        }
+        Ok(())
+    }
+
+    /// The connection is over, and its streams are closed.
+    pub(crate) fn end(self, direct: &mut dyn DirectAccess) {
+        self.granted.values().for_each(|granted| direct.withdraw(granted.ticket, false));
+    }
+}
+
+/// Does what `piece` asks, and returns what it read.
+fn copy(
+    wire: &mut Wire<'_>,
+    regions: &Regions,
+    piece: Piece,
+    data: &[u8],
+) -> Result<Bytes, Refusal> {
+    let region = regions.get(piece.region).ok_or(Refusal::UnknownRegion)?;
+    piece.check(region.access())?;
+    let at = (piece.offset + piece.position) as usize;
+    let copied = if piece.writes {
+        region.write(at, data).map(|()| Bytes::new())
+    } else {
+        let bytes = piece.read_bytes();
+        let mut buffer = wire.context.pool.take(bytes);
+        buffer.resize(bytes, 0);
+        let read = region.read(at, &mut buffer).map(|()| buffer.split().freeze());
+        wire.context.pool.give_back(buffer, bytes);
+        read
+    };
+    copied.map_err(|_| Refusal::OutOfBounds)
+}

@@ -1,0 +1,163 @@
+//! Joins the two roles of RMA to their connections.
+
+use std::io;
+
+use bytes::Bytes;
+use ferrow_core::{
+    Class, ConnectionId, EndReason, Message, Region, RegionHandle, Rma, RmaError, Token, Transfer,
+};
+
+use super::StreamTransport;
+use super::connection::{Connection, Phase};
+use crate::frame::MessageKind;
+use crate::rma::{Initiator, Record, Regions, Target, Ticket, Wire};
+use crate::{Context, LinkError, Network, StreamId};
+
+/// A connection's RMA, from its first use on.
+#[derive(Debug, Default)]
+pub(super) struct Roles {
+    pub(super) initiator: Initiator,
+    pub(super) target: Target,
+}
+
+impl Connection {
+    /// Whether the link has taken in something that RMA must act on.
+    #[inline]
+    pub(super) fn has_rma_news(&mut self) -> bool {
+        !self.link.controls().is_empty() || self.rma.is_some() && self.link.has_peer_ended()
+    }
+
+    pub(super) fn roles<'a>(
+        &'a mut self,
+        id: ConnectionId,
+        context: &'a mut Context,
+        network: &'a mut impl Network,
+    ) -> (&'a mut Roles, Wire<'a>) {
+        let direct = network.direct_access().filter(|_| self.phase != Phase::Looped);
+        let stream = if let Phase::Carried(stream) = self.phase { Some(stream) } else { None };
+        let wire = Wire { connection: id, link: &mut self.link, context, direct, stream };
+        (self.rma.get_or_insert_default(), wire)
+    }
+}
+
+impl Roles {
+    fn handle(
+        &mut self,
+        wire: &mut Wire<'_>,
+        regions: &mut Regions,
+        (kind, message): (MessageKind, Message),
+        resumed: bool,
+    ) -> Result<(), LinkError> {
+        let Self { initiator, target } = self;
+        // What cannot be answered is not done. The initiator learns that from the end.
+        let serves = wire.link.sends_controls();
+        if kind == MessageKind::Notice {
+            return if serves { target.handle_notice(wire, message) } else { Ok(()) };
+        }
+        let data = message.payload();
+        match Record::decode(message.metadata(), data.len())? {
+            Record::Piece(_) | Record::Lookup(_) if !serves => {}
+            Record::Piece(piece) => target.handle_piece(wire, regions, piece, data)?,
+            Record::Lookup(region) => target.handle_lookup(wire, regions, region)?,
+            Record::Release(region) => target.handle_release(wire, region, resumed)?,
+            Record::Answer(refusal) => initiator.handle_answer(wire, refusal, data.clone())?,
+            Record::Grant(region, access, window) => {
+                initiator.handle_grant(region, access, window)?;
+            }
+            Record::Revoke(region) => initiator.handle_revoke(wire, region),
+        }
+        Ok(())
+    }
+}
+
+impl<N: Network> StreamTransport<N> {
+    /// Does `work` on the connection's RMA, and then issues whatever may go.
+    pub(super) fn with_roles<T>(
+        &mut self,
+        id: ConnectionId,
+        work: impl FnOnce(&mut Roles, &mut Wire<'_>, &mut Regions) -> T,
+    ) -> Option<T> {
+        let connection = self.connections.get_mut(id)?;
+        connection.busy = true;
+        let (roles, mut wire) = connection.roles(id, &mut self.context, &mut self.network);
+        let result = work(roles, &mut wire, &mut self.regions);
+        if wire.link.has_peer_ended() {
+            roles.initiator.interrupt(&mut wire, &EndReason::PeerClosed);
+        }
+        roles.initiator.advance(&mut wire);
+        self.mark_dirty(id);
+        self.plan_tidy();
+        Some(result)
+    }
+
+    /// Acts on what the link has just taken in.
+    #[cold]
+    pub(super) fn handle_controls(&mut self, id: ConnectionId) {
+        let resumed = self.connections.get(id).is_some_and(|known| known.streams_carried > 1);
+        let handled = self.with_roles(id, |roles, wire, regions| {
+            while let Some(control) = wire.link.controls().pop_front() {
+                roles.handle(wire, regions, control, resumed)?;
+            }
+            Ok(())
+        });
+        if let Some(Err(error)) = handled {
+            self.fail_link(id, error);
+        }
+    }
+
+    pub(super) fn handle_transferred(
+        &mut self,
+        stream: StreamId,
+        ticket: Ticket,
+        result: io::Result<Bytes>,
+    ) {
+        let Some(&id) = self.carriers.get(&stream) else { return };
+        let result = result.map_err(|cause| RmaError::Interrupted(cause.to_string()));
+        self.with_roles(id, |roles, wire, _| roles.initiator.handle_direct(wire, ticket, result));
+    }
+
+    /// Completes the transfers of a connection that is over, and takes its windows away.
+    pub(super) fn end_rma(&mut self, id: ConnectionId, ended: &mut Connection, reason: &EndReason) {
+        if ended.rma.is_some() {
+            let (roles, mut wire) = ended.roles(id, &mut self.context, &mut self.network);
+            roles.initiator.interrupt(&mut wire, reason);
+            if let Some(direct) = wire.direct {
+                std::mem::take(&mut roles.target).end(direct);
+            }
+        }
+    }
+}
+
+impl<N: Network> Rma for StreamTransport<N> {
+    fn register(&mut self, region: &Region) -> Result<(), RmaError> {
+        self.regions.register(region)
+    }
+
+    fn deregister(&mut self, region: RegionHandle) -> Result<(), RmaError> {
+        self.context.now = self.network.now();
+        for id in self.regions.deregister(region, &mut self.context.events)? {
+            self.with_roles(id, |roles, wire, _| roles.target.revoke(wire, region));
+            self.arm(id);
+        }
+        Ok(())
+    }
+
+    fn transfer(
+        &mut self,
+        connection: ConnectionId,
+        transfer: &Transfer,
+        token: Token,
+    ) -> Result<(), RmaError> {
+        let id = self.resolve(connection);
+        let connection = self.connections.get(id).ok_or(RmaError::NotOpen)?;
+        if connection.info.class == Class::Unreliable {
+            return Err(RmaError::Unsupported);
+        }
+        let is_opening = matches!(connection.phase, Phase::Connecting | Phase::Requested);
+        if is_opening || connection.link.is_closing() {
+            return Err(RmaError::NotOpen);
+        }
+        self.with_roles(id, |roles, wire, _| roles.initiator.start(wire, transfer, token))
+            .unwrap_or(Err(RmaError::NotOpen))
+    }
+}
