@@ -175,15 +175,15 @@ impl Connection {
     }
 
     #[inline]
-    fn block<T>(&self, timeout: Duration, attempt: impl Attempt<T>) -> Result<T, Error> {
+    pub(crate) fn block<T>(&self, timeout: Duration, attempt: impl Attempt<T>) -> Result<T, Error> {
         self.owner.shared.block(Some(self.id), timeout, attempt)
     }
 
-    async fn pend<T>(&self, attempt: impl Attempt<T>) -> Result<T, Error> {
+    pub(crate) async fn pend<T>(&self, attempt: impl Attempt<T>) -> Result<T, Error> {
         self.owner.shared.pend(Some(self.id), attempt).await
     }
 
-    fn end(&self, guarded: &Guarded) -> Option<Error> {
+    pub(crate) fn end(&self, guarded: &Guarded) -> Option<Error> {
         guarded
             .state
             .mailboxes

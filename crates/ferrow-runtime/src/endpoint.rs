@@ -17,7 +17,7 @@ const FAREWELL: Duration = Duration::from_millis(250);
 /// Dropping the last handle, its connections' included, closes every connection. That blocks
 /// while messages are unacknowledged, for at most the [linger](EndpointBuilder::linger).
 #[derive(Clone)]
-pub struct Endpoint(Arc<Owner>);
+pub struct Endpoint(pub(crate) Arc<Owner>);
 
 /// Configures an [`Endpoint`].
 #[derive(Clone, Debug)]
@@ -248,7 +248,7 @@ impl Endpoint {
     }
 }
 
-fn failure<T>(guarded: &Guarded) -> Option<Result<T, Error>> {
+pub(crate) fn failure<T>(guarded: &Guarded) -> Option<Result<T, Error>> {
     let cause = io::Error::other(guarded.state.failure.clone()?);
     Some(Err(ferrow_core::Error::io("use a transport that has failed", cause).into()))
 }

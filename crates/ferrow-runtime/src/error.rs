@@ -1,4 +1,4 @@
-use ferrow_core::{EndReason, Outcomes, SendError};
+use ferrow_core::{EndReason, Outcomes, RmaError, SendError};
 
 /// Why a call on a handle failed.
 #[derive(Debug, thiserror::Error)]
@@ -21,6 +21,9 @@ pub enum Error {
     /// The message was refused. It is never [`SendError::Full`]: a send waits for room.
     #[error(transparent)]
     Send(#[from] SendError),
+    /// A region or a transfer was refused, or a transfer failed. It is never [`RmaError::Full`].
+    #[error(transparent)]
+    Rma(#[from] RmaError),
     /// The transport refused the call.
     #[error(transparent)]
     Transport(#[from] ferrow_core::Error),

@@ -1,10 +1,10 @@
 //! The transport, and what its events have left for the handles. All of it is under one lock.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::task::Waker;
 use std::time::Duration;
 
-use ferrow_core::{Bytes, ConnectionId, Event, Message, Transport};
+use ferrow_core::{Bytes, ConnectionId, Event, Message, RegionHandle, RmaError, Token, Transport};
 use smallvec::SmallVec;
 
 use crate::mailbox::{Mailbox, Status, Waiters};
@@ -23,6 +23,9 @@ pub(crate) struct State {
     pub(crate) failure: Option<String>,
     /// Connections on which a flush waits, each with the number of sends that it waits for.
     pub(crate) flushes: Vec<(ConnectionId, u64)>,
+    /// The transfers whose results are wanted, each with its own once there is one.
+    pub(crate) transfers: BTreeMap<Token, Option<Result<Bytes, RmaError>>>,
+    pub(crate) deregistering: BTreeSet<RegionHandle>,
     /// Counts the pauses in sending: a burst lasts until somebody waits, or a tick passes.
     pub(crate) bursts: u64,
     pub(crate) bytes_since_poll: usize,
@@ -50,6 +53,8 @@ impl State {
             accepts_all: false,
             failure: None,
             flushes: Vec::new(),
+            transfers: BTreeMap::new(),
+            deregistering: BTreeSet::new(),
             bursts: 0,
             bytes_since_poll: 0,
             orphaned_bytes: 0,
@@ -112,6 +117,14 @@ impl State {
                 self.set_status(connection, Status::Ended(reason, outcomes))
             }
             Event::Writable { connection } => self.wake(Some(connection)),
+            Event::Transferred { connection, token, result } => {
+                self.transfers.entry(token).and_modify(|wanted| *wanted = Some(result));
+                self.wake(Some(connection));
+            }
+            Event::Deregistered { region } => {
+                self.deregistering.remove(&region);
+                self.wake(None);
+            }
             Event::EndpointFailed { reason } => {
                 self.failure = Some(reason);
                 self.wake(None);
@@ -139,12 +152,18 @@ impl State {
         }
     }
 
-    fn queue_request(&mut self, id: ConnectionId, payload: Bytes) {
+    /// A number higher than any given before.
+    pub(crate) fn ticket(&mut self) -> u64 {
         self.tickets += 1;
-        if !self.open_mailbox(id, Status::Requested(self.tickets)) {
+        self.tickets
+    }
+
+    fn queue_request(&mut self, id: ConnectionId, payload: Bytes) {
+        let ticket = self.ticket();
+        if !self.open_mailbox(id, Status::Requested(ticket)) {
             return;
         }
-        self.requests.insert(self.tickets, (id, payload));
+        self.requests.insert(ticket, (id, payload));
         self.accept_queued();
         self.wake(None);
     }
@@ -272,8 +291,7 @@ impl State {
 
     /// Has `waker` called on the topic's next news, and returns the ticket to cancel that with.
     pub(crate) fn subscribe(&mut self, topic: Topic, waker: Waker) -> u64 {
-        self.tickets += 1;
-        let ticket = self.tickets;
+        let ticket = self.ticket();
         if let Some(waiters) = self.waiters(topic) {
             waiters.push((ticket, waker));
             self.waiting += 1;

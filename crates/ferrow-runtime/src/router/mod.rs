@@ -4,6 +4,7 @@ mod backlog;
 mod names;
 mod paths;
 mod polling;
+mod rma;
 mod route;
 mod routed;
 mod search;
@@ -14,7 +15,7 @@ use std::{fmt, io};
 
 use ferrow_core::{
     Address, Bytes, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef,
-    PeerInfo, SendError, Token, Transport, Wait,
+    PeerInfo, Rma, SendError, Token, Transport, Wait,
 };
 use ferrow_os::WaitSet;
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
@@ -316,6 +317,10 @@ impl Transport for Router {
         counters.queued_messages += routed.backlog.len() as u64;
         counters.queued_bytes += routed.backlog_bytes as u64;
         Some(counters)
+    }
+
+    fn rma(&mut self) -> Option<&mut dyn Rma> {
+        Some(self)
     }
 }
 

@@ -63,7 +63,9 @@ impl Router {
     fn translate(&mut self, index: usize, events: &mut Vec<Event>, start: usize) {
         let lane = &mut self.lanes[index];
         let renumber = |event: &mut Event| match event {
-            Event::Message { connection, .. } | Event::Completed { connection, .. } => {
+            Event::Message { connection, .. }
+            | Event::Completed { connection, .. }
+            | Event::Transferred { connection, .. } => {
                 lane.outer(*connection).map(|outer| *connection = outer).is_some()
             }
             _ => false,
@@ -106,15 +108,20 @@ impl Router {
                 lane.outer(connection).into_iter().for_each(|id| self.handle_room(id))
             }
             Event::Message { ref mut connection, .. }
-            | Event::Completed { ref mut connection, .. } => {
+            | Event::Completed { ref mut connection, .. }
+            | Event::Transferred { ref mut connection, .. } => {
                 if let Some(outer) = lane.outer(*connection) {
                     *connection = outer;
                     lane.warmth = WARM_POLLS;
                     self.pending.push(event);
                 }
             }
+            Event::Deregistered { region } => self.handle_deregistered(index, region),
             Event::EndpointFailed { reason } => {
                 lane.route.transport = Err(format!("it failed: {reason}"));
+                for region in lane.deregistering.clone() {
+                    self.handle_deregistered(index, region);
+                }
                 if self.lanes.iter().all(|lane| lane.route.transport.is_err()) {
                     self.pending.push(Event::EndpointFailed { reason });
                 }

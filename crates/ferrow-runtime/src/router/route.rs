@@ -1,7 +1,7 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use ferrow_core::{Address, ConnectionId, Transport};
+use ferrow_core::{Address, ConnectionId, RegionHandle, Transport};
 
 type Reach = Box<dyn Fn(&Address) -> Result<Address, String> + Send>;
 
@@ -58,11 +58,14 @@ pub(super) struct Lane {
     /// For how many more polls it counts as in use.
     pub(super) warmth: u32,
     pub(super) watched: bool,
+    /// The regions that the transport has yet to let go of.
+    pub(super) deregistering: BTreeSet<RegionHandle>,
 }
 
 impl Lane {
     pub(super) fn new(route: Route) -> Self {
-        Self { route, ids: BTreeMap::new(), last_found: None, warmth: 0, watched: false }
+        let (ids, deregistering) = Default::default();
+        Self { route, ids, last_found: None, warmth: 0, watched: false, deregistering }
     }
 
     #[inline]
