@@ -1,6 +1,9 @@
 use std::collections::BTreeMap;
 
-use ferrow_core::{ConnectionId, EndReason, Event, Message, Outcome, Outcomes, Token, Transport};
+use ferrow_core::{
+    Bytes, ConnectionId, EndReason, Event, Message, Outcome, Outcomes, RegionHandle, RmaError,
+    Token, Transport,
+};
 
 /// A transport on a [`Stage`](crate::Stage), with a record of all that it has reported.
 #[non_exhaustive]
@@ -58,7 +61,9 @@ impl Node {
         let (connection, allowed, next): (_, &[_], _) = match event {
             Event::Requested { connection, .. } => (connection, &[None], None),
             Event::Connected { connection } => (connection, &[None], Some(Life::Open)),
-            Event::Message { connection, .. } => (connection, &[Some(Life::Open)], None),
+            Event::Message { connection, .. } | Event::Transferred { connection, .. } => {
+                (connection, &[Some(Life::Open)], None)
+            }
             Event::Completed { connection, .. } | Event::Writable { connection } => {
                 (connection, &[None, Some(Life::Open)], None)
             }
@@ -108,6 +113,21 @@ impl Node {
             _ => None,
         };
         self.events.iter().filter_map(completed).collect()
+    }
+
+    /// How the transfer under `token` went, if it is over.
+    pub fn result_of(&self, token: Token) -> Option<&Result<Bytes, RmaError>> {
+        self.events.iter().rev().find_map(|event| match event {
+            Event::Transferred { token: over, result, .. } if *over == token => Some(result),
+            _ => None,
+        })
+    }
+
+    /// Whether the transport has let go of the region with `handle`.
+    pub fn has_deregistered(&self, handle: RegionHandle) -> bool {
+        let is_it =
+            |event: &Event| matches!(event, Event::Deregistered { region } if *region == handle);
+        self.events.iter().any(is_it)
     }
 
     /// Why callers were shut out, oldest first.

@@ -31,6 +31,16 @@ fn the_protocol_conforms_with_delays_partial_writes_and_cuts() {
 }
 
 #[test]
+fn the_protocol_conforms_on_a_network_with_rma_of_its_own() {
+    for seed in 0..3 {
+        let simulator = Simulator::new(seed);
+        simulator.set_faults(Faults::default().delay(Duration::from_micros(300)).partial_io());
+        let direct = || simulator.host().with_direct_rma().transport(Settings::default(), None);
+        check_conformance(&direct, address, simulator.clone());
+    }
+}
+
+#[test]
 #[should_panic(expected = "back_pressure_fills_the_queue_and_loses_nothing")]
 fn a_transport_without_a_bound_on_its_queue_fails() {
     let simulator = Simulator::new(0);

@@ -1,6 +1,7 @@
 mod closing;
 mod connecting;
 mod peers;
+mod rma;
 mod sending;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -19,7 +20,8 @@ macro_rules! checks {
 }
 use checks;
 
-/// Holds the transports of `factory` to the contract of [`Transport`].
+/// Holds the transports of `factory` to the contract of [`Transport`], and to that of
+/// [`Rma`](ferrow_core::Rma) if they offer it.
 ///
 /// Each call of `address` gives a fresh address to listen at, such as `tcp://127.0.0.1:0`.
 /// `clock` is [`RealTime`](crate::RealTime) for anything but a simulator.
@@ -32,15 +34,24 @@ pub fn check_conformance(
     clock: impl Clock + Clone + 'static,
 ) {
     let mut failed = Vec::new();
+    let has_rma = factory.create().expect("making a transport").rma().is_some();
+    let rma = if has_rma { rma::CHECKS } else { &[] };
     for (claim, check) in
-        [connecting::CHECKS, sending::CHECKS, closing::CHECKS, peers::CHECKS].concat()
+        [connecting::CHECKS, sending::CHECKS, closing::CHECKS, peers::CHECKS, rma].concat()
     {
         let passed = catch_unwind(AssertUnwindSafe(|| {
             let mut stage = Stage::new(clock.clone());
             let [client, server] =
                 [(); 2].map(|()| stage.add(factory.create().expect("making a transport")));
             let listening = stage[server].transport.listen(&address()).expect("listening");
-            check(&mut Scene { stage, client, server, listening, address: &mut address });
+            check(&mut Scene {
+                stage,
+                client,
+                server,
+                listening,
+                address: &mut address,
+                tokens: 0,
+            });
         }));
         failed.extend(passed.is_err().then_some(claim));
     }
@@ -54,6 +65,7 @@ struct Scene<'a> {
     server: NodeId,
     listening: Address,
     address: &'a mut dyn FnMut() -> Address,
+    tokens: u64,
 }
 
 impl Scene<'_> {

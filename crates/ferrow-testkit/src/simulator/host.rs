@@ -4,10 +4,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
-use ferrow_core::{Address, Error, Secret, Transport, Wait};
-use ferrow_wire::{Network, ReadBuffers, Settings, StreamEvent, StreamId, StreamTransport};
+use ferrow_core::{Address, Bytes, Direction, Error, Region, Secret, Transport, Wait};
+use ferrow_wire::{
+    DirectAccess, Network, ReadBuffers, Settings, StreamEvent, StreamId, StreamTransport, Ticket,
+    Window,
+};
 
 use super::Simulator;
+use super::windows::Flight;
 use super::world::HostId;
 
 /// A simulated process, for a test that wants to choose its settings or kill it.
@@ -16,9 +20,16 @@ pub struct Host {
     pub(super) simulator: Simulator,
     pub(super) id: HostId,
     pub(super) crashed: Arc<AtomicBool>,
+    pub(super) direct_rma: bool,
 }
 
 impl Host {
+    /// Gives the host's network RMA of its own, as a fabric has. Such transfers overtake each
+    /// other, and are interrupted when their stream breaks.
+    pub fn with_direct_rma(self) -> Self {
+        Self { direct_rma: true, ..self }
+    }
+
     /// The host's one transport, which serves `sim://NAME:PORT`.
     ///
     /// # Errors
@@ -115,5 +126,42 @@ impl Network for Interface {
         let mut world = self.0.simulator.world();
         world.waiting.push(self.0.id);
         Wait::NoDescriptor { deadline: None }
+    }
+
+    fn direct_access(&mut self) -> Option<&mut dyn DirectAccess> {
+        if self.0.direct_rma { Some(self) } else { None }
+    }
+}
+
+impl Interface {
+    fn launch(
+        &self,
+        stream: StreamId,
+        window: Window,
+        offset: u64,
+        direction: Direction,
+        ticket: Ticket,
+    ) {
+        let (mut world, host) = (self.0.simulator.world(), self.0.id);
+        let lands_at = world.soon();
+        world.windows.launch(Flight { host, lands_at, stream, ticket, window, offset, direction });
+    }
+}
+
+impl DirectAccess for Interface {
+    fn expose(&mut self, _: StreamId, region: &Region, ticket: Ticket) -> Option<Window> {
+        Some(self.0.simulator.world().windows.expose(self.0.id, region, ticket))
+    }
+
+    fn withdraw(&mut self, ticket: Ticket, _: bool) {
+        self.0.simulator.world().windows.withdraw(self.0.id, ticket);
+    }
+
+    fn write(&mut self, stream: StreamId, at: Window, offset: u64, parts: Vec<Bytes>, id: Ticket) {
+        self.launch(stream, at, offset, Direction::Write(parts), id);
+    }
+
+    fn read(&mut self, stream: StreamId, at: Window, offset: u64, bytes: usize, id: Ticket) {
+        self.launch(stream, at, offset, Direction::Read(bytes), id);
     }
 }

@@ -1,5 +1,6 @@
 mod faults;
 mod host;
+mod windows;
 mod world;
 
 use std::sync::Arc;
@@ -41,7 +42,8 @@ impl Simulator {
 
     /// A new process.
     pub fn host(&self) -> Host {
-        Host { simulator: self.clone(), id: self.world().next_id(), crashed: Arc::default() }
+        let id = self.world().next_id();
+        Host { simulator: self.clone(), id, crashed: Arc::default(), direct_rma: false }
     }
 
     /// The transport of a new process, with the default settings and no secret.

@@ -8,6 +8,7 @@ use ferrow_core::{Address, Bytes};
 use ferrow_wire::{Origin, ReadBuffers, StreamEvent, StreamId};
 
 use super::Faults;
+use super::windows::Windows;
 
 pub(super) type HostId = u64;
 
@@ -46,6 +47,7 @@ pub(super) struct World {
     pub(super) partitioned: bool,
     /// The hosts whose news ends the next passage of time.
     pub(super) waiting: Vec<HostId>,
+    pub(super) windows: Windows,
     ends: BTreeMap<StreamId, End>,
     ids: u64,
 }
@@ -59,6 +61,7 @@ impl World {
             listeners: BTreeMap::new(),
             partitioned: false,
             waiting: Vec::new(),
+            windows: Windows::default(),
             ends: BTreeMap::new(),
             ids: 0,
         }
@@ -73,7 +76,7 @@ impl World {
         self.now + longest.mul_f64(self.random.f64())
     }
 
-    fn soon(&mut self) -> Instant {
+    pub(super) fn soon(&mut self) -> Instant {
         self.within(self.faults.longest_delay)
     }
 
@@ -235,6 +238,7 @@ impl World {
     /// Closes all that the host has open, as the kernel does for a dead process.
     pub(super) fn remove_host(&mut self, host: HostId) {
         self.listeners.retain(|_, owner| *owner != host);
+        self.windows.remove_host(host);
         self.streams_of(host).into_iter().for_each(|stream| self.close(stream));
     }
 
@@ -243,6 +247,8 @@ impl World {
     }
 
     pub(super) fn poll(&mut self, host: HostId, events: &mut Vec<StreamEvent>) {
+        let intact = |stream| self.ends.get(&stream).is_some_and(|end| end.peer.is_some());
+        self.windows.poll(host, self.now, intact, events);
         let mut streams = self.streams_of(host);
         self.random.shuffle(&mut streams);
         for stream in streams {
@@ -264,6 +270,7 @@ impl World {
         let at = |end: &End| {
             if end.awaits_room && self.room(end) > 0 { Some(self.now) } else { end.news_at() }
         };
-        self.ends.values().filter(|end| end.host == host).filter_map(at).min()
+        let streams = self.ends.values().filter(|end| end.host == host).filter_map(at);
+        streams.chain(self.windows.news_at(host, self.now)).min()
     }
 }

@@ -1,0 +1,264 @@
+use std::time::Duration;
+
+use ferrow_core::{
+    Access, Bytes, ConnectOptions, ConnectionId, EndReason, Event, Message, Region, RegionHandle,
+    Rma, RmaError, Token, Transfer,
+};
+
+use super::{Scene, checks, numbered};
+
+checks![
+    what_is_written_at_an_offset_lands_there_and_reads_back,
+    a_gathered_write_lands_end_to_end,
+    a_notice_arrives_after_its_data_and_after_earlier_messages,
+    a_refused_transfer_touches_nothing_sends_no_notice_and_harms_no_other,
+    a_fenced_transfer_waits_for_all_before_it,
+    a_region_serves_any_connection_until_it_is_deregistered,
+    deregistering_under_way_completes_every_transfer_and_frees_the_region,
+    transfers_meet_back_pressure_and_all_complete,
+    closing_waits_for_the_transfers_of_this_side,
+    a_peer_that_goes_away_interrupts_transfers_and_frees_the_region,
+    a_connection_that_is_not_open_takes_no_transfer,
+];
+
+const MIB: usize = 1 << 20;
+
+fn pattern(number: u64, bytes: usize) -> Bytes {
+    numbered(number, bytes).payload().clone()
+}
+
+fn contents(region: &Region) -> Bytes {
+    let mut bytes = vec![0; region.size()];
+    region.read(0, &mut bytes).unwrap();
+    bytes.into()
+}
+
+/// The server has the regions, and the client starts the transfers.
+impl Scene<'_> {
+    fn initiator(&mut self) -> &mut dyn Rma {
+        self.client().rma().expect("the transport offered RMA")
+    }
+
+    fn target(&mut self) -> &mut dyn Rma {
+        self.server().rma().expect("the transport offered RMA")
+    }
+
+    fn region(&mut self, bytes: usize, access: Access) -> Region {
+        let region = Region::new(bytes, access).unwrap();
+        self.target().register(&region).unwrap();
+        region
+    }
+
+    #[track_caller]
+    fn start(&mut self, connection: ConnectionId, transfer: &Transfer) -> Token {
+        self.tokens += 1;
+        let token = Token(self.tokens);
+        self.initiator().transfer(connection, transfer, token).unwrap();
+        token
+    }
+
+    #[track_caller]
+    fn result(&mut self, token: Token) -> Result<Bytes, RmaError> {
+        let client = self.client;
+        self.stage.until("the transfer is over", |stage| stage[client].result_of(token).is_some());
+        self.stage[client].result_of(token).unwrap().clone()
+    }
+
+    #[track_caller]
+    fn run(&mut self, connection: ConnectionId, transfer: &Transfer) -> Result<Bytes, RmaError> {
+        let token = self.start(connection, transfer);
+        self.result(token)
+    }
+
+    /// Deregisters `region`, and returns its memory.
+    #[track_caller]
+    fn take_back(&mut self, region: Region) -> Bytes {
+        let (server, handle) = (self.server, region.handle());
+        self.target().deregister(handle).unwrap();
+        self.stage.until("it is deregistered", |stage| stage[server].has_deregistered(handle));
+        region.into_bytes().expect("the transport has let go")
+    }
+}
+
+fn what_is_written_at_an_offset_lands_there_and_reads_back(scene: &mut Scene<'_>) {
+    let (outgoing, _) = scene.connect();
+    let region = scene.region(6 * MIB, Access::ReadWrite);
+    let mut expected = vec![0; region.size()];
+    for (offset, bytes) in [(0, 0), (3, 1), (9, 4099), (MIB - 1, 5 * MIB + 1), (6 * MIB, 0)] {
+        let data = pattern(bytes as u64, bytes);
+        expected[offset..][..bytes].copy_from_slice(&data);
+        let write = Transfer::write(region.handle(), offset as u64, data.clone());
+        assert_eq!(scene.run(outgoing, &write), Ok(Bytes::new()));
+        assert!(contents(&region) == expected, "{bytes} bytes at {offset} landed wrongly");
+        let read = scene.run(outgoing, &Transfer::read(region.handle(), offset as u64, bytes));
+        assert!(read.unwrap() == data, "{bytes} bytes at {offset} were read wrongly");
+    }
+    let counters = scene.client().counters(outgoing).unwrap();
+    assert_eq!((counters.messages_sent, counters.messages_received), (0, 0));
+}
+
+fn a_gathered_write_lands_end_to_end(scene: &mut Scene<'_>) {
+    let (outgoing, _) = scene.connect();
+    let sizes = [0, 5, 300_000, 0, 0, 1, 70_000, 0].into_iter().chain([100; 600]);
+    let parts: Vec<_> = (0..).zip(sizes).map(|(number, bytes)| pattern(number, bytes)).collect();
+    let region = scene.region(7 + parts.concat().len(), Access::Write);
+    scene.run(outgoing, &Transfer::gather(region.handle(), 7, parts.clone())).unwrap();
+    assert!(contents(&region)[7..] == parts.concat());
+}
+
+fn a_notice_arrives_after_its_data_and_after_earlier_messages(scene: &mut Scene<'_>) {
+    let (outgoing, incoming) = scene.connect();
+    let (region, server) = (scene.region(3 * MIB, Access::ReadWrite), scene.server);
+    let mut expected = Vec::new();
+    for round in 0..4 {
+        let (data, earlier) = (pattern(round, 3 * MIB), numbered(round, 100_000));
+        let notice = numbered(100 + round, 30).with_metadata("notice");
+        scene.client().send_owned(outgoing, &earlier, None).unwrap();
+        let transfer = if round % 2 == 0 {
+            Transfer::write(region.handle(), 0, data.clone())
+        } else {
+            region.write(0, &data).unwrap();
+            Transfer::read(region.handle(), 0, data.len())
+        };
+        let token = scene.start(outgoing, &transfer.with_notice(notice.clone()));
+        expected.extend([earlier, notice]);
+        scene.expect(server, incoming, &expected);
+        // The notice makes the region its owner's again.
+        assert!(contents(&region) == data, "the notice came before the data");
+        region.write(0, &vec![0; 3 * MIB]).unwrap();
+        let read = scene.result(token).unwrap();
+        assert!(round % 2 == 0 || read == data, "the notice came before the data was read");
+    }
+}
+
+fn a_refused_transfer_touches_nothing_sends_no_notice_and_harms_no_other(scene: &mut Scene<'_>) {
+    let (outgoing, incoming) = scene.connect();
+    let regions = [Access::Read, Access::Write].map(|access| scene.region(MIB, access));
+    let [readable, writable] = regions.each_ref().map(Region::handle);
+    let altered = |at: usize| {
+        let mut bytes = writable.to_bytes();
+        bytes[at] ^= 1;
+        RegionHandle::from_bytes(&bytes).unwrap()
+    };
+    // A transport may learn about a region from its first use.
+    scene.run(outgoing, &Transfer::read(readable, 0, 8)).unwrap();
+    scene.run(outgoing, &Transfer::write(writable, 0, vec![0; 8])).unwrap();
+    for (transfer, error) in [
+        (Transfer::write(writable, 1, vec![1; MIB]), RmaError::OutOfBounds),
+        (Transfer::write(writable, u64::MAX, "wraps"), RmaError::OutOfBounds),
+        (Transfer::read(readable, MIB as u64, 1), RmaError::OutOfBounds),
+        (Transfer::read(readable, 0, Transfer::MAX_BYTES), RmaError::OutOfBounds),
+        (Transfer::write(readable, 0, "denied"), RmaError::Denied),
+        (Transfer::read(writable, 0, 1), RmaError::Denied),
+        (Transfer::write(altered(31), 0, "another key"), RmaError::UnknownRegion),
+        (Transfer::write(altered(12), 0, "another size"), RmaError::UnknownRegion),
+    ] {
+        assert_eq!(scene.run(outgoing, &transfer.with_notice(Message::new("no"))), Err(error));
+    }
+    assert!(regions.iter().all(|region| contents(region) == vec![0; MIB]));
+
+    let good = Transfer::write(writable, 0, "good").with_notice(numbered(1, 1));
+    scene.run(outgoing, &good).unwrap();
+    scene.expect(scene.server, incoming, &[numbered(1, 1)]);
+}
+
+fn a_fenced_transfer_waits_for_all_before_it(scene: &mut Scene<'_>) {
+    let (outgoing, _) = scene.connect();
+    let handle = scene.region(2 * MIB, Access::ReadWrite).handle();
+    let last = 2 * MIB as u64 - 4;
+    let tokens = [
+        Transfer::write(handle, 0, vec![b'a'; 2 * MIB]),
+        Transfer::read(handle, last, 4).fenced(),
+        Transfer::write(handle, last, "bb").fenced(),
+        Transfer::read(handle, last, 4).fenced(),
+    ]
+    .map(|transfer| scene.start(outgoing, &transfer));
+    assert_eq!(scene.result(tokens[3]).unwrap(), "bbaa");
+    assert_eq!(scene.stage[scene.client].result_of(tokens[1]), Some(&Ok("aaaa".into())));
+}
+
+fn a_region_serves_any_connection_until_it_is_deregistered(scene: &mut Scene<'_>) {
+    let region = scene.region(8, Access::ReadWrite);
+    let handle = region.handle();
+    let [(first, _), (second, _)] = [(); 2].map(|()| scene.connect());
+    scene.run(first, &Transfer::write(handle, 0, "one")).unwrap();
+    scene.run(second, &Transfer::write(handle, 3, "two")).unwrap();
+    scene.client().close(first, Duration::from_secs(100)).unwrap();
+    scene.stage.end_of(scene.client, first);
+    assert_eq!(scene.run(second, &Transfer::read(handle, 0, 6)).unwrap(), "onetwo");
+
+    assert_eq!(scene.take_back(region), "onetwo\0\0");
+    assert_eq!(scene.run(second, &Transfer::write(handle, 0, "x")), Err(RmaError::UnknownRegion));
+    assert_eq!(scene.target().deregister(handle), Err(RmaError::UnknownRegion));
+}
+
+fn deregistering_under_way_completes_every_transfer_and_frees_the_region(scene: &mut Scene<'_>) {
+    let (outgoing, _) = scene.connect();
+    let region = scene.region(6 * MIB, Access::Write);
+    let write = |part: usize| Transfer::write(region.handle(), (part * MIB) as u64, vec![7; MIB]);
+    let tokens: Vec<_> = (0..6).map(|part| scene.start(outgoing, &write(part))).collect();
+    scene.result(tokens[0]).unwrap();
+    let memory = scene.take_back(region);
+    for (token, part) in tokens.into_iter().zip(memory.chunks(MIB)) {
+        match scene.result(token) {
+            Ok(_) => assert!(part == vec![7; MIB], "a write that worked is not whole"),
+            Err(error) => assert_eq!(error, RmaError::UnknownRegion),
+        }
+    }
+}
+
+fn transfers_meet_back_pressure_and_all_complete(scene: &mut Scene<'_>) {
+    let (outgoing, _) = scene.connect();
+    let (handle, client) = (scene.region(100_000, Access::Write).handle(), scene.client);
+    let write = Transfer::write(handle, 0, vec![1; 100_000]);
+    let taken = (0..100_000)
+        .take_while(|number| scene.initiator().transfer(outgoing, &write, Token(*number)).is_ok())
+        .count() as u64;
+    assert_eq!(scene.initiator().transfer(outgoing, &write, Token(taken)), Err(RmaError::Full));
+    scene.stage.until("there is room", |stage| {
+        stage[client].events.iter().any(|event| matches!(event, Event::Writable { .. }))
+    });
+    scene.initiator().transfer(outgoing, &write, Token(taken)).unwrap();
+    (0..=taken).for_each(|number| _ = scene.result(Token(number)).unwrap());
+}
+
+fn closing_waits_for_the_transfers_of_this_side(scene: &mut Scene<'_>) {
+    let (outgoing, incoming) = scene.connect();
+    let (region, data) = (scene.region(5 * MIB, Access::Write), pattern(1, 5 * MIB));
+    let write = Transfer::write(region.handle(), 0, data.clone()).with_notice(numbered(1, 1));
+    let token = scene.start(outgoing, &write);
+    scene.client().close(outgoing, Duration::from_secs(100)).unwrap();
+    assert_eq!(scene.initiator().transfer(outgoing, &write, Token(0)), Err(RmaError::NotOpen));
+
+    assert_eq!(scene.stage.end_of(scene.client, outgoing).0, EndReason::Closed);
+    assert_eq!(scene.stage[scene.client].result_of(token), Some(&Ok(Bytes::new())));
+    scene.expect(scene.server, incoming, &[numbered(1, 1)]);
+    assert!(scene.take_back(region) == data);
+}
+
+fn a_peer_that_goes_away_interrupts_transfers_and_frees_the_region(scene: &mut Scene<'_>) {
+    let (outgoing, incoming) = scene.connect();
+    let theirs = Region::new(MIB, Access::Read).unwrap();
+    scene.initiator().register(&theirs).unwrap();
+    let ours = scene.region(MIB, Access::Write);
+    scene.run(outgoing, &Transfer::write(ours.handle(), 0, "used")).unwrap();
+
+    scene.stage[scene.client].frozen = true;
+    let read = Transfer::read(theirs.handle(), 0, MIB);
+    scene.target().transfer(incoming, &read, Token(1)).unwrap();
+    scene.stage.remove(scene.client);
+    scene.stage.end_of(scene.server, incoming);
+    let result = scene.stage[scene.server].result_of(Token(1));
+    assert!(matches!(result, Some(Err(RmaError::Interrupted(_)))), "{result:?}");
+    assert_eq!(scene.take_back(ours)[..4], *b"used");
+    assert!(theirs.into_bytes().is_ok(), "a transport that was dropped still has its region");
+}
+
+fn a_connection_that_is_not_open_takes_no_transfer(scene: &mut Scene<'_>) {
+    let read = Transfer::read(scene.region(1, Access::Read).handle(), 0, 1);
+    let outgoing = scene.dial(&ConnectOptions::default());
+    assert_eq!(scene.initiator().transfer(outgoing, &read, Token(1)), Err(RmaError::NotOpen));
+    scene.client().close(outgoing, Duration::ZERO).unwrap();
+    scene.stage.end_of(scene.client, outgoing);
+    assert_eq!(scene.initiator().transfer(outgoing, &read, Token(1)), Err(RmaError::NotOpen));
+}

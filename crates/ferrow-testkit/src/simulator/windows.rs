@@ -1,0 +1,89 @@
+//! A network's own RMA, as a fabric has it: transfers overtake each other and the stream's bytes.
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use ferrow_core::{Bytes, Direction, Region};
+use ferrow_wire::{StreamEvent, StreamId, Ticket, Window};
+
+use super::world::HostId;
+
+#[derive(Default)]
+pub(super) struct Windows {
+    /// A window's key is its ticket, and its address is its host.
+    exposed: BTreeMap<(HostId, u64), Region>,
+    withdrawn: Vec<(HostId, Ticket)>,
+    flights: Vec<Flight>,
+}
+
+pub(super) struct Flight {
+    pub(super) host: HostId,
+    pub(super) lands_at: Instant,
+    pub(super) stream: StreamId,
+    pub(super) ticket: Ticket,
+    pub(super) window: Window,
+    pub(super) offset: u64,
+    pub(super) direction: Direction,
+}
+
+impl Windows {
+    pub(super) fn expose(&mut self, host: HostId, region: &Region, ticket: Ticket) -> Window {
+        self.exposed.insert((host, ticket.0), region.clone());
+        Window { key: ticket.0, address: host }
+    }
+
+    pub(super) fn withdraw(&mut self, host: HostId, ticket: Ticket) {
+        self.exposed.remove(&(host, ticket.0));
+        self.withdrawn.push((host, ticket));
+    }
+
+    pub(super) fn launch(&mut self, flight: Flight) {
+        self.flights.push(flight);
+    }
+
+    pub(super) fn remove_host(&mut self, host: HostId) {
+        self.exposed.retain(|(owner, _), _| *owner != host);
+        self.flights.retain(|flight| flight.host != host);
+    }
+
+    /// Lands the host's transfers that are due. Those whose stream is not `intact` vanish.
+    pub(super) fn poll(
+        &mut self,
+        host: HostId,
+        now: Instant,
+        intact: impl Fn(StreamId) -> bool,
+        events: &mut Vec<StreamEvent>,
+    ) {
+        let withdrawn = self.withdrawn.extract_if(.., |(owner, _)| *owner == host);
+        events.extend(withdrawn.map(|(_, ticket)| StreamEvent::Withdrawn(ticket)));
+        let due =
+            self.flights.extract_if(.., |flight| flight.host == host && flight.lands_at <= now);
+        for Flight { stream, ticket, window, offset, direction, .. } in due {
+            if intact(stream) {
+                let region = self.exposed.get(&(window.address, window.key));
+                let region = region.expect("no transfer uses a window that was withdrawn");
+                let result = Ok(land(region, offset as usize, direction));
+                events.push(StreamEvent::Transferred { stream, ticket, result });
+            }
+        }
+    }
+
+    pub(super) fn news_at(&self, host: HostId, now: Instant) -> Option<Instant> {
+        let flights = self.flights.iter().filter(|flight| flight.host == host);
+        let withdrawn = self.withdrawn.iter().filter(|(owner, _)| *owner == host);
+        flights.map(|flight| flight.lands_at).chain(withdrawn.map(|_| now)).min()
+    }
+}
+
+fn land(region: &Region, offset: usize, direction: Direction) -> Bytes {
+    let (mut read, access) = (Vec::new(), region.access());
+    let allowed = match direction {
+        Direction::Read(bytes) => {
+            read.resize(bytes, 0);
+            access.reads() && region.read(offset, &mut read).is_ok()
+        }
+        Direction::Write(parts) => access.writes() && region.write(offset, &parts.concat()).is_ok(),
+    };
+    assert!(allowed, "a transfer that its window does not allow reached the network");
+    read.into()
+}
