@@ -26,30 +26,6 @@ impl Endpoint {
     /// Opens `region` to the peers that get its handle, as [`Rma::register`] does. The endpoint
     /// keeps it until it is [deregistered](Self::deregister).
     ///
-    /// ```
-    /// use ferrow_core::{Access, ConnectOptions, Message, Region, RegionHandle, Transfer};
-    /// # use ferrow_runtime::Endpoint;
-    /// # let endpoint = || Endpoint::new(Box::new(ferrow_socket::SocketTransport::new()?));
-    /// # let (owner, writer) = (endpoint()?, endpoint()?);
-    /// # let address = writer.listen(&"tcp://127.0.0.1:0".parse()?)?;
-    /// # writer.accept_all()?;
-    ///
-    /// let region = Region::new(5, Access::Write)?;
-    /// owner.register(&region)?;
-    /// let to_writer = owner.connect(&address, &ConnectOptions::default())?;
-    /// to_writer.send(&region.handle().to_bytes())?;
-    ///
-    /// let (to_owner, message) = writer.recv()?;
-    /// let handle = RegionHandle::from_bytes(message.payload())?;
-    /// let transfer = Transfer::write(handle, 0, "hello").with_notice(Message::new("landed"));
-    /// to_owner.transfer(&transfer)?.wait()?;
-    ///
-    /// assert_eq!(to_writer.recv()?.payload(), "landed");
-    /// owner.deregister(&region)?;
-    /// assert_eq!(region.into_bytes().unwrap(), "hello");
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
-    /// ```
-    ///
     /// # Errors
     /// [`Error::Rma`].
     pub fn register(&self, region: &Region) -> Result<(), Error> {

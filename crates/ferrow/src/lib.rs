@@ -42,3 +42,7 @@ pub use transports::Transports;
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rma.md")]
+struct RmaPage;

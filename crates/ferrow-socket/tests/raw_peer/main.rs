@@ -2,6 +2,7 @@
 
 mod golden;
 mod hostile;
+mod rma;
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::TcpStream;

@@ -54,6 +54,9 @@ impl Roles {
         if kind == MessageKind::Notice {
             return if serves { target.handle_notice(wire, message) } else { Ok(()) };
         }
+        if message.tag() != 0 {
+            return Err(LinkError::Malformed);
+        }
         let data = message.payload();
         match Record::decode(message.metadata(), data.len())? {
             Record::Piece(_) | Record::Lookup(_) if !serves => {}
