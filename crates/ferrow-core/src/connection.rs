@@ -142,6 +142,8 @@ pub struct Counters {
     pub queued_messages: u64,
     /// Bytes held for those sends.
     pub queued_bytes: u64,
+    /// [Transfers](crate::Rma::transfer) of this side that have yet to complete.
+    pub queued_transfers: u64,
     /// Times that the connection resumed on a new socket.
     pub reconnects: u64,
     /// The smoothed time from writing bytes to their acknowledgement, once there is a sample.

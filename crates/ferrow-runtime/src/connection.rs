@@ -144,7 +144,8 @@ impl Connection {
     /// was received stays readable.
     ///
     /// # Errors
-    /// [`Error::Ended`] unless every message ever sent was acknowledged.
+    /// [`Error::Ended`] unless every message ever sent was acknowledged, and no transfer was cut
+    /// short by the end.
     pub fn close(&self, timeout: Duration) -> Result<(), Error> {
         self.block(FOREVER, self.closing(timeout))
     }
@@ -261,12 +262,20 @@ impl Connection {
     fn closing(&self, timeout: Duration) -> impl Attempt<()> {
         let mut begun = false;
         move |guarded: &mut Guarded| {
+            let state = &mut guarded.state;
+            let Some(mailbox) = state.mailboxes.get_mut(&self.id) else {
+                return Some(Err(SendError::Closed.into()));
+            };
             if !std::mem::replace(&mut begun, true) {
-                _ = guarded.state.transport.close(self.id, timeout);
-                guarded.state.unflushed = true;
+                mailbox.interrupted &= state.transport.close(self.id, timeout).is_err();
+                state.unflushed = true;
             }
-            match self.end(guarded)? {
-                Error::Ended { outcomes, .. } if outcomes.all_acknowledged() => Some(Ok(())),
+            match mailbox.end()? {
+                Error::Ended { outcomes, .. }
+                    if outcomes.all_acknowledged() && !mailbox.interrupted =>
+                {
+                    Some(Ok(()))
+                }
                 error => Some(Err(error)),
             }
         }

@@ -15,7 +15,7 @@ const FAREWELL: Duration = Duration::from_millis(250);
 /// A handle to a transport, from which connections are made. Clones share it, on any thread.
 ///
 /// Dropping the last handle, its connections' included, closes every connection. That blocks
-/// while messages are unacknowledged, for at most the [linger](EndpointBuilder::linger).
+/// while messages or transfers are under way, for at most the [linger](EndpointBuilder::linger).
 #[derive(Clone)]
 pub struct Endpoint(pub(crate) Arc<Owner>);
 
@@ -277,7 +277,7 @@ impl Drop for Owner {
         _ = self.shared.block(
             None,
             self.linger,
-            until(|counters| counters.is_none_or(|c| c.queued_messages == 0)),
+            until(|counters| counters.is_none_or(|c| c.queued_messages + c.queued_transfers == 0)),
         );
         _ = self.shared.block(
             None,

@@ -36,6 +36,8 @@ pub(crate) struct Mailbox {
     pub(crate) in_round: bool,
     /// The burst in which it last sent, and how many sends it made in it.
     pub(crate) sends: (u64, u32),
+    /// Whether a transfer was interrupted, since the close began if it has.
+    pub(crate) interrupted: bool,
     paused: bool,
     messages: VecDeque<Message>,
     pub(crate) unread_bytes: usize,
@@ -54,6 +56,7 @@ impl Mailbox {
             handles: 0,
             in_round: false,
             sends: (0, 0),
+            interrupted: false,
             paused: false,
             messages: VecDeque::new(),
             unread_bytes: 0,

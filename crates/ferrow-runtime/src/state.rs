@@ -118,6 +118,9 @@ impl State {
             }
             Event::Writable { connection } => self.wake(Some(connection)),
             Event::Transferred { connection, token, result } => {
+                if let Some(mailbox) = self.mailboxes.get_mut(&connection) {
+                    mailbox.interrupted |= matches!(result, Err(RmaError::Interrupted(_)));
+                }
                 self.transfers.entry(token).and_modify(|wanted| *wanted = Some(result));
                 self.wake(Some(connection));
             }

@@ -58,6 +58,15 @@ async fn a_transfer_outlives_its_data_its_completion_and_the_owners_clone() {
     assert!(read.wait_async().await.unwrap() == vec![5; 3 << 20]);
 }
 
+#[test]
+fn dropping_the_last_handle_waits_for_a_transfer() {
+    let (owner, region, connection) = owner(64 << 20);
+    let write = Transfer::write(region.handle(), 0, vec![5; 64 << 20]);
+    drop(connection.transfer(&write.with_notice(Message::new("landed"))).unwrap());
+    drop(connection);
+    assert_eq!(owner.recv_timeout(Duration::from_secs(60)).unwrap().1.payload(), "landed");
+}
+
 #[tokio::test]
 async fn a_deregistered_region_is_its_owners_alone() {
     let (owner, region, connection) = owner(4);
@@ -70,7 +79,7 @@ async fn a_deregistered_region_is_its_owners_alone() {
 }
 
 #[test]
-fn a_wait_times_out_on_an_owner_that_does_not_poll_and_ends_with_it() {
+fn a_wait_and_a_close_give_up_on_an_owner_that_does_not_poll() {
     let owner = Endpoint::caller_driven(sockets()).unwrap();
     let address = owner.listen(&"tcp://127.0.0.1:0".parse().unwrap()).unwrap();
     let user = Endpoint::new(sockets()).unwrap();
@@ -82,7 +91,8 @@ fn a_wait_times_out_on_an_owner_that_does_not_poll_and_ends_with_it() {
     let completion = connection.transfer(&read).unwrap();
     assert!(matches!(completion.wait_timeout(Duration::from_millis(10)), Err(Error::TimedOut)));
     assert!(matches!(connection.transfer_timeout(&read, Duration::ZERO), Err(Error::TimedOut)));
-    _ = far.close(Duration::ZERO);
+    assert!(matches!(connection.close(Duration::from_millis(10)), Err(Error::Ended { .. })));
+    drop(far);
     assert!(matches!(completion.wait(), Err(Error::Rma(RmaError::Interrupted(_)))));
     assert!(matches!(connection.transfer(&read), Err(Error::Ended { .. })));
 }

@@ -32,7 +32,8 @@ impl Rma for Router {
         }
         let mut routes = self.lanes.iter_mut().filter_map(Lane::rma).peekable();
         routes.peek().ok_or(RmaError::Unsupported)?;
-        routes.try_for_each(|route| route.register(region))
+        let registered = routes.try_for_each(|route| route.register(region));
+        registered.inspect_err(|_| _ = self.deregister(region.handle()))
     }
 
     fn deregister(&mut self, region: RegionHandle) -> Result<(), RmaError> {

@@ -89,14 +89,16 @@ fn a_peer_that_asks_for_reads_and_takes_no_answers_is_cut_off() {
 }
 
 #[test]
-fn a_short_answer_never_passes_for_a_read() {
-    let mut server = Server::start(Settings::default(), None);
-    let ((region, _), (mut peer, connection)) = (server.region(8), server.open());
-    let rma = server.stage[server.node].transport.rma().unwrap();
-    rma.transfer(connection, &Transfer::read(region.handle(), 0, 8), Token(1)).unwrap();
-    server.hear_data(&mut peer);
-    peer.say(&framed(&documented("answer")));
-    server.expect_protocol_error(connection, "does not fit");
-    let result = server.stage[server.node].result_of(Token(1));
-    assert!(matches!(result, Some(Err(RmaError::Interrupted(_)))), "{result:?}");
+fn an_answer_that_is_short_or_does_not_acknowledge_its_request_is_refused() {
+    for (bytes, acknowledged) in [(8, 80), (0, 0)] {
+        let mut server = Server::start(Settings::default(), None);
+        let ((region, _), (mut peer, connection)) = (server.region(8), server.open());
+        let rma = server.stage[server.node].transport.rma().unwrap();
+        rma.transfer(connection, &Transfer::read(region.handle(), 0, bytes), Token(1)).unwrap();
+        assert_eq!(server.hear_data(&mut peer).len(), 80);
+        peer.say(&changed(framed(&documented("answer")), 8, &[acknowledged]));
+        server.expect_protocol_error(connection, "does not fit");
+        let result = server.stage[server.node].result_of(Token(1));
+        assert!(matches!(result, Some(Err(RmaError::Interrupted(_)))), "{result:?}");
+    }
 }

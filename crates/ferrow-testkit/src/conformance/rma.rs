@@ -75,6 +75,7 @@ impl Scene<'_> {
     fn take_back(&mut self, region: Region) -> Bytes {
         let (server, handle) = (self.server, region.handle());
         self.target().deregister(handle).unwrap();
+        assert_eq!(self.target().register(&region), Err(RmaError::Deregistering));
         self.stage.until("it is deregistered", |stage| stage[server].has_deregistered(handle));
         region.into_bytes().expect("the transport has let go")
     }

@@ -9,7 +9,7 @@ use super::{Context, Link};
 use crate::frame::MessageKind;
 
 impl Link {
-    /// Queues a message that always has room, unless this side has nothing more to say.
+    /// Queues a message that always has room, unless this side may have sent its end.
     pub(crate) fn send_control(
         &mut self,
         context: &mut Context,
@@ -18,15 +18,15 @@ impl Link {
         metadata: &[u8],
         payload: &Bytes,
     ) {
-        if self.sends_controls() {
+        if !self.is_flushed() {
             let message = MessageRef::new(payload).with_tag(tag).with_metadata(metadata);
             self.outbox.push_control(&mut context.pool, kind, message, payload);
         }
     }
 
-    /// Whether the sequence may still grow. A closing side goes on while it has transfers of its
-    /// own, or two such sides would wait for each other.
-    pub(crate) fn sends_controls(&self) -> bool {
+    /// A closing side stops answering, so that it can finish. But not while it has transfers of
+    /// its own, or two such sides would wait for each other.
+    pub(crate) fn answers_requests(&self) -> bool {
         !self.closing || self.transferring
     }
 

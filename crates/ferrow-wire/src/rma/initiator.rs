@@ -23,10 +23,19 @@ pub(crate) struct Initiator {
     tickets: u64,
     held_bytes: u64,
     owes_writable: bool,
-    /// The requests that have yet to be answered, oldest first, each with its cost.
-    unanswered: VecDeque<(Ticket, Request, u64)>,
+    /// Oldest first.
+    unanswered: VecDeque<Unanswered>,
     unanswered_bytes: u64,
     windows: BTreeMap<RegionHandle, Held>,
+}
+
+#[derive(Debug)]
+struct Unanswered {
+    ticket: Ticket,
+    request: Request,
+    cost: u64,
+    /// Where it ends in the link's sequence.
+    end: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -45,6 +54,11 @@ struct Held {
 }
 
 impl Initiator {
+    /// How many transfers have yet to complete.
+    pub(crate) fn len(&self) -> u64 {
+        self.jobs.len() as u64
+    }
+
     pub(crate) fn start(
         &mut self,
         wire: &mut Wire<'_>,
@@ -83,7 +97,7 @@ impl Initiator {
                     let (piece, data) = job.cut_piece();
                     let read = if piece.writes { 0 } else { piece.read_bytes() };
                     Record::Piece(piece).send(wire, &data);
-                    self.expect(ticket, Request::Work(read), read + data.len());
+                    self.expect(wire, ticket, Request::Work(read), read + data.len());
                     if piece.announces {
                         self.send_notice(wire, ticket);
                     }
@@ -111,7 +125,7 @@ impl Initiator {
             (None, ..) => {
                 job.stage = Stage::Asking;
                 Record::Lookup(piece.region).send(wire, &Bytes::new());
-                self.expect(ticket, Request::Lookup, 0);
+                self.expect(wire, ticket, Request::Lookup, 0);
             }
         }
     }
@@ -120,19 +134,21 @@ impl Initiator {
         let Some(notice) = self.jobs.get_mut(&ticket).and_then(Job::take_notice) else { return };
         let (tag, metadata, payload) = (notice.tag(), notice.metadata(), notice.payload());
         wire.link.send_control(wire.context, MessageKind::Notice, tag, metadata, payload);
-        self.expect(ticket, Request::Work(0), 0);
+        self.expect(wire, ticket, Request::Work(0), 0);
     }
 
-    fn expect(&mut self, ticket: Ticket, request: Request, data_bytes: usize) {
+    fn expect(&mut self, wire: &Wire<'_>, ticket: Ticket, request: Request, data_bytes: usize) {
         let cost = COST_BYTES + data_bytes as u64;
-        self.unanswered.push_back((ticket, request, cost));
+        self.unanswered.push_back(Unanswered { ticket, request, cost, end: wire.link.queue_end() });
         self.unanswered_bytes += cost;
         self.jobs.entry(ticket).and_modify(|job| job.unanswered += 1);
     }
 
     /// The oldest request, which has now been answered.
-    fn answered(&mut self) -> Result<(Ticket, Request, &mut Job), LinkError> {
-        let (ticket, request, cost) = self.unanswered.pop_front().ok_or(LinkError::Unasked)?;
+    fn answered(&mut self, wire: &Wire<'_>) -> Result<(Ticket, Request, &mut Job), LinkError> {
+        // A peer that answered without acknowledging would make the link keep every request.
+        let oldest = self.unanswered.pop_front_if(|oldest| oldest.end <= wire.link.settled());
+        let Unanswered { ticket, request, cost, .. } = oldest.ok_or(LinkError::Unasked)?;
         self.unanswered_bytes -= cost;
         let job = self.jobs.get_mut(&ticket).ok_or(LinkError::Unasked)?;
         job.unanswered -= 1;
@@ -145,7 +161,7 @@ impl Initiator {
         refusal: Option<Refusal>,
         data: Bytes,
     ) -> Result<(), LinkError> {
-        let (ticket, request, job) = self.answered()?;
+        let (ticket, request, job) = self.answered(wire)?;
         match (request, refusal) {
             (Request::Lookup, _) => job.stage = Stage::Cutting,
             (_, Some(refusal)) => job.fail(refusal.into()),
@@ -158,11 +174,12 @@ impl Initiator {
 
     pub(crate) fn handle_grant(
         &mut self,
+        wire: &Wire<'_>,
         region: RegionHandle,
         access: Access,
         window: Window,
     ) -> Result<(), LinkError> {
-        match self.answered()? {
+        match self.answered(wire)? {
             (_, Request::Lookup, job) if job.piece().region == region => job.stage = Stage::Unasked,
             _ => return Err(LinkError::Unasked),
         }

@@ -1,4 +1,4 @@
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use ferrow_core::{ConnectionId, Event, Region, RegionHandle, RmaError};
 
@@ -13,6 +13,8 @@ pub(crate) struct Regions {
     /// The region of each window that the network has yet to let go of.
     windows: BTreeMap<Ticket, RegionHandle>,
     tickets: u64,
+    /// The regions that are gone, and whose event the owner has yet to get.
+    unreported: BTreeSet<RegionHandle>,
 }
 
 #[derive(Debug)]
@@ -28,6 +30,9 @@ impl Regions {
         match self.entries.get(&region.handle()) {
             Some(Entry { region: None, .. }) => return Err(RmaError::Deregistering),
             Some(_) => return Ok(()),
+            None if self.unreported.contains(&region.handle()) => {
+                return Err(RmaError::Deregistering);
+            }
             None if self.entries.len() < MAX_REGIONS => {}
             None => {
                 let problem = format!("the limit of {MAX_REGIONS} registered regions is reached");
@@ -81,10 +86,19 @@ impl Regions {
         self.sweep(handle, events);
     }
 
+    /// The owner has had every event so far.
+    #[inline]
+    pub(crate) fn forget_reported(&mut self) {
+        if !self.unreported.is_empty() {
+            self.unreported.clear();
+        }
+    }
+
     fn sweep(&mut self, region: RegionHandle, events: &mut Vec<Event>) {
         let is_gone = |entry: &Entry| entry.region.is_none() && entry.windows.is_empty();
         if self.entries.get(&region).is_some_and(is_gone) {
             self.entries.remove(&region);
+            self.unreported.insert(region);
             events.push(Event::Deregistered { region });
         }
     }

@@ -117,9 +117,10 @@ impl Connection {
         [own, retry_at, self.close_by, self.release_by()].into_iter().flatten().min()
     }
 
-    /// When the peer will have kept a deregistered region for too long.
+    /// When the peer will have kept a deregistered region for too long. The owner's own deadline
+    /// for closing stands in for that.
     pub(super) fn release_by(&self) -> Option<Instant> {
-        self.rma.as_ref()?.target.release_by()
+        self.rma.as_ref().filter(|_| self.close_by.is_none())?.target.release_by()
     }
 
     /// The reason to give for an end in good order.

@@ -270,6 +270,7 @@ impl<N: Network> Transport for StreamTransport<N> {
             self.write_dirty();
             self.handle_network();
         }
+        self.regions.forget_reported();
         mem::swap(events, &mut self.context.events);
     }
 
@@ -304,6 +305,7 @@ impl<N: Network> Transport for StreamTransport<N> {
         let connection = self.connections.get(self.resolve(connection))?;
         let mut counters = connection.link.counters();
         counters.reconnects = connection.streams_carried.saturating_sub(1);
+        counters.queued_transfers = connection.rma.as_ref().map_or(0, |rma| rma.initiator.len());
         Some(counters)
     }
 

@@ -50,7 +50,7 @@ impl Roles {
     ) -> Result<(), LinkError> {
         let Self { initiator, target } = self;
         // What cannot be answered is not done. The initiator learns that from the end.
-        let serves = wire.link.sends_controls();
+        let serves = wire.link.answers_requests();
         if kind == MessageKind::Notice {
             return if serves { target.handle_notice(wire, message) } else { Ok(()) };
         }
@@ -65,7 +65,7 @@ impl Roles {
             Record::Release(region) => target.handle_release(wire, region, resumed)?,
             Record::Answer(refusal) => initiator.handle_answer(wire, refusal, data.clone())?,
             Record::Grant(region, access, window) => {
-                initiator.handle_grant(region, access, window)?;
+                initiator.handle_grant(wire, region, access, window)?;
             }
             Record::Revoke(region) => initiator.handle_revoke(wire, region),
         }
