@@ -55,4 +55,6 @@ pub use layout::{Column, Layout};
 pub use location::{local_address, local_directory};
 pub use row::{Row, RowRef};
 pub use schema::{Field, Schema};
+#[cfg(any(test, fuzzing))]
+pub use server::fuzz;
 pub use server::{Server, ServerBuilder, StopHandle};

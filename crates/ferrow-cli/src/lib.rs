@@ -26,6 +26,8 @@ mod source;
 use std::ffi::OsString;
 
 use clap::Parser;
+#[cfg(any(test, fuzzing))]
+pub use source::fuzz;
 
 /// Ferries rows: one copy of a data set, read by many processes at memory speed.
 #[derive(Parser)]

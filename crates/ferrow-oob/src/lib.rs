@@ -47,6 +47,8 @@ mod session;
 mod values;
 
 pub use channel::{Channel, ChannelBuilder};
+#[cfg(any(test, fuzzing))]
+pub use daemon::fuzz;
 pub use daemon::{Daemon, DaemonBuilder, DaemonHandle, News, Reach};
 pub use error::Error;
 pub use name::{JobId, MAX_RANKS, PeerState, Role};

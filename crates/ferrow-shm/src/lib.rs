@@ -33,6 +33,8 @@ mod staging;
 pub use index::{Index, IndexState, IndexWriter};
 pub use mapping::{HUGE_PAGE_BYTES, page_bytes};
 pub use prefetch::{CACHE_LINE_BYTES, prefetch};
+#[cfg(any(test, fuzzing))]
+pub use ring::fuzz;
 pub use ring::{RingReader, RingWriter};
 pub use segment::{Segment, SegmentWriter};
 pub use staging::{Staging, StagingWriter};

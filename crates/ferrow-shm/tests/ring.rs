@@ -1,22 +1,21 @@
-//! The ring, with an honest peer and with one that scribbles on it.
+//! The ring, with an honest peer.
 
 use std::fs::File;
-use std::io::{ErrorKind, IoSlice};
+use std::io::IoSlice;
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
 
 use bytes::BytesMut;
 use ferrow_shm::{RingReader, RingWriter, SegmentWriter};
 
-fn ring(capacity: usize) -> (RingWriter, RingReader, File) {
+fn ring(capacity: usize) -> (RingWriter, RingReader) {
     let (writer, file) = RingWriter::create(capacity).unwrap();
-    (writer, RingReader::open(file.as_fd()).unwrap(), file.into())
+    (writer, RingReader::open(file.as_fd()).unwrap())
 }
 
 #[test]
 fn bytes_come_out_as_they_went_in_however_they_are_cut() {
     for (seed, capacity) in [(1, 1), (2, 64), (3, 4096), (4, 256 << 10)] {
-        let (mut writer, mut reader, _) = ring(capacity);
+        let (mut writer, mut reader) = ring(capacity);
         let mut random = fastrand::Rng::with_seed(seed);
         let mut sent = vec![0; capacity * 40];
         random.fill(&mut sent);
@@ -34,7 +33,7 @@ fn bytes_come_out_as_they_went_in_however_they_are_cut() {
 
 #[test]
 fn a_side_is_woken_once_and_only_if_it_sleeps() {
-    let (mut writer, mut reader, _) = ring(4);
+    let (mut writer, mut reader) = ring(4);
     assert!(reader.may_sleep());
     assert_eq!(writer.write(&[IoSlice::new(b"abcdef")]).unwrap(), 4);
     assert_eq!([writer.take_sleeper(), writer.take_sleeper()], [true, false]);
@@ -42,32 +41,6 @@ fn a_side_is_woken_once_and_only_if_it_sleeps() {
     assert!(writer.may_sleep());
     reader.read(&mut BytesMut::with_capacity(1), 1).unwrap();
     assert!(reader.take_sleeper() && writer.is_ready());
-}
-
-#[test]
-fn whatever_the_peer_writes_into_the_ring_stays_within_it() {
-    let mut refusals = 0;
-    for seed in 0..300 {
-        let (mut writer, mut reader, file) = ring(4096);
-        let mut random = fastrand::Rng::with_seed(seed);
-        for _ in 0..20 {
-            let value = [random.u64(..), random.u64(..10_000), u64::MAX - random.u64(..5000)]
-                [random.usize(..3)];
-            file.write_all_at(&value.to_le_bytes(), 128 * random.u64(..8)).unwrap();
-            let results = [
-                reader.read(&mut BytesMut::with_capacity(9000), 9000),
-                writer.write(&[IoSlice::new(&[1; 3000])]),
-            ];
-            for result in results {
-                match result {
-                    Ok(bytes) => assert!(bytes <= 4096),
-                    Err(error) => refusals += u32::from(error.kind() == ErrorKind::InvalidData),
-                }
-            }
-        }
-        assert!(file.set_len(0).is_err(), "shrinking it would turn a read into SIGBUS");
-    }
-    assert!(refusals > 300);
 }
 
 #[test]

@@ -23,6 +23,7 @@
 
 mod clock;
 mod conformance;
+mod mutants;
 mod node;
 mod proxy;
 mod simulator;
@@ -30,6 +31,7 @@ mod stage;
 
 pub use clock::{Clock, RealTime};
 pub use conformance::check_conformance;
+pub use mutants::check_mutants;
 pub use node::Node;
 pub use proxy::{Cut, Proxy};
 pub use simulator::{Faults, Host, Simulator};

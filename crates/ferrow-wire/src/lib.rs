@@ -28,6 +28,8 @@
 #![forbid(unsafe_code)]
 
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod handshake;
 mod link;
 mod network;

@@ -19,6 +19,8 @@ mod conversation;
 mod disk;
 mod entry;
 mod fetch;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod handle;
 mod handovers;
 mod jobs;

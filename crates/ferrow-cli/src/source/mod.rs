@@ -2,6 +2,8 @@
 
 mod array;
 mod folder;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod gzip;
 mod idx;
 mod literal;

@@ -71,7 +71,8 @@ impl DaemonBuilder {
                 _ = std::fs::remove_dir(session.path());
             }
         })?;
-        let hub = Hub::new(Terms { job, size, own, secret }, Parties::new(sockets, links));
+        let hub =
+            Hub::new(Terms { job, size, own, secret }, Parties::new(Box::new(sockets), links));
         let shared = Shared { hub: Mutex::new(hub), bell, session: session.clone() };
         Ok(Daemon { handle: DaemonHandle(Arc::new(shared)), made_directory })
     }

@@ -75,7 +75,7 @@ impl Hub {
         }
     }
 
-    fn handle(&mut self, side: Side, event: Event) -> Result<(), Error> {
+    pub(super) fn handle(&mut self, side: Side, event: Event) -> Result<(), Error> {
         let id = |connection| PartyId(side, connection);
         match event {
             Event::Requested { connection, payload } => self.admit(id(connection), &payload),

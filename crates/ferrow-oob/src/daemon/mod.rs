@@ -2,6 +2,8 @@
 
 mod builder;
 mod fence;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod hub;
 mod links;
 mod parties;

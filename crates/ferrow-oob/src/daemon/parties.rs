@@ -5,7 +5,6 @@ use std::ops::Range;
 use std::time::Duration;
 
 use ferrow_core::{Address, Bytes, ConnectOptions, ConnectionId, Event, Message, Transport, Wait};
-use ferrow_socket::SocketTransport;
 
 use crate::Error;
 use crate::outbox::Outbox;
@@ -65,8 +64,8 @@ pub(super) struct Parties {
 }
 
 impl Parties {
-    pub(super) fn new(sockets: SocketTransport, links: Option<Box<dyn Transport>>) -> Self {
-        Self { transports: [Some(Box::new(sockets)), links], all: BTreeMap::new() }
+    pub(super) fn new(sockets: Box<dyn Transport>, links: Option<Box<dyn Transport>>) -> Self {
+        Self { transports: [Some(sockets), links], all: BTreeMap::new() }
     }
 
     pub(super) fn transport(&mut self, side: Side) -> Option<&mut (dyn Transport + 'static)> {

@@ -5,6 +5,8 @@
 //! do is to send wrong bytes, or none.
 
 mod cursor;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 
 use std::io::{self, IoSlice};
 use std::os::fd::{BorrowedFd, OwnedFd};

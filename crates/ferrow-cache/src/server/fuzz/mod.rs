@@ -1,0 +1,5 @@
+//! The harnesses that the fuzzer and the tests share.
+
+pub mod disk;
+mod inline;
+pub mod requests;

@@ -1,0 +1,263 @@
+//! Any bytes, as what the peer of an open connection sends: frames, messages and RMA's records.
+//!
+//! The input is a byte of options and then [`steps`].
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use ferrow_core::{
+    Access, ConnectionId, EndReason, Event, Message, Region, RegionHandle, Rma, Token, Transfer,
+    Transport,
+};
+
+use super::rig::{Rig, hello, request, step, steps};
+use crate::Settings;
+
+/// The peer sends the step's bytes as they are, or in a frame, or as a message whose first byte
+/// says its kind and whose second the length of its metadata.
+const RAW: u8 = 0;
+const FRAMED: u8 = 1;
+const MESSAGE: u8 = 2;
+const RESUME: u8 = 3;
+/// What the transport's owner does.
+const SEND: u8 = 4;
+const READ: u8 = 5;
+const WRITE: u8 = 6;
+const DEREGISTER: u8 = 7;
+const CLOSE: u8 = 8;
+const ACTIONS: u8 = 10;
+
+/// The owner's regions are filled with this, so that it shows in a stream.
+const PRIVATE: [u8; 16] = *b"\xf1\x9c\xe3\xb7\x8a\xd5\xc2\xab\x96\xee\x83\xf9\xbd\xa4\xcf\x91";
+/// A hello and an accepting verdict.
+const HANDSHAKE_BYTES: usize = 96;
+
+/// Checks what is delivered against a second reading of the bytes, that regions keep their
+/// permissions, and that each token comes back once. Says whether the peer kept the protocol.
+pub fn check(input: &[u8]) -> bool {
+    let (&options, input) = input.split_first().unwrap_or((&0, &[]));
+    let mut peer = Peer::connect(options);
+    steps(input).take(64).for_each(|(action, bytes)| peer.take_step(action % ACTIONS, bytes));
+    let is_open = peer.rig.transport.counters(peer.connection).is_some();
+    peer.rig.finish();
+
+    let [mut sends, _, mut notices] = messages(&sequence(&peer.sent));
+    let mut is_sound = true;
+    for event in &peer.rig.events {
+        match event {
+            Event::Message { message, .. } => {
+                let is_it = |it: &mut Message| it.borrowed() == message.borrowed();
+                let found = sends.pop_front_if(is_it).is_some()
+                    || std::iter::from_fn(|| notices.pop_front()).any(|mut it| is_it(&mut it));
+                assert!(found, "{message:?} was not sent, or not next");
+            }
+            Event::Completed { token, .. } => _ = peer.tokens[token.0 as usize].take().unwrap(),
+            Event::Transferred { token, result, .. } => {
+                let due = peer.tokens[token.0 as usize].take().unwrap();
+                assert!(result.as_ref().map_or(true, |read| read.len() == due));
+            }
+            Event::Ended { reason, .. } => is_sound = !matches!(reason, EndReason::Protocol(_)),
+            _ => {}
+        }
+    }
+    assert!(!is_open || sends.is_empty(), "{sends:?} never came");
+    assert!(peer.tokens.iter().all(Option::is_none), "a token never came back");
+
+    let mut read_only = [0; PRIVATE.len()];
+    peer.regions[0].read(0, &mut read_only).unwrap();
+    assert_eq!(read_only, PRIVATE.map(|byte| !byte), "a read-only region was written");
+    let shows = |bytes: &[u8]| bytes.windows(4).any(|it| it == &PRIVATE[6..10]);
+    let has_leaked = peer.rig.world().streams.iter().any(|stream| shows(&stream.written));
+    assert!(!has_leaked || shows(&sequence(&peer.sent)), "a write-only region was read");
+    is_sound
+}
+
+/// Messages whole and cut, a resume, a close, and RMA in both roles, with and without windows.
+pub fn samples() -> Vec<Vec<u8>> {
+    let record = |kind, code, region: Option<u8>, numbers: [u64; 3], data: &[u8]| {
+        let handle = region.map_or(vec![0; 32], stand_in);
+        let numbers = numbers.map(u64::to_le_bytes).concat();
+        step(
+            MESSAGE,
+            &[&[1, 64, kind, code, 0, 0, 0, 0, 0, 0], &handle[..], &numbers, data].concat(),
+        )
+    };
+    let (answer, notice) =
+        (|data| record(4, 0, None, [0; 3], data), step(MESSAGE, b"\x02\x01mnotice"));
+    let message = b"\x07\0\0\0\0\0\0\0\x03\0\0\0\x01\0\0\0mrow";
+    let sending = [
+        step(SEND, b"own"),
+        step(RAW, &[&frame_header(1, 20, 19)[..], message].concat()),
+        step(FRAMED, &message[..18]),
+        step(RESUME, b""),
+        step(RAW, &frame_header(1, 0, 19)),
+        step(FRAMED, &message[18..]),
+        step(CLOSE, b""),
+        step(RAW, &frame_header(2, 0, 19)),
+    ];
+    let emulated = [
+        record(1, 0, Some(0), [2, 8, 0], b""),
+        record(2, 1, Some(1), [1, 3, 0], b"row"),
+        notice,
+        record(1, 0, Some(1), [0, 16, 0], b""),
+        record(2, 0, Some(0), [0, 1, 0], b"x"),
+        step(READ, b"abc"),
+        step(WRITE, b"abcd"),
+        answer(b"xyz"),
+        answer(b""),
+    ];
+    let direct = [
+        record(3, 0, Some(2), [0; 3], b""),
+        step(DEREGISTER, b"ab"),
+        record(7, 0, Some(2), [0; 3], b""),
+        step(READ, b"abc"),
+        record(5, 3, Some(9), [1, 2, 0], b""),
+        step(WRITE, b"ab"),
+        record(6, 0, Some(9), [0; 3], b""),
+    ];
+    [(0, &sending[..]), (0xe0, &sending), (0x40, &emulated), (1, &direct)]
+        .map(|(options, steps)| [vec![options], steps.concat()].concat())
+        .into()
+}
+
+struct Peer {
+    rig: Rig,
+    connection: ConnectionId,
+    /// Read-only, write-only, and both.
+    regions: [Region; 3],
+    /// What it has sent on each stream after the handshake.
+    sent: Vec<Vec<u8>>,
+    /// For each token that has yet to come back, how many bytes it reads.
+    tokens: Vec<Option<usize>>,
+}
+
+impl Peer {
+    fn connect(options: u8) -> Self {
+        let settings = Settings::default().max_payload_bytes(1 << 20).send_queue_bytes(512);
+        let mut rig = Rig::new(settings.receive_window_bytes(2048), None);
+        rig.world().has_direct_access = options & 1 != 0;
+        let regions = [Access::Read, Access::Write, Access::ReadWrite].map(|access| {
+            let region = Region::new(PRIVATE.len(), access).unwrap();
+            region.write(0, &PRIVATE.map(|it| if access.reads() { !it } else { it })).unwrap();
+            rig.transport.register(&region).map(|()| region).unwrap()
+        });
+        introduce(&mut rig, 1, 1);
+        let [Event::Requested { connection, .. }] = rig.events[..] else { panic!("no request") };
+        rig.transport.accept(connection).unwrap();
+        rig.settle();
+        assert!(rig.world().streams[0].written.len() > HANDSHAKE_BYTES);
+        rig.world().read_bytes = 512 >> (options >> 5);
+        Self { rig, connection, regions, sent: vec![Vec::new()], tokens: Vec::new() }
+    }
+
+    fn take_step(&mut self, action: u8, bytes: &[u8]) {
+        let (transport, token) = (&mut self.rig.transport, Token(self.tokens.len() as u64));
+        let (connection, remote) =
+            (self.connection, RegionHandle::from_bytes(&stand_in(9)).unwrap());
+        match (action, bytes) {
+            (RAW, _) => self.send(bytes),
+            (FRAMED, _) => self.send_frame(bytes),
+            (MESSAGE, &[kind, metadata, ref body @ ..]) => {
+                let metadata = body.len().min(metadata.into()) as u8;
+                let sizes = [body.len() as u8 - metadata, 0, 0, 0, metadata, 0, 0, kind];
+                self.send_frame(&[&[0; 8], &sizes, body].concat());
+            }
+            (RESUME, _) => {
+                self.sent.push(Vec::new());
+                introduce(&mut self.rig, 3, self.sent.len() as u64);
+            }
+            (SEND, _) => {
+                let sent = transport.send(connection, bytes.into(), Some(token));
+                self.tokens.extend(sent.map(|()| Some(0)));
+            }
+            (READ | WRITE, _) => {
+                let (transfer, due) = match action {
+                    READ => (Transfer::read(remote, 0, bytes.len()), bytes.len()),
+                    _ => (Transfer::write(remote, 0, vec![0; bytes.len()]), 0),
+                };
+                let transfer = match bytes.first() {
+                    Some(0) => transfer.fenced(),
+                    Some(1) => transfer.with_notice(Message::new("done")),
+                    _ => transfer,
+                };
+                let started = transport.transfer(connection, &transfer, token);
+                self.tokens.extend(started.map(|()| Some(due)));
+            }
+            (DEREGISTER, _) => _ = transport.deregister(self.regions[bytes.len() % 3].handle()),
+            (CLOSE, _) => _ = transport.close(connection, Duration::from_secs(5)),
+            _ => self.rig.world().now += Duration::from_secs(bytes.len() as u64),
+        }
+        self.rig.settle();
+    }
+
+    fn send_frame(&mut self, body: &[u8]) {
+        let counters = self.rig.transport.counters(self.connection).unwrap_or_default();
+        self.send(&[&frame_header(1, body.len(), counters.bytes_sent), body].concat());
+    }
+
+    /// Puts the real handles, whose keys are random, in place of their stand-ins.
+    fn send(&mut self, bytes: &[u8]) {
+        let mut bytes = bytes.to_vec();
+        for (number, region) in (0..).zip(&self.regions) {
+            let stand_in = stand_in(number);
+            while let Some(at) = bytes.windows(stand_in.len()).position(|it| it == stand_in) {
+                bytes[at..][..stand_in.len()].copy_from_slice(&region.handle().to_bytes());
+            }
+        }
+        let mut world = self.rig.world();
+        let stream = world.streams.last_mut().unwrap();
+        if !stream.is_closed {
+            stream.unread.extend(&bytes);
+            self.sent.last_mut().unwrap().extend(bytes);
+        }
+    }
+}
+
+fn introduce(rig: &mut Rig, intent: u8, attempt: u64) {
+    rig.call();
+    rig.world().streams.last_mut().unwrap().unread =
+        [hello(9), request(intent, attempt)].concat().into();
+    rig.settle();
+}
+
+fn stand_in(region: u8) -> Vec<u8> {
+    [&b"\x01\0FRWRMA"[..], &16u64.to_le_bytes(), &[0; 15], &[region]].concat()
+}
+
+fn frame_header(kind: u8, length: usize, acknowledged: u64) -> Vec<u8> {
+    [u64::from(kind) | (length as u64) << 32, acknowledged, 1 << 20].map(u64::to_le_bytes).concat()
+}
+
+fn number(bytes: &[u8]) -> usize {
+    bytes.iter().rfold(0, |sum, &byte| sum << 8 | usize::from(byte))
+}
+
+/// The frames' slices, end to end. This and [`messages`] follow `docs/protocol.md`, and check nothing.
+fn sequence(streams: &[Vec<u8>]) -> Vec<u8> {
+    let mut sequence = Vec::new();
+    for mut stream in streams.iter().map(Vec::as_slice) {
+        while let Some(header) = stream.split_off(..24) {
+            sequence.extend(stream.split_off(..number(&header[4..8]).min(stream.len())).unwrap());
+        }
+    }
+    sequence
+}
+
+/// The sends, the records and the notices.
+fn messages(mut sequence: &[u8]) -> [VecDeque<Message>; 3] {
+    let mut kinds: [VecDeque<_>; 3] = Default::default();
+    while let Some(header) = sequence.split_off(..16)
+        && let Some(metadata) = sequence.split_off(..number(&header[12..14]))
+        && let Some(payload) = sequence.split_off(..number(&header[8..12]))
+        && let Some(kind) = kinds.get_mut(usize::from(header[15]))
+    {
+        let message = Message::new(payload.to_vec()).with_metadata(metadata.to_vec());
+        kind.push_back(message.with_tag(number(&header[..8]) as u64));
+    }
+    kinds
+}
+
+#[test]
+fn whatever_a_peer_sends_only_its_messages_arrive_and_regions_keep_their_access() {
+    ferrow_testkit::check_mutants(&samples(), 2000, check);
+}
