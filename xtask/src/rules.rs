@@ -15,7 +15,7 @@ const EDGES: &[(&str, &[&str])] = &[
     ("cache", &["core", "wire", "os", "shm", "runtime"]),
     ("ferrow", BELOW_THE_FACADE),
     ("cli", &["ferrow", "os"]),
-    ("python", &["ferrow", "os"]),
+    ("python", &["ferrow", "cli", "os"]),
     ("testkit", &["core", "wire", "os", "runtime"]),
 ];
 const BELOW_THE_FACADE: &[&str] =

@@ -1,1 +1,57 @@
-//! The native module of the Python package `ferrow`.
+//! The native module of the Python package `ferrow`. `python/ferrow/_native.pyi` is its contract.
+//!
+//! ```text
+//! Python object ── capture ─▶ format::Writer ─▶ Row ─▶ the cache
+//! Python object ◀─ restore, stack ── format::Reader ◀─ Row
+//! ```
+//!
+//! Every call into the cache's client goes through `waiting::detached`, so no thread waits for a
+//! server while it holds the GIL. Nothing that Python owns is handed to a transport.
+
+mod array;
+mod batch;
+mod cache;
+mod capture;
+mod computing;
+mod digest;
+mod errors;
+mod files;
+mod format;
+mod handles;
+mod ids;
+mod imports;
+mod location;
+mod restore;
+mod stack;
+mod start;
+mod stats;
+mod waiting;
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+
+/// Runs the `ferrow` command. `program` is the command line that runs it again.
+#[pyfunction]
+fn main(py: Python<'_>, program: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| ferrow_cli::run(&program, arguments))
+}
+
+// The command loads this module alone, so loading it must import nothing.
+#[pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    #[allow(non_upper_case_globals)]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_export]
+    use super::{
+        cache::{Cache, reopen},
+        computing::{build, get_or_compute, get_present},
+        digest::{row_bytes, row_digest},
+        errors::{CacheDropped, CacheError, CacheFull, RowConflict, ServerGone, UnsupportedRow},
+        files::file_stamps,
+        main,
+        stats::room_bytes,
+    };
+}

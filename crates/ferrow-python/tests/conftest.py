@@ -1,14 +1,15 @@
 import os
 import subprocess
-import sys
 import tempfile
 
 import pytest
 
+from ferrow._command import program
+
 
 def command(*arguments, check=True):
     """Runs the package's `ferrow` command."""
-    line = [sys.executable, "-m", "ferrow", *arguments]
+    line = [*program(), *arguments]
     return subprocess.run(line, capture_output=True, text=True, check=check, timeout=60)
 
 
@@ -22,4 +23,6 @@ def own_server(monkeypatch):
         monkeypatch.setenv("FERROW_DIR", directory)
         monkeypatch.setenv("FERROW_IDLE_TIMEOUT", "2m")
         yield directory
-        command("cache", "stop", "--server", f"unix://{directory}/cache.sock", check=False)
+        stop = ["cache", "stop", "--server", f"unix://{directory}/cache.sock"]
+        if os.path.exists(f"{directory}/cache.sock"):
+            command(*stop, check=False)

@@ -1,4 +1,5 @@
 from collections.abc import Callable, Iterable, Sequence
+from os import PathLike
 from typing import Any, SupportsIndex, TypeAlias, final
 
 from numpy.typing import NDArray
@@ -43,6 +44,8 @@ class Cache:
         fingerprint: str | None = None,
         session: str | None = None,
         recomputable: bool = False,
+        server: str | None = None,
+        secret: str | None = None,
     ) -> Cache: ...
     @property
     def name(self) -> str: ...
@@ -86,15 +89,19 @@ def get_or_compute(
 def get_present(cache: Cache, ids: _Ids) -> dict[int, Any]:
     """A private copy of each row that the cache has. It claims nothing."""
 
-def build(name: str, fingerprint: str, rows: Callable[[], Iterable[object]]) -> Cache:
+def build(
+    name: str,
+    fingerprint: str,
+    rows: Callable[[], Iterable[object]],
+    *,
+    server: str | None = None,
+    secret: str | None = None,
+) -> Cache:
     """The sealed cache of `rows()`, with ids from 0.
 
     One process calls `rows`. The others wait, and one takes over if it fails. After `CacheFull`
     or any other error, nothing is kept.
     """
-
-def namesakes(name: str) -> list[Stats]:
-    """The caches of that name in the default session, whatever their fingerprints."""
 
 def room_bytes(cache: Cache) -> int:
     """What the cache holds and could still get, in memory or on disk, counting evictions."""
@@ -103,7 +110,19 @@ def row_bytes(row: object) -> int:
     """About what a row costs in a cache, with its share of the index."""
 
 def row_digest(row: object) -> bytes:
-    """A hash of a row's types, shapes and bytes. Rows that are stored alike have the same."""
+    """A hash of a row's types, shapes and bytes. Rows that are stored alike have the same.
+
+    It takes values of any size, and copies no array that is in C order.
+    """
+
+def file_stamps(paths: Sequence[str | PathLike[str]]) -> bytes:
+    """Three native `int64` for each path: its size, and its `mtime` and `ctime` in nanoseconds.
+
+    The size is -2 for a directory, and -1 for anything else that is not a file. Its times are 0.
+    """
+
+def reopen(name: str, fingerprint: str, session: str, server: str, secret: str | None) -> Cache:
+    """Unpickles a cache."""
 
 def main(program: Sequence[str], arguments: Sequence[str]) -> int:
     """Runs the `ferrow` command. `program` is the command line that runs it again."""

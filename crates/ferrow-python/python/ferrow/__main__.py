@@ -1,0 +1,5 @@
+"""`python -m ferrow`."""
+
+from ferrow._command import main
+
+main()

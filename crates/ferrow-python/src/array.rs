@@ -1,0 +1,218 @@
+//! NumPy arrays and tensors as bytes. All of this crate's `unsafe` is here.
+
+use std::ffi::c_int;
+use std::{ptr, slice};
+
+use ferrow::cache::{ElementType, Row};
+use numpy::npyffi::{NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, get_type_object, npy_intp};
+use numpy::prelude::*;
+use numpy::{PyArrayDescr, PyUntypedArray, dtype};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use crate::imports;
+
+/// A NumPy array in C order, whose elements hold no pointers.
+pub(crate) struct Dense<'py> {
+    array: Bound<'py, PyUntypedArray>,
+    /// For `bfloat16`, which NumPy lacks, the array's own type is `int16`.
+    element: ElementType,
+}
+
+/// Keeps a row mapped for as long as an array looks at it.
+#[pyclass(frozen, module = "ferrow._native")]
+struct SharedPages(#[expect(dead_code, reason = "it is only held")] Row);
+
+impl<'py> Dense<'py> {
+    /// A new array, not yet filled.
+    pub(crate) fn empty(py: Python<'py>, element: ElementType, shape: &[u64]) -> PyResult<Self> {
+        // SAFETY: without data, NumPy allocates its own.
+        unsafe { Self::over(py, element, shape, ptr::null()) }
+    }
+
+    /// A read-only array on `bytes`, which lie in `row`.
+    pub(crate) fn view(
+        py: Python<'py>,
+        (element, shape): (ElementType, &[u64]),
+        (row, bytes): (&Row, &[u8]),
+    ) -> PyResult<Self> {
+        let (whole, part) = (row.bytes().as_ptr_range(), bytes.as_ptr_range());
+        assert!(whole.start <= part.start && part.end <= whole.end);
+        let pages = Bound::new(py, SharedPages(row.clone()))?;
+        // SAFETY: the array holds `pages` from the next statement on, and so keeps `bytes` alive.
+        let view = unsafe { Self::over(py, element, shape, bytes.as_ptr()) }?;
+        // SAFETY: both are live objects, and the call takes over the reference to `pages`.
+        let status = unsafe {
+            PY_ARRAY_API.PyArray_SetBaseObject(py, view.array.as_array_ptr(), pages.into_ptr())
+        };
+        if status != 0 {
+            return Err(PyErr::fetch(py));
+        }
+        assert_eq!(view.size(), bytes.len());
+        Ok(view)
+    }
+
+    /// `value` as it is if it is in C order, or else a copy. `None` for elements of other types.
+    pub(crate) fn of_array(value: &Bound<'py, PyAny>) -> PyResult<Option<Self>> {
+        let py = value.py();
+        let array = match value.cast::<PyUntypedArray>() {
+            Ok(array) if array.is_c_contiguous() => array.clone(),
+            _ => imports::as_array(py)?.call1((value, py.None(), "C"))?.cast_into()?,
+        };
+        Ok(element_of(&array.dtype())?.map(|element| Self { array, element }))
+    }
+
+    /// Likewise for a tensor. `None` unless it is a plain one on the CPU.
+    pub(crate) fn of_tensor(tensor: &Bound<'py, PyAny>) -> PyResult<Option<Self>> {
+        let Some((array, is_bfloat)) = array_in(tensor)? else { return Ok(None) };
+        let dense = Self::of_array(&array)?;
+        Ok(dense.map(|it| if is_bfloat { Self { element: ElementType::BF16, ..it } } else { it }))
+    }
+
+    /// The memory of `out`, an array or a tensor that is to take `shape` elements of `element`.
+    pub(crate) fn of_destination(
+        out: &Bound<'py, PyAny>,
+        element: ElementType,
+        shape: &[u64],
+    ) -> PyResult<Self> {
+        let inside = if imports::is_tensor(out)? { array_in(out)? } else { None };
+        let (array, is_bfloat) = inside.unwrap_or_else(|| (out.clone(), false));
+        let array = array.cast_into::<PyUntypedArray>().map_err(|_| {
+            PyTypeError::new_err("out must be a NumPy array, or a tensor on the CPU")
+        })?;
+        let dense = Self { array, element };
+        let fits = dense.array.dtype().is_equiv_to(&descriptor(out.py(), element)?)
+            && is_bfloat == (element == ElementType::BF16)
+            && dense.shape() == shape;
+        if !fits {
+            let (found, found_shape) = (out.getattr("dtype")?, dense.shape());
+            return Err(PyValueError::new_err(format!(
+                "out is {found}{found_shape:?}, and these rows are {element}{shape:?}"
+            )));
+        }
+        // SAFETY: it is a live array, and the GIL is held.
+        let flags = unsafe { (*dense.array.as_array_ptr()).fields.flags };
+        if flags & NPY_ARRAY_WRITEABLE == 0 || !dense.array.is_c_contiguous() {
+            return Err(PyValueError::new_err("out must be writable, and contiguous in C order"));
+        }
+        Ok(dense)
+    }
+
+    pub(crate) fn element(&self) -> ElementType {
+        self.element
+    }
+
+    pub(crate) fn shape(&self) -> Vec<u64> {
+        self.array.shape().iter().map(|&length| length as u64).collect()
+    }
+
+    /// As with NumPy's own calls, it is for the user not to change the array from another thread.
+    pub(crate) fn bytes(&self) -> &[u8] {
+        // SAFETY: the array is contiguous, and `self` keeps it alive.
+        unsafe { slice::from_raw_parts(self.data(), self.size()) }
+    }
+
+    /// Only for an array from [`empty`](Self::empty) or [`of_destination`](Self::of_destination).
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `bytes`. Those arrays are writable, and any bytes are valid elements.
+        unsafe { slice::from_raw_parts_mut(self.data(), self.size()) }
+    }
+
+    pub(crate) fn into_array(self) -> Bound<'py, PyAny> {
+        self.array.into_any()
+    }
+
+    /// A tensor on the same memory.
+    pub(crate) fn into_tensor(self) -> PyResult<Bound<'py, PyAny>> {
+        let py = self.array.py();
+        let tensor = imports::from_numpy(py)?.call1((self.array,))?;
+        if self.element != ElementType::BF16 {
+            return Ok(tensor);
+        }
+        tensor.call_method1(intern!(py, "view"), (imports::bfloat16(py)?,))
+    }
+
+    fn size(&self) -> usize {
+        self.array.len() * self.element.bytes()
+    }
+
+    fn data(&self) -> *mut u8 {
+        // SAFETY: it is a live array, whose data pointer never changes.
+        let data = unsafe { (*self.array.as_array_ptr()).fields.data };
+        if data.is_null() { ptr::dangling_mut() } else { data.cast() }
+    }
+
+    /// # Safety
+    /// Unless `data` is null, it holds these elements for as long as the array lives.
+    unsafe fn over(
+        py: Python<'py>,
+        element: ElementType,
+        shape: &[u64],
+        data: *const u8,
+    ) -> PyResult<Self> {
+        let mut lengths: Vec<_> = shape.iter().map(|&length| length as npy_intp).collect();
+        let descriptor = descriptor(py, element)?;
+        // SAFETY: the call takes over the descriptor, checks the lengths and copies them. With no
+        // flags, an array on `data` is read-only. It returns a new array, or null with an error.
+        let array = unsafe {
+            let array = PY_ARRAY_API.PyArray_NewFromDescr(
+                py,
+                get_type_object(py, NpyTypes::PyArray_Type),
+                descriptor.into_dtype_ptr(),
+                lengths.len() as c_int,
+                lengths.as_mut_ptr(),
+                ptr::null_mut(),
+                data.cast_mut().cast(),
+                0,
+                ptr::null_mut(),
+            );
+            Bound::from_owned_ptr_or_err(py, array)?.cast_into_unchecked()
+        };
+        Ok(Self { array, element })
+    }
+}
+
+/// An array on the memory of `tensor`, and whether its `int16` stand for `bfloat16`.
+fn array_in<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Option<(Bound<'py, PyAny>, bool)>> {
+    let py = tensor.py();
+    if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+        return Ok(None);
+    }
+    let is_bfloat = tensor.getattr(intern!(py, "dtype"))?.is(imports::bfloat16(py)?);
+    let options = PyDict::new(py);
+    options.set_item(intern!(py, "force"), true)?;
+    let convert = || {
+        let bits = is_bfloat.then(|| tensor.call_method1("view", (imports::int16(py)?,)));
+        let bits = bits.transpose()?;
+        bits.as_ref().unwrap_or(tensor).call_method(intern!(py, "numpy"), (), Some(&options))
+    };
+    match convert() {
+        Ok(array) => Ok(Some((array, is_bfloat))),
+        // Sparse, nested and quantized tensors, and types that NumPy lacks.
+        Err(error) if error.is_instance_of::<pyo3::exceptions::PyException>(py) => Ok(None),
+        Err(error) => Err(error),
+    }
+}
+
+fn element_of(descriptor: &Bound<'_, PyArrayDescr>) -> PyResult<Option<ElementType>> {
+    /// NumPy's own types have smaller numbers.
+    const FIRST_USER_TYPE: c_int = 256;
+    if descriptor.has_object() || descriptor.has_fields() || descriptor.num() >= FIRST_USER_TYPE {
+        return Ok(None);
+    }
+    let text = descriptor.getattr(intern!(descriptor.py(), "str"))?;
+    Ok(text.extract::<&str>()?.parse().ok())
+}
+
+fn descriptor(py: Python<'_>, element: ElementType) -> PyResult<Bound<'_, PyArrayDescr>> {
+    Ok(match element {
+        ElementType::U8 => dtype::<u8>(py),
+        ElementType::I32 => dtype::<i32>(py),
+        ElementType::I64 => dtype::<i64>(py),
+        ElementType::F32 => dtype::<f32>(py),
+        ElementType::BF16 => dtype::<i16>(py),
+        _ => PyArrayDescr::new(py, element.to_string())?,
+    })
+}

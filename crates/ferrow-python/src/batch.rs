@@ -1,0 +1,129 @@
+//! Many rows in one call. Rows that are one array each never become Python objects.
+
+use ferrow::cache::{ElementType, Error, Layout, Row, Stored};
+use pyo3::exceptions::{PyKeyError, PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict, PyString};
+
+use crate::array::Dense;
+use crate::capture::{capture, plain};
+use crate::errors::{Failure, UnsupportedRow};
+use crate::format::{Flavour, only_column};
+use crate::handles::Handle;
+use crate::imports;
+use crate::stack::{Batch, stack};
+use crate::waiting::{ask, detached};
+
+/// Rows that had to be copied are put once they take this much.
+const PUT_BYTES: usize = 16 << 20;
+/// Between such amounts of reading, Ctrl-C gets its turn.
+const READ_BYTES: usize = 256 << 20;
+
+pub(crate) fn get<'py>(
+    py: Python<'py>,
+    handle: &mut Handle,
+    ids: &[u64],
+    out: Option<&Bound<'py, PyAny>>,
+) -> PyResult<Bound<'py, PyAny>> {
+    if ids.is_empty() && handle.expected.is_none() {
+        handle.expected = ask(py, || handle.cache.stat())?.layout;
+    }
+    if let Some(batch) = get_as_expected(py, handle, ids, out)? {
+        return Ok(batch);
+    }
+    let rows = ask(py, || handle.cache.get_many(ids))?.into_iter().zip(ids);
+    let rows = rows.map(|(row, &id)| row.ok_or_else(|| PyKeyError::new_err(id)));
+    let rows: Vec<Row> = rows.collect::<PyResult<_>>()?;
+    let Some(first) = rows.first() else {
+        return Ok(Dense::empty(py, ElementType::F64, &[0])?.into_array());
+    };
+    handle.expected = Some(first.layout().clone());
+    stack(py, (ids, &rows), out)
+}
+
+/// Why copying stopped.
+enum Stop {
+    Unexpected,
+    Failed(Error),
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+/// Copies each row straight to its place, on the guess that they are arrays like the last ones.
+fn get_as_expected<'py>(
+    py: Python<'py>,
+    Handle { cache, expected }: &mut Handle,
+    ids: &[u64],
+    out: Option<&Bound<'py, PyAny>>,
+) -> PyResult<Option<Bound<'py, PyAny>>> {
+    let Some(layout) = expected else { return Ok(None) };
+    let Some(column) = only_column(layout) else { return Ok(None) };
+    let (flavour, row_bytes) = (Flavour::of(column), layout.row_bytes());
+    let batch = (flavour != Flavour::Bytes)
+        .then(|| Batch::new(py, ids.len(), (column.element(), column.shape()), out));
+    let Some(Ok(mut batch)) = batch else { return Ok(None) };
+
+    let mut space = batch.dense.bytes_mut();
+    for ids in ids.chunks((READ_BYTES / row_bytes.max(1)).max(1)) {
+        let copied = detached(py, || {
+            Ok(cache.for_each(ids, |_, row| {
+                if row.layout() != layout {
+                    return Err(Stop::Unexpected);
+                }
+                let place = space.split_off_mut(..row_bytes).ok_or(Stop::Unexpected)?;
+                place.copy_from_slice(row.bytes());
+                Ok(())
+            }))
+        });
+        match copied? {
+            Ok(()) => py.check_signals()?,
+            Err(Stop::Unexpected) => return Ok(None),
+            Err(Stop::Failed(error)) => return Err(Failure::from(error).into()),
+        }
+    }
+    batch.finish(flavour).map(Some)
+}
+
+/// Returns at the first put of which a row is declined.
+pub(crate) fn put(handle: &mut Handle, ids: &[u64], rows: &Bound<'_, PyAny>) -> PyResult<Stored> {
+    let (py, cache) = (rows.py(), &mut handle.cache);
+    if rows.is_instance_of::<PyDict>()
+        || rows.is_instance_of::<PyString>()
+        || rows.is_instance_of::<PyBytes>()
+    {
+        return Err(PyTypeError::new_err("rows must be an array, a tensor or a list of rows"));
+    }
+    if rows.len()? != ids.len() {
+        let (ids, rows) = (ids.len(), rows.len()?);
+        return Err(PyValueError::new_err(format!("there are {ids} ids and {rows} rows")));
+    }
+    let is_mapped = rows.get_type().is(imports::memmap(py)?);
+    let rows = if is_mapped { &imports::as_array(py)?.call1((rows,))? } else { rows };
+    if let Some((flavour @ (Flavour::Array | Flavour::Tensor), dense)) = plain(rows)? {
+        let layout = Layout::new([flavour.column(dense.element(), &dense.shape()[1..])])
+            .map_err(|error| UnsupportedRow::new_err(error.to_string()))?;
+        let bytes = dense.bytes();
+        return Ok(ask(py, || cache.put_rows(ids, &layout, bytes))?);
+    }
+
+    let (mut pending, mut pending_bytes, mut stored) = (Vec::new(), 0, Stored::default());
+    for (position, (&id, row)) in ids.iter().zip(rows.try_iter()?).enumerate() {
+        let row = capture(&row?)?;
+        pending_bytes += size_of::<Row>() + row.bytes().len();
+        pending.push((id, row));
+        if pending_bytes >= PUT_BYTES || position + 1 == ids.len() {
+            let borrowed: Vec<_> = pending.iter().map(|(id, row)| (*id, row.borrowed())).collect();
+            stored = ask(py, || cache.put_batch(&borrowed))?;
+            if stored.declined > 0 {
+                break;
+            }
+            (pending, pending_bytes) = (Vec::new(), 0);
+            py.check_signals()?;
+        }
+    }
+    Ok(stored)
+}

@@ -1,0 +1,210 @@
+//! From a Python object to a row.
+
+use ferrow::cache::{Column, ElementType, Layout, Row};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
+
+use crate::array::Dense;
+use crate::errors::{UnsupportedRow, exception};
+use crate::format::{Elements, Flavour, MAX_DEPTH, Token, Writer};
+use crate::{imports, waiting};
+
+/// A row whose arrays are still Python's.
+pub(crate) struct Captured<'py> {
+    py: Python<'py>,
+    pub(crate) columns: Vec<Column>,
+    held: Vec<Held<'py>>,
+    outline: Option<Vec<u8>>,
+}
+
+/// What a column's bytes belong to.
+enum Held<'py> {
+    Dense(Dense<'py>),
+    Bytes(Bound<'py, PyBytes>),
+}
+
+impl Held<'_> {
+    fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Dense(dense) => dense.bytes(),
+            Self::Bytes(bytes) => bytes.as_bytes(),
+        }
+    }
+}
+
+impl<'py> Captured<'py> {
+    /// Refuses `row` as soon as it takes more than `max_bytes`.
+    pub(crate) fn new(row: &Bound<'py, PyAny>, max_bytes: usize) -> PyResult<Self> {
+        let mut walk = Walk { writer: Writer::default(), held: vec![], path: vec![], max_bytes };
+        walk.value(row, 0)?;
+        let (columns, outline) = walk.writer.finish();
+        Ok(Self { py: row.py(), columns, held: walk.held, outline })
+    }
+
+    /// The bytes of each column.
+    pub(crate) fn bytes(&self) -> Vec<&[u8]> {
+        self.held.iter().map(Held::bytes).chain(self.outline.as_deref()).collect()
+    }
+
+    /// Runs `work` on the bytes of each column, without the GIL if they are many.
+    pub(crate) fn with_bytes<T: Send>(&self, work: impl FnOnce(&[&[u8]]) -> T + Send) -> T {
+        let bytes = self.bytes();
+        waiting::sized(self.py, bytes.iter().map(|it| it.len()).sum(), || work(&bytes))
+    }
+
+    pub(crate) fn layout(&self) -> PyResult<Layout> {
+        Layout::new(self.columns.iter().cloned())
+            .map_err(|error| UnsupportedRow::new_err(error.to_string()))
+    }
+}
+
+/// A copy of `row`, as the cache stores it.
+pub(crate) fn capture(row: &Bound<'_, PyAny>) -> PyResult<Row> {
+    let captured = Captured::new(row, Layout::MAX_ROW_BYTES)?;
+    let layout = captured.layout()?;
+    captured.with_bytes(|columns| Row::new(&layout, columns)).map_err(|error| exception(&error))
+}
+
+/// The elements of `value`, if it is a plain array, NumPy scalar or tensor.
+pub(crate) fn plain<'py>(value: &Bound<'py, PyAny>) -> PyResult<Option<(Flavour, Dense<'py>)>> {
+    let py = value.py();
+    let (flavour, dense) = if value.get_type().is(imports::ndarray(py)?) {
+        (Flavour::Array, Dense::of_array(value)?)
+    } else if imports::is_tensor(value)? {
+        (Flavour::Tensor, Dense::of_tensor(value)?)
+    } else if value.is_instance(imports::numpy_scalar(py)?)? {
+        (Flavour::Scalar, Dense::of_array(value)?)
+    } else {
+        return Ok(None);
+    };
+    Ok(dense.map(|dense| (flavour, dense)))
+}
+
+/// One step from a container to what it holds.
+pub(crate) enum Step<'py> {
+    Index(usize),
+    Key(Bound<'py, PyAny>),
+}
+
+/// The way to a field, as Python would write it: `row[1]['boxes']`.
+pub(crate) fn field_name(path: &[Step<'_>]) -> String {
+    let step = |step: &Step<'_>| match step {
+        Step::Index(index) => format!("[{index}]"),
+        Step::Key(key) => format!("[{key:?}]"),
+    };
+    format!("row{}", path.iter().map(step).collect::<String>())
+}
+
+struct Walk<'py> {
+    writer: Writer,
+    held: Vec<Held<'py>>,
+    path: Vec<Step<'py>>,
+    max_bytes: usize,
+}
+
+impl<'py> Walk<'py> {
+    /// Types are matched exactly, since a subclass would not come back as itself.
+    fn value(&mut self, value: &Bound<'py, PyAny>, depth: usize) -> PyResult<()> {
+        if depth > MAX_DEPTH {
+            self.path.truncate(4);
+            return Err(self.refuse(&format!("it is over {MAX_DEPTH} deep, or contains itself")));
+        }
+        if value.is_none() {
+            self.push(&Token::None)
+        } else if let Ok(value) = value.cast_exact::<PyBool>() {
+            self.push(&Token::Bool(value.is_true()))
+        } else if let Some(value) =
+            value.cast_exact::<PyInt>().ok().and_then(|it| it.extract().ok())
+        {
+            self.push(&Token::Int(value))
+        } else if let Ok(value) = value.cast_exact::<PyFloat>() {
+            self.push(&Token::Float(value.value()))
+        } else if let Some(text) =
+            value.cast_exact::<PyString>().ok().and_then(|it| it.to_str().ok())
+        {
+            self.push(&Token::Text(text))
+        } else if let Ok(bytes) = value.cast_exact::<PyBytes>() {
+            self.elements(Flavour::Bytes, Held::Bytes(bytes.clone()))
+        } else if let Ok(tuple) = value.cast_exact::<PyTuple>() {
+            self.sequence(Token::Tuple, tuple, depth)
+        } else if let Ok(list) = value.cast_exact::<PyList>() {
+            self.sequence(Token::List, &list.to_tuple(), depth)
+        } else if let Ok(dict) = value.cast_exact::<PyDict>() {
+            self.dict(&dict.copy()?, depth)
+        } else if let Some((flavour, dense)) = plain(value)? {
+            self.elements(flavour, Held::Dense(dense))
+        } else {
+            self.adapted(value, depth)
+        }
+    }
+
+    fn sequence(
+        &mut self,
+        token: fn(usize) -> Token<'static>,
+        items: &Bound<'py, PyTuple>,
+        depth: usize,
+    ) -> PyResult<()> {
+        self.push(&token(items.len()))?;
+        (items.iter().enumerate())
+            .try_for_each(|(index, item)| self.inside(Step::Index(index), &item, depth))
+    }
+
+    fn dict(&mut self, dict: &Bound<'py, PyDict>, depth: usize) -> PyResult<()> {
+        self.push(&Token::Dict(dict.len()))?;
+        dict.iter().try_for_each(|(key, value)| {
+            self.inside(Step::Key(key.clone()), &key, depth)?;
+            self.inside(Step::Key(key), &value, depth)
+        })
+    }
+
+    fn inside(&mut self, step: Step<'py>, value: &Bound<'py, PyAny>, depth: usize) -> PyResult<()> {
+        self.path.push(step);
+        self.value(value, depth + 1).map(|()| _ = self.path.pop())
+    }
+
+    fn adapted(&mut self, value: &Bound<'py, PyAny>, depth: usize) -> PyResult<()> {
+        let py = value.py();
+        let parts = imports::take_apart(py)?.call1((value,)).map_err(|error| {
+            let is_refusal = error.is_instance_of::<PyTypeError>(py);
+            if is_refusal { self.refuse(&error.value(py).to_string()) } else { error }
+        })?;
+        let [kind, details, contents]: [Bound<'py, PyAny>; 3] = parts.extract()?;
+        if !kind.is_none() {
+            self.push(&Token::Adapted)?;
+            self.value(&kind, depth + 1)?;
+            self.value(&details, depth + 1)?;
+        }
+        self.value(&contents, depth + 1)
+    }
+
+    fn elements(&mut self, flavour: Flavour, held: Held<'py>) -> PyResult<()> {
+        let bytes = held.bytes();
+        let (element, shape) = match &held {
+            Held::Dense(dense) => (dense.element(), dense.shape()),
+            Held::Bytes(_) => (ElementType::U8, vec![bytes.len() as u64]),
+        };
+        self.check_room(bytes.len())?;
+        let elements = Elements { flavour, element, shape: shape.into(), bytes };
+        if self.writer.push(&Token::Elements(elements)) {
+            self.held.push(held);
+        }
+        Ok(())
+    }
+
+    fn push(&mut self, token: &Token<'_>) -> PyResult<()> {
+        self.writer.push(token);
+        self.check_room(0)
+    }
+
+    fn check_room(&self, more_bytes: usize) -> PyResult<()> {
+        if self.writer.size() + more_bytes > self.max_bytes {
+            return Err(self.refuse(&format!("a row holds at most {} bytes", self.max_bytes)));
+        }
+        Ok(())
+    }
+
+    fn refuse(&self, reason: &str) -> PyErr {
+        UnsupportedRow::new_err(format!("cannot store {}: {reason}", field_name(&self.path)))
+    }
+}

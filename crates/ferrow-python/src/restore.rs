@@ -1,0 +1,100 @@
+//! From a row to a Python object.
+
+use ferrow::cache::{ElementType, Row};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict, PyList, PyMemoryView, PyTuple};
+
+use crate::array::Dense;
+use crate::format::{Elements, Flavour, Reader, Token};
+use crate::{imports, waiting};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Copy,
+    /// Arrays, tensors and `bytes` are read-only, and stay where they are.
+    View,
+}
+
+pub(crate) fn restore<'py>(py: Python<'py>, row: &Row, mode: Mode) -> PyResult<Bound<'py, PyAny>> {
+    next_value(py, &mut Reader::new(row)?, mode, 0)
+}
+
+pub(crate) fn next_value<'py>(
+    py: Python<'py>,
+    reader: &mut Reader<'_>,
+    mode: Mode,
+    depth: usize,
+) -> PyResult<Bound<'py, PyAny>> {
+    let token = reader.next(depth)?;
+    value_from(py, (token, reader), mode, depth)
+}
+
+/// The value that starts with `token`, and goes on in `reader`.
+pub(crate) fn value_from<'py>(
+    py: Python<'py>,
+    (token, reader): (Token<'_>, &mut Reader<'_>),
+    mode: Mode,
+    depth: usize,
+) -> PyResult<Bound<'py, PyAny>> {
+    let row = reader.row;
+    let mut next = |mode| next_value(py, reader, mode, depth + 1);
+    let mut items = |length| (0..length).map(|_| next(mode)).collect::<PyResult<Vec<_>>>();
+    match token {
+        Token::None => Ok(py.None().into_bound(py)),
+        Token::Bool(value) => value.into_bound_py_any(py),
+        Token::Int(value) => value.into_bound_py_any(py),
+        Token::Float(value) => value.into_bound_py_any(py),
+        Token::Text(text) => text.into_bound_py_any(py),
+        Token::Elements(elements) if mode == Mode::View => view(py, row, &elements),
+        Token::Elements(elements) => copy(py, &elements),
+        Token::Tuple(length) => Ok(PyTuple::new(py, items(length)?)?.into_any()),
+        Token::List(length) => Ok(PyList::new(py, items(length)?)?.into_any()),
+        Token::Dict(length) => {
+            let dict = PyDict::new(py);
+            (0..length).try_for_each(|_| dict.set_item(next(Mode::Copy)?, next(mode)?))?;
+            Ok(dict.into_any())
+        }
+        Token::Adapted => {
+            imports::put_together(py)?.call1((next(Mode::Copy)?, next(Mode::Copy)?, next(mode)?))
+        }
+    }
+}
+
+/// An array or a tensor, as `flavour` says.
+pub(crate) fn dressed(dense: Dense<'_>, flavour: Flavour) -> PyResult<Bound<'_, PyAny>> {
+    if flavour == Flavour::Tensor { dense.into_tensor() } else { Ok(dense.into_array()) }
+}
+
+fn copy<'py>(py: Python<'py>, elements: &Elements<'_>) -> PyResult<Bound<'py, PyAny>> {
+    let Elements { flavour, element, ref shape, bytes } = *elements;
+    let fill = |out: &mut [u8]| waiting::sized(py, bytes.len(), || out.copy_from_slice(bytes));
+    if flavour == Flavour::Bytes {
+        let fill = |out: &mut [u8]| {
+            fill(out);
+            Ok(())
+        };
+        return Ok(PyBytes::new_with(py, bytes.len(), fill)?.into_any());
+    }
+    let mut dense = Dense::empty(py, element, shape)?;
+    fill(dense.bytes_mut());
+    match flavour {
+        Flavour::Scalar => dense.into_array().get_item(()),
+        _ => dressed(dense, flavour),
+    }
+}
+
+/// PyTorch has no read-only tensors, so a tensor is shown as an array.
+fn view<'py>(py: Python<'py>, row: &Row, elements: &Elements<'_>) -> PyResult<Bound<'py, PyAny>> {
+    let Elements { flavour, element, ref shape, bytes } = *elements;
+    if element == ElementType::BF16 {
+        return Err(PyTypeError::new_err("NumPy has no bfloat16 to view this row with; use get"));
+    }
+    let array = || Dense::view(py, (element, shape), (row, bytes)).map(Dense::into_array);
+    match flavour {
+        Flavour::Array | Flavour::Tensor => array(),
+        Flavour::Bytes => Ok(PyMemoryView::from(&array()?)?.into_any()),
+        Flavour::Scalar => copy(py, elements),
+    }
+}

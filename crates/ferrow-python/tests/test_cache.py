@@ -1,0 +1,226 @@
+"""`ferrow.Cache`, call by call."""
+
+import gc
+import multiprocessing
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from conftest import command
+
+import ferrow
+
+ROWS = np.random.default_rng(0).integers(0, 256, (1000, 28, 28), np.uint8)
+
+
+@pytest.fixture
+def cache():
+    cache = ferrow.Cache("rows")
+    cache.put_batch(range(len(ROWS)), ROWS)
+    return cache
+
+
+def test_a_second_handle_sees_the_rows_and_the_counts(cache):
+    other = ferrow.Cache("rows")
+    assert (len(other), 999 in other, np.int32(3) in other) == (1000, True, True)
+    assert not any(id in other for id in [1000, -1, 2**64, "3", None])
+    other.get_batch([1, 2, 3])
+    stats = other.stats()
+    assert (stats["rows"], stats["data_bytes"], stats["hits"]) == (1000, ROWS.nbytes, 3)
+    assert stats.keys() == ferrow.Stats.__annotations__.keys()
+    assert stats["members"][0].keys() == ferrow.ServerStats.__annotations__.keys()
+
+
+def test_fingerprints_and_sessions_keep_caches_apart():
+    keys = [{"fingerprint": "a"}, {"fingerprint": "b"}, {"session": "it's"}]
+    for number, key in enumerate(keys):
+        ferrow.Cache("rows", **key).put(0, number)
+    assert [ferrow.Cache("rows", **key).get(0) for key in keys] == [0, 1, 2]
+    assert repr(ferrow.Cache("rows", **keys[2])) == "ferrow.Cache('rows', session=\"it's\")"
+    assert len(ferrow.Cache("rows")) == 0
+    with pytest.raises(ValueError, match="1 to 255 bytes"):
+        ferrow.Cache("")
+
+
+def test_changing_what_get_returned_changes_nothing_else(cache):
+    cache.put(1000, (torch.ones(3), 7))
+    cache.get(0)[:] = 0
+    cache.get_batch([0])[:] = 0
+    cache.get(1000)[0].mul_(5)
+    assert (cache.get(0) == ROWS[0]).all()
+    assert cache.get(1000)[0].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("id", [1000, -1, 2**64])
+def test_a_missing_id_is_a_key_error(cache, id):
+    for read in [cache.get, cache.view, lambda id: cache.get_batch(np.array([5, id], object))]:
+        with pytest.raises(KeyError) as raised:
+            read(id)
+        assert raised.value.args == (id,)
+
+
+def test_a_row_never_changes(cache):
+    cache.put(7, ROWS[7])
+    with pytest.raises(ferrow.RowConflict, match="row 7"):
+        cache.put(7, ROWS[8])
+    assert (cache.get(7) == ROWS[7]).all()
+
+
+def test_ids_come_in_any_form(cache):
+    wanted = np.array([9, 6, 3])
+    strided = np.array([9, 0, 6, 0, 3])[::2]
+    arrays = [wanted, strided, wanted.astype("u1"), wanted.astype(">i8"), torch.tensor(wanted)]
+    for ids in [*arrays, [9, 6, 3], range(9, 0, -3), iter(wanted), list(torch.tensor(wanted))]:
+        assert (cache.get_batch(ids) == ROWS[wanted]).all()
+    assert cache.get_batch([]).shape == (0, 28, 28)
+
+
+def test_what_are_not_ids_is_refused(cache):
+    for ids in [3, [1.0], "12", b"12", np.ones(2), np.ones(2, bool), np.ones((1, 1), int)]:
+        with pytest.raises(TypeError, match="integer"):
+            cache.get_batch(ids)
+    with pytest.raises(ValueError, match="at most"):
+        cache.get_batch(range(10**12))
+    with pytest.raises(ValueError, match="not -1"):
+        cache.put_batch(np.array([-1]), ROWS[:1])
+    with pytest.raises(ValueError, match="1 ids and 2 rows"):
+        cache.put_batch([2000], ROWS[:2])
+
+
+def test_out_is_filled_and_returned(cache):
+    for out in [np.empty((2, 28, 28), np.uint8), torch.empty(2, 28, 28, dtype=torch.uint8)]:
+        assert cache.get_batch([4, 4], out=out) is out
+        assert out.tolist() == ROWS[[4, 4]].tolist()
+
+
+def test_an_out_that_does_not_fit_is_left_alone(cache):
+    frozen = np.zeros((2, 28, 28), np.uint8)
+    frozen.flags.writeable = False
+    for out, cause in [
+        (np.zeros((3, 28, 28), np.uint8), r"uint8\[3, 28, 28\].*uint8\[2, 28, 28\]"),
+        (np.zeros((2, 28, 28), np.int8), "out is int8"),
+        (np.zeros((2, 28, 28), np.uint8, order="F"), "contiguous"),
+        (torch.zeros(2, 28, 56, dtype=torch.uint8)[..., ::2], "contiguous"),
+        (frozen, "writable"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            cache.get_batch([0, 1], out=out)
+        assert not out.any()
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        np.arange(5.0),
+        np.asfortranarray(ROWS[:5]),
+        np.zeros((5, 0)),
+        np.ones((5, 2), [("x", "i2"), ("y", "f4")]),
+        torch.arange(10).reshape(5, 2).bfloat16(),
+        torch.arange(5),
+    ],
+    ids=lambda rows: f"{rows.dtype}",
+)
+def test_a_batch_is_its_rows_one_by_one(rows):
+    cache = ferrow.Cache("rows")
+    cache.put_batch(range(5), rows)
+    for id, row in enumerate(rows):
+        cache.put(id, row)
+    for _ in range(2):
+        batch = cache.get_batch(range(5))
+        assert (type(batch), batch.dtype, batch.shape) == (type(rows), rows.dtype, rows.shape)
+        assert batch.tolist() == rows.tolist()
+
+
+def test_tuples_and_dicts_are_stacked_field_by_field():
+    cache = ferrow.Cache("rows")
+    rows = [(torch.full((2,), n), {"label": n, "path": "x" * n, "ids": [n] * n}) for n in range(3)]
+    cache.put_batch(range(3), rows)
+    images, fields = cache.get_batch([2, 1])
+    assert torch.equal(images, torch.tensor([[2, 2], [1, 1]]))
+    assert fields.pop("label").tolist() == [2, 1]
+    assert fields == {"path": ["xx", "x"], "ids": [[2, 2], [1]]}
+
+
+def test_rows_of_one_size_and_two_types_are_never_mixed(cache):
+    cache.put(1000, ROWS[0].view(np.int8))
+    with pytest.raises(ValueError, match=r"uint8\[28, 28\] for id 0, and is int8.* id 1000"):
+        cache.get_batch([0, 1000])
+    assert cache.get_batch([1000]).dtype == np.int8
+    assert cache.get_batch([0]).dtype == np.uint8
+
+
+def test_a_view_is_read_only_and_copies_nothing(cache):
+    cache.put(1000, {"image": torch.ones(3), "jpeg": b"abc", "label": 1})
+    view, fields = cache.view(3), cache.view(1000)
+    assert np.shares_memory(view, cache.view(3))
+    assert fields["jpeg"].readonly and (fields["jpeg"], fields["label"]) == (b"abc", 1)
+    for array in [view, fields["image"]]:
+        with pytest.raises(ValueError, match="read-only"):
+            array[0] = 1
+        with pytest.raises(ValueError, match="WRITEABLE"):
+            array.flags.writeable = True
+
+
+def test_a_view_outlives_its_cache_and_its_server():
+    cache = ferrow.Cache("rows")
+    cache.put(0, ROWS)
+    view = cache.view(0)[5:]
+    cache.drop()
+    del cache
+    gc.collect()
+    command("cache", "stop")
+    assert (view == ROWS[5:]).all()
+
+
+def test_dropping_frees_the_name_and_spares_its_next_holder(cache):
+    cache.drop()
+    with pytest.raises(ferrow.CacheDropped):
+        cache.get(0)
+    successor = ferrow.Cache("rows")
+    successor.put(0, "new")
+    cache.drop()
+    assert (len(successor), successor.get(0)) == (1, "new")
+
+
+def test_the_command_and_python_read_each_others_rows(tmp_path):
+    (tmp_path / "folder").mkdir()
+    (tmp_path / "folder/a.txt").write_text("text")
+    np.save(tmp_path / "rows.npy", ROWS)
+    ferrow.Cache("ours").put_batch([0, 1], [b"ab", np.frombuffer(b"cd", np.uint8)])
+    command("cache", "load", "array", tmp_path / "rows.npy")
+    command("cache", "load", "files", tmp_path / "folder")
+
+    assert command("cache", "cat", "ours").stdout == "abcd"
+    assert (ferrow.Cache("array").get_batch([8, 1]) == ROWS[[8, 1]]).all()
+    file = ferrow.Cache("files").get(0)
+    assert {name: bytes(it) for name, it in file.items()} == {"data": b"text", "path": b"a.txt"}
+
+
+def test_threads_share_a_cache(cache):
+    def work(thread):
+        for id in range(1000 + thread, 1400, 4):
+            cache.put(id, ROWS[id - 1000])
+            assert (cache.get_batch([id, id - 1000]) == ROWS[id - 1000]).all()
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(work, range(4)))
+    assert len(cache) == 1400
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_child_process_uses_its_parents_cache(cache, method):
+    child = multiprocessing.get_context(method).Process(target=cache.put, args=(1000, method))
+    child.start()
+    child.join()
+    assert cache.get(1000) == method
+
+
+def test_a_pickle_holds_no_rows_and_starts_no_server(cache):
+    pickled = pickle.dumps(cache)
+    assert len(pickled) < 300
+    assert (pickle.loads(pickled).get(1) == ROWS[1]).all()
+    command("cache", "stop")
+    with pytest.raises(ferrow.ServerGone):
+        pickle.loads(pickled).get(1)
