@@ -10,6 +10,7 @@ use crate::{Child, Missing};
 
 pub(crate) const INSTALL_COMPILER: &str = "apt install build-essential";
 
+/// Linked with `flag`. Without `header` it is missing, and needs the Debian `package`.
 #[derive(Clone, Copy)]
 pub(crate) struct Library {
     pub(crate) header: &'static str,

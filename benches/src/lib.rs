@@ -32,6 +32,7 @@
 
 mod child;
 mod compiler;
+mod plot;
 mod report;
 mod run;
 mod sample;

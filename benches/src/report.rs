@@ -23,6 +23,8 @@ pub(crate) struct Report {
     missing: Vec<String>,
     failed: Vec<String>,
     targets: Vec<Verdict>,
+    #[serde(skip)]
+    pub(crate) plotted: Option<(String, usize)>,
 }
 
 #[derive(Serialize)]
@@ -53,8 +55,9 @@ impl Report {
                 Turns::Failed(error) => failed.push(format!("{}: {error:#}", contender.name)),
             }
         }
-        let (name, notes) = (work.name.clone(), work.notes.clone());
-        let mut report = Self { suite, name, notes, figures, missing, failed, targets: vec![] };
+        let (name, notes, plotted) = (work.name.clone(), work.notes.clone(), work.plotted.clone());
+        let targets = Vec::new();
+        let mut report = Self { suite, name, notes, figures, missing, failed, targets, plotted };
         for index in 0..report.figures.len() {
             let (first, figure) = (&work.contenders[0].name, &report.figures[index]);
             let ours = report.figure(first, &figure.metric).filter(|_| *first != figure.contender);
@@ -66,6 +69,11 @@ impl Report {
 
     pub(crate) fn has_failure(&self) -> bool {
         !self.failed.is_empty()
+    }
+
+    /// Each figure's contender, unit and median.
+    pub(crate) fn medians(&self) -> impl Iterator<Item = (&str, &str, f64)> {
+        self.figures.iter().map(|it| (&*it.contender, &*it.metric.0, it.median))
     }
 
     pub(crate) fn tally(reports: &[Self]) -> String {
@@ -150,7 +158,7 @@ impl fmt::Display for Verdict {
 }
 
 /// Three significant digits, with a decimal prefix.
-fn short(value: f64) -> String {
+pub(crate) fn short(value: f64) -> String {
     let mut prefixes = [(1e9, " G"), (1e6, " M"), (1e3, " k")].into_iter();
     let (scale, prefix) = prefixes.find(|&(scale, _)| value >= scale).unwrap_or((1.0, ""));
     let value = value / scale;

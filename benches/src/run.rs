@@ -9,7 +9,7 @@ use clap::Parser;
 
 use crate::child::RUNNING_SUITE;
 use crate::report::{Report, Turns};
-use crate::{Effort, Missing, Suite, Work, suites};
+use crate::{Effort, Missing, Suite, Work, plot, suites};
 
 /// Runs Ferrow, its peers and the physical limit on the same work.
 #[derive(Parser)]
@@ -23,6 +23,9 @@ struct Arguments {
     /// Also write every figure to this file
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
+    /// Draw the sweeps as SVG files in this folder
+    #[arg(long, value_name = "FOLDER")]
+    plots: Option<PathBuf>,
     /// Run only the work whose name contains this, in any case
     #[arg(long, value_name = "TEXT")]
     filter: Option<String>,
@@ -63,6 +66,9 @@ pub fn main() -> Result<()> {
         }
     }
     ensure!(!reports.is_empty(), "no work has {filter:?} in its name");
+    if let Some(folder) = &arguments.plots {
+        plot::draw_all(&reports, folder)?;
+    }
     writeln!(io::stdout(), "{}", Report::tally(&reports))?;
     ensure!(!reports.iter().any(Report::has_failure), "a contender failed; see above");
     Ok(())

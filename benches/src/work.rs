@@ -41,6 +41,7 @@ pub struct Work {
     pub(crate) contenders: Vec<Contender>,
     pub(crate) targets: Vec<Target>,
     pub(crate) most_rounds: usize,
+    pub(crate) plotted: Option<(String, usize)>,
 }
 
 pub(crate) struct Contender {
@@ -51,8 +52,8 @@ pub(crate) struct Contender {
 impl Work {
     /// Work with no contenders yet.
     pub fn new(name: impl Into<String>) -> Self {
-        let name = name.into();
-        Self { name, notes: vec![], contenders: vec![], targets: vec![], most_rounds: usize::MAX }
+        let (name, (notes, contenders, targets)) = (name.into(), Default::default());
+        Self { name, notes, contenders, targets, most_rounds: usize::MAX, plotted: None }
     }
 
     /// Adds a contender, whose `turn` is called once a round. Ratios are shown for the first
@@ -76,6 +77,11 @@ impl Work {
     pub fn note(mut self, note: impl Into<String>) -> Self {
         self.notes.push(note.into());
         self
+    }
+
+    /// Makes this the point at `size` on the chart called `curve`.
+    pub fn plotted(self, curve: String, size: usize) -> Self {
+        Self { plotted: Some((curve, size)), ..self }
     }
 
     /// Limits the rounds of work that is slow and steady.

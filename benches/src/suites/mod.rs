@@ -5,8 +5,10 @@ mod messaging;
 mod oob;
 mod shm;
 mod socket;
+mod sweep;
 
 use crate::Suite;
 
 /// Every suite, in the order in which they run.
-pub(crate) const ALL: &[Suite] = &[socket::SUITE, shm::SUITE, oob::SUITE, cache::SUITE];
+pub(crate) const ALL: &[Suite] =
+    &[socket::SUITE, shm::SUITE, oob::SUITE, cache::SUITE, sweep::SUITE];

@@ -25,14 +25,8 @@ impl Peer {
         Self { spins: true, ..self }
     }
 
-    /// Links it with `flag`. Without `header` it is missing, and needs the Debian `package`.
-    pub(crate) const fn linking(
-        self,
-        flag: &'static str,
-        header: &'static str,
-        package: &'static str,
-    ) -> Self {
-        Self { library: Some(Library { header, flag, package }), ..self }
+    pub(crate) const fn linking(self, library: Library) -> Self {
+        Self { library: Some(library), ..self }
     }
 
     pub(crate) fn contender(self, job: Job) -> impl FnMut() -> Result<Sample> {

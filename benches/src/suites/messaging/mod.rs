@@ -4,5 +4,5 @@ pub(super) mod compiled;
 pub(super) mod job;
 pub(super) mod ours;
 pub(super) mod program;
-mod scratch;
+pub(super) mod scratch;
 pub(super) mod ucx;

@@ -7,18 +7,18 @@ use anyhow::Result;
 use tempfile::TempDir;
 
 /// A folder, and every shared-memory object whose name starts with the folder's.
-pub(super) struct Scratch(TempDir);
+pub(crate) struct Scratch(TempDir);
 
 impl Scratch {
-    pub(super) fn new() -> Result<Self> {
+    pub(crate) fn new() -> Result<Self> {
         Ok(Self(tempfile::Builder::new().prefix("ferrow-bench-").rand_bytes(12).tempdir()?))
     }
 
-    pub(super) fn folder(&self) -> &Path {
+    pub(crate) fn folder(&self) -> &Path {
         self.0.path()
     }
 
-    pub(super) fn name(&self) -> &str {
+    pub(crate) fn name(&self) -> &str {
         self.folder().file_name().and_then(|name| name.to_str()).expect("it was named in ASCII")
     }
 }

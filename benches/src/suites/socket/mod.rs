@@ -8,14 +8,18 @@ use super::messaging::compiled::Peer;
 use super::messaging::job::Job;
 use super::messaging::ours::{self, Api, Link};
 use super::messaging::ucx::Ucx;
+use crate::compiler::Library;
 use crate::{Effort, Metric, Suite, Target, Work};
 
 pub(crate) const SUITE: Suite =
     Suite { name: "socket", works, roles: &[("perf", ours::perf), ("idle", idle::side)] };
 
-const BARE: Peer = Peer::new(include_str!("c/bare.c"));
-const LIBZMQ: Peer = Peer::new(include_str!("c/zeromq.c")).linking("-lzmq", "zmq.h", "libzmq3-dev");
-const LIBNNG: Peer = Peer::new(include_str!("c/nng.c")).linking("-lnng", "nng/nng.h", "libnng-dev");
+pub(super) const ZMQ: Library = Library { flag: "-lzmq", header: "zmq.h", package: "libzmq3-dev" };
+const NNG: Library = Library { flag: "-lnng", header: "nng/nng.h", package: "libnng-dev" };
+
+pub(super) const BARE: Peer = Peer::new(include_str!("c/bare.c"));
+pub(super) const LIBZMQ: Peer = Peer::new(include_str!("c/zeromq.c")).linking(ZMQ);
+const LIBNNG: Peer = Peer::new(include_str!("c/nng.c")).linking(NNG);
 
 const POLLED: &str = "Ferrow polled";
 const BLOCKING: &str = "Ferrow blocking";

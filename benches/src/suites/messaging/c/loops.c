@@ -17,11 +17,11 @@
 /* A message's first byte. */
 enum kind { TIMED, CHECKED, TALLY, KINDS };
 
+/* It fits the smallest message, so both counts wrap. */
 struct tally {
-    uint8_t kind;
-    uint64_t messages;
-    double cpu_seconds;
+    uint32_t kind : 8, messages : 24, cpu_us;
 };
+#define MESSAGES_MASK 0xffffff
 
 size_t size;
 bool spins;
@@ -47,20 +47,24 @@ static double seconds(clockid_t clock) {
     return now.tv_sec + now.tv_nsec / 1e9;
 }
 
+static uint32_t cpu_us(void) {
+    return (uint64_t)(seconds(CLOCK_PROCESS_CPUTIME_ID) * 1e6);
+}
+
 static void serve(void) {
     printf("%d\n", peer_listen());
     fflush(stdout);
     peer_accept();
     /* The benchmark kills this process once the connector has reported. */
-    for (struct tally tally = {TALLY, 0, 0};;) {
+    for (uint64_t count = 0;;) {
         const uint8_t *message = peer_receive();
         if (message[0] == TALLY) {
-            tally.cpu_seconds = seconds(CLOCK_PROCESS_CPUTIME_ID);
+            struct tally tally = {TALLY, count & MESSAGES_MASK, cpu_us()};
             peer_send(memcpy(messages[TALLY], &tally, sizeof tally));
             continue;
         }
         CHECK(message[0] == TIMED || !memcmp(message, messages[CHECKED], size));
-        tally.messages++;
+        count++;
         if (echoes) peer_send(message);
     }
 }
@@ -84,12 +88,12 @@ static uint64_t send_for(enum kind kind, double duration) {
 }
 
 /* Waits until the listener has all `sent` messages, and returns both sides' processor time. */
-static double settle(uint64_t sent) {
+static uint32_t settle(uint64_t sent) {
     struct tally tally;
     peer_send(messages[TALLY]);
     memcpy(&tally, peer_receive(), sizeof tally);
-    CHECK(tally.kind == TALLY && tally.messages == sent);
-    return tally.cpu_seconds + seconds(CLOCK_PROCESS_CPUTIME_ID);
+    CHECK(tally.kind == TALLY && tally.messages == (sent & MESSAGES_MASK));
+    return tally.cpu_us + cpu_us();
 }
 
 static int ascending(const void *left, const void *right) {
@@ -100,7 +104,8 @@ static int ascending(const void *left, const void *right) {
 static void measure(int port, double duration) {
     peer_connect(port);
     uint64_t warm_up = send_for(CHECKED, duration / 10);
-    double cpu = settle(warm_up), start = seconds(CLOCK_MONOTONIC);
+    uint32_t cpu = settle(warm_up);
+    double start = seconds(CLOCK_MONOTONIC);
     uint64_t count = send_for(TIMED, duration);
     cpu = settle(warm_up + count) - cpu;
     double rate = count / (seconds(CLOCK_MONOTONIC) - start);
@@ -113,7 +118,7 @@ static void measure(int port, double duration) {
     }
     settle(warm_up + count + send_for(CHECKED, 0));
     printf("\"messages_per_second\":%f,\"bytes_per_second\":%f,", rate, rate * size);
-    printf("\"cpu_us_per_message\":%f}\n", cpu / count * 1e6);
+    printf("\"cpu_us_per_message\":%f}\n", (double)cpu / count);
 }
 
 int main(int count, char **arguments) {
@@ -121,7 +126,7 @@ int main(int count, char **arguments) {
     echoes = !strcmp(arguments[1], "latency");
     size = strtoul(arguments[2], NULL, 10);
     spins = !strcmp(arguments[3], "spin");
-    CHECK(size >= sizeof(struct tally) && !(echoes && size >= LARGE));
+    CHECK(size >= sizeof(struct tally));
 #ifdef M_MMAP_THRESHOLD
     /* A library that allocates each message then gets memory that is already mapped. */
     mallopt(M_MMAP_THRESHOLD, 32 << 20);
