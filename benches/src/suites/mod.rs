@@ -3,6 +3,7 @@
 mod cache;
 mod messaging;
 mod oob;
+mod python;
 mod shm;
 mod socket;
 mod sweep;
@@ -11,4 +12,4 @@ use crate::Suite;
 
 /// Every suite, in the order in which they run.
 pub(crate) const ALL: &[Suite] =
-    &[socket::SUITE, shm::SUITE, oob::SUITE, cache::SUITE, sweep::SUITE];
+    &[socket::SUITE, shm::SUITE, oob::SUITE, cache::SUITE, python::SUITE, sweep::SUITE];

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+pub(super) use self::peers::RedisServer;
 use self::reader::{Source, Span};
 use self::rows::Rows;
 use self::server::{Running, Settings};
@@ -39,8 +40,8 @@ const SOCKET: &str = "bare socket";
 const ARRAY_NOTE: &str = "Arrays are private, already faulted in, and ask for huge pages.";
 
 /// An image of 28×28 bytes, and one of 224×224×3.
-const SMALL_ROW: usize = 784;
-const LARGE_ROW: usize = 150_528;
+pub(super) const SMALL_ROW: usize = 784;
+pub(super) const LARGE_ROW: usize = 150_528;
 
 fn works(effort: Effort) -> Vec<Work> {
     let duration = Duration::from_millis(effort.pick(100, 400));

@@ -26,14 +26,14 @@ pub(super) fn lmdb(rows: Rows, duration: Duration) -> Result<[f64; 2]> {
 }
 
 /// A private Redis that holds nothing yet.
-pub(super) struct RedisServer {
-    pub(super) socket: String,
+pub(crate) struct RedisServer {
+    pub(crate) socket: String,
     _process: Child,
     _directory: TempDir,
 }
 
 impl RedisServer {
-    pub(super) fn start() -> Result<Self> {
+    pub(crate) fn start() -> Result<Self> {
         let directory = tempfile::tempdir()?;
         let socket = directory.path().join("redis").to_string_lossy().into_owned();
         let mut command = Command::new("redis-server");

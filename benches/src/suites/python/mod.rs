@@ -1,0 +1,57 @@
+//! The Python package against NumPy, LMDB, Redis and MindSpore's cache.
+//!
+//! The contenders are the scripts beside this file, which `harness.py` connects to a [`Child`].
+
+mod batches;
+
+use std::env;
+use std::ffi::OsString;
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::sync::OnceLock;
+
+use anyhow::{Result, anyhow};
+use serde::Serialize;
+
+use crate::{Child, Effort, Missing, Suite, Work};
+
+pub(super) const SUITE: Suite = Suite { name: "python", works, roles: &[] };
+
+/// What the contenders need beside the package and PyTorch.
+const PEERS: [&str; 2] = ["lmdb", "redis[hiredis]"];
+
+fn works(effort: Effort) -> Vec<Work> {
+    batches::works(effort)
+}
+
+/// Starts the script `name`, whose first `hear()` returns `settings`.
+fn script(name: &str, settings: &impl Serialize) -> Result<Child> {
+    script_in(interpreter()?, name, settings)
+}
+
+fn script_in(interpreter: &OsString, name: &str, settings: &impl Serialize) -> Result<Child> {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/suites/python").join(name);
+    let mut child = Child::program(Command::new(interpreter).arg(path), "ci/python.sh")?;
+    child.tell(settings).map(|()| child)
+}
+
+/// `FERROW_PYTHON`, or else an environment into which this checkout has just been installed.
+fn interpreter() -> Result<&'static OsString> {
+    static FOUND: OnceLock<Result<OsString, String>> = OnceLock::new();
+    let install = || {
+        let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/python.sh"));
+        let output = command.args(PEERS).stderr(Stdio::inherit()).output();
+        let output = output.ok().filter(|it| it.status.success()).ok_or("ci/python.sh failed")?;
+        Ok(format!("{}/bin/python", String::from_utf8_lossy(&output.stdout).trim_end()).into())
+    };
+    let found = FOUND.get_or_init(|| env::var_os("FERROW_PYTHON").map_or_else(install, Ok));
+    found.as_ref().map_err(|cause| anyhow!("there is no Python to run it with: {cause}"))
+}
+
+/// Fails with [`Missing`] unless `interpreter` has `module`.
+fn require(interpreter: &OsString, module: &str, install: &str) -> Result<()> {
+    let probe = "import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))";
+    let found = Child::program(Command::new(interpreter).args(["-c", probe, module]), install)?;
+    found.finish().map_err(|_| Missing { what: module.into(), install: install.into() })?;
+    Ok(())
+}
