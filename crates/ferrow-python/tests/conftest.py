@@ -2,7 +2,9 @@ import os
 import subprocess
 import tempfile
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from ferrow._command import program
 
@@ -26,3 +28,13 @@ def own_server(monkeypatch):
         stop = ["cache", "stop", "--server", f"unix://{directory}/cache.sock"]
         if os.path.exists(f"{directory}/cache.sock"):
             command(*stop, check=False)
+
+
+@pytest.fixture
+def photos(tmp_path):
+    for index in range(12):
+        folder = tmp_path / "photos" / ("cat", "dog")[index % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        pixels = np.random.default_rng(index).integers(0, 256, (20, 30, 3), np.uint8)
+        Image.fromarray(pixels).save(folder / f"{index}.jpg")
+    return tmp_path / "photos"

@@ -1,5 +1,7 @@
 """One shared copy of a data set for every worker, rank and job on a machine."""
 
+from ferrow._dataset.notices import CacheWarning
+from ferrow._dataset.wrapper import CachedDataset, cached
 from ferrow._native import (
     Cache,
     CacheDropped,
@@ -17,10 +19,13 @@ __all__ = [
     "CacheDropped",
     "CacheError",
     "CacheFull",
+    "CacheWarning",
+    "CachedDataset",
     "RowConflict",
     "ServerGone",
     "ServerStats",
     "Stats",
     "UnsupportedRow",
     "__version__",
+    "cached",
 ]

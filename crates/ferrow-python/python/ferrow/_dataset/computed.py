@@ -1,0 +1,165 @@
+"""The rows of a map-style data set: read from the cache, or computed and stored."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from ferrow import _native
+from ferrow._dataset.copies import private_copy
+from ferrow._dataset.guard import UNREPEATABLE, Guard
+from ferrow._dataset.notices import Notices
+from ferrow._dataset.pipeline import PROBES, Fingerprint, Pipeline
+from ferrow._dataset.randomness import RandomRow
+from ferrow._dataset.request import Request
+from ferrow._native import Cache, CacheError, CacheFull, RowConflict, UnsupportedRow
+
+#: Each change starts a cache. A data set that changes with every batch would never use one.
+_MOST_CHANGES_IN_A_ROW = 16
+_MORE_ROOM = "For more room, stop the server and set FERROW_MEMORY or FERROW_SPILL_DIR."
+
+
+class Computed:
+    """Once it is made, nothing that happens to the server keeps it from giving rows."""
+
+    def __init__(self, dataset: Any, request: Request) -> None:
+        self._dataset, self._request, self._notices = dataset, request, Notices()
+        self._cache: Cache | None = None
+        self._pipeline: Pipeline | None = None
+        #: The process that has checked all of the pipeline, and need only glance at it from now on.
+        self._checked_in: int | None = None
+        self._changes_in_a_row, self._is_restless = 0, False
+        self._constants: dict[tuple[str, str], str] = {}
+        self._attach()
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getstate__(self) -> dict[str, Any]:
+        constants = self._current(thorough=True).constants()
+        return vars(self) | {"_pipeline": None, "_checked_in": None, "_constants": constants}
+
+    @property
+    def cache(self) -> Cache | None:
+        self._current()
+        return self._cache
+
+    def rows(self, ids: Sequence[int]) -> list[Any]:
+        pipeline = self._current()
+        compute = Guard(pipeline, self._request.allow_random)
+        try:
+            if self._cache is not None:
+                try:
+                    rows, problem = _native.get_or_compute(self._cache, ids, compute)
+                except RandomRow as cause:
+                    self._bypass(str(cause))
+                else:
+                    if problem is not None:
+                        self._report(problem)
+                    return rows
+            return [private_copy(self._dataset[id]) for id in ids]
+        finally:
+            if compute.was_used or self._cache is None:
+                pipeline.watch.accept()
+
+    def _current(self, *, thorough: bool = False) -> Pipeline:
+        """The pipeline, after moving to another cache if it is not the one that filled this."""
+        process = os.getpid()
+        if self._pipeline is None:
+            # Unpickled: in a spawned worker, which has run the imports anew, or in a later job.
+            self._pipeline = Pipeline(self._dataset)
+            constants = self._pipeline.constants()
+            changed = any(constants.get(key, it) != it for key, it in self._constants.items())
+            if not self._notices.job_is_running():
+                self._notices, changed = Notices(), True
+        elif self._request.is_pinned or self._is_restless:
+            changed = False
+        else:
+            changed = self._pipeline.has_changed(thorough=thorough or self._checked_in != process)
+        self._checked_in = process
+        self._changes_in_a_row = self._changes_in_a_row + 1 if changed else 0
+        if self._changes_in_a_row > _MOST_CHANGES_IN_A_ROW:
+            self._cache, self._is_restless = None, True
+            self._warn("restless", "is not cached, because it changes from each read to the next")
+        elif changed:
+            try:
+                self._attach()
+            except CacheError as problem:
+                self._report(problem)
+        return self._pipeline
+
+    def _attach(self) -> None:
+        """Finds or makes the cache of the pipeline as it is now."""
+        request, length = self._request, len(self._dataset)
+        self._cache, self._pipeline = None, Pipeline(self._dataset)
+        ids = sorted({(length - 1) * step // (PROBES - 1) for step in range(PROBES) if length})
+        compute = Guard(self._pipeline, request.allow_random)
+        with self._pipeline.trial():
+            try:
+                if request.is_pinned:
+                    fingerprint = request.pinned_fingerprint(length)
+                else:
+                    for id in () if request.allow_random else ids:
+                        compute.probe(id)
+                    observed = request.version, request.allow_random, compute.probes
+                    fingerprint = self._pipeline.fingerprint(length, observed)
+                self._open(fingerprint, ids, compute)
+            except RandomRow as cause:
+                self._bypass(str(cause))
+            except CacheFull as problem:
+                self._report(problem)
+
+    def _open(self, fingerprint: Fingerprint, ids: list[int], compute: Guard) -> None:
+        """Has the cache hold the probe rows, which shows their size and that they repeat."""
+        cache = Cache(self._request.name, fingerprint=str(fingerprint), recomputable=True)
+        sizes: list[int] = []
+        for id in ids:
+            try:
+                if compute.probes.get(id, b"") is not None:
+                    sizes += map(_native.row_bytes, _native.get_or_compute(cache, [id], compute)[0])
+            except RandomRow:
+                if not self._request.is_pinned:
+                    cache.drop()
+                raise
+            except UnsupportedRow:
+                raise
+            except Exception:
+                continue  # The user meets it on asking for that row.
+        self._cache = cache
+        needed, room = sum(sizes) * len(self) // max(len(sizes), 1), _native.room_bytes(cache)
+        if needed > room and len(cache) < len(self):
+            self._warn(
+                "full",
+                f"needs about {_size(needed)} and has room for {_size(room)}, so about "
+                f"{100 * room // needed}% of its rows will be cached, and the rest computed in "
+                f"every epoch. {_MORE_ROOM}",
+            )
+
+    def _bypass(self, cause: str) -> None:
+        self._cache = None
+        self._warn(
+            "random",
+            f"is not cached, because its rows are random: {cause}. Move the random step to "
+            "ferrow.cached(..., transform=), which runs after the cache, or pass allow_random=True "
+            "to keep the first draw of each row.",
+        )
+
+    def _report(self, problem: CacheError) -> None:
+        if isinstance(problem, CacheFull):
+            self._warn(
+                "full", f"goes on by computing the rows that do not fit: {problem}. {_MORE_ROOM}"
+            )
+        elif not isinstance(problem, RowConflict):
+            self._warn("lost", f"goes on by computing its rows: {problem}")
+        elif not self._request.allow_random:
+            self._bypass(f"a row {UNREPEATABLE}")
+
+    def _warn(self, topic: str, message: str) -> None:
+        self._notices.warn(topic, f"the data set {self._request.name!r} {message}")
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1024
+    return f"{count:.3g} TiB"

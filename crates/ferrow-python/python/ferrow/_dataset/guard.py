@@ -1,0 +1,47 @@
+"""Computes rows for the cache, and refuses those that must not be stored."""
+
+from typing import Any
+
+from ferrow._dataset.pipeline import Pipeline
+from ferrow._dataset.randomness import RandomRow, State
+from ferrow._native import row_digest
+
+UNREPEATABLE = "came out differently when it was computed twice"
+
+
+class Guard:
+    """Serves one batch. Nothing else may draw random numbers between its calls."""
+
+    def __init__(self, pipeline: Pipeline, allow_random: bool) -> None:
+        self._pipeline, self._allow_random = pipeline, allow_random
+        self._state: State | None = None
+        #: The digest of each probe row, or `None` if the data set cannot give it.
+        self.probes: dict[int, bytes | None] = {}
+        self.was_used = False
+
+    def __call__(self, id: int) -> Any:
+        """The row, or `RandomRow` with the generators as they were before."""
+        self.was_used = True
+        dataset, generators = self._pipeline.dataset, self._pipeline.generators
+        if self._allow_random:
+            return dataset[id]
+        state = self._state = self._state or generators.state()
+        row = dataset[id]
+        if generator := generators.moved_since(state):
+            generators.restore(state)
+            user = generators.find_user(lambda: dataset[id]) or f"computing row {id}"
+            raise RandomRow(f"{user} draws from {generator}")
+        if id in self.probes and self.probes[id] != row_digest(row):
+            raise RandomRow(f"row {id} {UNREPEATABLE}")
+        return row
+
+    def probe(self, id: int) -> None:
+        """Notes what the row is, and expects the same if it is computed again."""
+        try:
+            row = self(id)
+        except RandomRow:
+            raise
+        except Exception:
+            self.probes[id], self._state = None, None
+        else:
+            self.probes[id] = row_digest(row)

@@ -1,0 +1,48 @@
+"""Data sets that record, across processes, which rows they compute."""
+
+from collections import Counter
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+PROBES = 8
+
+
+class Log:
+    def __init__(self, folder):
+        self.path = folder / "computed.txt"
+
+    def add(self, index):
+        with open(self.path, "a") as file:
+            file.write(f"{index}\n")
+
+    def take(self):
+        """How often each row was computed since the last call."""
+        counts = Counter(map(int, self.path.read_text().split()) if self.path.exists() else ())
+        self.path.write_text("")
+        return counts
+
+
+class Ramps(Dataset):
+    """Row i is a tensor full of i times scale, and the label i."""
+
+    classes = ("even", "odd")
+
+    def __init__(self, folder, rows=40, scale=1, width=4):
+        self.log, self.rows, self.scale, self.width = Log(folder), rows, scale, width
+
+    def __len__(self):
+        return self.rows
+
+    def __getitem__(self, index):
+        self.log.add(index)
+        return torch.full((self.width,), float(index * self.scale)), index
+
+
+def firsts(dataset, **loading):
+    """The first number of each row, by its label, from one epoch."""
+    loader = dataset if isinstance(dataset, DataLoader) else DataLoader(dataset, 8, **loading)
+    found = {}
+    for rows, labels in loader:
+        found.update(zip(labels.tolist(), rows[:, 0].tolist(), strict=True))
+    return [found[label] for label in sorted(found)]

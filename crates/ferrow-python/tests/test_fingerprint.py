@@ -1,0 +1,351 @@
+"""What the fingerprint follows and what it ignores, with no probe rows to help it."""
+
+import argparse
+import collections
+import dataclasses
+import enum
+import functools
+import logging
+import os
+import pickle
+import re
+import subprocess
+import sys
+import textwrap
+import threading
+import types
+from pathlib import Path
+
+import datasets
+import h5py
+import lmdb
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import ConcatDataset, Subset, TensorDataset, random_split
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
+
+from ferrow._dataset.pipeline import Pipeline
+
+
+def fingerprint(dataset):
+    pipeline = Pipeline(dataset)
+    with pipeline.trial():
+        return str(pipeline.fingerprint(0, None))
+
+
+class Holds:
+    def __init__(self, *things):
+        self.things = things
+
+
+class Slotted:
+    __slots__ = ("never_set", "value")
+
+    def __init__(self, value):
+        self.value = value
+
+
+class Settings(dict):
+    __getattr__ = dict.__getitem__
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    label: int
+
+
+Pair = collections.namedtuple("Pair", "first second")
+Mode = enum.IntEnum("Mode", "ONE TWO")
+
+
+def scale(x, by):
+    return x * by
+
+
+def cyclic(n):
+    things = [n]
+    things.append(things)
+    return things
+
+
+def ring(n):
+    nodes = [{"label": n} for _ in range(1000)]
+    for node, following in zip(nodes, nodes[1:] + nodes[:1], strict=True):
+        node.update(next=following, all=nodes)
+    return nodes
+
+
+def deep(n):
+    return functools.reduce(lambda inner, _: [inner], range(5000), n)
+
+
+def network(n):
+    layer = torch.nn.Linear(2, 2)
+    torch.nn.init.constant_(layer.weight, 1)
+    torch.nn.init.constant_(layer.bias, n)
+    return torch.nn.Sequential(layer)
+
+
+def last_of(count, n):
+    return [0] * count + [n]
+
+
+def split(n):
+    whole = TensorDataset(torch.arange(100))
+    return random_split(whole, [90, 10], generator=torch.Generator().manual_seed(n))[0]
+
+
+MAKERS = {
+    "number": lambda n: n,
+    "type of a number": lambda n: 1 if n == 1 else 1.0,
+    "huge number": lambda n: 10**5000 + n,
+    "bytes": lambda n: bytes(last_of(1000, n)),
+    "path": lambda n: Path(f"nowhere/{n}"),
+    "set": lambda n: {"a", n, (1, 2), frozenset({None})},
+    "order of a dict": lambda n: dict.fromkeys("ab" if n == 1 else "ba"),
+    "long dict": lambda n: dict(enumerate(last_of(1000, n))),
+    "defaultdict": lambda n: collections.defaultdict(list, a=[n]),
+    "dict with attributes": lambda n: Settings(size=n),
+    "deque": lambda n: collections.deque([n]),
+    "one label of many": lambda n: [(f"{i}.jpg", it) for i, it in enumerate(last_of(1000, n))],
+    "one record of many": lambda n: [{"boxes": [it] * it} for it in last_of(1000, n)],
+    "one object of many": lambda n: [Sample(it) for it in last_of(1000, n)],
+    "slots": Slotted,
+    "named tuple": lambda n: Pair(0, n),
+    "enum": Mode,
+    "pattern": lambda n: re.compile(f"a{n}"),
+    "cycle": cyclic,
+    "ring of records": ring,
+    "deep nesting": deep,
+    "closure": lambda n: lambda x: x * n,
+    "default": lambda n: lambda x, by=n: x * by,
+    "constant": lambda n: (lambda x: x + 1) if n == 1 else (lambda x: x + 2),
+    "operator": lambda n: (lambda x: x + 1) if n == 1 else (lambda x: x - 1),
+    "partial": lambda n: functools.partial(scale, by=n),
+    "bound method": lambda n: {"a": n}.get,
+    "memoised function": lambda n: functools.lru_cache(lambda x: x * n),
+    "decorated function": lambda n: torch.no_grad()(lambda x: x * n),
+    "library function": lambda n: torch.sin if n == 1 else torch.cos,
+    "ufunc": lambda n: np.sin if n == 1 else np.cos,
+    "method of a library class": lambda n: torch.Tensor.float if n == 1 else torch.Tensor.half,
+    "method of a built-in class": lambda n: str.lower if n == 1 else str.upper,
+    "large array": lambda n: np.append(np.zeros(3 << 20), n),
+    "strided array": lambda n: np.array([[0, 0], [n, 0]]).T[::2],
+    "record array": lambda n: np.array([(1, n)], "i4,f8"),
+    "dates": lambda n: np.array([n], "datetime64[D]"),
+    "array of objects": lambda n: np.array([None, [n]], object),
+    "mask": lambda n: np.ma.array([1, 2], mask=[False, n == 1]),
+    "NumPy number": np.float32,
+    "bfloat16": lambda n: torch.tensor(n, dtype=torch.bfloat16),
+    "expanded tensor": lambda n: torch.tensor([n]).expand(3, 1),
+    "sparse tensor": lambda n: (torch.eye(3) * n).to_sparse(),
+    "dtype": lambda n: torch.float16 if n == 1 else torch.float32,
+    "weights": network,
+    "image": lambda n: Image.new("L", (2, 2), n),
+    "frame": lambda n: pd.DataFrame({"name": ["a", "b"], "label": [0, n]}),
+    "index of a frame": lambda n: pd.DataFrame({"label": [0, 0]}, index=[0, n]),
+    "categories": lambda n: pd.Series(pd.Categorical(["a"], ["a", "b"][:: 1 if n == 1 else -1])),
+    "TensorDataset": lambda n: TensorDataset(torch.zeros(3), torch.tensor([0, n, 0])),
+    "Subset": lambda n: Subset(range(9), [0, n]),
+    "random_split": split,
+    "ConcatDataset": lambda n: ConcatDataset([[0], Subset(range(9), [n])]),
+    "Compose": lambda n: transforms.Compose([transforms.Resize(n), transforms.ToTensor()]),
+    "Compose of v2": lambda n: v2.Compose([v2.Resize(8, interpolation=n + 1), v2.ToImage()]),
+    "Lambda": lambda n: transforms.Lambda(lambda x: x * n),
+    "settings of a library": lambda n: transforms.Lambda(
+        Subset(argparse.Namespace(a=n), []).__len__
+    ),
+    "Hugging Face": lambda n: datasets.Dataset.from_dict({"label": [0, n]}),
+    "its selection": lambda n: datasets.Dataset.from_dict({"a": [0, 1, 2]}).select([0, n]),
+    "its transform": lambda n: datasets.Dataset.from_dict({"a": [0]}).with_transform(lambda _: n),
+}
+
+
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+def test_it_follows_values_and_not_addresses(make):
+    first, again, other = Holds(make(1)), Holds(make(1)), Holds(make(2))
+    assert fingerprint(first) == fingerprint(again) != fingerprint(other)
+
+
+def run_cells(*cells):
+    """The `dataset` of a notebook, in which each cell has a file name of its own."""
+    notebook = types.ModuleType("notebook")
+    for cell in cells:
+        name = f"<cell-{os.urandom(4).hex()}>"
+        exec(compile(textwrap.dedent(cell), name, "exec"), vars(notebook))
+    return fingerprint(notebook.dataset)
+
+
+CELL = """
+    class Rows:
+        def __init__(self, args):
+            self.args = args
+        def __getitem__(self, index):
+            return [helper(index) * self.args.size for _ in range(2)]
+    def helper(index):
+        return index + OFFSET
+    dataset = Rows(args)
+"""
+ARGUMENTS = "import argparse; OFFSET = 1; args = argparse.Namespace(size=2, learning_rate=0.1)"
+
+
+def test_a_notebook_cell_may_move_and_run_again():
+    first = run_cells(ARGUMENTS, CELL)
+    assert run_cells(ARGUMENTS, CELL, "size = loss = 0.3", "\n\n    # A note" + CELL) == first
+
+
+@pytest.mark.parametrize("edit", ["OFFSET = 2", "args.size = 3", "def helper(index): return index"])
+def test_a_later_cell_changes_what_the_code_uses(edit):
+    assert run_cells(ARGUMENTS, CELL, edit) != run_cells(ARGUMENTS, CELL)
+
+
+def test_an_argument_counts_only_if_the_code_can_read_it():
+    sweep = "args.learning_rate = 0.2"
+    assert run_cells(ARGUMENTS, CELL, sweep) == run_cells(ARGUMENTS, CELL)
+    reflective = CELL.replace("self.args.size", "sum(vars(self.args).values())")
+    assert run_cells(ARGUMENTS, reflective, sweep) != run_cells(ARGUMENTS, reflective)
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "import knobs\ndef dataset(x): return x * knobs.SIZE",
+        "from knobs import resize\ndef dataset(x): return resize(x)",
+        "def dataset(x):\n  from knobs import SIZE\n  return x * SIZE",
+        "import knobs\ndef dataset(x): return getattr(knobs, 'size'.upper())",
+    ],
+)
+def test_a_constant_in_an_imported_module_counts(cell, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def with_size(size):
+        (tmp_path / "knobs.py").write_text(f"SIZE = {size}\ndef resize(x): return x * SIZE")
+        try:
+            return run_cells(cell)
+        finally:
+            del sys.modules["knobs"]
+
+    assert with_size(1) == with_size(1) != with_size(2)
+
+
+def test_locks_loggers_generators_and_pickling_make_no_difference():
+    def make():
+        return Holds(
+            threading.Lock(), logging.getLogger(os.urandom(4).hex()), np.random.default_rng()
+        )
+
+    before = fingerprint(make())
+    pickle.dumps(Holds())
+    assert fingerprint(make()) == before
+
+
+def test_the_hash_seed_makes_no_difference():
+    script = """
+import pathlib
+from ferrow._dataset.walk import Walk
+WORDS = {"ant", "bee", "cat", "dog", "eel", "fox"}
+MIXED = {("a", 1), ("b", 2), pathlib.Path("c"), None, frozenset(WORDS)}
+print(Walk(lambda word: word in WORDS or word in MIXED or word in {"x", "y", "z"}).digest.hex())
+"""
+    line = [sys.executable, "-c", script]
+    runs = (subprocess.check_output(line, env=os.environ | {"PYTHONHASHSEED": it}) for it in "123")
+    assert len(set(runs)) == 1
+
+
+def replace(path):
+    """With as many bytes and the same modification time, as an archive might have it."""
+    old = path.stat()
+    path.write_bytes(path.read_bytes()[::-1])
+    os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
+
+
+def test_one_replaced_file_among_ten_thousand_is_noticed(tmp_path):
+    for index in range(10_000):
+        (tmp_path / f"class-{index % 10}").mkdir(exist_ok=True)
+        (tmp_path / f"class-{index % 10}" / f"{index}.jpg").write_bytes(b"ab")
+    before = fingerprint(ImageFolder(tmp_path))
+    (tmp_path / "notes.txt").write_text("not a sample")
+    assert fingerprint(ImageFolder(tmp_path)) == before
+    replace(tmp_path / "class-7" / "6127.jpg")
+    assert fingerprint(ImageFolder(tmp_path)) != before
+
+
+NAMES = [f"{index}.bin" for index in range(300)]
+LISTINGS = {
+    "paths": lambda root: sorted((root / "images").iterdir()),
+    "from the working directory": lambda root: [f"data/images/{name}" for name in NAMES],
+    "from home": lambda root: [f"~/data/images/{name}" for name in NAMES],
+    "a folder and names": lambda root: (str(root / "images"), NAMES),
+    "a root, a split and names": lambda root: (root, "images", NAMES),
+    "a frame": lambda root: (root / "images", pd.DataFrame({"file": NAMES, "label": 0})),
+    "an array of bytes": lambda root: (root / "images", np.array(NAMES, "S")),
+    "records": lambda root: (root / "images", [{"file": name, "id": 0} for name in NAMES]),
+    "keys": lambda root: (root / "images", dict.fromkeys(NAMES, 0)),
+    "names from a folder above": lambda root: (root.parent.parent, f"{root.parent.name}/data"),
+    "a folder alone": lambda root: root,
+    "a constant in the code": lambda root: lambda index: f"data/images/{index}.bin",
+    "an open file": lambda root: open(root / "images" / "123.bin", "rb"),  # noqa: SIM115
+    "a mapped file": lambda root: np.memmap(root / "images" / "123.bin", mode="r")[:1],
+}
+
+
+@pytest.mark.parametrize("listing", LISTINGS.values(), ids=LISTINGS)
+def test_files_are_found_however_they_are_listed(listing, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    root = tmp_path / "data"
+    (root / "images").mkdir(parents=True)
+    for name in NAMES:
+        (root / "images" / name).write_bytes(b"ab")
+    dataset = Holds(listing(root), ".")
+    before = fingerprint(dataset)
+    (tmp_path / "model.pt").write_text("a checkpoint")
+    (root / "train.log").write_text("a log")
+    assert fingerprint(dataset) == before
+    replace(root / "images" / "123.bin")
+    assert fingerprint(dataset) != before
+
+
+def test_words_that_happen_to_name_a_folder_are_not_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "things").mkdir()
+    dataset = Holds(["things", *NAMES], {"things": 1})
+    before = fingerprint(dataset)
+    (tmp_path / "things" / "model.pt").write_text("a checkpoint")
+    assert fingerprint(dataset) == before
+
+
+def test_an_open_hdf5_file_is_known_by_its_file_and_its_array(tmp_path):
+    def of(array):
+        with h5py.File(tmp_path / "rows.h5") as file:
+            return fingerprint(Holds(file[array]))
+
+    with h5py.File(tmp_path / "rows.h5", "w") as file:
+        file.update(a=[1], b=[2])
+    before = of("a")
+    assert of("a") == before != of("b")
+    with h5py.File(tmp_path / "rows.h5", "a") as file:
+        file["a"][0] = 3
+    assert of("a") != before
+
+
+def test_an_open_lmdb_is_known_by_its_data_and_not_by_its_readers(tmp_path):
+    with lmdb.open(str(tmp_path)) as store:
+        before = fingerprint(Holds(store))
+    with lmdb.open(str(tmp_path)) as store:
+        assert fingerprint(Holds(store)) == before
+        with store.begin(write=True) as transaction:
+            transaction.put(b"0", b"row")
+        assert fingerprint(Holds(store)) != before
+
+
+def test_two_windows_on_one_mapped_file_differ(tmp_path):
+    np.save(tmp_path / "rows.npy", np.zeros(10))
+    rows = np.load(tmp_path / "rows.npy", mmap_mode="r")
+    assert fingerprint(Holds(rows[:5])) != fingerprint(Holds(rows[5:]))

@@ -1,0 +1,26 @@
+"""Runs the code in docs/pytorch.md."""
+
+import re
+from pathlib import Path
+
+import datasets
+import pytest
+from torch.utils.data import DataLoader
+
+GUIDE = (Path(__file__).parents[3] / "docs" / "pytorch.md").read_text()
+
+
+@pytest.mark.filterwarnings("error::ferrow.CacheWarning")
+def test_each_recipe_gives_batches_of_images_and_fills_its_cache(photos, tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hugging-face")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    notebook = {"root": str(photos)}
+    recipes = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
+    assert recipes
+    for recipe in recipes:
+        exec(recipe, notebook)
+        train = notebook.pop("train")
+        (batch,) = DataLoader(train, batch_size=12)
+        images = batch["pixels"] if isinstance(batch, dict) else batch[0]
+        assert images.shape[:2] == (len(train), 3) and images.shape[2] in (224, 256)
+        assert len(getattr(train, "cache", None) or train.dataset.cache) >= len(train)
