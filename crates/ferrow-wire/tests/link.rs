@@ -159,3 +159,21 @@ fn damaged_bytes_never_panic() {
     }
     assert!((500..4500).contains(&errors), "{errors} of the damaged streams were refused");
 }
+
+#[test]
+fn small_messages_among_empty_frames_do_not_keep_the_buffers_that_they_came_in() {
+    let [mut client, mut server] = [(); 2].map(|()| Side::new(&Settings::default()));
+    let padding = client.output().repeat(1000);
+    let mut deliver = |payload: &str, padding: &[u8]| {
+        client.send(payload);
+        let read = Bytes::from([&client.output(), padding].concat());
+        server.link.handle_input(&mut server.context, read.clone()).unwrap();
+        !read.is_unique()
+    };
+    let pinned = (0..100).filter(|_| deliver("row", &padding)).count();
+    assert_eq!(pinned, 1);
+
+    deliver(&"x".repeat(600_000), &[]);
+    assert!(deliver("row", &[]), "messages are still copied after the padding has stopped");
+    assert_eq!(server.received().iter().filter(|it| **it == b"row").count(), 101);
+}

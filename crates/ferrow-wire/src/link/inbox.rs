@@ -6,6 +6,7 @@ use ferrow_core::{BufferPool, ConnectionId, Event, Message};
 
 use super::Context;
 use super::lease::{LARGE_BUFFER_BYTES, Lease};
+use super::padding::Padding;
 use crate::frame::{LinkError, MESSAGE_HEADER_BYTES, MessageHeader, MessageKind, PartialHeader};
 
 /// Cuts the incoming sequence into messages.
@@ -21,6 +22,7 @@ pub(super) struct Inbox {
     pub(super) assembly: Lease,
     /// Descriptors that arrived ahead of the messages that announce them.
     pub(super) descriptors: Vec<OwnedFd>,
+    pub(super) padding: Padding,
     /// How many messages have been completed, and how many of those were for RMA.
     pub(super) delivered: u64,
     pub(super) controls_delivered: u64,
@@ -37,6 +39,7 @@ impl Inbox {
             assembling: None,
             assembly: Lease::default(),
             descriptors: Vec::new(),
+            padding: Padding::default(),
             delivered: 0,
             controls_delivered: 0,
             expects_controls: false,
@@ -68,6 +71,11 @@ impl Inbox {
                 self.finish_assembly(context)?;
             } else if let Some(bytes) = self.header.fill(&mut input) {
                 let header = MessageHeader::decode(bytes, self.max_payload_bytes)?;
+                if self.padding.is_excessive() && header.kind() != MessageKind::Record {
+                    self.begin_assembly(&mut context.pool, header);
+                    self.finish_assembly(context)?;
+                    continue;
+                }
                 match input.split_off(..header.body_bytes()) {
                     Some(body) if header.is_plain() => {
                         self.emit(context, header, Message::new(read.slice_ref(body)))
@@ -132,6 +140,9 @@ impl Inbox {
             kind => {
                 self.delivered += 1;
                 self.controls_delivered += 1;
+                if kind == MessageKind::Record {
+                    self.padding.add_record(MESSAGE_HEADER_BYTES + header.body_bytes());
+                }
                 self.controls.push_back((kind, message.with_tag(header.tag())));
             }
         }

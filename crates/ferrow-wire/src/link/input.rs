@@ -126,6 +126,7 @@ impl Link {
     ) -> Result<(), LinkError> {
         let delivered = self.inbox.delivered;
         deliver(self)?;
+        self.inbox.padding.make_up(bytes);
         self.received += bytes as u64;
         self.bytes_received += bytes as u64;
         self.progressed = true;
@@ -142,6 +143,7 @@ impl Link {
         context: &mut Context,
         header: FrameHeader,
     ) -> Result<(), LinkError> {
+        self.inbox.padding.add(FRAME_HEADER_BYTES);
         self.handle_acknowledged(context, header)?;
         match header.kind {
             FrameKind::Data(0) => {}

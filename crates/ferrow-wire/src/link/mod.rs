@@ -11,6 +11,7 @@ mod input;
 mod lease;
 mod outbox;
 mod output;
+mod padding;
 mod replay;
 mod round_trip;
 mod unsettled;
