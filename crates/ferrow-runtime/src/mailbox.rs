@@ -2,6 +2,7 @@ use std::collections::VecDeque;
 use std::task::Waker;
 
 use ferrow_core::{ConnectionId, EndReason, Message, Outcomes, PeerInfo};
+use nix::sys::resource::{Resource, getrlimit};
 
 use crate::Error;
 
@@ -41,6 +42,9 @@ pub(crate) struct Mailbox {
     paused: bool,
     messages: VecDeque<Message>,
     pub(crate) unread_bytes: usize,
+    unread_descriptors: usize,
+    /// Why the runtime gave the connection up, which its transport cannot know.
+    pub(crate) given_up: Option<EndReason>,
     /// What was unread when the connection ended.
     pub(crate) orphaned_bytes: usize,
 }
@@ -60,6 +64,8 @@ impl Mailbox {
             paused: false,
             messages: VecDeque::new(),
             unread_bytes: 0,
+            unread_descriptors: 0,
+            given_up: None,
             orphaned_bytes: 0,
         }
     }
@@ -79,18 +85,36 @@ impl Mailbox {
 
     pub(crate) fn push(&mut self, message: Message) {
         self.unread_bytes += message.footprint();
+        self.unread_descriptors += message.descriptors().len();
         self.messages.push_back(message);
     }
 
     pub(crate) fn pop(&mut self) -> Option<Message> {
         let message = self.messages.pop_front()?;
         self.unread_bytes -= message.footprint();
+        self.unread_descriptors -= message.descriptors().len();
         Some(message)
     }
 
     pub(crate) fn clear(&mut self) {
         self.messages = VecDeque::new();
-        self.unread_bytes = 0;
+        (self.unread_bytes, self.unread_descriptors) = (0, 0);
+    }
+
+    /// Whether it has just come to hold too many descriptors. Pausing would not stop them: the
+    /// peer's credit counts bytes, and what it has already covers more than any process may open.
+    #[inline]
+    pub(crate) fn is_flooded(&mut self) -> bool {
+        let held = self.unread_descriptors as u64;
+        let is_flooded = held > 0
+            && self.given_up.is_none()
+            && getrlimit(Resource::RLIMIT_NOFILE).is_ok_and(|(limit, _)| held > limit / 2);
+        if is_flooded {
+            self.given_up = Some(EndReason::EndpointFailed(format!(
+                "unread messages hold {held} descriptors, over half of what this process may open"
+            )));
+        }
+        is_flooded
     }
 
     /// Whether the connection should now be paused, if that has changed.

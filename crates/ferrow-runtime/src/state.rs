@@ -114,6 +114,8 @@ impl State {
                 self.set_status(connection, Status::Merged(into));
             }
             Event::Ended { connection, reason, outcomes } => {
+                let own = self.mailboxes.get(&connection).and_then(|it| it.given_up.clone());
+                let reason = own.unwrap_or(reason);
                 self.set_status(connection, Status::Ended(reason, outcomes))
             }
             Event::Writable { connection } => self.wake(Some(connection)),
@@ -143,6 +145,9 @@ impl State {
             return;
         };
         mailbox.push(message);
+        if mailbox.is_flooded() {
+            _ = self.transport.close(id, Duration::ZERO);
+        }
         if let Some(paused) = mailbox.pressure_change() {
             _ = self.transport.set_paused(id, paused);
         }

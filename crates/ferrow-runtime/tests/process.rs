@@ -240,6 +240,30 @@ fn running_out_of_descriptors_pauses_the_listener_and_fails_only_new_dials() {
 }
 
 #[test]
+fn descriptors_that_nobody_reads_end_their_connection_before_the_process_runs_out() {
+    alone(|| {
+        let directory = tempfile::tempdir().unwrap();
+        let (server, address) = serve(&Address::unix(directory.path().join("socket")));
+        let sender = connect(&address);
+        setrlimit(Resource::RLIMIT_NOFILE, 200, 200).unwrap();
+        let null = File::open("/dev/null").unwrap();
+        let message = Message::default().with_descriptors(vec![null.into()]);
+        let send = || sender.send_owned(&message).and_then(|()| sender.flush());
+        for _ in 0..300 {
+            send().unwrap();
+            server.recv().unwrap();
+        }
+        assert_eq!((0..300).take_while(|_| send().is_ok()).count() / 10, 10);
+        File::open("/dev/null").unwrap();
+
+        let (connection, _) = server.recv().unwrap();
+        (0..100).for_each(|_| assert_eq!(connection.recv().unwrap().descriptors().len(), 1));
+        let end = connection.recv().unwrap_err().to_string();
+        assert!(end.contains("unread messages hold"), "{end}");
+    });
+}
+
+#[test]
 fn a_message_for_which_there_is_no_memory_ends_only_its_connection() {
     alone(|| {
         let (mut address_in, mut address_out) = std::io::pipe().unwrap();
