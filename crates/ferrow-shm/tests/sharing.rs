@@ -114,3 +114,12 @@ fn a_reader_that_races_the_writer_sees_whole_rows_only() {
         assert_eq!(segment.get(offset, 64).unwrap(), [id as u8 | 1; 64]);
     }
 }
+
+#[test]
+fn an_index_on_disk_has_no_name_and_no_descriptor_by_which_to_shorten_it() {
+    let writer = IndexWriter::create_on_disk(env!("CARGO_TARGET_TMPDIR").as_ref(), 100).unwrap();
+    let file = File::from(writer.descriptor().try_clone_to_owned().unwrap());
+    assert!(file.set_len(0).is_err(), "that would turn a look-up into SIGBUS");
+    let metadata = file.metadata().unwrap();
+    assert_eq!((metadata.nlink(), metadata.mode() & 0o777), (0, 0o400));
+}

@@ -13,12 +13,16 @@ use parking_lot::Mutex;
 use super::{Directory, EXTENTS, ROWS, name};
 use crate::Decline;
 use crate::checksum::checksum;
+use crate::protocol::MAX_IDS;
 use crate::server::budget::{Account, Need, Resource, as_many_as_fit};
 use crate::spilled::{SEAL_BYTES, SpilledRows};
 use crate::view::Place;
 
 const EXTENT_BYTES: usize = 32;
 const EXTENTS_AT_ONCE: usize = 2048;
+/// A put brings no more, and 32 bytes of a file must not stand for work without end.
+const MAX_EXTENT_ROWS: u32 = 64 << 10;
+const _: () = assert!(MAX_IDS <= MAX_EXTENT_ROWS as usize);
 const DESCRIPTORS: u64 = 3;
 
 /// Rows of one size with consecutive ids, whose records lie end to end.
@@ -62,7 +66,8 @@ impl Extent {
         let [first_id, offset] = [(); 2].map(|()| input.get_u64_le());
         let [rows, preamble_bytes, row_bytes, found] = [(); 4].map(|()| input.get_u32_le());
         let extent = Self { first_id, offset, rows, preamble_bytes, row_bytes };
-        first_id.checked_add(u64::from(rows.checked_sub(1)?))?;
+        first_id
+            .checked_add(u64::from(rows.checked_sub(1).filter(|&last| last < MAX_EXTENT_ROWS)?))?;
         let end = offset.checked_add(extent.record_bytes().checked_mul(rows.into())?)?;
         (end < Place::MAX_DISK_OFFSET && found == checksum(&encoded[..EXTENT_BYTES - 4]) ^ salt)
             .then_some(extent)

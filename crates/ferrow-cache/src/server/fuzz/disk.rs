@@ -7,6 +7,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+use tempfile::TempDir;
+
 use super::inline::{InlineServer, put};
 use crate::checksum::checksum;
 use crate::protocol::{HandleId, Reply, Request, Target};
@@ -38,14 +40,11 @@ static SOUND: LazyLock<[(PathBuf, Vec<u8>); 4]> = LazyLock::new(|| {
 pub fn check(input: &[u8]) -> bool {
     let (&options, edits) = input.split_first().unwrap_or((&0, &[]));
     let mut files = SOUND.clone().map(|(_, contents)| contents);
-    edits.as_chunks().0.iter().for_each(|&edit| apply(edit, &mut files));
+    edits.as_chunks().0.iter().take(8).for_each(|&edit| apply(edit, &mut files));
     if options & FORGES != 0 {
         forge(&mut files);
     }
-    let directory = tempfile::tempdir().unwrap();
-    for ((name, _), contents) in SOUND.iter().zip(&files) {
-        fs::write(directory.path().join(name), contents).unwrap();
-    }
+    let directory = lay_out(&files);
     let is_sound = |file: usize| files[file] == SOUND[file].1;
     let is_described = is_sound(2) && is_sound(3);
     let memory_bytes = if options & WARMS != 0 { 1 << 20 } else { 0 };
@@ -78,6 +77,14 @@ pub fn check(input: &[u8]) -> bool {
 /// Edits that change nothing, of each file and with each option.
 pub fn samples() -> Vec<Vec<u8>> {
     (0..4).map(|options| vec![options, 0, 0, 70, 0, 0, 1, 0, 40, 0, 0, 2, 0, 9, 0, 0]).collect()
+}
+
+fn lay_out(files: &[Vec<u8>; 4]) -> TempDir {
+    let directory = tempfile::tempdir().unwrap();
+    for ((name, _), contents) in SOUND.iter().zip(files) {
+        fs::write(directory.path().join(name), contents).unwrap();
+    }
+    directory
 }
 
 fn apply([file, kind, low, high, value]: [u8; 5], files: &mut [Vec<u8>; 4]) {
@@ -152,4 +159,24 @@ impl Drop for Visit {
 #[test]
 fn damage_to_the_files_costs_only_the_rows_that_it_touches() {
     ferrow_testkit::check_mutants(&samples(), 200, check);
+}
+
+#[test]
+fn sizes_that_pass_their_checksum_and_cannot_be_true_are_damage() {
+    let [_, (_, extents), (_, manifest), _] = &*SOUND;
+    let layout = super::inline::bytes_layout(12);
+    let layout_at = manifest.windows(layout.encoded().len()).position(|it| it == layout.encoded());
+    let (mut with_huge_rows, mut with_endless_extent) = (manifest.clone(), extents.clone());
+    with_huge_rows[layout_at.unwrap() + layout.encoded().len() - 1] = 0x3f;
+    with_endless_extent[19] = 0xff;
+    for (extents, manifest, sound_rows) in
+        [(extents, &with_huge_rows, 2), (&with_endless_extent, manifest, 7)]
+    {
+        let mut files = [&SOUND[0].1, extents, manifest, &SOUND[3].1].map(Vec::clone);
+        forge(&mut files);
+        let directory = lay_out(&files);
+        let server = InlineServer::start(0, Some(directory.path())).unwrap();
+        let info = server.service().catalog.lock().entries().next().unwrap().info();
+        assert_eq!((info.rows, info.damaged_rows), (sound_rows, 8 - sound_rows));
+    }
 }

@@ -32,7 +32,7 @@ impl Store {
             .map_err(io::Error::other)?;
         let file_bytes = log.end();
         let (mut entries, mut end, mut damaged_at_end) = (0, 0, 0);
-        each_extent(&log, |extent| {
+        each_extent(&log, &manifest, |extent| {
             entries += extent.map_or(0, |extent| within(extent, file_bytes).rows as usize);
             end = end.max(extent.map_or(0, Extent::end));
             damaged_at_end = if extent.is_some() { 0 } else { damaged_at_end + 1 };
@@ -42,7 +42,7 @@ impl Store {
             .map_err(io::Error::other)?;
 
         let (mut tally, mut lost) = (super::Tally::default(), 0);
-        each_extent(&log, |extent| {
+        each_extent(&log, &manifest, |extent| {
             let Some(extent) = extent else { return lost += 1 };
             let whole = within(extent, file_bytes);
             lost += u64::from(extent.rows - whole.rows);
@@ -121,14 +121,23 @@ impl Store {
     }
 }
 
-fn each_extent(log: &Log, mut visit: impl FnMut(Option<Extent>)) -> io::Result<()> {
+/// An extent that the manifest contradicts counts as damaged, since reads go by the manifest.
+fn each_extent(
+    log: &Log,
+    manifest: &Manifest,
+    mut visit: impl FnMut(Option<Extent>),
+) -> io::Result<()> {
+    let common = manifest.common.as_ref().map(Layout::row_bytes);
+    let fits = |it: &Extent| {
+        common.is_some_and(|bytes| it.preamble_bytes > 0 || it.row_bytes as usize == bytes)
+    };
     let mut position = 0;
     loop {
         let extents = log.extents(&mut position)?;
         if extents.is_empty() {
             return Ok(());
         }
-        extents.into_iter().for_each(&mut visit);
+        extents.into_iter().for_each(|extent| visit(extent.filter(fits)));
     }
 }
 
