@@ -2,15 +2,40 @@
 
 #![forbid(unsafe_code)]
 
+mod cache;
+mod pattern;
+mod role;
+mod soak;
+mod streamer;
+
 use clap::Parser;
 
 /// Tries to break Ferrow.
 #[derive(Parser)]
-enum Trial {}
+#[command(bin_name = "cargo xtask")]
+enum Trial {
+    /// Hold the cache to a model, through kills, power cuts and damage
+    CacheModel(cache::Trial),
+    /// Run mixed load and faults, and fail if memory, descriptors or threads keep growing
+    Soak(soak::Soak),
+    // The parts that other processes play in those, and in the tests.
+    #[command(hide = true)]
+    CacheServer(cache::Serve),
+    #[command(hide = true)]
+    Echo(soak::Echo),
+    #[command(hide = true)]
+    Streamer(streamer::Streamer),
+    #[command(hide = true)]
+    Victim(soak::Victim),
+}
 
 fn main() -> anyhow::Result<()> {
-    match Trial::try_parse() {
-        Ok(trial) => match trial {},
-        Err(error) => error.exit(),
+    match Trial::parse() {
+        Trial::CacheModel(trial) => trial.run(),
+        Trial::Soak(soak) => soak.run(),
+        Trial::CacheServer(server) => server.run(),
+        Trial::Echo(echo) => echo.run(),
+        Trial::Streamer(streamer) => streamer.run(),
+        Trial::Victim(victim) => victim.run(),
     }
 }
