@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod fuzz;
 mod rules;
 mod workspace;
 
@@ -18,20 +19,35 @@ use clap::Parser;
 enum Task {
     /// Build the benchmarks in release mode and run them
     #[command(disable_help_flag = true)]
-    Bench {
-        #[arg(allow_hyphen_values = true)]
-        arguments: Vec<OsString>,
-    },
+    Bench(Forwarded),
+    /// Hold the cache to a model, through kills, power cuts and damage
+    #[command(disable_help_flag = true)]
+    CacheModel(Forwarded),
     /// Check which crate uses which, and where `unsafe` may live
     Check,
+    /// Fuzz the parsers
+    Fuzz(fuzz::Fuzz),
+    /// Run mixed load and faults, and fail if memory, descriptors or threads keep growing
+    #[command(disable_help_flag = true)]
+    Soak(Forwarded),
+}
+
+/// Arguments that another program reads.
+#[derive(clap::Args)]
+struct Forwarded {
+    #[arg(allow_hyphen_values = true)]
+    arguments: Vec<OsString>,
 }
 
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::Bench { arguments } => {
+        Task::Bench(Forwarded { arguments }) => {
             let run = ["run", "--release", "--package=ferrow-benches", "--bin=ferrow-bench", "--"];
             Err(cargo().args(run).args(arguments).exec()).context("cannot run cargo")
         }
+        Task::CacheModel(Forwarded { arguments }) => trial("cache-model", arguments),
+        Task::Fuzz(fuzz) => fuzz.run(),
+        Task::Soak(Forwarded { arguments }) => trial("soak", arguments),
         Task::Check => {
             let workspace = workspace::Workspace::read()?;
             let breaches = rules::breaches(&workspace);
@@ -40,6 +56,12 @@ fn main() -> Result<()> {
             Ok(())
         }
     }
+}
+
+/// Builds the trials in release mode, and becomes the one of this name.
+fn trial(name: &str, arguments: Vec<OsString>) -> Result<()> {
+    let run = ["run", "--release", "--package=ferrow-trials", "--bin=ferrow-trials", "--", name];
+    Err(cargo().args(run).args(arguments).exec()).context("cannot run cargo")
 }
 
 fn cargo() -> Command {
