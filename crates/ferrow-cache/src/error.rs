@@ -63,6 +63,22 @@ pub enum Error {
         /// The first id that was missing.
         id: u64,
     },
+    /// Some rows of a pool's cache are on a member that cannot give them.
+    #[error("the cache {key} is not whole: {problem}")]
+    Incomplete {
+        /// The cache.
+        key: Key,
+        /// Which member, and why.
+        problem: String,
+    },
+    /// A member of a pool has a cache that was made there alone, under the key of another.
+    #[error("the server at {address} has a cache of its own named {key}, apart from the pool's")]
+    OwnCache {
+        /// The key of both.
+        key: Key,
+        /// The member.
+        address: Address,
+    },
     /// The cache exists already.
     #[error("a cache named {0} is already loaded or loading")]
     NameTaken(Key),
@@ -197,6 +213,10 @@ impl Error {
             Self::NoSuchSession(_) => "create the session first, or list the sessions",
             Self::NoSuchCache(_) => "list the caches to see their names",
             Self::Ambiguous { .. } => "give the fingerprint too",
+            Self::Incomplete { .. } => {
+                "bring that member back, or drop the cache and make it again"
+            }
+            Self::OwnCache { .. } => "drop it on that server alone, or choose another name",
             Self::NameTaken(_) => "drop that cache first, or choose another name",
             Self::StillLoading(_) => "try again once the load has finished",
             Self::NoSpillDirectory(_) => "give the server a spill directory",

@@ -3,8 +3,8 @@
 use std::fmt;
 
 use crate::human::{printable, size};
-use crate::protocol::{Decode, Encode};
-use crate::{Key, Layout};
+use crate::protocol::{Decode, Encode, Share};
+use crate::{CacheOptions, Key, Layout};
 
 /// Whether a cache can be read, and who may add to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
@@ -38,7 +38,7 @@ impl fmt::Display for CacheState {
     }
 }
 
-/// One cache, at one moment.
+/// One cache, at one moment. For a pool, counts and sizes are summed over the members that answer.
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 #[non_exhaustive]
 pub struct CacheInfo {
@@ -81,9 +81,21 @@ pub struct CacheInfo {
     pub declined_rows: u64,
     /// Rows that were found damaged on disk, and became misses.
     pub damaged_rows: u64,
+    pub(crate) options: CacheOptions,
+    pub(crate) share: Option<Share>,
 }
 
 impl CacheInfo {
+    /// A cache that was made on one server alone can grow into a pool's, under its own generation.
+    pub(crate) fn pool_generation(&self) -> u64 {
+        self.share.as_ref().map_or(self.generation, |share| share.generation)
+    }
+
+    /// Whether it was made on its server alone, with rows that a pool has no right to replace.
+    pub(crate) fn is_own(&self) -> bool {
+        self.share.is_none() && (!self.recomputable || self.state.is_loaded())
+    }
+
     /// How many rows are in memory.
     pub fn rows_in_memory(&self) -> u64 {
         self.rows_by_node.iter().sum()
@@ -114,7 +126,7 @@ pub struct SessionInfo {
 #[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
 #[non_exhaustive]
 pub struct ServerInfo {
-    /// Tells it from other servers. With a spill directory it outlives restarts.
+    /// Tells it from other servers. With a spill directory or a home it outlives restarts.
     pub identity: u64,
     /// Tells this run of it from every other.
     pub run: u64,
@@ -213,4 +225,7 @@ pub enum Decline {
     /// Writing is switched off.
     #[error("writing is switched off")]
     WritingOff,
+    /// No member of the pool could take the row just then.
+    #[error("the row's owner in the pool could not take it")]
+    OwnerAway,
 }

@@ -45,7 +45,9 @@ mod server;
 mod spilled;
 mod view;
 
-pub use client::{Batch, Build, Cache, Claim, Client, Loader, interruptible};
+pub use client::{
+    Batch, Build, Cache, Claim, Client, Loader, Member, Owners, Servers, interruptible,
+};
 pub use container::memory_limit;
 pub use element::ElementType;
 pub use error::Error;

@@ -89,70 +89,78 @@ impl<'a> From<RowRef<'a>> for Piece<'a> {
 /// Takes parts apart, and trusts nothing in them.
 #[derive(Debug, Default)]
 pub(crate) struct Unpacker {
-    /// The layout of the row that began last.
+    runs: std::vec::IntoIter<Run>,
+    payload: Bytes,
+    /// How much of the payload has been given out.
+    offset: usize,
+    /// The layout of the row that began last, and how many more rows its run has.
     layout: Option<Layout>,
+    run_rows: u32,
     /// What is still to come of that row.
     awaited_bytes: usize,
-    /// Rows that are whole, and misses.
-    rows: u64,
 }
 
 impl Unpacker {
-    /// How many rows the stream has held, unless it is in the middle of one.
-    pub(crate) fn whole_rows(&self) -> Option<u64> {
-        (self.awaited_bytes == 0).then_some(self.rows)
-    }
-
-    /// Shows `visit` each piece in a part, or `None` for a miss, with its row's position.
-    #[inline]
-    pub(crate) fn feed<E: From<Error>>(
-        &mut self,
-        runs: &[Run],
-        mut payload: &[u8],
-        mut visit: impl FnMut(u64, Option<Piece<'_>>) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let malformed = |problem: &str| Err(Error::Protocol(problem.into()).into());
+    /// Takes the next part, once the last has no more pieces.
+    pub(crate) fn accept(&mut self, runs: Vec<Run>, payload: Bytes) -> Result<(), Error> {
         if runs.iter().map(|run| u64::from(run.rows)).sum::<u64>() > PART_ROWS as u64 {
-            return malformed("one message holds too many rows");
+            return Err(malformed("one message holds too many rows"));
         }
-        if self.awaited_bytes > 0 {
-            self.deliver(false, &mut payload, &mut visit)?;
-        }
-        for run in runs {
-            if self.awaited_bytes == 0
-                && self.layout.as_ref().map(Layout::encoded) != run.layout.as_deref()
-            {
-                self.layout = run.layout.as_deref().map(Layout::decode).transpose()?;
-            }
-            for _ in 0..run.rows {
-                if self.awaited_bytes > 0 {
-                    return malformed("a row has fewer bytes than its layout says");
-                }
-                self.awaited_bytes = self.layout.as_ref().map_or(0, Layout::row_bytes);
-                self.deliver(true, &mut payload, &mut visit)?;
-            }
-        }
-        if !payload.is_empty() {
-            return malformed("a row has more bytes than its layout says");
-        }
+        (self.runs, self.payload, self.offset) = (runs.into_iter(), payload, 0);
         Ok(())
     }
 
+    /// Whether the part has another piece. If not, its memory is let go.
     #[inline]
-    fn deliver<E>(
-        &mut self,
-        is_first: bool,
-        payload: &mut &[u8],
-        visit: &mut impl FnMut(u64, Option<Piece<'_>>) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let (bytes, rest) = payload.split_at(self.awaited_bytes.min(payload.len()));
-        *payload = rest;
-        self.awaited_bytes -= bytes.len();
-        let (position, is_last) = (self.rows, self.awaited_bytes == 0);
-        self.rows += u64::from(is_last);
-        let piece = self.layout.as_ref().map(|layout| Piece { layout, bytes, is_first, is_last });
-        visit(position, piece)
+    pub(crate) fn has_piece(&mut self) -> Result<bool, Error> {
+        let has_bytes = self.offset < self.payload.len();
+        if self.awaited_bytes > 0 && has_bytes || self.awaited_bytes == 0 && self.run_rows > 0 {
+            return Ok(true);
+        }
+        self.next_run()
     }
+
+    /// The next piece, which there must be, or `None` for a miss.
+    #[inline]
+    pub(crate) fn piece(&mut self) -> Option<Piece<'_>> {
+        let is_first = self.awaited_bytes == 0;
+        if is_first {
+            self.run_rows -= 1;
+            self.awaited_bytes = self.layout.as_ref()?.row_bytes();
+        }
+        let rest = &self.payload[self.offset..];
+        let bytes = &rest[..self.awaited_bytes.min(rest.len())];
+        self.offset += bytes.len();
+        self.awaited_bytes -= bytes.len();
+        let is_last = self.awaited_bytes == 0;
+        self.layout.as_ref().map(|layout| Piece { layout, bytes, is_first, is_last })
+    }
+
+    fn next_run(&mut self) -> Result<bool, Error> {
+        match self.runs.find(|run| run.rows > 0) {
+            run if self.awaited_bytes > 0 && (run.is_some() || self.run_rows > 0) => {
+                Err(malformed("a row has fewer bytes than its layout says"))
+            }
+            Some(run) => {
+                if self.layout.as_ref().map(Layout::encoded) != run.layout.as_deref() {
+                    self.layout = run.layout.as_deref().map(Layout::decode).transpose()?;
+                }
+                self.run_rows = run.rows;
+                Ok(true)
+            }
+            None if self.offset < self.payload.len() => {
+                Err(malformed("a row has more bytes than its layout says"))
+            }
+            None => {
+                (self.payload, self.offset) = (Bytes::new(), 0);
+                Ok(false)
+            }
+        }
+    }
+}
+
+fn malformed(problem: &str) -> Error {
+    Error::Protocol(problem.into())
 }
 
 #[cfg(test)]
@@ -168,11 +176,12 @@ mod tests {
     fn unpack(parts: &[(&[Run], &str)]) -> Result<String, Error> {
         let (mut unpacker, mut seen) = (Unpacker::default(), String::new());
         for (runs, payload) in parts {
-            unpacker.feed(runs, payload.as_bytes(), |_, piece| {
+            unpacker.accept(runs.to_vec(), Bytes::copy_from_slice(payload.as_bytes()))?;
+            while unpacker.has_piece()? {
+                let piece = unpacker.piece();
                 seen += piece.map_or("miss", |piece| str::from_utf8(piece.bytes).unwrap());
                 seen += if piece.is_none_or(|piece| piece.is_last) { ";" } else { "+" };
-                Ok::<_, Error>(())
-            })?;
+            }
         }
         Ok(seen)
     }

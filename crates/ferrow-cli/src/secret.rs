@@ -39,6 +39,12 @@ pub(crate) fn transports(secret: Option<Secret>) -> Transports {
     secret.into_iter().fold(Transports::new(), Transports::secret)
 }
 
+/// One that nobody can guess.
+pub(crate) fn random() -> Result<Secret> {
+    let words = [getrandom::u64()?, getrandom::u64()?, getrandom::u64()?, getrandom::u64()?];
+    Ok(Secret::new(words.map(|word| format!("{word:016x}")).concat())?)
+}
+
 fn read_file(path: &Path) -> Result<Secret> {
     let mut bytes = Vec::new();
     File::open(path)?.take(LONGEST_FILE + 1).read_to_end(&mut bytes)?;

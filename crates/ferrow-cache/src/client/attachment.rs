@@ -1,5 +1,6 @@
 //! An open cache's dealings with the server.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -7,11 +8,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use ferrow_core::Message;
 
-use super::line::{Exchange, Line, PARTING_TIMEOUT, unexpected_reply};
+use super::incoming::{Fault, Incoming};
+use super::line::{Line, PARTING_TIMEOUT, unexpected_reply};
 use super::link::Link;
+use super::visitors::Visitor;
 use crate::protocol::{self, HandleId, MAX_IDS, Operation, Reply, Request, Target};
-use crate::row_stream::{Piece, Unpacker};
-use crate::{CacheInfo, Cookie, Error, Key};
+use crate::{CacheInfo, Cookie, Error, Key, Schema};
 
 /// A handle on one generation of a cache, which follows its client to a new connection. While it
 /// lives the cache is not dropped to make room, and if it is mapped it counts against the budget.
@@ -66,7 +68,7 @@ impl Attachment {
     /// Runs `talk` on a connection where the handle is known, and again if that one is over.
     pub(super) fn persist<T>(
         &self,
-        mut talk: impl FnMut(&Line) -> Result<T, Error>,
+        mut talk: impl FnMut(&Arc<Line>) -> Result<T, Error>,
     ) -> Result<T, Error> {
         self.link.persist(|line| {
             if self.line_number() != line.number {
@@ -77,6 +79,11 @@ impl Attachment {
             }
             talk(line)
         })
+    }
+
+    /// A connection where the handle is known.
+    pub(super) fn line(&self) -> Result<Arc<Line>, Error> {
+        self.persist(|line| Ok(line.clone()))
     }
 
     pub(super) fn call(
@@ -100,45 +107,50 @@ impl Attachment {
         })
     }
 
-    /// Asks the server for rows, and shows `visit` each id with its pieces as they arrive.
-    pub(super) fn fetch<E: From<Error>>(
+    pub(super) fn stat(&self) -> Result<CacheInfo, Error> {
+        described(self.call(Operation::Stat, &[])?.0)
+    }
+
+    pub(super) fn schema(&self) -> Result<Option<Schema>, Error> {
+        match self.call(Operation::Schema, &[])?.0 {
+            Reply::Schema(schema) => Ok(schema),
+            _ => Err(unexpected_reply()),
+        }
+    }
+
+    /// The runs among `ids` that have rows, in order.
+    pub(super) fn present(
         &self,
-        ids: &[u64],
-        mut visit: impl FnMut(u64, Option<Piece<'_>>) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let request = self.request(Operation::Fetch);
+        ids: &RangeInclusive<u64>,
+    ) -> Result<Vec<RangeInclusive<u64>>, Error> {
+        let (mut runs, mut next, last) = (Vec::new(), Some(*ids.start()), *ids.end());
+        while let Some(first) = next.filter(|&first| first <= last) {
+            let (Reply::Present { more }, message) =
+                self.call(Operation::Present { first, last }, &[])?
+            else {
+                return Err(unexpected_reply());
+            };
+            let bounds = message.payload().as_chunks().0.as_chunks().0.iter();
+            runs.extend(
+                bounds.map(|run| run.map(u64::from_le_bytes)).map(|[start, end]| start..=end),
+            );
+            let end = runs.last().map(|run| *run.end()).filter(|&end| more && end >= first);
+            next = end.and_then(|end| end.checked_add(1));
+        }
+        Ok(runs)
+    }
+
+    /// Asks the server for rows, and shows `visitor` their pieces as they arrive.
+    pub(super) fn fetch<V: Visitor>(&self, ids: &[u64], visitor: &mut V) -> Result<(), V::Error> {
         ids.chunks(MAX_IDS).try_for_each(|ids| {
             self.persist(|line| {
-                line.exchange(self.key(), |exchange| {
-                    let number = exchange.send(&request, protocol::pack_ids(ids).into())?;
-                    // Up to here nothing has been visited, so the fetch can be made again.
-                    let first = exchange.receive(number)?;
-                    let visited = receive_rows(exchange, (number, first), ids, &mut visit);
-                    Ok(visited
-                        .inspect_err(|_| line.notify(&Request::Cancel, number, PARTING_TIMEOUT)))
-                })
+                let mut incoming = Incoming::request(line.exchange(self.key())?, self, ids)?;
+                // Up to here nothing has been visited, so the fetch can be made again.
+                incoming.wait()?;
+                Ok(ids.iter().try_for_each(|&id| incoming.visit(id, visitor)))
             })?
+            .map_err(Fault::into_error)
         })
-    }
-}
-
-fn receive_rows<E: From<Error>>(
-    exchange: &mut Exchange<'_>,
-    (number, mut part): (u64, (Reply, Message)),
-    ids: &[u64],
-    visit: &mut impl FnMut(u64, Option<Piece<'_>>) -> Result<(), E>,
-) -> Result<(), E> {
-    let mut stream = Unpacker::default();
-    loop {
-        let (Reply::Rows(runs), message) = part else { return Err(unexpected_reply().into()) };
-        stream.feed(&runs, message.payload(), |position, piece| {
-            visit(*ids.get(position as usize).ok_or_else(unexpected_reply)?, piece)
-        })?;
-        if stream.whole_rows() == Some(ids.len() as u64) {
-            return Ok(());
-        }
-        drop(message);
-        part = exchange.receive(number)?;
     }
 }
 

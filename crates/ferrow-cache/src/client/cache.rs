@@ -2,15 +2,16 @@
 
 use std::fmt;
 use std::ops::{Bound, RangeBounds, RangeInclusive};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::attachment::{Attachment, described};
+use super::attachment::described;
 use super::batch::Batch;
-use super::line::unexpected_reply;
 use super::mapped::Mapped;
+use super::pool::merge;
+use super::prefetch::Prefetches;
+use super::source::Source;
 use super::visitors::{Gather, Keep, Visitor, Whole, no_such_row};
-use crate::protocol::{Operation, Reply};
+use crate::protocol::Operation;
 use crate::{CacheInfo, CacheState, Decline, Error, Row, RowRef, Schema};
 
 /// An open cache. Give each thread a clone.
@@ -18,25 +19,54 @@ use crate::{CacheInfo, CacheState, Decline, Error, Row, RowRef, Schema};
 /// On the server's machine a read from memory takes no lock and makes no system call, so it goes
 /// on working after a fork, and after the server has died. Elsewhere it is a request. Once the
 /// cache has been dropped, every call fails with [`Error::Dropped`].
+///
+/// In a pool the rows of a member that is lost are misses. If they were loaded, the calls for which
+/// a miss is an error fail with [`Error::Incomplete`].
 #[derive(Clone)]
 pub struct Cache {
-    /// On the server's machine, once the cache can be read.
-    mapped: Option<Mapped>,
-    pub(super) attachment: Arc<Attachment>,
+    reader: Reader,
+    pub(super) source: Source,
     pub(super) decline: Option<Decline>,
 }
 
+/// What one handle keeps between reads.
+#[derive(Clone, Default)]
+struct Reader {
+    /// For each server on this machine, once the cache can be read.
+    mapped: Vec<Mapped>,
+    prefetches: Prefetches,
+}
+
+impl Reader {
+    #[inline]
+    fn read<V: Visitor>(
+        &mut self,
+        source: &Source,
+        ids: &[u64],
+        visitor: &mut V,
+    ) -> Result<(), V::Error> {
+        match self.prefetches.is_empty() {
+            true => source.read(Some(&mut self.mapped), ids, visitor),
+            false => self.prefetches.read((source, &mut self.mapped), ids, visitor),
+        }
+    }
+}
+
 impl Cache {
-    pub(super) fn new(attachment: Attachment) -> Result<Self, Error> {
-        let attachment = Arc::new(attachment);
-        let can_map = attachment.is_local && attachment.info.state != CacheState::Loading;
-        let mapped = can_map.then(|| Mapped::new(&attachment)).transpose()?;
-        Ok(Self { mapped, attachment, decline: None })
+    pub(super) fn new(source: Source) -> Result<Self, Error> {
+        let mut reader = Reader::default();
+        if let Source::Server(attachment) = &source
+            && attachment.is_local
+            && attachment.info.state != CacheState::Loading
+        {
+            Mapped::among(&mut reader.mapped, attachment)?;
+        }
+        Ok(Self { reader, source, decline: None })
     }
 
     /// The cache as it was when it was opened.
     pub fn info(&self) -> &CacheInfo {
-        &self.attachment.info
+        self.source.info()
     }
 
     /// The cache as it is now, with this handle's reads counted.
@@ -44,13 +74,13 @@ impl Cache {
     /// # Errors
     /// Only those of every call.
     pub fn stat(&mut self) -> Result<CacheInfo, Error> {
-        if let Some(mapped) = &mut self.mapped
-            && !mapped.report()
-        {
-            self.attachment.persist(|_| Ok(()))?;
-            mapped.report();
+        for mapped in &mut self.reader.mapped {
+            if !mapped.report() {
+                self.source.on_each(|attachment| attachment.line().map(drop))?;
+                mapped.report();
+            }
         }
-        described(self.attachment.call(Operation::Stat, &[])?.0)
+        self.describe(|| Operation::Stat)
     }
 
     /// Waits until the cache is not loading, and describes it.
@@ -61,7 +91,7 @@ impl Cache {
     pub fn wait_ready(&self, timeout: Duration) -> Result<CacheInfo, Error> {
         let start = Instant::now();
         loop {
-            let info = described(self.attachment.call(Operation::AwaitReady, &[])?.0)?;
+            let info = self.describe(|| Operation::AwaitReady)?;
             if info.state != CacheState::Loading {
                 return Ok(info);
             } else if start.elapsed() >= timeout {
@@ -70,9 +100,20 @@ impl Cache {
         }
     }
 
-    /// Whether rows are read from shared memory.
+    /// Fails unless every server that may hold rows of the cache answers, and has its share.
+    ///
+    /// # Errors
+    /// [`Error::Incomplete`], which names the member of the pool.
+    pub fn check_whole(&self) -> Result<(), Error> {
+        match &self.source {
+            Source::Server(_) => Ok(()),
+            Source::Pool(shares) => shares.check_whole(),
+        }
+    }
+
+    /// Whether all rows are read from shared memory.
     pub fn is_local(&self) -> bool {
-        self.attachment.is_local
+        self.source.is_local()
     }
 
     /// What [`set_schema`](Self::set_schema) stored, if anything.
@@ -80,10 +121,7 @@ impl Cache {
     /// # Errors
     /// Only those of every call.
     pub fn schema(&self) -> Result<Option<Schema>, Error> {
-        match self.attachment.call(Operation::Schema, &[])?.0 {
-            Reply::Schema(schema) => Ok(schema),
-            _ => Err(unexpected_reply()),
-        }
+        Ok(self.source.on_each(|attachment| attachment.schema())?.into_iter().flatten().next())
     }
 
     /// Whether `id` has a row. It counts as neither a hit nor a miss.
@@ -91,9 +129,23 @@ impl Cache {
     /// # Errors
     /// Only those of every call.
     pub fn contains(&mut self, id: u64) -> Result<bool, Error> {
-        match local(&mut self.mapped, &self.attachment)? {
-            Some(mapped) => Ok(mapped.current()?.place(id).is_some()),
-            None => Ok(self.missing(id..=id)?.is_empty()),
+        match &self.source {
+            Source::Server(attachment) if attachment.is_local => {
+                let mapped = Mapped::among(&mut self.reader.mapped, attachment)?;
+                Ok(mapped.current()?.place(id).is_some())
+            }
+            source => {
+                let (ask, mut has_row) = (|| Operation::Present { first: id, last: id }, false);
+                source.scatter(
+                    &[id],
+                    |outlet, _| outlet.send(ask(), &[]),
+                    |outlet, _, number| {
+                        has_row = !outlet.exchange.receive(number)?.1.payload().is_empty();
+                        Ok(())
+                    },
+                )?;
+                Ok(has_row)
+            }
         }
     }
 
@@ -107,21 +159,13 @@ impl Cache {
             Bound::Excluded(&id) => id.checked_add_signed(step),
             Bound::Unbounded => Some(unbounded),
         };
-        let mut gaps = Vec::new();
-        let Some(last) = inclusive(ids.end_bound(), -1, u64::MAX) else { return Ok(gaps) };
-        let (mut next, mut has_more) = (inclusive(ids.start_bound(), 1, 0), true);
-        while let Some(first) = next.filter(|&first| first <= last && has_more) {
-            let (Reply::Present { more }, message) =
-                self.attachment.call(Operation::Present { first, last }, &[])?
-            else {
-                return Err(unexpected_reply());
-            };
-            has_more = more && !message.payload().is_empty();
-            for run in message.payload().as_chunks().0.as_chunks().0 {
-                let [start, end] = run.map(u64::from_le_bytes);
-                gaps.extend(next.filter(|&next| next < start).map(|next| next..=start - 1));
-                next = end.checked_add(1);
-            }
+        let (mut next, mut gaps) = (inclusive(ids.start_bound(), 1, 0), Vec::new());
+        let (Some(first), Some(last)) = (next, inclusive(ids.end_bound(), -1, u64::MAX)) else {
+            return Ok(gaps);
+        };
+        for run in self.source.present(&(first..=last))? {
+            gaps.extend(next.filter(|next| next < run.start()).map(|next| next..=run.start() - 1));
+            next = run.end().checked_add(1);
         }
         gaps.extend(next.filter(|&next| next <= last).map(|next| next..=last));
         Ok(gaps)
@@ -132,7 +176,7 @@ impl Cache {
     /// # Errors
     /// [`Error::NoSuchRow`].
     pub fn get(&mut self, id: u64) -> Result<Row, Error> {
-        self.get_many(&[id])?.pop().flatten().ok_or_else(|| no_such_row(self.attachment.key(), id))
+        self.get_many(&[id])?.pop().flatten().ok_or_else(|| no_such_row(&self.info().key, id))
     }
 
     /// The row of each id, or `None` for a miss. From shared memory, nothing is copied.
@@ -140,9 +184,8 @@ impl Cache {
     /// # Errors
     /// Only those of every call.
     pub fn get_many(&mut self, ids: &[u64]) -> Result<Vec<Option<Row>>, Error> {
-        let (attachment, rows) = (&self.attachment, Vec::with_capacity(ids.len()));
-        let mut keep = Keep { attachment, rows, assembled: Batch::new() };
-        read(&mut self.mapped, attachment, ids, &mut keep).map(|()| keep.rows)
+        let mut keep = Keep { rows: Vec::with_capacity(ids.len()), assembled: Batch::new() };
+        self.reader.read(&self.source, ids, &mut keep).map(|()| keep.rows)
     }
 
     /// Copies the rows into `out`, end to end, and returns how many bytes they took. This is the
@@ -151,8 +194,8 @@ impl Cache {
     /// # Errors
     /// [`Error::NoSuchRow`], [`Error::BufferTooSmall`]. Some of `out` may have been written.
     pub fn gather(&mut self, ids: &[u64], out: &mut [u8]) -> Result<usize, Error> {
-        let mut gather = Gather { key: self.attachment.key(), out, end: 0 };
-        read(&mut self.mapped, &self.attachment, ids, &mut gather)?;
+        let mut gather = Gather { key: &self.source.info().key, out, end: 0 };
+        self.reader.read(&self.source, ids, &mut gather)?;
         if gather.end > gather.out.len() {
             return Err(Error::BufferTooSmall {
                 needed_bytes: gather.end,
@@ -169,7 +212,7 @@ impl Cache {
     /// Only those of every call. The batch then holds the rows that came first.
     pub fn gather_batch(&mut self, ids: &[u64], batch: &mut Batch) -> Result<(), Error> {
         batch.clear();
-        read(&mut self.mapped, &self.attachment, ids, batch)
+        self.reader.read(&self.source, ids, batch)
     }
 
     /// Shows `visit` each id and its row, in order. From shared memory nothing is copied;
@@ -182,34 +225,34 @@ impl Cache {
         ids: &[u64],
         mut visit: impl FnMut(u64, RowRef<'_>) -> Result<(), E>,
     ) -> Result<(), E> {
-        let key = self.attachment.key();
+        let key = &self.source.info().key;
         let visit =
             |id, row: Option<RowRef<'_>>| visit(id, row.ok_or_else(|| no_such_row(key, id))?);
-        read(&mut self.mapped, &self.attachment, ids, &mut Whole { visit, assembled: Batch::new() })
+        self.reader.read(&self.source, ids, &mut Whole { visit, assembled: Batch::new() })
     }
-}
 
-#[inline]
-fn local<'a>(
-    mapped: &'a mut Option<Mapped>,
-    attachment: &Arc<Attachment>,
-) -> Result<Option<&'a mut Mapped>, Error> {
-    if mapped.is_none() && attachment.is_local {
-        *mapped = Some(Mapped::new(attachment)?);
+    /// Starts to fetch the rows that are not in shared memory, and returns at once. The next read
+    /// of just these `ids` on this handle takes them, and asks again for any that were missing.
+    ///
+    /// Up to four batches wait to be read. One more waits for the oldest, and discards it.
+    ///
+    /// # Errors
+    /// [`Error::Io`] when no thread can be started. The read reports any other.
+    pub fn prefetch(&mut self, ids: &[u64]) -> Result<(), Error> {
+        if self.source.is_local() {
+            Ok(())
+        } else {
+            self.reader.prefetches.start(&self.source, ids)
+        }
     }
-    Ok(mapped.as_mut())
-}
 
-#[inline]
-fn read<V: Visitor>(
-    mapped: &mut Option<Mapped>,
-    attachment: &Arc<Attachment>,
-    ids: &[u64],
-    visitor: &mut V,
-) -> Result<(), V::Error> {
-    match local(mapped, attachment)? {
-        Some(mapped) => mapped.visit(ids, visitor),
-        None => attachment.fetch(ids, |id, piece| visitor.piece(id, piece)),
+    fn describe(&self, operation: fn() -> Operation) -> Result<CacheInfo, Error> {
+        let mut parts = self.source.on_each(|it| described(it.call(operation(), &[])?.0))?;
+        let whole = match self.source {
+            Source::Server(_) => parts.pop(),
+            Source::Pool(_) => merge(parts),
+        };
+        whole.ok_or_else(|| Error::Dropped(self.info().key.clone()))
     }
 }
 

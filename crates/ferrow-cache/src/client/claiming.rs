@@ -4,7 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use super::Cache;
+use super::attachment::done;
 use super::line::unexpected_reply;
+use super::source::Source;
 use crate::protocol::{MAX_IDS, Operation, Reply, Standing};
 use crate::{Decline, Error, Row};
 
@@ -66,7 +68,8 @@ impl Cache {
     ///
     /// A claim ends when its row is put or declined, when it is released, and when this cache is
     /// closed or its connection breaks. Others may take it over once the caller has put nothing
-    /// for a few seconds. While the cache declines rows, every missing row is the caller's.
+    /// for a few seconds. While the cache declines rows, every missing row is the caller's,
+    /// and so is one whose owner in a pool cannot be asked.
     ///
     /// # Errors
     /// [`Error::WrongKind`] for a cache that was loaded.
@@ -80,7 +83,17 @@ impl Cache {
     /// # Errors
     /// As for `claim`.
     pub fn await_claim(&self, ids: &[u64]) -> Result<Claim, Error> {
-        self.ask(ids, true)
+        if let Source::Server(_) = self.source {
+            return self.ask(ids, true);
+        }
+        // No owner may hold up the rows that another has granted.
+        let mut first = self.ask(ids, false)?;
+        if !first.mine.is_empty() || first.taken.is_empty() {
+            return Ok(first);
+        }
+        let mut claim = self.ask(&first.taken, true)?;
+        claim.present.append(&mut first.present);
+        Ok(claim)
     }
 
     /// Gives up the caller's claims on `ids`, so that others take them over at once.
@@ -88,7 +101,14 @@ impl Cache {
     /// # Errors
     /// Only those of every call.
     pub fn release(&self, ids: &[u64]) -> Result<(), Error> {
-        ids.chunks(MAX_IDS).try_for_each(|ids| self.attachment.order(Operation::Release, ids))
+        ids.chunks(MAX_IDS).try_for_each(|ids| {
+            let released = self.source.scatter(
+                ids,
+                |outlet, owned| outlet.send(Operation::Release, &pick(ids, owned)),
+                |outlet, _, number| done(outlet.exchange.receive(number)?.0),
+            );
+            released.map(drop)
+        })
     }
 
     fn ask(&self, ids: &[u64], waits: bool) -> Result<Claim, Error> {
@@ -97,11 +117,20 @@ impl Cache {
         let mut claim = Claim::default();
         for ids in distinct.chunks(MAX_IDS) {
             let waits = waits && claim.mine.is_empty();
-            let (reply, message) = self.attachment.call(Operation::Claim { waits }, ids)?;
-            if reply != Reply::Claimed || message.payload().len() != ids.len() {
-                return Err(unexpected_reply());
-            }
-            for (&id, &standing) in ids.iter().zip(message.payload().iter()) {
+            let mut standings = vec![Standing::Yours as u8; ids.len()];
+            self.source.scatter(
+                ids,
+                |outlet, owned| outlet.send(Operation::Claim { waits }, &pick(ids, owned)),
+                |outlet, owned, number| {
+                    let (reply, message) = outlet.exchange.receive(number)?;
+                    if reply != Reply::Claimed || message.payload().len() != owned.len() {
+                        return Err(unexpected_reply());
+                    }
+                    owned.iter().zip(message.payload()).for_each(|(&at, &it)| standings[at] = it);
+                    Ok(())
+                },
+            )?;
+            for (&id, standing) in ids.iter().zip(standings) {
                 match standing {
                     _ if standing == Standing::Present as u8 => claim.present.push(id),
                     _ if standing == Standing::Taken as u8 => claim.taken.push(id),
@@ -134,4 +163,8 @@ impl Cache {
         }
         Ok(())
     }
+}
+
+fn pick(ids: &[u64], positions: &[usize]) -> Vec<u64> {
+    positions.iter().map(|&position| ids[position]).collect()
 }

@@ -1,25 +1,33 @@
 //! One connection: numbered requests, the replies that belong to them, and its staging block.
 
-use std::cell::RefCell;
+use std::cell::Cell;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use ferrow_core::{Address, ConnectOptions, EndReason, Message, SendError, TransportFactory};
+use ferrow_core::{Address, ConnectOptions, EndReason, Message, SendError};
 use ferrow_os::Process;
 use ferrow_runtime::{Connection, Endpoint};
 use ferrow_shm::StagingWriter;
-use parking_lot::ReentrantMutex;
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
+use super::dialler::Dialler;
 use super::interrupt::in_parts;
 use crate::checksum::checksum;
-use crate::protocol::{self, GREETING, PUT_BYTES, PUT_WINDOW, Reply, Request, Staged};
+use crate::protocol::{
+    self, GREETING, HandleId, Operation, PUT_BYTES, PUT_WINDOW, Reply, Request, Staged,
+};
 use crate::{Error, Key};
 
 /// How long the server may stay silent while a reply is due.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 /// The same for a reply that waits for the disk to take all that has been written.
 const DURABLE_TIMEOUT: Duration = Duration::from_secs(3600);
+/// A member of a pool whose reply is this late is asked for a sign of life.
+const LATE: Duration = Duration::from_millis(500);
+/// How long it has to give one, and to accept a connection.
+const MEMBER_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long dropping a handle waits for a server that is behind.
 pub(super) const PARTING_TIMEOUT: Duration = Duration::from_secs(1);
 /// Fewer bytes than this travel in their message.
@@ -41,36 +49,39 @@ pub(super) struct Line {
     pub(super) is_local: bool,
     address: Address,
     connection: Connection,
+    _endpoint: Arc<Endpoint>,
+    is_member: bool,
     process: Process,
     is_broken: AtomicBool,
     /// Reentrant, so that a visitor which calls its own client gets an error and not a deadlock.
-    state: ReentrantMutex<RefCell<State>>,
+    state: ReentrantMutex<Cell<Option<State>>>,
 }
 
 impl Line {
     pub(super) fn connect(
-        transports: &dyn TransportFactory,
+        dialler: &Dialler,
         address: &Address,
         number: u64,
+        is_member: bool,
     ) -> Result<Self, Error> {
         let failed = |error| match translate(address, error, REPLY_TIMEOUT) {
             Error::Disconnected { address, reason } => Error::Connect { address, reason },
             other => other,
         };
-        let builder = Endpoint::builder().linger(PARTING_TIMEOUT);
-        // Only a network needs heartbeats, and so a thread to keep them going between calls.
-        let builder = if address.path().is_some() { builder.caller_driven() } else { builder };
-        let endpoint = builder.build(transports.create()?).map_err(failed)?;
+        let endpoint = dialler.endpoint().map_err(failed)?;
         let options = ConnectOptions::default().with_payload(GREETING);
+        let options = if is_member { options.with_timeout(MEMBER_TIMEOUT) } else { options };
         let connection = endpoint.connect(address, &options).map_err(failed)?;
         Ok(Self {
             number,
             is_local: connection.peer_info().map_err(failed)?.passes_descriptors,
             address: address.clone(),
             connection,
+            _endpoint: endpoint,
+            is_member,
             process: Process::current(),
             is_broken: AtomicBool::new(false),
-            state: ReentrantMutex::default(),
+            state: ReentrantMutex::new(Cell::new(Some(State::default()))),
         })
     }
 
@@ -78,21 +89,15 @@ impl Line {
         self.is_broken.load(Relaxed)
     }
 
-    /// Runs `talk` with the connection to itself. Refusals become errors about the cache `key`.
-    pub(super) fn exchange<T>(
-        &self,
-        key: &Key,
-        talk: impl FnOnce(&mut Exchange<'_>) -> Result<T, Error>,
-    ) -> Result<T, Error> {
+    /// Waits for a turn on the connection. Refusals become errors about the cache `key`.
+    pub(super) fn exchange<'a>(&'a self, key: &'a Key) -> Result<Exchange<'a>, Error> {
         if !self.process.is_current() {
             return Err(Error::Forked);
         }
         let turn = in_parts(Duration::MAX, |part| self.state.try_lock_for(part))?;
         let turn = turn.unwrap_or_else(|| self.state.lock());
-        let mut state = turn.try_borrow_mut().map_err(|_| {
-            Error::Invalid("a visitor cannot use the client whose rows it is visiting".into())
-        })?;
-        talk(&mut Exchange { line: self, state: &mut state, key, timeout: REPLY_TIMEOUT })
+        let state = turn.take().ok_or_else(called_from_a_visitor)?;
+        Ok(Exchange { line: self, turn, state, key, timeout: REPLY_TIMEOUT })
     }
 
     /// Sends a request about the cache `key`, and waits for its one reply.
@@ -102,13 +107,12 @@ impl Line {
         request: &Request,
         payload: Bytes,
     ) -> Result<(Reply, Message), Error> {
-        self.exchange(key, |exchange| {
-            if request.waits_for_disk() {
-                exchange.timeout = DURABLE_TIMEOUT;
-            }
-            let number = exchange.send(request, payload)?;
-            exchange.receive(number)
-        })
+        let mut exchange = self.exchange(key)?;
+        if request.waits_for_disk() {
+            exchange.timeout = DURABLE_TIMEOUT;
+        }
+        let number = exchange.send(request, payload)?;
+        exchange.receive(number)
     }
 
     /// Sends a request that has no reply, and so needs no turn. If the connection is over, the
@@ -140,7 +144,41 @@ impl Line {
         }
     }
 
+    /// A member of a pool gets all of `timeout` only while it shows signs of life.
     fn wait<T>(
+        &self,
+        timeout: Duration,
+        mut call: impl FnMut(&Connection, Duration) -> Result<T, ferrow_runtime::Error>,
+    ) -> Result<T, Error> {
+        if !self.is_member {
+            return self.wait_for(timeout, call);
+        }
+        let start = Instant::now();
+        loop {
+            match self.wait_for(LATE, &mut call) {
+                Err(Error::TimedOut { .. }) if start.elapsed() < timeout && self.is_alive()? => {}
+                Err(Error::TimedOut { address, .. }) => {
+                    return Err(Error::TimedOut { address, timeout: start.elapsed() });
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// The server's transport acknowledges a message even while its workers are behind.
+    fn is_alive(&self) -> Result<bool, Error> {
+        let heard = || {
+            self.connection.counters().ok().map(|it| (it.messages_acknowledged, it.bytes_received))
+        };
+        let before = heard();
+        self.notify(&Request::On(HandleId(0), Operation::Progress), 0, Duration::ZERO);
+        match self.wait_for(MEMBER_TIMEOUT, Connection::flush_timeout) {
+            Err(Error::TimedOut { .. }) => Ok(heard() != before),
+            flushed => flushed.map(|()| true),
+        }
+    }
+
+    fn wait_for<T>(
         &self,
         timeout: Duration,
         mut call: impl FnMut(&Connection, Duration) -> Result<T, ferrow_runtime::Error>,
@@ -164,7 +202,9 @@ impl Line {
 /// One caller's turn on the connection.
 pub(super) struct Exchange<'a> {
     line: &'a Line,
-    state: &'a mut State,
+    turn: ReentrantMutexGuard<'a, Cell<Option<State>>>,
+    /// It goes back when the turn ends.
+    state: State,
     key: &'a Key,
     timeout: Duration,
 }
@@ -183,6 +223,11 @@ impl Exchange<'_> {
             Reply::Refused(refusal) => Err(refusal.about(self.key)),
             reply => Ok((reply, message)),
         }
+    }
+
+    /// Gives up the fetch that has this number.
+    pub(super) fn cancel(&self, number: u64) {
+        self.line.notify(&Request::Cancel, number, PARTING_TIMEOUT);
     }
 
     /// The reply to request `number`, unless it has been passed over.
@@ -241,6 +286,16 @@ impl Exchange<'_> {
             }
         }
     }
+}
+
+impl Drop for Exchange<'_> {
+    fn drop(&mut self) {
+        self.turn.set(Some(std::mem::take(&mut self.state)));
+    }
+}
+
+pub(super) fn called_from_a_visitor() -> Error {
+    Error::Invalid("a visitor cannot use the client whose rows it is visiting".into())
 }
 
 pub(super) fn unexpected_reply() -> Error {

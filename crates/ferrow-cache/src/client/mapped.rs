@@ -43,7 +43,26 @@ enum Obstacle {
 }
 
 impl Mapped {
-    pub(super) fn new(attachment: &Arc<Attachment>) -> Result<Self, Error> {
+    /// The mappings of `attachment`, which are added to `all` if need be.
+    #[inline]
+    pub(super) fn among<'a>(
+        all: &'a mut Vec<Self>,
+        attachment: &Arc<Attachment>,
+    ) -> Result<&'a mut Self, Error> {
+        let position = all.iter().position(|mapped| mapped.is_of(attachment)).unwrap_or(all.len());
+        if position == all.len() {
+            all.push(Self::new(attachment)?);
+        }
+        Ok(&mut all[position])
+    }
+
+    #[inline]
+    pub(super) fn is_of(&self, attachment: &Arc<Attachment>) -> bool {
+        Arc::ptr_eq(&self.attachment, attachment)
+    }
+
+    #[cold]
+    fn new(attachment: &Arc<Attachment>) -> Result<Self, Error> {
         let (view, run) = map(attachment, None)?;
         Ok(Self::over(attachment, view, run, attachment.line_number()))
     }
@@ -130,7 +149,7 @@ impl Mapped {
                 continue;
             };
             if let Some(record) = view.read(place) {
-                visitor.record(id, view, record)?;
+                visitor.record(id, (&self.attachment, view), record)?;
             } else if let Some(obstacle) = from_disk(view, id, place, &mut self.scratch, visitor)? {
                 return Ok(Some((position, obstacle)));
             }

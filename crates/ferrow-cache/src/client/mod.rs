@@ -4,12 +4,19 @@ mod attachment;
 mod batch;
 mod cache;
 mod claiming;
+mod dialler;
+mod incoming;
 mod interrupt;
 mod line;
 mod link;
 mod loader;
 mod managing;
 mod mapped;
+mod per_process;
+mod pool;
+mod prefetch;
+mod servers;
+mod source;
 mod upload;
 mod visitors;
 mod writing;
@@ -17,26 +24,40 @@ mod writing;
 use std::fmt;
 use std::sync::Arc;
 
-use ferrow_core::{Address, TransportFactory};
+use ferrow_core::TransportFactory;
 
-use self::attachment::{Attached, Attachment};
+use self::attachment::Attachment;
 pub use self::batch::Batch;
 pub use self::cache::Cache;
 pub use self::claiming::Claim;
+use self::dialler::Dialler;
 pub use self::interrupt::interruptible;
 use self::link::Link;
 pub use self::loader::Loader;
+use self::loader::only_one_loader;
+pub use self::managing::Member;
+pub use self::pool::Owners;
+use self::pool::{Opened, Pool};
+pub use self::servers::Servers;
+use self::source::Source;
 use crate::protocol::Target;
 use crate::{CacheOptions, CacheState, Cookie, Error, Key};
 
-/// A connection to a cache server. Its calls are the same on the server's machine and elsewhere.
+/// A connection to a cache server, or to a pool of them that acts as one. Its calls are the same on
+/// a server's machine and elsewhere.
 ///
 /// Clones share the connection and take turns on it. After a fork, or when the connection is
 /// over, the next call makes a new one, and open caches carry on there. Any call that reaches the
 /// server may fail with [`Error::Connect`], [`Error::Disconnected`] or [`Error::TimedOut`].
 #[derive(Clone)]
 pub struct Client {
-    link: Arc<Link>,
+    reach: Reach,
+}
+
+#[derive(Clone)]
+enum Reach {
+    Server(Arc<Link>),
+    Pool(Arc<Pool>),
 }
 
 /// What came of [`Client::build`].
@@ -49,16 +70,25 @@ pub enum Build {
 }
 
 impl Client {
-    /// Connects to the server at `address`, over transports that `transports` makes.
+    /// Connects to one server or to a pool, over transports that `transports` makes. Members of a
+    /// pool that cannot be reached are used once they can.
     ///
     /// # Errors
-    /// [`Error::Connect`] when there is no server, or the secret is wrong or missing.
+    /// [`Error::Connect`] when there is no server, or when one has another secret or version.
     pub fn connect(
         transports: impl TransportFactory + 'static,
-        address: &Address,
+        servers: impl Into<Servers>,
     ) -> Result<Self, Error> {
-        let link = Arc::new(Link::new(Box::new(transports), address.clone()));
-        link.line().map(|_| Self { link })
+        let (transports, servers) = (Arc::new(transports), servers.into());
+        let reach = match (&servers.addresses[..], &servers.apart[..], &servers.local) {
+            ([address], [], None) => {
+                let dialler = Dialler::new(transports, &servers.addresses);
+                let link = Link::new(&dialler, address.clone(), false);
+                link.line().map(|_| Reach::Server(link))?
+            }
+            _ => Reach::Pool(Pool::connect(transports, &servers)?),
+        };
+        Ok(Self { reach })
     }
 
     /// Opens a cache that anyone may put rows into, and creates it if there is none. Says whether
@@ -72,9 +102,10 @@ impl Client {
         key: impl Into<Key>,
         options: CacheOptions,
     ) -> Result<(Cache, bool), Error> {
-        let Attached { attachment, created, .. } =
-            self.attach(key, |key| Target::Created { key, options, is_loaded: false })?;
-        Ok((Cache::new(attachment)?, created))
+        match self.make(key.into(), options, false)? {
+            (Build::Attached(cache), created) => Ok((cache, created)),
+            (Build::Won(_), _) => Err(line::unexpected_reply()),
+        }
     }
 
     /// Starts to load a cache whose ids the server assigns, or attaches to it if there is one.
@@ -82,12 +113,7 @@ impl Client {
     /// # Errors
     /// As for [`create`](Self::create).
     pub fn build(&self, key: impl Into<Key>, options: CacheOptions) -> Result<Build, Error> {
-        match self.attach(key, |key| Target::Created { key, options, is_loaded: true })? {
-            Attached { attachment, line, cookie: Some(cookie), .. } => {
-                Ok(Build::Won(Loader::new(attachment, line, cookie)))
-            }
-            Attached { attachment, .. } => Cache::new(attachment).map(Build::Attached),
-        }
+        Ok(self.make(key.into(), options, true)?.0)
     }
 
     /// Starts to load a cache that must be new, with the default options.
@@ -111,11 +137,15 @@ impl Client {
     /// Adds to a load in progress. Rows get their ids in the order in which they reach the server.
     ///
     /// # Errors
-    /// [`Error::WrongCookie`], [`Error::NoSuchCache`].
+    /// [`Error::WrongCookie`], [`Error::NoSuchCache`], and [`Error::Invalid`] in a pool.
     pub fn join_load(&self, key: impl Into<Key>, cookie: Cookie) -> Result<Loader, Error> {
-        let Attached { attachment, line, .. } =
-            self.attach(key, |key| Target::Load(key, cookie))?;
-        Ok(Loader::new(attachment, line, cookie))
+        let (Reach::Server(link), key) = (&self.reach, key.into()) else {
+            return Err(only_one_loader());
+        };
+        Ok(Loader::new(
+            vec![Attachment::open(link, &key, Target::Load(key.clone(), cookie))?],
+            None,
+        ))
     }
 
     /// Opens a cache of either kind.
@@ -132,21 +162,46 @@ impl Client {
 
     /// Like [`open`](Self::open), even if the cache is loading: see [`Cache::wait_ready`].
     pub fn watch(&self, key: impl Into<Key>) -> Result<Cache, Error> {
-        Cache::new(self.attach(key, Target::Existing)?.attachment)
+        let key = key.into();
+        Cache::new(match &self.reach {
+            Reach::Server(link) => {
+                let attached = Attachment::open(link, &key, Target::Existing(key.clone()))?;
+                Source::Server(attached.attachment.into())
+            }
+            Reach::Pool(pool) => Source::Pool(pool.open(&key)?),
+        })
     }
 
-    fn attach(
+    /// Also says whether this call created the cache.
+    fn make(
         &self,
-        key: impl Into<Key>,
-        target: impl FnOnce(Key) -> Target,
-    ) -> Result<Attached, Error> {
-        let key = key.into();
-        Attachment::open(&self.link, &key, target(key.clone()))
+        key: Key,
+        options: CacheOptions,
+        is_loaded: bool,
+    ) -> Result<(Build, bool), Error> {
+        let (source, created) = match &self.reach {
+            Reach::Server(link) => {
+                let target = Target::Created { key: key.clone(), options, is_loaded };
+                let attached = Attachment::open(link, &key, target)?;
+                if attached.cookie.is_some() {
+                    return Ok((Build::Won(Loader::new(vec![attached], None)), true));
+                }
+                (Source::Server(attached.attachment.into()), attached.created)
+            }
+            Reach::Pool(pool) => match pool.create(key, options, is_loaded)? {
+                Opened::Load(loader) => return Ok((Build::Won(loader), true)),
+                Opened::Cache { shares, created } => (Source::Pool(shares), created),
+            },
+        };
+        Ok((Build::Attached(Cache::new(source)?), created))
     }
 }
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Client({})", self.link.address)
+        match &self.reach {
+            Reach::Server(link) => write!(f, "Client({})", link.address),
+            Reach::Pool(_) => f.write_str("Client(a pool)"),
+        }
     }
 }

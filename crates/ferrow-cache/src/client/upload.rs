@@ -32,13 +32,20 @@ pub(super) struct Outlet<'a, 'b> {
     pub(super) exchange: &'a mut Exchange<'b>,
 }
 
+impl Outlet<'_, '_> {
+    /// Sends a request about `ids`, and returns its number.
+    pub(super) fn send(&mut self, operation: Operation, ids: &[u64]) -> Result<u64, Error> {
+        self.exchange.send(&self.attachment.request(operation), protocol::pack_ids(ids).into())
+    }
+}
+
 /// How many whole rows of `layout` one put holds. It is zero for a row that goes in pieces.
 pub(super) fn rows_per_put(layout: &Layout) -> usize {
     PUT_BYTES.checked_div(layout.row_bytes()).map_or(MAX_IDS, |rows| rows.min(MAX_IDS))
 }
 
 impl Upload {
-    /// Adds `rows` rows, which lie end to end in `bytes`. A load has no `ids`.
+    /// Adds `rows` rows, which lie end to end in `bytes`. They have no `ids` if the server assigns them.
     pub(super) fn push(
         &mut self,
         outlet: &mut Outlet<'_, '_>,
@@ -64,6 +71,20 @@ impl Upload {
             }
         }
         Ok(())
+    }
+
+    /// Adds those at `positions`, of the rows of `ids` that lie end to end in `bytes`.
+    pub(super) fn push_some(
+        &mut self,
+        outlet: &mut Outlet<'_, '_>,
+        layout: &Layout,
+        (ids, bytes): (&[u64], &[u8]),
+        positions: &[usize],
+    ) -> Result<(), Error> {
+        positions.chunk_by(|position, next| position + 1 == *next).try_for_each(|run| {
+            let bytes = &bytes[run[0] * layout.row_bytes()..][..run.len() * layout.row_bytes()];
+            self.push(outlet, layout, (run.len() as u64, &ids[run[0]..][..run.len()]), bytes)
+        })
     }
 
     /// Adds the bytes from `offset` on of a row that no put holds whole.
@@ -114,7 +135,7 @@ impl Upload {
         Ok(())
     }
 
-    fn send_gathered(&mut self, outlet: &mut Outlet<'_, '_>) -> Result<(), Error> {
+    pub(super) fn send_gathered(&mut self, outlet: &mut Outlet<'_, '_>) -> Result<(), Error> {
         if self.runs.is_empty() {
             return Ok(());
         }

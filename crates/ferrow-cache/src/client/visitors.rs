@@ -12,13 +12,20 @@ use crate::{Error, Key, Row, RowRef};
 
 pub(super) trait Visitor {
     type Error: From<Error>;
+    /// Otherwise a miss is an error.
+    const TAKES_MISSES: bool;
 
-    /// Takes a row or a piece of one, or `None` for a miss.
+    /// Takes a row or a piece of one, or `None` for a miss, which may cut a row short.
     fn piece(&mut self, id: u64, piece: Option<Piece<'_>>) -> Result<(), Self::Error>;
 
     /// Takes a row in shared memory.
     #[inline]
-    fn record(&mut self, id: u64, view: &View, record: Record<'_>) -> Result<(), Self::Error> {
+    fn record(
+        &mut self,
+        id: u64,
+        (_, view): (&Arc<Attachment>, &View),
+        record: Record<'_>,
+    ) -> Result<(), Self::Error> {
         self.piece(
             id,
             Some(RowRef { layout: &*view.layout_of(&record)?, bytes: record.bytes }.into()),
@@ -55,6 +62,7 @@ impl Gather<'_> {
 
 impl Visitor for Gather<'_> {
     type Error = Error;
+    const TAKES_MISSES: bool = false;
 
     #[inline]
     fn piece(&mut self, id: u64, piece: Option<Piece<'_>>) -> Result<(), Error> {
@@ -62,7 +70,12 @@ impl Visitor for Gather<'_> {
     }
 
     #[inline]
-    fn record(&mut self, _: u64, _: &View, record: Record<'_>) -> Result<(), Error> {
+    fn record(
+        &mut self,
+        _: u64,
+        _: (&Arc<Attachment>, &View),
+        record: Record<'_>,
+    ) -> Result<(), Error> {
         self.append(record.bytes);
         Ok(())
     }
@@ -77,6 +90,7 @@ impl Visitor for Gather<'_> {
 
 impl Visitor for Batch {
     type Error = Error;
+    const TAKES_MISSES: bool = true;
 
     fn piece(&mut self, _: u64, piece: Option<Piece<'_>>) -> Result<(), Error> {
         self.push(piece);
@@ -92,6 +106,7 @@ pub(super) struct Whole<F> {
 
 impl<E: From<Error>, F: FnMut(u64, Option<RowRef<'_>>) -> Result<(), E>> Visitor for Whole<F> {
     type Error = E;
+    const TAKES_MISSES: bool = false;
 
     #[inline]
     fn piece(&mut self, id: u64, piece: Option<Piece<'_>>) -> Result<(), E> {
@@ -111,14 +126,14 @@ impl<E: From<Error>, F: FnMut(u64, Option<RowRef<'_>>) -> Result<(), E>> Visitor
 }
 
 /// Collects rows to keep. Those in shared memory stay there.
-pub(super) struct Keep<'a> {
-    pub(super) attachment: &'a Arc<Attachment>,
+pub(super) struct Keep {
     pub(super) rows: Vec<Option<Row>>,
     pub(super) assembled: Batch,
 }
 
-impl Visitor for Keep<'_> {
+impl Visitor for Keep {
     type Error = Error;
+    const TAKES_MISSES: bool = true;
 
     fn piece(&mut self, _: u64, piece: Option<Piece<'_>>) -> Result<(), Error> {
         self.assembled.push(piece);
@@ -132,8 +147,13 @@ impl Visitor for Keep<'_> {
         Ok(())
     }
 
-    fn record(&mut self, _: u64, view: &View, record: Record<'_>) -> Result<(), Error> {
-        let owner = SharedRow { bytes: record.pin(), _attachment: self.attachment.clone() };
+    fn record(
+        &mut self,
+        _: u64,
+        (attachment, view): (&Arc<Attachment>, &View),
+        record: Record<'_>,
+    ) -> Result<(), Error> {
+        let owner = SharedRow { bytes: record.pin(), _attachment: attachment.clone() };
         let layout = view.layout_of(&record)?.into_owned();
         self.rows.push(Some(Row { layout, bytes: Bytes::from_owner(owner) }));
         Ok(())

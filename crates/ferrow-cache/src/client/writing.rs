@@ -1,9 +1,10 @@
 //! Putting rows under ids of the caller's choice.
 
 use super::Cache;
+use super::source::Source;
 use super::upload::{Outlet, Upload};
 use crate::protocol::Operation;
-use crate::{Error, Layout, RowRef, Schema, Stored};
+use crate::{Decline, Error, Layout, RowRef, Schema, Stored};
 
 impl Cache {
     /// Offers one row. A cache that has no room declines it, which is no error.
@@ -20,9 +21,9 @@ impl Cache {
     /// # Errors
     /// As for [`put`](Self::put). Other rows of the batch may have been stored.
     pub fn put_batch(&self, rows: &[(u64, RowRef<'_>)]) -> Result<Stored, Error> {
-        self.upload(|upload, outlet| {
-            rows.iter()
-                .try_for_each(|(id, row)| upload.push(outlet, row.layout, (1, &[*id]), row.bytes))
+        self.upload(&Vec::from_iter(rows.iter().map(|(id, _)| *id)), |upload, outlet, owned| {
+            let mut rows = owned.iter().map(|&position| rows[position]);
+            rows.try_for_each(|(id, row)| upload.push(outlet, row.layout, (1, &[id]), row.bytes))
         })
     }
 
@@ -33,7 +34,9 @@ impl Cache {
     /// size that they take.
     pub fn put_rows(&self, ids: &[u64], layout: &Layout, bytes: &[u8]) -> Result<Stored, Error> {
         layout.check_rows(ids.len() as u64, bytes)?;
-        self.upload(|upload, outlet| upload.push(outlet, layout, (ids.len() as u64, ids), bytes))
+        self.upload(ids, |upload, outlet, owned| {
+            upload.push_some(outlet, layout, (ids, bytes), owned)
+        })
     }
 
     /// Has the server refuse rows that do not fit `schema`. The first schema stays.
@@ -43,7 +46,7 @@ impl Cache {
     /// not fit, or rows of several layouts.
     pub fn set_schema(&self, schema: &Schema) -> Result<(), Error> {
         schema.check()?;
-        self.attachment.order(Operation::SetSchema(schema.clone()), &[])
+        self.order(|| Operation::SetSchema(schema.clone()))
     }
 
     /// Switches writing off or on, for every client. While it is off, new rows are declined.
@@ -51,31 +54,44 @@ impl Cache {
     /// # Errors
     /// [`Error::WrongKind`] for a cache that was loaded.
     pub fn set_writable(&self, is_writable: bool) -> Result<(), Error> {
-        self.attachment.order(Operation::SetWritable(is_writable), &[])
+        self.order(|| Operation::SetWritable(is_writable))
     }
 
     /// Returns once every row that the cache has stored would outlive a power cut. For a cache
     /// that does not spill it does nothing.
     ///
     /// # Errors
-    /// [`Error::Disk`].
+    /// [`Error::Disk`], or as for [`check_whole`](Self::check_whole).
     pub fn flush(&self) -> Result<(), Error> {
-        self.attachment.order(Operation::Flush, &[])
+        self.order(|| Operation::Flush).and_then(|()| self.check_whole())
+    }
+
+    fn order(&self, operation: impl Fn() -> Operation + Sync) -> Result<(), Error> {
+        self.source.on_each(|attachment| attachment.order(operation(), &[])).map(drop)
     }
 
     /// Offering a row twice does no harm, so all of it is done again after a lost connection.
     fn upload(
         &self,
-        push: impl Fn(&mut Upload, &mut Outlet<'_, '_>) -> Result<(), Error>,
+        ids: &[u64],
+        push: impl Fn(&mut Upload, &mut Outlet<'_, '_>, &[usize]) -> Result<(), Error>,
     ) -> Result<Stored, Error> {
-        let attachment = &*self.attachment;
-        attachment.persist(|line| {
-            line.exchange(attachment.key(), |exchange| {
-                let (mut upload, outlet) =
-                    (Upload::default(), &mut Outlet { attachment, exchange });
-                push(&mut upload, outlet)?;
-                upload.finish(outlet)
-            })
-        })
+        if let Source::Pool(shares) = &self.source {
+            shares.show_progress()?;
+        }
+        let mut stored = Stored::default();
+        let unserved = self.source.scatter(
+            ids,
+            |outlet, owned| {
+                let mut upload = Upload::default();
+                push(&mut upload, outlet, owned)?;
+                upload.send_gathered(outlet).map(|()| upload)
+            },
+            |outlet, _, mut upload| upload.finish(outlet).map(|it| stored.absorb(it)),
+        )?;
+        if !unserved.is_empty() {
+            stored.decline(unserved.len(), Decline::OwnerAway);
+        }
+        Ok(stored)
     }
 }

@@ -25,6 +25,13 @@ fn requests_keep_their_bytes() {
     keeps(Request::Cancel, b"\x0c");
     keeps(Request::On(HandleId(2), Operation::Claim { waits: true }), b"\x0d\x02\x0a\x01");
     keeps(Operation::Flush, b"\x10");
+    keeps(Operation::FinishShare { rows: 7 }, b"\x11\x07");
+    keeps(Request::Retire { scope: Scope(3), through: 4 }, b"\x0e\x03\x04");
+    let share = Share { generation: 5, owners: vec![6, 7], rows: 8 };
+    keeps(
+        Target::Share { key: key(), options: None, share },
+        b"\x05\x01s\x01a\0\0\x05\x02\x06\x07\x08",
+    );
     let rows = PutRows::Whole(vec![Run { rows: 2, layout: Some(vec![0, 0]) }]);
     let staged = Some(Staged { offset: 3, bytes: 4, checksum: 5 });
     keeps(Operation::Put(Put { rows, staged }), b"\x06\0\x01\x02\x01\x02\0\0\x01\x03\x04\x05");

@@ -8,11 +8,13 @@ mod codec;
 #[cfg(test)]
 mod golden;
 mod refusal;
+mod share;
 
 pub(crate) use bincode::{Decode, Encode};
 
 pub(crate) use self::codec::{decode, encode, pack_ids, unpack_ids};
 pub(crate) use self::refusal::Refusal;
+pub(crate) use self::share::{LAST_GENERATION, MAX_MEMBERS, Scope, Share, generation_now};
 use crate::{
     CacheInfo, CacheOptions, Cookie, Key, Layout, Schema, ServerInfo, SessionInfo, Stored,
 };
@@ -26,7 +28,7 @@ pub(crate) const PUT_BYTES: usize = 1 << 20;
 /// How many `Put`s travel ahead of their replies. A staging block has room for as many.
 pub(crate) const PUT_WINDOW: usize = 8;
 /// A list in one message takes no new entry past this. The largest entry still fits after it.
-pub(crate) const LIST_BYTES: usize = 24 << 10;
+pub(crate) const LIST_BYTES: usize = 20 << 10;
 
 /// A client's number for one attachment to one generation of a cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
@@ -62,6 +64,13 @@ pub(crate) enum Request {
     Cancel,
     /// Something about the cache that the handle is attached to.
     On(HandleId, Operation),
+    /// Drops the caches in `scope` up to a pool's generation, and remembers that. Answered by
+    /// `Dropped`.
+    Retire { scope: Scope, through: u64 },
+    /// The payload is scopes. Answered by `Done`, with the generation that each is retired through.
+    Retired,
+    /// Takes clients at this address too. Answered by `Listening`.
+    Listen(String),
 }
 
 /// What a handle is to be attached to.
@@ -78,6 +87,19 @@ pub(crate) enum Target {
     Load(Key, Cookie),
     /// What the handle meant on an earlier connection.
     Generation(u64),
+    /// A pool's cache. If this server has none, it starts a generation later than `after`.
+    Founded {
+        key: Key,
+        options: CacheOptions,
+        owners: Vec<u64>,
+        after: u64,
+    },
+    /// This server's share of a pool's cache, which is created if there are `options`.
+    Share {
+        key: Key,
+        options: Option<CacheOptions>,
+        share: Share,
+    },
 }
 
 #[derive(Debug, PartialEq, Encode, Decode)]
@@ -118,10 +140,14 @@ pub(crate) enum Operation {
     SetWritable(bool),
     /// Answered by `Done` once the rows are durable.
     Flush,
+    /// Ends a share of a load that had this many rows in all. Answered by `Cache`.
+    FinishShare { rows: u64 },
+    /// Keeps the handle's claims from lapsing, as a put does. Not answered.
+    Progress,
 }
 
-/// Rows for a cache. The payload is their ids, unless they are for a load, and then their bytes,
-/// unless those are staged.
+/// Rows for a cache. The payload is their ids, unless the server assigns them, and then their
+/// bytes, unless those are staged.
 #[derive(Debug, PartialEq, Encode, Decode)]
 pub(crate) struct Put {
     pub(crate) rows: PutRows,
@@ -147,7 +173,7 @@ pub(crate) struct Staged {
 }
 
 /// Consecutive rows with one encoded layout, or consecutive misses.
-#[derive(Debug, PartialEq, Encode, Decode)]
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub(crate) struct Run {
     pub(crate) rows: u32,
     pub(crate) layout: Option<Vec<u8>>,
@@ -181,6 +207,10 @@ pub(crate) enum Reply {
     /// The payload is a [`Standing`] for each id.
     Claimed,
     Schema(Option<Schema>),
+    Listening {
+        address: String,
+        secret: Vec<u8>,
+    },
 }
 
 /// Carries the descriptors of the index, of the spilled rows if there are any, and of as many
@@ -205,7 +235,10 @@ pub(crate) enum Standing {
 
 impl Request {
     pub(crate) fn waits_for_disk(&self) -> bool {
-        use Operation::{Finish, Flush};
-        matches!(self, Self::FlushAll | Self::Stop | Self::On(_, Finish | Flush))
+        use Operation::{Finish, FinishShare, Flush};
+        matches!(
+            self,
+            Self::FlushAll | Self::Stop | Self::On(_, Finish | FinishShare { .. } | Flush)
+        )
     }
 }

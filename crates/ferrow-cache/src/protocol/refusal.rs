@@ -14,14 +14,26 @@ pub(crate) enum Refusal {
     Ambiguous(Vec<String>),
     StillLoading,
     Dropped,
-    WrongKind { is_loaded: bool },
+    WrongKind {
+        is_loaded: bool,
+    },
     WrongCookie,
     NoSpillDirectory,
-    NoRoom { reason: Decline, largest: Vec<(Key, u64)> },
-    Declined { reason: Decline, rows: u64 },
-    Conflict { id: u64 },
+    NoRoom {
+        reason: Decline,
+        largest: Vec<(Key, u64)>,
+    },
+    Declined {
+        reason: Decline,
+        rows: u64,
+    },
+    Conflict {
+        id: u64,
+    },
     SchemaMismatch(String),
     StagingChanged,
+    /// The key is taken here, by a cache that is not a share of the generation asked for.
+    OtherGeneration,
 }
 
 impl Refusal {
@@ -53,6 +65,7 @@ impl Refusal {
             Self::Conflict { id } => Error::Conflict { key, id },
             Self::SchemaMismatch(text) => Error::SchemaMismatch { key, problem: printable(&text) },
             Self::StagingChanged => Error::StagingChanged,
+            Self::OtherGeneration => Error::NameTaken(key),
         }
     }
 }

@@ -14,6 +14,8 @@ pub(super) enum Answer {
     InParts(Fetch),
     /// By this, unless asking again soon gives a better answer.
     Provisional(Message),
+    /// By the owner of the transport, once it listens at this address.
+    Listening(String),
     Never,
 }
 

@@ -4,11 +4,13 @@ use std::path::PathBuf;
 use std::time::Duration;
 use std::{fmt, fs, io};
 
-use ferrow_core::Transport;
+use ferrow_core::{Secret, Transport};
 use nix::sys::resource::{Resource, getrlimit};
 
 use super::Server;
 use super::disk::Directory;
+use super::entrances::Entrances;
+use super::identity;
 use super::service::Service;
 use super::topology::Placement;
 use crate::Error;
@@ -23,6 +25,8 @@ pub struct ServerBuilder {
     transport: Box<dyn Transport>,
     memory_bytes: Option<u64>,
     spill_directory: Option<PathBuf>,
+    home: Option<PathBuf>,
+    secret: Option<Secret>,
     disk_bytes: Option<u64>,
     workers: Option<usize>,
     claim_patience: Duration,
@@ -37,6 +41,8 @@ impl ServerBuilder {
             transport,
             memory_bytes: None,
             spill_directory: None,
+            home: None,
+            secret: None,
             disk_bytes: None,
             workers: None,
             claim_patience: Duration::from_secs(5),
@@ -62,6 +68,19 @@ impl ServerBuilder {
     /// that is free there, or already the server's, when it starts.
     pub fn disk_budget(self, bytes: u64) -> Self {
         Self { disk_bytes: Some(bytes), ..self }
+    }
+
+    /// Derives the server's identity from `directory`, such as that of its socket, and from the
+    /// host's name. A pool then gives it the same rows after a restart. A spill directory holds an
+    /// identity of its own, and without either each run is another server.
+    pub fn home(self, directory: impl Into<PathBuf>) -> Self {
+        Self { home: Some(directory.into()), ..self }
+    }
+
+    /// Lets local clients have the server [listen](crate::Client::listen) on a network, and tells
+    /// them `secret`, which must be its transport's.
+    pub fn share_secret(self, secret: Secret) -> Self {
+        Self { secret: Some(secret), ..self }
     }
 
     /// Asks for this many worker threads. It gets at most four for each CPU, and the same number
@@ -118,17 +137,25 @@ impl ServerBuilder {
             self.disk_bytes.unwrap_or(space.map_err(unusable)? / 5 * 4),
             self.descriptors(),
         ];
+        let identity = match (&directory, &self.home) {
+            (Some(directory), _) => directory.identity,
+            (None, Some(home)) => {
+                identity::of(home).map_err(Error::io("find the server's home directory"))?
+            }
+            (None, None) => fastrand::u64(..),
+        };
         let placement = Placement::detect(&self.system_root, self.workers);
         let service = Service::new(
             limits,
             container,
             directory,
+            identity.max(1),
             placement,
             self.claim_patience,
             self.join_patience,
         );
         service.directory.iter().try_for_each(|it| service.restore(it)).map_err(unusable)?;
-        Server::start(self.transport, service, self.idle_timeout)
+        Server::start(self.transport, service, Entrances::new(self.secret), self.idle_timeout)
             .map_err(Error::io("start a server"))
     }
 

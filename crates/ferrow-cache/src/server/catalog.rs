@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound;
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use super::budget::Resource;
 use super::entry::Entry;
+use super::retirements::Retirements;
 use crate::key::check_session;
-use crate::protocol::{self, Encode, LIST_BYTES, Refusal};
+use crate::protocol::{self, Encode, LIST_BYTES, Refusal, Scope};
 use crate::{DEFAULT_SESSION, Key, SessionInfo};
 
 const MAX_SESSIONS: usize = 4096;
@@ -22,6 +22,7 @@ pub(super) struct Catalog {
     by_generation: HashMap<u64, Arc<Entry>>,
     /// Caches that have been removed, and that a restart might still find on disk.
     pub(super) tombstones: HashMap<u64, Arc<Entry>>,
+    pub(super) retirements: Retirements,
     last_generation: u64,
 }
 
@@ -33,6 +34,7 @@ impl Catalog {
             by_key: BTreeMap::new(),
             by_generation: HashMap::new(),
             tombstones: HashMap::new(),
+            retirements: Retirements::default(),
             last_generation: 0,
         }
     }
@@ -41,10 +43,25 @@ impl Catalog {
         self.by_key.values()
     }
 
-    /// The time in microseconds, which no earlier run has used and which is exact in JSON.
-    pub(super) fn next_generation(&self) -> u64 {
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        (now.as_micros() as u64).max(self.last_generation + 1)
+    /// One that no earlier run has used, and that no pool takes for dropped.
+    pub(super) fn next_generation(&self, key: &Key) -> u64 {
+        protocol::generation_now().max(self.last_generation.max(self.retirements.of_key(key)) + 1)
+    }
+
+    /// Returns the caches in `scope` up to a pool's generation, to be discarded.
+    pub(super) fn retire(&mut self, scope: Scope, through: u64) -> Vec<Arc<Entry>> {
+        self.retirements.record(scope, through);
+        let is_meant = |entry: &&Arc<Entry>| {
+            Scope::around(&entry.key).contains(&scope) && entry.pool_generation() <= through
+        };
+        let all = self.entries().chain(self.tombstones.values());
+        let doomed: Vec<_> = all.filter(is_meant).cloned().collect();
+        doomed.iter().for_each(|entry| self.remove(entry, Refusal::Dropped));
+        doomed
+    }
+
+    pub(super) fn get(&self, key: &Key) -> Option<&Arc<Entry>> {
+        self.by_key.get(key)
     }
 
     /// Says whether the session is new.

@@ -8,7 +8,7 @@ use ferrow_core::Message;
 use ferrow_shm::Staging;
 
 use super::StopHandle;
-use super::answer::Answer;
+use super::answer::{Answer, carrying};
 use super::catalog::page;
 use super::entry::Entry;
 use super::fetch::Fetch;
@@ -19,7 +19,8 @@ use super::service::Service;
 use super::workers::{Done, Job};
 use crate::CacheState;
 use crate::protocol::{
-    self, HandleId, Operation, PUT_BYTES, PUT_WINDOW, Put, Refusal, Reply, Request, Target,
+    self, HandleId, LAST_GENERATION, Operation, PUT_BYTES, PUT_WINDOW, Put, Refusal, Reply,
+    Request, Scope, Target,
 };
 
 /// The most caches that one client has open or loading.
@@ -85,18 +86,33 @@ impl Conversation {
             Request::ListSessions { after } => {
                 Reply::Sessions(page(catalog().sessions_after(&after))).into()
             }
-            Request::DropSession(name) => drop_caches(catalog().remove_session(&name)?, true),
+            Request::DropSession(name) => {
+                drop_caches(catalog().remove_session(&name)?, Service::save_sessions)
+            }
             Request::List { after } => {
                 Reply::Caches(page(catalog().after(after.as_ref()).map(|entry| entry.info())))
                     .into()
             }
             Request::Stat(key) => describe(catalog().find(&key)?)?.into(),
-            Request::Drop(key) => drop_caches(catalog().remove_key(&key)?, false),
+            Request::Drop(key) => drop_caches(catalog().remove_key(&key)?, |_| Ok(())),
             Request::Attach(id, target) => self.attach(id, target)?,
             Request::Stage => self.stage(message)?.into(),
             // It took effect when it arrived.
             Request::Cancel => Answer::Never,
             Request::On(id, operation) => self.operate(id, operation, message)?,
+            Request::Retire { scope, through: through @ ..LAST_GENERATION } => {
+                drop_caches(catalog().retire(scope, through), Service::save_retirements)
+            }
+            Request::Retire { .. } => return Err(Refusal::invalid("there is no such generation")),
+            Request::Retired => {
+                let (mut scopes, catalog) = (protocol::unpack_ids(message.payload())?, catalog());
+                scopes.iter_mut().for_each(|it| *it = catalog.retirements.of_scope(Scope(*it)));
+                Answer::Now(carrying(&Reply::Done, protocol::pack_ids(&scopes)))
+            }
+            Request::Listen(address) if self.is_local => Answer::Listening(address),
+            Request::Listen(_) => {
+                return Err(Refusal::invalid("only a local client can have the server listen"));
+            }
         })
     }
 
@@ -120,6 +136,10 @@ impl Conversation {
                 handle.inspect(|it| it.entry.status().count_reads(hits, misses)).ok();
                 Answer::Never
             }
+            Operation::Progress => {
+                handle.inspect(|it| it.entry.claims.lock().settle(it.claimant, &[])).ok();
+                Answer::Never
+            }
             Operation::Stat => describe(&handle?.entry)?.into(),
             Operation::AwaitReady => match describe(&handle?.entry)? {
                 Reply::Cache(info) if info.state == CacheState::Loading => {
@@ -135,15 +155,9 @@ impl Conversation {
             }
             Operation::Fetch => Answer::InParts(Fetch::new(&handle?.entry, message)?),
             Operation::Put(put) => self.put(handle, self.loaders.contains(&id), put, message),
-            Operation::Finish if self.loaders.contains(&id) => {
-                let handle = handle?;
-                if self.leave(id, &handle.entry)? > 0 {
-                    return Err(Refusal::invalid(
-                        "others are still loading the cache, and the last of them must finish it",
-                    ));
-                }
-                handle.entry.status().is_finishing = true;
-                finish(handle)
+            Operation::Finish if self.loaders.contains(&id) => self.finish(id, handle?, 0)?,
+            Operation::FinishShare { rows } if self.loaders.contains(&id) => {
+                self.finish(id, handle?, rows)?
             }
             Operation::Leave if self.loaders.contains(&id) => {
                 let entry = &handle?.entry;
@@ -152,7 +166,9 @@ impl Conversation {
                 }
                 Reply::Done.into()
             }
-            Operation::Finish | Operation::Leave => return Err(Refusal::WrongCookie),
+            Operation::Finish | Operation::FinishShare { .. } | Operation::Leave => {
+                return Err(Refusal::WrongCookie);
+            }
             Operation::Present { first, last } => {
                 let present = move || handle?.present(first, last);
                 Answer::Later(Box::new(|_| {
@@ -199,6 +215,10 @@ impl Conversation {
             )));
         }
         let mut catalog = self.service.catalog.lock();
+        let by_creator = |(entry, created): (Arc<Entry>, bool)| {
+            let is_loader = created && entry.state().is_loaded();
+            (entry, created, is_loader)
+        };
         let (entry, created, is_loader) = match target {
             Target::Existing(key) => (catalog.find(&key)?.clone(), false, false),
             Target::Generation(generation) => {
@@ -207,6 +227,7 @@ impl Conversation {
             Target::Load(key, cookie) => match catalog.find(&key)? {
                 entry
                     if entry.cookie == cookie
+                        && !entry.is_share()
                         && entry.state() == CacheState::Loading
                         && !entry.status().is_finishing =>
                 {
@@ -220,12 +241,18 @@ impl Conversation {
                     Ok(entry) if entry.state().is_loaded() == is_loaded => (entry, false, false),
                     Ok(_) => return Err(Refusal::WrongKind { is_loaded: !is_loaded }),
                     Err(Refusal::NoSuchCache) => (
-                        self.service.create(&mut catalog, key, options, is_loaded)?,
+                        self.service.create(&mut catalog, key, options, is_loaded, None)?,
                         true,
                         is_loaded,
                     ),
                     Err(refusal) => return Err(refusal),
                 }
+            }
+            Target::Founded { key, options, owners, after } => {
+                by_creator(self.service.found(&mut catalog, (key, options), owners, after)?)
+            }
+            Target::Share { key, options, share } => {
+                by_creator(self.service.join(&mut catalog, (key, options), share)?)
             }
         };
         let handle = Handle::new(&entry);
@@ -290,6 +317,16 @@ impl Conversation {
             }
             stored.map(Reply::Stored)
         })
+    }
+
+    fn finish(&mut self, id: HandleId, handle: Arc<Handle>, rows: u64) -> Result<Answer, Refusal> {
+        if self.leave(id, &handle.entry)? > 0 {
+            return Err(Refusal::invalid(
+                "others are still loading the cache, and the last of them must finish it",
+            ));
+        }
+        handle.entry.status().is_finishing = true;
+        Ok(finish(handle, rows))
     }
 
     /// Ends a loader's part in its load, and says how many loaders remain.

@@ -120,6 +120,14 @@ impl Entry {
         self.status().manifest.state
     }
 
+    pub(super) fn is_share(&self) -> bool {
+        self.status().manifest.share.is_some()
+    }
+
+    pub(super) fn pool_generation(&self) -> u64 {
+        self.status().manifest.share.as_ref().map_or(self.generation, |share| share.generation)
+    }
+
     /// Fails once the cache is gone.
     pub(super) fn check(&self) -> Result<(), Refusal> {
         self.status().end.clone().map_or(Ok(()), Err)
@@ -178,6 +186,8 @@ impl Entry {
     pub(super) fn info(&self) -> CacheInfo {
         let [memory_bytes, disk_bytes] = [Resource::Memory, Resource::Disk].map(|it| self.held(it));
         let status = self.status();
+        let share = status.manifest.share.clone();
+        let last_loaded = share.as_ref().and_then(|share| share.rows.checked_sub(1));
         CacheInfo {
             key: self.key.clone(),
             generation: self.generation,
@@ -190,7 +200,7 @@ impl Entry {
             data_bytes: status.tally.data_bytes,
             memory_bytes,
             disk_bytes,
-            id_bounds: status.tally.id_bounds,
+            id_bounds: last_loaded.map(|last| (0, last)).or(status.tally.id_bounds),
             layout: status.manifest.common.clone(),
             uniform: !status.tally.is_mixed,
             clients: status.handles,
@@ -198,6 +208,8 @@ impl Entry {
             misses: status.misses,
             declined_rows: status.declined_rows,
             damaged_rows: status.tally.damaged_rows,
+            options: self.options,
+            share,
         }
     }
 

@@ -13,14 +13,15 @@ pub(super) fn describe(entry: &Entry) -> Result<Reply, Refusal> {
     entry.check().map(|()| Reply::Cache(entry.info().into()))
 }
 
-/// Discards caches that have left the catalog.
-pub(super) fn drop_caches(entries: Vec<Arc<Entry>>, with_session: bool) -> Answer {
+/// Discards caches that have left the catalog, and has `save` make durable what else has changed.
+pub(super) fn drop_caches(
+    entries: Vec<Arc<Entry>>,
+    save: fn(&Service) -> Result<(), Refusal>,
+) -> Answer {
     Answer::later(move |worker| {
         entries.iter().for_each(|entry| tracing::info!(cache = %entry.key, "dropped a cache"));
         let outcomes: Vec<_> = entries.iter().map(|entry| worker.service.discard(entry)).collect();
-        if with_session {
-            worker.service.save_sessions()?;
-        }
+        save(&worker.service)?;
         outcomes.into_iter().collect::<Result<(), _>>()?;
         Ok(Reply::Dropped { caches: entries.len() as u64 })
     })
@@ -36,13 +37,13 @@ pub(super) fn abandon(service: &Service, entry: Arc<Entry>) -> Job {
     })
 }
 
-/// Makes a load readable, or else removes it.
-pub(super) fn finish(handle: Arc<Handle>) -> Answer {
+/// Makes a load readable, or else removes it. A share is told how many rows the pool's load had.
+pub(super) fn finish(handle: Arc<Handle>, pool_rows: u64) -> Answer {
     Answer::later(move |worker| {
         let entry = &handle.entry;
         let finished = entry.with_store(|store| match *handle.long_row.lock() {
             Some(_) => Err(Refusal::invalid("the load ends inside a row")),
-            None => store.finish(),
+            None => store.finish(pool_rows),
         });
         finished.inspect_err(|refusal| worker.service.fail_load(entry, refusal))?;
         tracing::info!(cache = %entry.key, rows = entry.info().rows, "loaded a cache");

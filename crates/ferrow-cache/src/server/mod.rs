@@ -17,19 +17,23 @@ mod catalog;
 mod claims;
 mod conversation;
 mod disk;
+mod entrances;
 mod entry;
 mod fetch;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod handle;
 mod handovers;
+mod identity;
 mod jobs;
 mod metrics;
 mod peer;
 mod put;
 mod restart;
+mod retirements;
 mod scrape;
 mod service;
+mod sharing;
 mod store;
 mod topology;
 mod workers;
@@ -47,6 +51,7 @@ use ferrow_runtime::Sleeper;
 
 pub use self::builder::ServerBuilder;
 use self::conversation::Conversation;
+use self::entrances::Entrances;
 use self::peer::{Peer, Turn};
 use self::scrape::MetricsListener;
 use self::service::Service;
@@ -84,6 +89,7 @@ pub struct Server {
     chores: VecDeque<(usize, Job)>,
     metrics: Option<MetricsListener>,
     packer: Packer,
+    entrances: Entrances,
     peers: HashMap<ConnectionId, Peer>,
     admitted: usize,
     /// The clients for which there may be work.
@@ -102,6 +108,7 @@ impl Server {
     fn start(
         transport: Box<dyn Transport>,
         service: Arc<Service>,
+        entrances: Entrances,
         idle_timeout: Option<Duration>,
     ) -> io::Result<Self> {
         let sleeper = Sleeper::new()?;
@@ -114,6 +121,7 @@ impl Server {
             chores: VecDeque::new(),
             metrics: None,
             packer: Packer::default(),
+            entrances,
             peers: HashMap::new(),
             admitted: 0,
             runnable: BTreeSet::new(),
@@ -212,6 +220,7 @@ impl Server {
             transport: &mut *self.transport,
             workers: &mut self.workers,
             packer: &mut self.packer,
+            entrances: &mut self.entrances,
         };
         let (runnable, stalled) = (mem::take(&mut self.runnable), mem::take(&mut self.stalled));
         for &connection in runnable.difference(&stalled).chain(&stalled) {

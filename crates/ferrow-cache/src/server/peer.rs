@@ -7,6 +7,7 @@ use ferrow_core::{ConnectionId, Message, SendError, Transport};
 
 use super::answer::Answer;
 use super::conversation::Conversation;
+use super::entrances::Entrances;
 use super::fetch::Fetch;
 use super::workers::{Done, Job, Workers};
 use crate::Error;
@@ -23,6 +24,7 @@ pub(super) struct Turn<'a> {
     pub(super) transport: &'a mut dyn Transport,
     pub(super) workers: &'a mut Workers,
     pub(super) packer: &'a mut Packer,
+    pub(super) entrances: &'a mut Entrances,
 }
 
 pub(super) struct Peer {
@@ -71,8 +73,8 @@ impl Peer {
                 self.cancelled = Some(message.tag());
                 self.inbox.pop_back_if(|(_, waiting)| waiting.tag() == message.tag());
             }
-            // This must count even if its client leaves before its next turn.
-            Ok(report @ Request::On(_, Operation::Report { .. })) => {
+            // These must count even if their client leaves or waits before its next turn.
+            Ok(report @ Request::On(_, Operation::Report { .. } | Operation::Progress)) => {
                 _ = self.conversation.answer(report, &message)
             }
             // A queue of descriptors would use up the server's, so only the first may have any.
@@ -164,6 +166,11 @@ impl Peer {
             }
             Answer::Later(job) => self.begin(message.tag(), job),
             Answer::InParts(fetch) => self.fetch = Some(fetch),
+            Answer::Listening(address) => {
+                let reply = turn.entrances.open(turn.transport, &address);
+                let reply = Message::from(reply.unwrap_or_else(Reply::Refused));
+                self.outbox.push_back(reply.with_tag(message.tag()));
+            }
             Answer::Never => {}
         }
         true

@@ -10,12 +10,12 @@ use super::store::{LongRow, Store, Workspace};
 use super::workers::Worker;
 use crate::checksum::checksum;
 use crate::protocol::{self, MAX_IDS, PUT_BYTES, Put, PutRows, Refusal, Run, Staged};
-use crate::{Layout, Stored};
+use crate::{CacheState, Layout, Stored};
 
 /// A put with all that a worker needs to carry it out.
 pub(super) struct Delivery {
     pub(super) handle: Arc<Handle>,
-    /// Whether the handle holds the cookie, so that its rows come without ids.
+    /// Whether the handle holds the cookie.
     pub(super) is_load: bool,
     pub(super) staging: Option<Arc<Staging>>,
     pub(super) put: Put,
@@ -25,13 +25,17 @@ pub(super) struct Delivery {
 impl Delivery {
     pub(super) fn store(self, worker: &mut Worker) -> Result<Stored, Refusal> {
         let (entry, mut stored) = (&self.handle.entry, Stored::default());
-        let outcome = self.split().and_then(|(ids, inline)| {
+        if !self.is_load && entry.state() == CacheState::Loading {
+            return Err(Refusal::WrongCookie);
+        }
+        let has_ids = !self.is_load || entry.is_share();
+        let outcome = self.split(has_ids).and_then(|(ids, inline)| {
             let bytes = match self.put.staged {
                 Some(staged) if inline.is_empty() => self.unstage(staged, &mut worker.staged)?,
                 None if inline.len() <= PUT_BYTES => inline,
                 _ => return Err(too_long()),
             };
-            let given = (!self.is_load).then_some(&ids[..]);
+            let given = has_ids.then_some(&ids[..]);
             let is_over = entry.with_store(|store| {
                 self.deliver(store, given, bytes, &mut worker.workspace, &mut stored)
             });
@@ -49,7 +53,7 @@ impl Delivery {
     }
 
     /// The ids, and the rest of the payload.
-    fn split(&self) -> Result<(Vec<u64>, &[u8]), Refusal> {
+    fn split(&self, has_ids: bool) -> Result<(Vec<u64>, &[u8]), Refusal> {
         let rows = match &self.put.rows {
             PutRows::Whole(runs) => runs.iter().map(|run| run.rows as usize).sum(),
             PutRows::Piece { .. } => 1,
@@ -58,7 +62,7 @@ impl Delivery {
             return Err(Refusal::Invalid(format!("a put holds at most {MAX_IDS} rows")));
         }
         let split =
-            self.payload.split_at_checked(if self.is_load { 0 } else { rows * size_of::<u64>() });
+            self.payload.split_at_checked(if has_ids { rows * size_of::<u64>() } else { 0 });
         let (ids, rest) = split.ok_or_else(|| Refusal::invalid("a put has fewer ids than rows"))?;
         Ok((protocol::unpack_ids(ids)?, rest))
     }

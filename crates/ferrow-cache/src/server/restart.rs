@@ -15,6 +15,7 @@ impl Service {
     pub(super) fn restore(&self, directory: &Arc<Directory>) -> io::Result<()> {
         let mut catalog = self.catalog.lock();
         catalog.sessions.extend(directory.sessions()?);
+        catalog.retirements = directory.retirements()?;
         let (mut keys, now) = (BTreeSet::new(), Instant::now());
         for generation in directory.generations()?.into_iter().rev() {
             let restored = directory.manifest(generation).and_then(|manifest| match manifest {

@@ -13,7 +13,7 @@ use super::entry::Entry;
 use super::handovers::Handovers;
 use super::topology::Placement;
 use crate::container::Container;
-use crate::protocol::Refusal;
+use crate::protocol::{Refusal, Share};
 use crate::{CacheOptions, CacheState, Decline, DiskInfo, Key, ServerInfo};
 
 /// A cache that rows are put into is not started with less room than this, or than a sixteenth
@@ -31,11 +31,12 @@ pub(super) struct Service {
     /// Pays for the files of caches that could not be restored.
     pub(super) left_out: Arc<Account>,
     pub(super) run: u64,
+    identity: u64,
     pub(super) clients: AtomicU64,
     pub(super) evictions: AtomicU64,
     started: Instant,
-    /// Orders the writes of the list of sessions.
-    saving_sessions: Mutex<()>,
+    /// Orders the writes of the sessions and of the retirements.
+    saving: Mutex<()>,
 }
 
 impl Service {
@@ -43,6 +44,7 @@ impl Service {
         limits: [u64; 3],
         container: Container,
         directory: Option<Directory>,
+        identity: u64,
         placement: Placement,
         claim_patience: Duration,
         join_patience: Duration,
@@ -61,11 +63,12 @@ impl Service {
                 directory: directory.map(Arc::new),
                 placement,
                 claim_patience,
+                identity,
                 run: fastrand::u64(1..),
                 clients: AtomicU64::new(0),
                 evictions: AtomicU64::new(0),
                 started: Instant::now(),
-                saving_sessions: Mutex::new(()),
+                saving: Mutex::new(()),
             }
         })
     }
@@ -77,6 +80,7 @@ impl Service {
         key: Key,
         options: CacheOptions,
         is_loaded: bool,
+        share: Option<Share>,
     ) -> Result<Arc<Entry>, Refusal> {
         let directory = self.directory.as_ref().filter(|_| options.spill != Some(false));
         if options.spill == Some(true) && directory.is_none() {
@@ -93,13 +97,14 @@ impl Service {
             }
         }
         let manifest = Manifest {
-            generation: catalog.next_generation(),
+            generation: catalog.next_generation(&key),
             key,
             options,
             state: if is_loaded { CacheState::Loading } else { CacheState::Writable },
             common: None,
             schema: None,
             loaded_rows: 0,
+            share,
         };
         let entry = Entry::new(manifest, directory);
         tracing::info!(cache = %entry.key, generation = entry.generation, "created a cache");
@@ -145,9 +150,17 @@ impl Service {
     /// On a worker: returns once the sessions are durable as they are now.
     pub(super) fn save_sessions(&self) -> Result<(), Refusal> {
         let Some(directory) = &self.directory else { return Ok(()) };
-        let _turn = self.saving_sessions.lock();
+        let _turn = self.saving.lock();
         let sessions = self.catalog.lock().sessions.iter().cloned().collect();
         directory.save_sessions(sessions).map_err(Refusal::disk)
+    }
+
+    /// On a worker: returns once the retirements are durable as they are now.
+    pub(super) fn save_retirements(&self) -> Result<(), Refusal> {
+        let Some(directory) = &self.directory else { return Ok(()) };
+        let _turn = self.saving.lock();
+        let retirements = self.catalog.lock().retirements.clone();
+        directory.save_retirements(&retirements).map_err(Refusal::disk)
     }
 
     /// On a worker: tries every cache and tombstone, and returns the last failure.
@@ -171,7 +184,7 @@ impl Service {
             failures: directory.failures(),
         });
         ServerInfo {
-            identity: self.directory.as_ref().map_or(self.run, |directory| directory.identity),
+            identity: self.identity,
             run: self.run,
             process: std::process::id(),
             version: env!("CARGO_PKG_VERSION").into(),

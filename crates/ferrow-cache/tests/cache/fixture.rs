@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use ferrow_cache::{
     Cache, CacheInfo, CacheOptions, Client, Column, ElementType, Error, Key, Layout, Row, Server,
-    ServerBuilder, StopHandle, Stored,
+    ServerBuilder, Servers, StopHandle, Stored,
 };
 use ferrow_core::{Address, Secret, Transport, TransportFactory};
 use ferrow_socket::SocketTransport;
@@ -75,6 +75,7 @@ impl Running {
     /// Starts it again, at the same addresses.
     pub(crate) fn start(&mut self) {
         let builder = Server::builder(transports(self.secret).create().unwrap());
+        let builder = builder.home(self.directory.path());
         let mut server = (self.settings)(builder, &self.spill_directory()).build().unwrap();
         server.listen(&self.unix).unwrap();
         self.tcp = server.listen(&self.tcp).unwrap();
@@ -122,6 +123,13 @@ impl Drop for Running {
     fn drop(&mut self) {
         self.stop();
     }
+}
+
+/// A client of all `servers` over TCP, which reads from the first through shared memory.
+pub(crate) fn pool<'a>(servers: impl IntoIterator<Item = &'a Running>) -> Client {
+    let servers = Vec::from_iter(servers);
+    let listed = Servers::new(servers.iter().map(|server| server.tcp.clone()));
+    Client::connect(transports(SECRET), listed.with_local(servers[0].unix.clone())).unwrap()
 }
 
 pub(crate) fn bytes_layout(row_bytes: usize) -> Layout {

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use anyhow::{Context, Result, bail};
-use ferrow::cache::local_directory;
+use ferrow::cache::{Member, local_directory};
 use nix::unistd::{dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 
 use super::location::ServerFlags;
@@ -78,15 +78,22 @@ pub(crate) struct Stop {
 impl Stop {
     pub(super) fn run(self) -> Result<()> {
         let client = self.server.connect()?;
-        let (process, start) = (client.server_info()?.process, Instant::now());
-        // Seen from another machine or container, that number is some other process's.
-        let is_near = self.server.address()?.path().is_some() && is_server(process);
+        let (start, mut near, mut count) = (Instant::now(), Vec::new(), 0);
+        for Member { address, client, .. } in client.members() {
+            count += u64::from(client.is_ok());
+            // Seen from another machine or container, that number is some other process's.
+            if let Some(client) = client.ok().filter(|_| address.path().is_some()) {
+                near.push(client.server_info()?.process);
+            }
+        }
+        near.retain(|&process| is_server(process));
         client.stop_server()?;
         let deadline = Instant::now() + EXIT_PATIENCE;
-        while is_near && is_server(process) && Instant::now() < deadline {
+        while near.iter().any(|&process| is_server(process)) && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(2));
         }
-        output::note(format_args!("stopped the server in {:.2} s", start.elapsed().as_secs_f64()));
+        let which = if count == 1 { "the server".into() } else { output::count(count, "server") };
+        output::note(format_args!("stopped {which} in {:.2} s", start.elapsed().as_secs_f64()));
         Ok(())
     }
 }

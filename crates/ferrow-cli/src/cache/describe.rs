@@ -1,11 +1,14 @@
 //! `ferrow cache info`, `list` and `stat`.
 
+use std::time::Duration;
+
 use anyhow::Result;
-use ferrow::cache::{CacheInfo, Column, Error};
+use ferrow::cache::{CacheInfo, Column, Error, Member, ServerInfo};
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::{Value, json};
 
 use super::location::{KeyFlags, ServerFlags};
+use super::members::{self, Shares};
 use crate::output;
 
 #[derive(clap::Args)]
@@ -19,34 +22,17 @@ pub(crate) struct Info {
 
 impl Info {
     pub(super) fn run(self) -> Result<()> {
-        let (address, client) = (self.server.address()?, self.server.connect()?);
+        let client = self.server.connect_quietly()?;
+        let members = client.members();
+        let [Member { address, .. }] = &members[..] else {
+            return members::print_servers(members, self.json);
+        };
         let (server, heartbeat) = (client.server_info()?, client.ping()?);
         let identity = format!("{:016x}", server.identity);
         if self.json {
-            let disk = server.disk.map(|disk| {
-                json!({
-                    "directory": disk.directory,
-                    "budget_bytes": disk.budget_bytes,
-                    "used_bytes": disk.used_bytes,
-                    "failures": disk.failures,
-                })
-            });
-            return output::print(json!({
-                "address": address.to_string(),
-                "identity": identity,
-                "version": server.version,
-                "pid": server.process,
-                "uptime_seconds": server.uptime_seconds,
-                "heartbeat_us": heartbeat.as_micros() as u64,
-                "budget_bytes": server.budget_bytes,
-                "used_bytes": server.used_bytes,
-                "disk": disk,
-                "caches": server.caches,
-                "clients": server.clients,
-                "workers": server.workers,
-                "nodes": server.nodes,
-                "preferred_cpus": server.preferred_cpus,
-            }));
+            let mut json = server_to_json(&(server, heartbeat));
+            json["address"] = address.to_string().into();
+            return output::print(json);
         }
         let share = |used, budget| format!("{} of {}", HumanBytes(used), HumanBytes(budget));
         let disk = server.disk.map_or("none".into(), |disk| {
@@ -146,9 +132,13 @@ pub(crate) struct Stat {
 
 impl Stat {
     pub(super) fn run(self) -> Result<()> {
-        let cache = self.server.connect()?.stat(self.cache.key())?;
+        let client = self.server.connect()?;
+        let cache = client.stat(self.cache.key())?;
+        let shares = Shares::of(&client, &cache.key);
         if self.json {
-            return output::print(to_json(&cache));
+            let mut json = to_json(&cache);
+            json["members"] = shares.to_json();
+            return output::print(json);
         }
         let [rows, in_memory, on_disk, hits, misses, declined, damaged] = [
             cache.rows,
@@ -193,7 +183,8 @@ impl Stat {
             ("not kept", format!("{declined} declined, {damaged} damaged")),
             (which, cache.layout.map(|layout| layout.to_string()).unwrap_or_default()),
         ];
-        facts(lines.into_iter().filter(|(_, value)| !value.is_empty()))
+        facts(lines.into_iter().filter(|(_, value)| !value.is_empty()))?;
+        shares.print()
     }
 }
 
@@ -230,5 +221,32 @@ pub(super) fn to_json(cache: &CacheInfo) -> Value {
         "damaged_rows": cache.damaged_rows,
         "columns": columns.map(describe).collect::<Value>(),
         "uniform": cache.uniform,
+    })
+}
+
+/// A server, with how long it took to answer a heartbeat.
+pub(super) fn server_to_json((server, heartbeat): &(ServerInfo, Duration)) -> Value {
+    let disk = server.disk.as_ref().map(|disk| {
+        json!({
+            "directory": disk.directory,
+            "budget_bytes": disk.budget_bytes,
+            "used_bytes": disk.used_bytes,
+            "failures": disk.failures,
+        })
+    });
+    json!({
+                        "identity": format!("{:016x}", server.identity),
+        "version": server.version,
+        "pid": server.process,
+        "uptime_seconds": server.uptime_seconds,
+        "heartbeat_us": heartbeat.as_micros() as u64,
+        "budget_bytes": server.budget_bytes,
+        "used_bytes": server.used_bytes,
+        "disk": disk,
+        "caches": server.caches,
+        "clients": server.clients,
+        "workers": server.workers,
+        "nodes": server.nodes,
+        "preferred_cpus": server.preferred_cpus,
     })
 }

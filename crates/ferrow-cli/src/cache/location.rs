@@ -1,42 +1,47 @@
-//! Where the server is, and which of its caches is meant.
+//! Where the servers are, and which of its caches is meant.
 
-use std::env;
-
-use anyhow::{Context, Result};
-use ferrow::Address;
-use ferrow::cache::{Client, DEFAULT_SESSION, Key, local_address};
+use anyhow::Result;
+use ferrow::cache::{Client, DEFAULT_SESSION, Error, Key, Servers};
 
 use crate::failure::with_help;
+use crate::output;
 use crate::secret::{self, SecretFlags};
 
 #[derive(clap::Args)]
 pub(crate) struct ServerFlags {
-    /// The server, as tcp://HOST:PORT or unix:///PATH [default: FERROW_SERVER, or the local one]
-    #[arg(long, value_name = "ADDR")]
-    server: Option<Address>,
+    /// The server, as tcp://HOST:PORT or unix:///PATH, or a pool of them with commas between
+    /// [default: FERROW_SERVER, or the local one]
+    #[arg(long, value_name = "ADDR,...", value_parser = parse_servers)]
+    server: Option<Servers>,
     #[command(flatten)]
     secret: SecretFlags,
 }
 
 impl ServerFlags {
-    pub(super) fn address(&self) -> Result<Address> {
-        Ok(match (&self.server, env::var_os("FERROW_SERVER")) {
-            (Some(address), _) => address.clone(),
-            (None, Some(text)) if !text.is_empty() => {
-                text.to_string_lossy().parse().context("cannot use FERROW_SERVER")?
-            }
-            (None, _) => local_address()?,
-        })
+    /// Warns of each member of a pool that is away.
+    pub(super) fn connect(&self) -> Result<Client> {
+        let client = self.connect_quietly()?;
+        for absence in client.members().into_iter().filter_map(|member| member.client.err()) {
+            output::note(format_args!("warning: going on without a member of the pool: {absence}"));
+        }
+        Ok(client)
     }
 
-    pub(super) fn connect(&self) -> Result<Client> {
-        let (address, secret) = (self.address()?, self.secret.read()?);
-        if address.path().is_none() && secret.is_none() {
+    pub(super) fn connect_quietly(&self) -> Result<Client> {
+        let servers = self.server.clone().map_or_else(|| Servers::resolve(None), Ok)?;
+        let secret = self.secret.read()?;
+        if let Some(address) = servers.addresses().find(|address| address.path().is_none())
+            && secret.is_none()
+        {
             let problem = format!("cannot connect to {address} without the server's secret");
             return Err(with_help(problem, "give it with --secret-file, or in FERROW_SECRET"));
         }
-        Ok(Client::connect(secret::transports(secret), &address)?)
+        Ok(Client::connect(secret::transports(secret), servers)?)
     }
+}
+
+fn parse_servers(list: &str) -> Result<Servers, Error> {
+    Servers::resolve(Some(list))
 }
 
 #[derive(clap::Args)]

@@ -6,6 +6,7 @@ mod describe;
 mod load;
 mod location;
 mod manage;
+mod members;
 mod selection;
 mod serve;
 mod session;
@@ -92,6 +93,12 @@ pub(crate) fn help(error: &Error) -> Option<&'static str> {
         Error::NoSuchCache(_) => "`ferrow cache list` shows the caches",
         Error::Ambiguous { .. } => "choose one with --fingerprint; `ferrow cache list` shows all",
         Error::NoSuchRow { .. } => "ids start at 0; see `ferrow cache stat` and `missing`",
+        Error::Incomplete { .. } => {
+            "`ferrow cache stat` shows each member; bring it back, or drop the cache and load it again"
+        }
+        Error::OwnCache { .. } => {
+            "`ferrow cache drop` it with only that --server, or choose another name"
+        }
         Error::NameTaken(_) => "choose another name, or `ferrow cache drop` this one first",
         Error::StillLoading(_) => "`ferrow cache wait` returns once the load has finished",
         Error::NoSpillDirectory(_) => "start the server with --spill-dir, or leave out --spill",

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use ferrow::cache::{Server, ServerBuilder, local_address, local_directory, memory_limit};
-use ferrow::{Address, Transport, TransportFactory, Transports};
+use ferrow::{Address, Secret, Transport, TransportFactory, Transports};
 use indicatif::HumanBytes;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Group;
@@ -72,11 +72,14 @@ pub(crate) struct Serve {
 impl Serve {
     /// Runs `on_ready` once nothing can keep the server from serving.
     pub(super) fn run(self, on_ready: impl FnOnce() -> Result<()>) -> Result<()> {
-        let transports = self.transports()?;
+        let secret = self.secret()?;
+        let transports = secret::transports(Some(secret.clone())).restore_socket_files();
+        let transports = self.group.into_iter().fold(transports, Transports::share_with_group);
         self.prepare_process()?;
         let mut transport = transports.create()?;
         let bound = self.listen(&mut *transport)?;
-        let mut server = self.configure(Server::builder(transport)).build()?;
+        let builder = Server::builder(transport).share_secret(secret).home(local_directory()?);
+        let mut server = self.configure(builder).build()?;
         let handle = server.stop_handle();
         signals::on_stop(move |_| handle.stop())?;
         let metrics = self.metrics.map(|address| {
@@ -104,7 +107,8 @@ impl Serve {
         Ok(server.run()?)
     }
 
-    fn transports(&self) -> Result<Transports> {
+    /// Without one it makes its own, for when a local client has it listen on a network.
+    fn secret(&self) -> Result<Secret> {
         let secret = self.secret.read()?;
         if secret.is_none()
             && let Some(address) = self.listen.iter().find(|address| address.path().is_none())
@@ -114,8 +118,7 @@ impl Serve {
                 "put a long random text in a file for --secret-file, or in FERROW_SECRET",
             ));
         }
-        let transports = secret::transports(secret).restore_socket_files();
-        Ok(self.group.into_iter().fold(transports, Transports::share_with_group))
+        secret.map_or_else(secret::random, Ok)
     }
 
     fn prepare_process(&self) -> Result<()> {

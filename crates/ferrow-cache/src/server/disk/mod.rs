@@ -14,6 +14,7 @@ use nix::sys::statvfs::fstatvfs;
 
 pub(crate) use self::log::{Extent, Log, LogFiles};
 pub(crate) use self::manifest::Manifest;
+use super::retirements::Retirements;
 use crate::Decline;
 use crate::checksum::checksum;
 use crate::protocol::{self, Decode, Encode};
@@ -22,6 +23,7 @@ const VERSION: u32 = 1;
 const MARKER: &str = "ferrow-format";
 const LOCK: &str = "ferrow-lock";
 const SESSIONS: &str = "ferrow-sessions";
+const RETIREMENTS: &str = "ferrow-retired";
 /// No file that is read whole is longer.
 const RECORD_BYTES: u64 = 4 << 20;
 
@@ -104,13 +106,15 @@ impl Directory {
     }
 
     pub(crate) fn sessions(&self) -> io::Result<Vec<String>> {
-        match self.load(SESSIONS) {
-            Err(cause) if cause.kind() == ErrorKind::InvalidData => {
-                tracing::error!(%cause, "the sessions that have no cache are lost");
-                Ok(Vec::new())
-            }
-            sessions => Ok(sessions?.unwrap_or_default()),
-        }
+        self.load_or_lose(SESSIONS, "the sessions that have no cache are lost")
+    }
+
+    pub(crate) fn retirements(&self) -> io::Result<Retirements> {
+        self.load_or_lose(RETIREMENTS, "what the pool has dropped is forgotten here")
+    }
+
+    pub(crate) fn save_retirements(&self, retirements: &Retirements) -> io::Result<()> {
+        self.save(RETIREMENTS, retirements)
     }
 
     pub(crate) fn save_sessions(&self, sessions: Vec<String>) -> io::Result<()> {
@@ -169,6 +173,16 @@ impl Directory {
         let mut record = protocol::encode(value);
         record.extend(checksum(&record).to_le_bytes());
         self.replace(name, &record)
+    }
+
+    fn load_or_lose<T: Decode<()> + Default>(&self, name: &str, loss: &str) -> io::Result<T> {
+        match self.load(name) {
+            Err(cause) if cause.kind() == ErrorKind::InvalidData => {
+                tracing::error!(%cause, "{loss}");
+                Ok(T::default())
+            }
+            record => Ok(record?.unwrap_or_default()),
+        }
     }
 
     /// It is `None` if the file is missing.

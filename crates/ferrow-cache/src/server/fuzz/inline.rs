@@ -18,7 +18,7 @@ use crate::server::disk::Directory;
 use crate::server::service::Service;
 use crate::server::topology::Placement;
 use crate::server::workers::{Job, Worker};
-use crate::{Column, ElementType, Error, Layout, Row};
+use crate::{Column, ElementType, Layout, Row};
 
 const PATIENCE: Duration = Duration::from_secs(3600);
 
@@ -30,6 +30,7 @@ impl InlineServer {
             [memory_bytes, 1 << 20, 100],
             Container::under(Path::new("/dev/null")),
             spill.map(Directory::open).transpose()?,
+            1,
             Placement { nodes: vec![vec![0]], workers: 1 },
             PATIENCE,
             PATIENCE,
@@ -73,7 +74,7 @@ impl InlineServer {
                     replies.push(part);
                 }
             }
-            Answer::Never => {}
+            Answer::Never | Answer::Listening(_) => {}
         }
         assert!(replies.iter().all(|it| it.metadata().len() <= Message::MAX_METADATA_BYTES));
         replies.into_iter().map(|it| (protocol::decode(it.metadata()).unwrap(), it)).collect()
@@ -90,15 +91,15 @@ impl InlineServer {
         let request = Request::On(handle, Operation::Fetch);
         for (reply, part) in self.ask(client, request, &protocol::pack_ids(ids)) {
             let Reply::Rows(runs) = reply else { return None };
-            let fed = unpacker.feed(&runs, part.payload(), |_, piece| {
+            unpacker.accept(runs, part.payload().clone()).unwrap();
+            while unpacker.has_piece().unwrap() {
+                let piece = unpacker.piece();
                 bytes.extend(piece.iter().flat_map(|piece| piece.bytes));
                 if piece.is_none_or(|piece| piece.is_last) {
                     let bytes = std::mem::take(&mut bytes).into();
                     rows.push(piece.map(|piece| Row { layout: piece.layout.clone(), bytes }));
                 }
-                Ok::<_, Error>(())
-            });
-            fed.unwrap();
+            }
         }
         assert_eq!(rows.len(), ids.len());
         Some(rows)

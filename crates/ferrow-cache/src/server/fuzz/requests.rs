@@ -107,9 +107,13 @@ fn decode<T: Decode<()> + Encode + PartialEq + Debug>(bytes: &[u8]) -> Option<T>
 fn read_as_client(metadata: &[u8], payload: &[u8]) {
     let Some(Reply::Rows(runs)) = decode(metadata) else { return };
     let mut bytes = Vec::new();
-    let fed = Unpacker::default().feed(&runs, payload, |_, piece| {
-        assert!(piece.is_none_or(|it| it.is_last == (it.bytes.len() == it.layout.row_bytes())));
-        bytes.extend_from_slice(piece.map_or(&[], |piece| piece.bytes));
+    let mut unpacker = Unpacker::default();
+    let fed = unpacker.accept(runs, payload.to_vec().into()).and_then(|()| {
+        while unpacker.has_piece()? {
+            let piece = unpacker.piece();
+            assert!(piece.is_none_or(|it| it.is_last == (it.bytes.len() == it.layout.row_bytes())));
+            bytes.extend_from_slice(piece.map_or(&[], |piece| piece.bytes));
+        }
         Ok::<_, Error>(())
     });
     assert!(fed.is_err() || bytes == payload);

@@ -15,7 +15,7 @@ use crate::{CacheState, Decline, Layout, Stored};
 const PREAMBLES_BYTES: usize = 1 << 20;
 
 impl Store {
-    /// Stores rows of one layout that lie end to end in `bytes`. A load gives no ids.
+    /// Stores rows of one layout that lie end to end in `bytes`. Without ids they get the next ones.
     pub(crate) fn put(
         &mut self,
         layout: &Layout,
@@ -24,7 +24,7 @@ impl Store {
         workspace: &mut Workspace,
         stored: &mut Stored,
     ) -> Result<(), Refusal> {
-        self.admit(layout, ids.is_some())?;
+        self.admit(layout)?;
         let next = self.manifest.loaded_rows;
         let assigned: Vec<u64> = if ids.is_none() { (next..).take(rows).collect() } else { vec![] };
         let (mut left, mut bytes) = (ids.unwrap_or(&assigned), bytes);
@@ -48,10 +48,9 @@ impl Store {
     }
 
     /// Checks that rows of `layout` are of the kind that this cache takes.
-    pub(super) fn admit(&self, layout: &Layout, has_ids: bool) -> Result<(), Refusal> {
+    pub(super) fn admit(&self, layout: &Layout) -> Result<(), Refusal> {
         match (self.manifest.state, &self.manifest.schema) {
             (CacheState::Ready, _) => Err(Refusal::WrongKind { is_loaded: true }),
-            (CacheState::Loading, _) if has_ids => Err(Refusal::WrongCookie),
             (_, Some(schema)) if !schema.admits(layout) => {
                 Err(mismatch(format!("a row of {layout} does not fit {schema}")))
             }

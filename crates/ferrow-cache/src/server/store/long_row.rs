@@ -31,7 +31,7 @@ impl Store {
         id: Option<u64>,
         workspace: &mut Workspace,
     ) -> Result<LongRow, Refusal> {
-        self.admit(&layout, id.is_some())?;
+        self.admit(&layout)?;
         let is_present = match id {
             Some(id) => self.has_row(id, &layout, &mut workspace.scratch, |_| {})?,
             None => false,
@@ -67,7 +67,7 @@ impl Store {
         workspace: &mut Workspace,
         stored: &mut Stored,
     ) -> Result<(), Refusal> {
-        self.admit(&row.layout, row.id.is_some())?;
+        self.admit(&row.layout)?;
         let (id, sum) = (row.id.unwrap_or(self.manifest.loaded_rows), row.checksum.value());
         let mut old = Checksum::default();
         if self.has_row(id, &row.layout, &mut workspace.scratch, |piece| old.update(piece))? {

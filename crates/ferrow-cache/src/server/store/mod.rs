@@ -105,9 +105,13 @@ impl Store {
     }
 
     /// Ends the load, once its rows are durable.
-    pub(super) fn finish(&mut self) -> Result<(), Refusal> {
+    pub(super) fn finish(&mut self, pool_rows: u64) -> Result<(), Refusal> {
         self.log_files().map_or(Ok(()), |files| files.sync()).map_err(Refusal::disk)?;
-        self.amend(|manifest| manifest.state = CacheState::Ready).map_err(disk_refusal)
+        let finished = self.amend(|manifest| {
+            manifest.state = CacheState::Ready;
+            manifest.share.iter_mut().for_each(|share| share.rows = pool_rows);
+        });
+        finished.map_err(disk_refusal)
     }
 
     pub(super) fn set_writable(&mut self, is_writable: bool) -> Result<(), Refusal> {

@@ -1,0 +1,37 @@
+//! The endpoint that a client's connections share, so that a pool costs one thread.
+
+use std::sync::{Arc, Weak};
+
+use ferrow_core::{Address, TransportFactory};
+use ferrow_runtime::Endpoint;
+use parking_lot::Mutex;
+
+use super::line::PARTING_TIMEOUT;
+use super::per_process::PerProcess;
+
+pub(super) struct Dialler {
+    transports: Arc<dyn TransportFactory>,
+    /// Only a network needs heartbeats, and so a thread to keep them going between calls.
+    has_thread: bool,
+    endpoint: PerProcess<Mutex<Weak<Endpoint>>>,
+}
+
+impl Dialler {
+    pub(super) fn new(transports: Arc<dyn TransportFactory>, addresses: &[Address]) -> Arc<Self> {
+        let has_thread = addresses.iter().any(|address| address.path().is_none());
+        Arc::new(Self { transports, has_thread, endpoint: PerProcess::default() })
+    }
+
+    /// This process's endpoint, which lasts as long as any of its connections.
+    pub(super) fn endpoint(&self) -> Result<Arc<Endpoint>, ferrow_runtime::Error> {
+        let mut current = self.endpoint.get().lock();
+        if let Some(endpoint) = current.upgrade() {
+            return Ok(endpoint);
+        }
+        let builder = Endpoint::builder().linger(PARTING_TIMEOUT);
+        let builder = if self.has_thread { builder } else { builder.caller_driven() };
+        let endpoint = Arc::new(builder.build(self.transports.create()?)?);
+        *current = Arc::downgrade(&endpoint);
+        Ok(endpoint)
+    }
+}

@@ -1,0 +1,154 @@
+//! Who owns which rows of an open cache just now, and the handle on each owner's share.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+use super::member::Member;
+use super::{Owners, Pool, in_parallel};
+use crate::client::attachment::{Attached, Attachment, described};
+use crate::client::link::Link;
+use crate::protocol::{Operation, Request, Scope, Share, Target};
+use crate::{CacheInfo, CacheOptions, CacheState, Error, Key};
+
+/// How often a member that answers, and could give no share, is asked again.
+const RETRY_INTERVAL: Duration = Duration::from_secs(5);
+
+/// What every member is told of one generation.
+pub(super) struct Terms {
+    pub(super) key: Key,
+    options: CacheOptions,
+    pub(super) share: Share,
+    /// Up to this generation the key was dropped, which a member that was away does not know.
+    dropped: u64,
+}
+
+impl Terms {
+    pub(super) fn new(info: &CacheInfo, share: Share, dropped: u64) -> Self {
+        Self { key: info.key.clone(), options: info.options, share, dropped }
+    }
+
+    pub(super) fn is_loaded(&self) -> bool {
+        !self.share.owners.is_empty()
+    }
+
+    /// Attaches to a member's share, after retiring any older generation that it still has.
+    pub(super) fn join(&self, link: &Arc<Link>, creates: bool) -> Result<Attached, Error> {
+        let (key, options) = (&self.key, creates.then_some(self.options));
+        let target = Target::Share { key: key.clone(), options, share: self.share.clone() };
+        match Attachment::open(link, key, target.clone()) {
+            Err(Error::NameTaken(_)) => {}
+            attached => return attached,
+        }
+        let other = match link.ask_about(key, &Request::Stat(key.clone())).and_then(described) {
+            Err(Error::NoSuchCache(_) | Error::NoSuchSession(_)) => None,
+            other => Some(other?),
+        };
+        if let Some(other) = other.filter(|it| it.pool_generation() != self.share.generation) {
+            let through = other.pool_generation();
+            if through > self.dropped && other.is_own() {
+                return Err(Error::OwnCache { key: key.clone(), address: link.address.clone() });
+            } else if through > self.share.generation {
+                return Err(Error::Dropped(key.clone()));
+            }
+            link.ask(&Request::Retire { scope: Scope::key(key), through })?;
+        }
+        Attachment::open(link, key, target)
+    }
+}
+
+/// One owner.
+pub(super) struct Seat {
+    identity: u64,
+    /// There is none for an owner of loaded rows that is away.
+    pub(super) member: Option<Arc<Member>>,
+    /// Or why the member has no share.
+    pub(super) attachment: Result<Arc<Attachment>, Option<Arc<Error>>>,
+    /// Whether the handle has failed, so that the next routes must join again.
+    pub(super) is_spent: AtomicBool,
+}
+
+/// Loaded rows stay with the owners that the load had. Rows that are put by id belong to whichever
+/// members answer, which is all that clients need to agree on.
+pub(super) struct Routes {
+    pub(super) owners: Owners,
+    /// In the order of their identities, which is also the order in which turns on them are taken.
+    pub(super) seats: Vec<Seat>,
+    roll_call: Vec<Option<u64>>,
+    retry_at: Option<Instant>,
+}
+
+impl Routes {
+    /// Keeps the handles of `earlier` that still work. It fails if the generation is over.
+    pub(super) fn new(pool: &Pool, terms: &Terms, earlier: Option<&Self>) -> Result<Self, Error> {
+        let (roll_call, present) = (pool.roll_call().collect(), pool.present());
+        let identities = match terms.is_loaded() {
+            true => terms.share.owners.clone(),
+            false if present.is_empty() => vec![0],
+            false => present.keys().copied().collect(),
+        };
+        let working =
+            earlier.into_iter().flat_map(|it| &it.seats).filter(|it| !it.is_spent.load(Relaxed));
+        let working: HashMap<_, _> =
+            working.filter_map(|it| Some((it.identity, it.attachment.as_ref().ok()?))).collect();
+        let mut seats = Vec::from_iter(identities.iter().map(|&identity| {
+            let member = present.get(&identity).map(|&member| member.clone());
+            let kept = working.get(&identity).zip(member.as_ref());
+            let kept =
+                kept.filter(|(attachment, member)| Arc::ptr_eq(&attachment.link, &member.link));
+            let attachment = kept.map(|(&attachment, _)| attachment.clone()).ok_or(None);
+            Seat { identity, member, attachment, is_spent: AtomicBool::new(false) }
+        }));
+
+        let vacant = seats.iter().enumerate().filter(|(_, seat)| seat.attachment.is_err());
+        let vacant =
+            Vec::from_iter(vacant.filter_map(|(at, seat)| Some((at, seat.member.clone()?))));
+        let joined =
+            in_parallel(&vacant, |(_, member)| terms.join(&member.link, !terms.is_loaded()));
+        let (mut fresh, mut retry_at) = (Vec::new(), None);
+        for ((position, member), joined) in vacant.into_iter().zip(joined) {
+            seats[position].attachment = match joined {
+                Ok(Attached { attachment, created, .. }) => {
+                    fresh.extend(created.then_some(position));
+                    Ok(attachment.into())
+                }
+                Err(error @ (Error::Dropped(_) | Error::Interrupted)) => return Err(error),
+                Err(error) => {
+                    pool.lose(&member, &error);
+                    retry_at = Some(Instant::now() + RETRY_INTERVAL);
+                    Err(Some(error.into()))
+                }
+            };
+        }
+        let routes = Self { owners: Owners::new(&identities), seats, roll_call, retry_at };
+        // Should that fail, the new shares only take more than the others would.
+        _ = routes.pass_on_rules(&fresh);
+        Ok(routes)
+    }
+
+    pub(super) fn is_current(&self, pool: &Pool) -> bool {
+        pool.roll_call().eq(self.roll_call.iter().copied())
+            && self.seats.iter().all(|seat| !seat.is_spent.load(Relaxed))
+            && self.retry_at.is_none_or(|due| Instant::now() < due)
+    }
+
+    pub(super) fn attachments(&self) -> impl Iterator<Item = (usize, &Arc<Attachment>)> {
+        let seats = self.seats.iter().enumerate();
+        seats.filter_map(|(position, seat)| Some((position, seat.attachment.as_ref().ok()?)))
+    }
+
+    /// Gives the shares that were just made the schema and the state of an older one.
+    fn pass_on_rules(&self, fresh: &[usize]) -> Result<(), Error> {
+        let older = self.attachments().find(|(position, _)| !fresh.contains(position));
+        let Some((_, older)) = older.filter(|_| !fresh.is_empty()) else { return Ok(()) };
+        let (schema, state) = (older.schema()?, older.stat()?.state);
+        for (_, share) in self.attachments().filter(|(position, _)| fresh.contains(position)) {
+            schema.iter().try_for_each(|it| share.order(Operation::SetSchema(it.clone()), &[]))?;
+            if state == CacheState::ReadOnly {
+                share.order(Operation::SetWritable(false), &[])?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,50 @@
+//! What ties the caches on a pool's members together, and what says that they were dropped.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use twox_hash::XxHash3_64;
+
+use super::{Decode, Encode, encode};
+use crate::Key;
+
+/// The most servers in a pool.
+pub(crate) const MAX_MEMBERS: usize = 1024;
+/// No generation is larger, so each is exact in JSON and has a successor.
+pub(crate) const LAST_GENERATION: u64 = (1 << 53) - 1;
+
+/// Generations follow the time in microseconds, wherever nothing says that they must be later.
+pub(crate) fn generation_now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64
+}
+
+/// Makes one server's cache a part of a pool's.
+#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+pub(crate) struct Share {
+    /// The same on every member, beside the one that each has of its own.
+    pub(crate) generation: u64,
+    /// The identities that a load spread its rows over. There are none if rows are put by id.
+    pub(crate) owners: Vec<u64>,
+    /// How many rows that load had in all, once it has finished.
+    pub(crate) rows: u64,
+}
+
+/// Stands for the caches that one drop is about: those of a session, of a name, or of a key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
+pub(crate) struct Scope(pub(crate) u64);
+
+impl Scope {
+    pub(crate) fn session(name: &str) -> Self {
+        Self::key(&Key::new("").in_session(name))
+    }
+
+    /// Without a fingerprint it covers every cache of the name.
+    pub(crate) fn key(key: &Key) -> Self {
+        Self(XxHash3_64::oneshot(&encode(key)))
+    }
+
+    /// Every scope that the cache `key` lies in.
+    pub(crate) fn around(key: &Key) -> [Self; 3] {
+        let name = Key::new(key.name()).in_session(key.session());
+        [Self::session(key.session()), Self::key(&name), Self::key(key)]
+    }
+}

@@ -1,0 +1,107 @@
+//! What `ferrow cache info` and `stat` say of each member of a pool.
+
+use anyhow::Result;
+use ferrow::Address;
+use ferrow::cache::{CacheInfo, Client, Error, Key, Member};
+use indicatif::{HumanBytes, HumanCount};
+use serde_json::{Value, json};
+
+use crate::output;
+
+/// Each member's part of one cache.
+pub(super) struct Shares(Vec<(Address, Result<CacheInfo, Error>)>);
+
+impl Shares {
+    pub(super) fn of(client: &Client, key: &Key) -> Self {
+        Self(ask(client.members(), |member| member.stat(key)))
+    }
+
+    pub(super) fn to_json(&self) -> Value {
+        to_json(&self.0, |share| {
+            json!({
+                "rows": share.rows,
+                "memory_bytes": share.memory_bytes,
+                "disk_bytes": share.disk_bytes,
+                "hits": share.hits,
+                "misses": share.misses,
+                "declined_rows": share.declined_rows,
+            })
+        })
+    }
+
+    /// One server alone has said it all already.
+    pub(super) fn print(&self) -> Result<()> {
+        if self.0.len() == 1 {
+            return Ok(());
+        }
+        output::print("")?;
+        print(&self.0, ["ROWS", "MEMORY", "DISK", "HITS", "MISSES"], |share| {
+            let [rows, hits, misses] =
+                [share.rows, share.hits, share.misses].map(|it| HumanCount(it).to_string());
+            let [memory, disk] =
+                [share.memory_bytes, share.disk_bytes].map(|it| HumanBytes(it).to_string());
+            [rows, memory, disk, hits, misses]
+        })
+    }
+}
+
+pub(super) fn print_servers(members: Vec<Member>, as_json: bool) -> Result<()> {
+    let servers = ask(members, |member| Ok((member.server_info()?, member.ping()?)));
+    if as_json {
+        let members = to_json(&servers, super::describe::server_to_json);
+        let sum = |field| {
+            members
+                .as_array()
+                .into_iter()
+                .flatten()
+                .filter_map(|it| it[field].as_u64())
+                .sum::<u64>()
+        };
+        let (budget, used) = (sum("budget_bytes"), sum("used_bytes"));
+        return output::print(
+            json!({ "budget_bytes": budget, "used_bytes": used, "members": members }),
+        );
+    }
+    print(
+        &servers,
+        ["IDENTITY", "MEMORY", "BUDGET", "CLIENTS", "HEARTBEAT"],
+        |(server, heartbeat)| {
+            let [used, budget] =
+                [server.used_bytes, server.budget_bytes].map(|it| HumanBytes(it).to_string());
+            let identity = format!("{:016x}", server.identity);
+            [identity, used, budget, server.clients.to_string(), format!("{heartbeat:.0?}")]
+        },
+    )
+}
+
+fn ask<T>(
+    members: Vec<Member>,
+    call: impl Fn(Client) -> Result<T, Error>,
+) -> Vec<(Address, Result<T, Error>)> {
+    members.into_iter().map(|member| (member.address, member.client.and_then(&call))).collect()
+}
+
+fn to_json<T>(answers: &[(Address, Result<T, Error>)], describe: impl Fn(&T) -> Value) -> Value {
+    let member = |(address, answer): &(Address, Result<T, Error>)| {
+        let mut json =
+            answer.as_ref().map_or_else(|it| json!({ "error": it.to_string() }), &describe);
+        json["address"] = address.to_string().into();
+        json
+    };
+    answers.iter().map(member).collect()
+}
+
+fn print<T>(
+    answers: &[(Address, Result<T, Error>)],
+    heading: [&str; 5],
+    cells: impl Fn(&T) -> [String; 5],
+) -> Result<()> {
+    let line =
+        |member: String, [a, b, c, d, e]: [String; 5], problem| [member, a, b, c, d, e, problem];
+    let lines = answers.iter().map(|(address, answer)| match answer {
+        Ok(answer) => line(address.to_string(), cells(answer), String::new()),
+        Err(error) => line(address.to_string(), ["-"; 5].map(String::from), error.to_string()),
+    });
+    let heading = line("MEMBER".into(), heading.map(String::from), String::new());
+    output::table([heading].into_iter().chain(lines))
+}
