@@ -97,11 +97,16 @@ impl Cache {
         restore(id.py(), &self.row(id)?, Mode::View)
     }
 
-    /// The cache and its server, as they are now.
+    /// Returns at once, and has rows that other machines hold sent ahead of the next read of `ids`.
+    fn prefetch(&self, ids: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, ids) = (ids.py(), ids::many(ids, Purpose::Reading)?);
+        self.call(py, |cache| cache.prefetch(&ids))
+    }
+
+    /// The cache and its servers, as they are now.
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let info = self.call(py, cache::Cache::stat)?;
-        let members = stats::members(py, self.handles.client(py)?, &self.handles.location)?;
-        stats::describe(&info, &members)
+        stats::describe(py, &info, self.handles.client(py)?)
     }
 
     /// Removes the cache, for every process.
@@ -115,7 +120,10 @@ impl Cache {
     }
 
     fn __len__(&self, py: Python<'_>) -> PyResult<usize> {
-        Ok(self.call(py, cache::Cache::stat)?.rows as usize)
+        let info = self.call(py, cache::Cache::stat)?;
+        // A loaded cache is as long as ever while a member of its pool is away.
+        let loaded = info.id_bounds.filter(|_| info.state.is_loaded());
+        Ok(loaded.map_or(info.rows, |(_, last)| last.saturating_add(1)) as usize)
     }
 
     fn __contains__(&self, py: Python<'_>, id: &Bound<'_, PyAny>) -> PyResult<bool> {

@@ -56,6 +56,7 @@ pub(crate) fn exception(error: &Error) -> PyErr {
         Error::Connect { .. } | Error::Disconnected { .. } | Error::TimedOut { .. } => {
             ServerGone::new_err(with(None))
         }
+        Error::Incomplete { .. } => ServerGone::new_err(with(error.help())),
         Error::NoRoom { .. } | Error::Declined { .. } => CacheFull::new_err(with(Some(MORE_ROOM))),
         Error::Dropped(_) | Error::NoSuchCache(_) | Error::NoSuchSession(_) => {
             CacheDropped::new_err(with(None))
@@ -67,9 +68,10 @@ pub(crate) fn exception(error: &Error) -> PyErr {
 
 /// The exception for rows that the cache `key` did not take.
 pub(crate) fn declined(key: &Key, reason: &Decline) -> PyErr {
-    let problem = format!("the cache {key} takes no more rows: {reason}");
+    let problem = format!("the cache {key} did not take a row: {reason}");
     match reason {
         Decline::WritingOff => CacheError::new_err(problem),
+        Decline::OwnerAway => ServerGone::new_err(problem),
         _ => CacheFull::new_err(format!("{problem}; {MORE_ROOM}")),
     }
 }

@@ -6,8 +6,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{env, thread};
 
-use ferrow::cache::{Client, local_address};
-use ferrow::{Address, Secret, Transports};
+use ferrow::cache::{Client, Servers, local_address};
+use ferrow::{Secret, Transports};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -17,6 +17,7 @@ use crate::start;
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(crate) struct Location {
+    /// One address, or a pool's with commas between.
     pub(crate) server: String,
     /// One that the caller gave. Without it, `FERROW_SECRET` is read.
     pub(crate) secret: Option<OsString>,
@@ -39,11 +40,11 @@ impl Location {
 
     /// The client cannot be interrupted while it connects, so another thread does that.
     pub(crate) fn connect(&self, py: Python<'_>) -> Result<Client, Failure> {
-        let (address, transports) = (self.address()?, self.transports()?);
+        let (servers, transports) = (self.servers()?, self.transports()?);
         let (sender, mut receiver) = mpsc::channel();
         let connecting = thread::Builder::new().name("ferrow-connect".into());
         let connecting =
-            connecting.spawn(move || _ = sender.send(Client::connect(transports, &address)));
+            connecting.spawn(move || _ = sender.send(Client::connect(transports, servers)));
         let connecting = connecting.map_err(PyErr::from)?;
         loop {
             let receiver = &mut receiver;
@@ -57,8 +58,8 @@ impl Location {
         }
     }
 
-    fn address(&self) -> PyResult<Address> {
-        self.server.parse().map_err(|error| {
+    fn servers(&self) -> PyResult<Servers> {
+        Servers::resolve(Some(&self.server)).map_err(|error| {
             PyValueError::new_err(format!("cannot use `server` or FERROW_SERVER: {error}"))
         })
     }

@@ -1,11 +1,11 @@
 //! What caches and servers report, as the dicts that `_stats.py` describes.
 
-use ferrow::cache::{CacheInfo, Client};
+use ferrow::Address;
+use ferrow::cache::{CacheInfo, Client, Error, Member, ServerInfo};
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyList};
+use pyo3::types::PyDict;
 
 use crate::cache::Cache;
-use crate::location::Location;
 use crate::waiting::ask;
 
 macro_rules! dict {
@@ -17,11 +17,16 @@ macro_rules! dict {
 }
 
 pub(crate) fn describe<'py>(
+    py: Python<'py>,
     info: &CacheInfo,
-    members: &Bound<'py, PyList>,
+    client: &Client,
 ) -> PyResult<Bound<'py, PyDict>> {
+    let servers =
+        |Member { address, client, .. }| (address, client.and_then(|it| it.server_info()));
+    let servers: Vec<_> = ask(py, || Ok(client.members().into_iter().map(servers).collect()))?;
+    let members = servers.iter().map(|(address, server)| member(py, address, server));
     Ok(dict! {
-        members.py(),
+        py,
         name: info.key.name(),
         fingerprint: info.key.fingerprint(),
         session: info.key.session(),
@@ -38,26 +43,27 @@ pub(crate) fn describe<'py>(
         misses: info.misses,
         declined_rows: info.declined_rows,
         damaged_rows: info.damaged_rows,
-        members: members,
+        members: members.collect::<PyResult<Vec<_>>>()?,
     })
 }
 
-pub(crate) fn members<'py>(
+fn member<'py>(
     py: Python<'py>,
-    client: &Client,
-    location: &Location,
-) -> PyResult<Bound<'py, PyList>> {
-    let server = ask(py, || client.server_info())?;
-    let member = dict! {
+    address: &Address,
+    server: &Result<ServerInfo, Error>,
+) -> PyResult<Bound<'py, PyDict>> {
+    let (problem, server) = (server.as_ref().err(), server.as_ref().ok());
+    let disk = server.and_then(|server| server.disk.as_ref());
+    Ok(dict! {
         py,
-        address: &location.server,
-        pid: server.process,
-        memory_budget_bytes: server.budget_bytes,
-        memory_bytes: server.used_bytes,
-        disk_budget_bytes: server.disk.as_ref().map_or(0, |disk| disk.budget_bytes),
-        disk_bytes: server.disk.as_ref().map_or(0, |disk| disk.used_bytes),
-    };
-    PyList::new(py, [member])
+        address: address.to_string(),
+        problem: problem.map(Error::to_string),
+        pid: server.map_or(0, |server| server.process),
+        memory_budget_bytes: server.map_or(0, |server| server.budget_bytes),
+        memory_bytes: server.map_or(0, |server| server.used_bytes),
+        disk_budget_bytes: disk.map_or(0, |disk| disk.budget_bytes),
+        disk_bytes: disk.map_or(0, |disk| disk.used_bytes),
+    })
 }
 
 /// What the cache holds and could still get, in memory or on disk, counting evictions.

@@ -4,6 +4,7 @@ import gc
 import multiprocessing
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -224,3 +225,8 @@ def test_a_pickle_holds_no_rows_and_starts_no_server(cache):
     command("cache", "stop")
     with pytest.raises(ferrow.ServerGone):
         pickle.loads(pickled).get(1)
+
+
+def test_the_manuals_example_runs():
+    page = (Path(__file__).parents[3] / "docs/python.md").read_text()
+    exec(page.split("```python\n")[1].split("```")[0], {})

@@ -1,6 +1,7 @@
 """The server that starts by itself, and what a program sees when it fails."""
 
 import os
+import pickle
 import select
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import pytest
 from conftest import command
 
 import ferrow
+from ferrow import _native
 
 
 def python(code, **options):
@@ -25,6 +27,11 @@ def python(code, **options):
 
 def server_of(cache):
     return cache.stats()["members"][0]
+
+
+def start_on_tcp():
+    said = command("cache", "start", "--listen=tcp://127.0.0.1:0", "--idle-timeout=2m").stderr
+    return next(word for word in said.split() if word.startswith("tcp://"))
 
 
 def await_exit(pid):
@@ -119,8 +126,7 @@ def test_a_named_server_is_never_started(monkeypatch, own_server):
 def test_a_server_over_tcp_needs_its_secret(monkeypatch):
     secret = "a long and random text"
     monkeypatch.setenv("FERROW_SECRET", secret)
-    said = command("cache", "start", "--listen", "tcp://127.0.0.1:0").stderr
-    address = next(word for word in said.split() if word.startswith("tcp://"))
+    address = start_on_tcp()
     rows = np.arange(3 << 20).reshape(3, -1)
     ferrow.Cache("rows", server=address).put_batch(range(3), rows)
 
@@ -129,6 +135,29 @@ def test_a_server_over_tcp_needs_its_secret(monkeypatch):
     assert (cache.get_batch([2, 0]) == rows[[2, 0]]).all() and (cache.view(1) == rows[1]).all()
     with pytest.raises(ferrow.CacheError, match="secret"):
         ferrow.Cache("rows", server=address)
+
+
+def test_a_pool_spreads_its_rows_and_names_a_member_that_is_lost(monkeypatch, own_server):
+    monkeypatch.setenv("FERROW_SECRET", "a long and random text")
+    near = start_on_tcp()
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setenv("FERROW_DIR", f"{own_server}/far")
+        far = start_on_tcp()
+    monkeypatch.setenv("FERROW_SERVER", f"{near}, {far}")
+    cache, rows = ferrow.Cache("rows"), np.arange(4000).reshape(1000, 4)
+    cache.put_batch(range(1000), rows)
+    loaded = _native.build("loaded", "", lambda: rows)
+    cache.prefetch(range(999, 0, -3))
+    assert (cache.get_batch(range(999, 0, -3)) == rows[999:0:-3]).all()
+    assert (pickle.loads(pickle.dumps(cache)).get_batch(range(1000)) == rows).all()
+    assert [member["memory_bytes"] > 0 for member in cache.stats()["members"]] == [True, True]
+
+    command("cache", "stop", "--server", far)
+    problems = {member["address"]: member["problem"] for member in cache.stats()["members"]}
+    assert problems[near] is None and far in problems[far]
+    assert 0 < len(cache) < len(loaded) == 1000
+    with pytest.raises(ferrow.ServerGone, match=far):
+        loaded.get_batch(range(1000))
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def session() -> Iterator[tuple[int, int]]:
         port = probe.getsockname()[1]
 
     def admin(*arguments: str) -> str:
-        line = [Path(sys.executable).with_name("dataset-cache"), *arguments, "--port", str(port)]
+        line = [f"{Path(sys.executable).parent}/dataset-cache", *arguments, "--port", str(port)]
         # Not a pipe, which the server would keep open.
         with tempfile.TemporaryFile("w+") as said:
             subprocess.run(line, stdin=subprocess.DEVNULL, stdout=said, stderr=said, check=True)

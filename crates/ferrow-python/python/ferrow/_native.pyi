@@ -66,8 +66,11 @@ class Cache:
     def view(self, id: SupportsIndex) -> Any:
         """The row, with read-only arrays on the shared pages."""
 
+    def prefetch(self, ids: _Ids) -> None:
+        """Has rows that other machines hold sent ahead of the next read of `ids`."""
+
     def stats(self) -> Stats:
-        """The cache and its server, as they are now."""
+        """The cache and its servers, as they are now."""
 
     def drop(self) -> None:
         """Removes the cache, for every process."""
