@@ -35,11 +35,16 @@ pub struct AddressError {
 impl Address {
     /// The `tcp://` address of `socket`.
     pub fn tcp(socket: SocketAddr) -> Self {
+        Self::of_socket("tcp", socket)
+    }
+
+    /// The address of `socket` under `scheme`.
+    pub fn of_socket(scheme: &str, socket: SocketAddr) -> Self {
         let host = match socket {
             SocketAddr::V6(v6) if v6.scope_id() != 0 => format!("{}%{}", v6.ip(), v6.scope_id()),
             _ => socket.ip().to_string(),
         };
-        Self { scheme: "tcp".into(), place: Place::Host(host, socket.port()) }
+        Self { scheme: scheme.to_ascii_lowercase(), place: Place::Host(host, socket.port()) }
     }
 
     /// The `unix://` address of `path`.

@@ -28,10 +28,10 @@
 #![forbid(unsafe_code)]
 
 mod dial;
+mod guest;
 mod listener;
 mod network;
 mod policy;
-mod resolver;
 mod rings;
 mod stream;
 mod transport;

@@ -2,12 +2,11 @@ use std::io;
 use std::net::SocketAddr;
 
 use ferrow_core::{Address, Error};
-use ferrow_os::CloseOnFork;
+use ferrow_os::{CloseOnFork, Lookup};
 use socket2::{Domain, Socket, Type};
 
 use crate::dial::Target;
 use crate::policy::Policy;
-use crate::resolver::Lookup;
 use crate::stream::Medium;
 use crate::unix::{self, SocketFile};
 

@@ -7,11 +7,12 @@ use ferrow_core::{
     Address, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef, PeerInfo,
     Rma, Secret, SendError, Token, Transport, TransportFactory, Wait,
 };
-use ferrow_wire::{Settings, StreamTransport};
+use ferrow_os::Lookup;
+use ferrow_wire::{Network, Settings, StreamTransport};
 
+use crate::guest::{Invitation, SocketsAndGuest};
 use crate::network::Sockets;
 use crate::policy::Policy;
-use crate::resolver::{self, Lookup};
 
 /// Connections over TCP, unix sockets and shared memory, driven by the thread that polls.
 ///
@@ -19,7 +20,7 @@ use crate::resolver::{self, Lookup};
 /// with their socket; a unix one passes descriptors. In a forked child the transport has no
 /// sockets, and reports [`Event::EndpointFailed`].
 #[derive(Debug)]
-pub struct SocketTransport(StreamTransport<Sockets>);
+pub struct SocketTransport(StreamTransport<SocketsAndGuest>);
 
 /// Configures a [`SocketTransport`]. It is also a [`TransportFactory`].
 #[derive(Clone)]
@@ -28,6 +29,7 @@ pub struct SocketBuilder {
     secret: Option<Secret>,
     policy: Policy,
     lookup: Lookup,
+    guest: Option<Invitation>,
 }
 
 impl Default for SocketBuilder {
@@ -36,7 +38,8 @@ impl Default for SocketBuilder {
             settings: Settings::default(),
             secret: None,
             policy: Policy::default(),
-            lookup: Arc::new(resolver::system),
+            lookup: Arc::new(ferrow_os::system_lookup),
+            guest: None,
         }
     }
 }
@@ -82,6 +85,18 @@ impl SocketBuilder {
         Self { lookup: Arc::new(lookup), ..self }
     }
 
+    /// Serves the schemes that start with `prefix` too, on a network that `make` makes when the
+    /// first such address is used. Its streams must have the
+    /// [`GUEST_BIT`](ferrow_wire::StreamId::GUEST_BIT).
+    pub fn guest<N: Network + 'static>(
+        self,
+        prefix: &'static str,
+        make: impl Fn() -> Result<N, Error> + Send + Sync + 'static,
+    ) -> Self {
+        let make = Arc::new(move || Ok(Box::new(make()?) as _));
+        Self { guest: Some(Invitation { prefix, make }), ..self }
+    }
+
     /// Makes a transport.
     ///
     /// # Errors
@@ -91,7 +106,8 @@ impl SocketBuilder {
         getrandom::fill(&mut seed).map_err(|cause| Error::io("get random bytes", cause.into()))?;
         let sockets = Sockets::new(self.lookup.clone(), self.policy)
             .map_err(|cause| Error::io("make a socket transport", cause))?;
-        StreamTransport::new(sockets, self.settings.clone(), self.secret.as_ref(), seed)
+        let network = SocketsAndGuest::new(sockets, self.guest.clone());
+        StreamTransport::new(network, self.settings.clone(), self.secret.as_ref(), seed)
             .map(SocketTransport)
     }
 }

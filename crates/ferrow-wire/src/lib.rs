@@ -39,7 +39,7 @@ mod transport;
 
 pub use frame::LinkError;
 pub use link::{Context, Link};
-pub use network::{Network, Origin, ReadBuffers, StreamEvent, StreamId};
+pub use network::{Held, Network, Origin, ReadBuffers, StreamEvent, StreamId};
 pub use rma::{DirectAccess, Ticket, Window};
 pub use settings::Settings;
 pub use transport::StreamTransport;

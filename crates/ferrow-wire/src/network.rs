@@ -11,6 +11,26 @@ use crate::{DirectAccess, Ticket};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StreamId(pub u64);
 
+impl StreamId {
+    /// A network that can be another's guest sets this bit in all its ids, and its host in none.
+    pub const GUEST_BIT: u64 = 1 << 31;
+
+    /// Whether it has the [`GUEST_BIT`](Self::GUEST_BIT).
+    #[inline]
+    pub fn is_guest(self) -> bool {
+        self.0 & Self::GUEST_BIT != 0
+    }
+}
+
+/// A part of a write that lies in a large buffer, which a network may hold in place of a copy.
+#[derive(Clone, Copy, Debug)]
+pub struct Held<'a> {
+    /// Which part.
+    pub index: usize,
+    /// The buffer. Whatever follows the part in it comes in the next writes.
+    pub whole: &'a Bytes,
+}
+
 /// Where a read puts its bytes: appended to each buffer in turn, up to the number given with it.
 /// Each buffer has the capacity for that.
 pub type ReadBuffers<'a> = [(&'a mut BytesMut, usize); 2];
@@ -119,6 +139,28 @@ pub trait Network: Send {
         descriptors: &[OwnedFd],
     ) -> io::Result<usize>;
 
+    /// As [`write`](Self::write), for a network that can send without a copy.
+    ///
+    /// # Errors
+    /// As for `write`.
+    #[inline]
+    fn write_held(
+        &mut self,
+        stream: StreamId,
+        parts: &[IoSlice<'_>],
+        _held: Held<'_>,
+    ) -> io::Result<usize> {
+        self.write(stream, parts, &[])
+    }
+
+    /// The next bytes, if they were written as [`Held`] and have arrived in a buffer of their own.
+    /// [`read`](Self::read) never goes past such bytes. A payload is not copied again if its
+    /// pieces are adjacent parts of one buffer.
+    #[inline]
+    fn read_held(&mut self, _stream: StreamId) -> Option<BytesMut> {
+        None
+    }
+
     /// Ends the stream, or the dial. Bytes already written still go.
     fn close(&mut self, stream: StreamId);
 
@@ -131,8 +173,13 @@ pub trait Network: Send {
     /// As [`Transport::prepare_wait`](ferrow_core::Transport::prepare_wait).
     fn prepare_wait(&mut self) -> Wait;
 
-    /// The network's own RMA, if it has any. The answer never changes.
+    /// The network's own RMA, if it has any. Once it has, it keeps it.
     fn direct_access(&mut self) -> Option<&mut dyn DirectAccess> {
         None
+    }
+
+    /// Whether that RMA reaches the peer of `stream`.
+    fn has_direct_access(&mut self, _stream: StreamId) -> bool {
+        self.direct_access().is_some()
     }
 }

@@ -5,6 +5,7 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::time::Instant;
 
+use ferrow_os::Answer;
 use ferrow_os::CloseOnFork;
 use ferrow_wire::{Origin, StreamEvent, StreamId};
 use mio::Interest;
@@ -12,7 +13,6 @@ use mio::unix::SourceFd;
 
 use super::{Entry, Sockets, slot};
 use crate::dial::{self, Dial, Target};
-use crate::resolver::Answer;
 use crate::stream::{Medium, Stream};
 use crate::{policy, unix};
 

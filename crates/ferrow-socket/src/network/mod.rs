@@ -10,7 +10,7 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use ferrow_core::{Address, Error, Wait};
-use ferrow_os::Process;
+use ferrow_os::{Lookup, Process, Resolver};
 use ferrow_wire::{Network, ReadBuffers, StreamEvent, StreamId};
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
@@ -20,7 +20,6 @@ use self::clock::Clock;
 use crate::dial::{Dial, Target};
 use crate::listener::Listener;
 use crate::policy::Policy;
-use crate::resolver::{Lookup, Resolver};
 use crate::stream::Stream;
 
 /// No slot has this key.
@@ -61,7 +60,7 @@ pub(crate) struct Sockets {
     reports: Vec<StreamEvent>,
     /// When to tend a listener again, or move a dial on. Few entries have one.
     timers: BTreeMap<StreamId, Instant>,
-    resolver: Resolver,
+    resolver: Resolver<StreamId>,
     /// What was last read, and how many reads in a row it has had.
     favourite: (Source, u32),
     /// A favourite socket that was taken out of epoll, and so has to be tried on every poll.
@@ -84,8 +83,9 @@ fn token(id: StreamId) -> Token {
 impl Sockets {
     pub(crate) fn new(lookup: Lookup, policy: Policy) -> io::Result<Self> {
         let poll = mio::Poll::new()?;
+        let waker = mio::Waker::new(poll.registry(), RESOLVER)?;
         Ok(Self {
-            resolver: Resolver::new(lookup, mio::Waker::new(poll.registry(), RESOLVER)?),
+            resolver: Resolver::new(lookup, move || _ = waker.wake()),
             poll,
             edges: mio::Events::with_capacity(EPOLL_BATCH),
             entries: SlotMap::new(),
@@ -104,8 +104,13 @@ impl Sockets {
     }
 
     #[inline]
-    fn check_process(&self) -> Result<(), Error> {
+    pub(crate) fn check_process(&self) -> Result<(), Error> {
         if self.process.is_current() { Ok(()) } else { Err(Error::Forked) }
+    }
+
+    /// Makes this network's descriptor signal when `descriptor` does.
+    pub(crate) fn wake_on(&self, descriptor: RawFd) -> io::Result<()> {
+        self.poll.registry().register(&mut SourceFd(&descriptor), RESOLVER, Interest::READABLE)
     }
 
     fn insert(&mut self, entry: Entry) -> StreamId {

@@ -1,7 +1,7 @@
 use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 
-use bytes::{Buf, Bytes};
+use bytes::{Buf, Bytes, BytesMut};
 use ferrow_core::{BufferPool, ConnectionId, Event, Message};
 
 use super::Context;
@@ -20,6 +20,8 @@ pub(super) struct Inbox {
     header: PartialHeader<MESSAGE_HEADER_BYTES>,
     assembling: Option<MessageHeader>,
     pub(super) assembly: Lease,
+    /// The payload so far, while all of it has come as adjacent parts of one buffer.
+    adopted: BytesMut,
     /// Descriptors that arrived ahead of the messages that announce them.
     pub(super) descriptors: Vec<OwnedFd>,
     pub(super) padding: Padding,
@@ -38,6 +40,7 @@ impl Inbox {
             header: PartialHeader::EMPTY,
             assembling: None,
             assembly: Lease::default(),
+            adopted: BytesMut::new(),
             descriptors: Vec::new(),
             padding: Padding::default(),
             delivered: 0,
@@ -63,6 +66,10 @@ impl Inbox {
         read: &Bytes,
         mut input: &[u8],
     ) -> Result<(), LinkError> {
+        if self.is_adopting() {
+            let adopted = std::mem::take(&mut self.adopted).freeze();
+            self.handle(context, &adopted, &adopted)?;
+        }
         while !input.is_empty() {
             if self.assembling.is_some() {
                 let taken = self.make_room()?.min(input.len());
@@ -86,6 +93,34 @@ impl Inbox {
             }
         }
         Ok(())
+    }
+
+    #[inline]
+    pub(super) fn is_adopting(&self) -> bool {
+        !self.adopted.is_empty()
+    }
+
+    /// Whether `held` can become the next part of a payload where it lies.
+    pub(super) fn can_adopt(&self, held: &BytesMut) -> bool {
+        let metadata = self.assembly.buffer.len();
+        self.assembling.is_some_and(|header| {
+            header.metadata_bytes() == metadata
+                && metadata + self.adopted.len() + held.len() <= header.body_bytes()
+                && (!self.is_adopting() || self.adopted.as_ptr_range().end == held.as_ptr())
+        })
+    }
+
+    pub(super) fn adopt(&mut self, context: &mut Context, held: BytesMut) -> Result<(), LinkError> {
+        self.adopted.unsplit(held);
+        let filled = self.assembly.buffer.len() + self.adopted.len();
+        let Some(header) = self.assembling.take_if(|header| header.body_bytes() == filled) else {
+            return Ok(());
+        };
+        // A view would pin a buffer that was taken for the whole message.
+        let metadata = Bytes::copy_from_slice(&self.assembly.buffer);
+        self.assembly.release(&mut context.pool);
+        let payload = std::mem::take(&mut self.adopted).freeze();
+        self.deliver_parts(context, header, metadata, payload)
     }
 
     fn begin_assembly(&mut self, pool: &mut BufferPool, header: MessageHeader) {
@@ -128,10 +163,20 @@ impl Inbox {
         header: MessageHeader,
         mut body: Bytes,
     ) -> Result<(), LinkError> {
+        let metadata = body.split_to(header.metadata_bytes());
+        self.deliver_parts(context, header, metadata, body)
+    }
+
+    fn deliver_parts(
+        &mut self,
+        context: &mut Context,
+        header: MessageHeader,
+        metadata: Bytes,
+        body: Bytes,
+    ) -> Result<(), LinkError> {
         if header.descriptors() > self.descriptors.len() {
             return Err(LinkError::DescriptorMismatch);
         }
-        let metadata = body.split_to(header.metadata_bytes());
         let descriptors = self.descriptors.drain(..header.descriptors()).collect();
         let message = Message::new(body).with_metadata(metadata).with_descriptors(descriptors);
         match header.kind() {
@@ -164,6 +209,7 @@ impl Inbox {
     pub(super) fn discard_partial(&mut self, pool: &mut BufferPool) {
         self.header = PartialHeader::EMPTY;
         self.assembling = None;
+        self.adopted = BytesMut::new();
         self.assembly.release(pool);
     }
 }

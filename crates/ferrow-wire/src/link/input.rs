@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::OwnedFd;
 
-use bytes::{Buf, Bytes};
+use bytes::{Buf, Bytes, BytesMut};
 use ferrow_core::{BufferPool, Message, Outcome};
 
 use super::lease::{LARGE_BUFFER_BYTES, Lease, SMALL_BUFFER_BYTES};
@@ -84,7 +84,7 @@ impl Link {
         let Some(stream) = &mut self.stream else { return Ok(Ok(0)) };
         let reader = &mut stream.reader;
         let mut direct = 0;
-        if self.inbox.assembling_bytes() >= DIRECT_READ_BYTES {
+        if self.inbox.assembling_bytes() >= DIRECT_READ_BYTES && !self.inbox.is_adopting() {
             direct = self.inbox.make_room()?.min(reader.body_left);
             // What follows a large message is likely another, whose start would be copied.
             reader.landing_bytes = SMALL_BUFFER_BYTES;
@@ -116,6 +116,23 @@ impl Link {
             return Err(LinkError::DescriptorMismatch);
         }
         Ok(Ok(count))
+    }
+
+    /// Takes the next bytes of the stream, which have a buffer of their own. Returns their number.
+    pub(crate) fn receive_held(
+        &mut self,
+        context: &mut Context,
+        held: BytesMut,
+    ) -> Result<usize, LinkError> {
+        let count = held.len();
+        match &mut self.stream {
+            Some(stream) if count <= stream.reader.body_left && self.inbox.can_adopt(&held) => {
+                stream.heartbeat.last_heard = context.now;
+                self.take_body(count, |link| link.inbox.adopt(context, held))?;
+            }
+            _ => self.handle_input(context, held.freeze())?,
+        }
+        Ok(count)
     }
 
     /// Counts `bytes` of a frame's body as received, if `deliver` can use them.

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use bytes::{Bytes, BytesMut};
 
 use super::{Context, Link};
+use crate::Held;
 use crate::frame::{Abort, FRAME_HEADER_BYTES, FrameHeader, FrameKind, MAX_FRAME_BYTES};
 
 /// The most slices in one write.
@@ -53,7 +54,7 @@ impl Link {
     /// before those of a later call.
     pub fn poll_output(&mut self, context: &mut Context) -> Option<Bytes> {
         let mut output = BytesMut::new();
-        _ = self.transmit(context, |parts, _| {
+        _ = self.transmit(context, |parts, _, _| {
             output.reserve(parts.iter().map(|part| part.len()).sum());
             parts.iter().for_each(|part| output.extend_from_slice(part));
             Ok(output.len())
@@ -80,7 +81,7 @@ impl Link {
     pub(crate) fn transmit(
         &mut self,
         context: &mut Context,
-        write: impl FnOnce(&[IoSlice<'_>], &[OwnedFd]) -> io::Result<usize>,
+        write: impl FnOnce(&[IoSlice<'_>], &[OwnedFd], Option<Held<'_>>) -> io::Result<usize>,
     ) -> io::Result<bool> {
         if let Some(kind) = self.next_frame() {
             self.begin_frame(kind);
@@ -94,10 +95,12 @@ impl Link {
         let mut parts = [IoSlice::new(&[]); MAX_PARTS];
         parts[0] = IoSlice::new(&writer.header[FRAME_HEADER_BYTES - writer.header_left..]);
         let body = writer.cursor..writer.cursor + writer.body_left as u64;
-        let used = 1 + self.outbox.bytes.gather(body.clone(), &mut parts[1..]);
+        let (used, held) = self.outbox.bytes.gather(body.clone(), &mut parts[1..]);
         let attached = self.outbox.with_descriptors.front().filter(|(at, _)| body.contains(at));
-        let taken =
-            write(&parts[..used], attached.map_or(&[], |(_, message)| message.descriptors()))?;
+        let descriptors = attached.map_or(&[][..], |(_, message)| message.descriptors());
+        let held = held.filter(|_| attached.is_none());
+        let held = held.map(|held| Held { index: 1 + held.index, ..held });
+        let taken = write(&parts[..1 + used], descriptors, held)?;
 
         let of_body = taken.saturating_sub(writer.header_left);
         writer.header_left -= taken - of_body;

@@ -6,6 +6,10 @@ use bytes::Bytes;
 use ferrow_core::BufferPool;
 
 use super::lease::{LARGE_BUFFER_BYTES, Lease, SMALL_BUFFER_BYTES};
+use crate::Held;
+
+/// From this size on, a piece is worth a network's effort to send it without a copy.
+const HELD_BYTES: usize = 128 << 10;
 
 /// The outgoing bytes that may still have to be written, addressed by their offset in the
 /// link's sequence.
@@ -62,8 +66,13 @@ impl ReplayBuffer {
         }
     }
 
-    /// Fills `parts` with the start of `range`. Returns how many it used.
-    pub(super) fn gather<'a>(&'a self, range: Range<u64>, parts: &mut [IoSlice<'a>]) -> usize {
+    /// Fills `parts` with the start of `range`. Returns how many it used, and the first of those
+    /// that lies in a large piece.
+    pub(super) fn gather<'a>(
+        &'a self,
+        range: Range<u64>,
+        parts: &mut [IoSlice<'a>],
+    ) -> (usize, Option<Held<'a>>) {
         let first = self.pieces.partition_point(|(end, _)| *end <= range.start);
         let pieces = self.pieces.range(first..).map(|(end, bytes)| (*end, &bytes[..]));
         let (mut used, mut at) = (0, range.start);
@@ -75,7 +84,9 @@ impl ReplayBuffer {
             *part = IoSlice::new(&bytes[bytes.len() - (end - at) as usize..][..wanted]);
             (used, at) = (used + 1, at + wanted as u64);
         }
-        used
+        let mut finished = self.pieces.range(first..).take(used).enumerate();
+        let large = finished.find(|(_, (_, piece))| piece.len() >= HELD_BYTES);
+        (used, large.map(|(index, (_, whole))| Held { index, whole }))
     }
 
     /// Lets go of the pieces that end at or before `offset`.

@@ -21,8 +21,9 @@ pub struct Ticket(pub u64);
 ///
 /// The network holds on to every region and buffer for as long as anything may touch it.
 pub trait DirectAccess {
-    /// Lets the peer of `stream` reach `region`, as far as its access allows, on this stream and
-    /// on those that resume it. With `None` that peer's transfers are emulated.
+    /// Lets the peer of `stream` reach `region`, as far as its access allows. With `None` that
+    /// peer's transfers are emulated. A window is used on its own stream only: for one that resumes
+    /// it, this is called again with the same ticket.
     fn expose(&mut self, stream: StreamId, region: &Region, ticket: Ticket) -> Option<Window>;
 
     /// Ends what [`expose`](Self::expose) began under `ticket`. Once nothing can touch the region

@@ -8,8 +8,8 @@ use ferrow_core::{Access, Event, RegionHandle, RmaError, Token, Transfer};
 use super::job::{Job, Stage};
 use super::record::{COST_BYTES, Refusal};
 use super::{Record, Ticket, UNANSWERED_BYTES, Window, Wire};
-use crate::LinkError;
 use crate::frame::MessageKind;
+use crate::{LinkError, StreamId};
 
 /// The most transfers under way on one connection.
 const MAX_JOBS: usize = 4096;
@@ -27,6 +27,8 @@ pub(crate) struct Initiator {
     unanswered: VecDeque<Unanswered>,
     unanswered_bytes: u64,
     windows: BTreeMap<RegionHandle, Held>,
+    /// The stream on which the latest lookup was made.
+    asked_on: Option<StreamId>,
 }
 
 #[derive(Debug)]
@@ -48,6 +50,8 @@ enum Request {
 #[derive(Debug)]
 struct Held {
     window: Window,
+    /// The only stream on which the window is good.
+    stream: Option<StreamId>,
     access: Access,
     transfers: usize,
     revoked: bool,
@@ -115,14 +119,19 @@ impl Initiator {
         let piece = job.piece();
         match (self.windows.get_mut(&piece.region), &mut wire.direct, wire.stream) {
             (Some(held), Some(direct), Some(stream))
-                if !held.revoked && piece.check(held.access).is_ok() =>
+                if !held.revoked
+                    && held.stream == wire.stream
+                    && piece.check(held.access).is_ok() =>
             {
                 held.transfers += 1;
                 job.hand_over(*direct, stream, held.window, ticket);
                 self.waiting.pop_front();
             }
-            (Some(_), ..) => job.stage = Stage::Cutting,
-            (None, ..) => {
+            (Some(held), ..) if held.revoked || held.stream == wire.stream => {
+                job.stage = Stage::Cutting;
+            }
+            _ => {
+                self.asked_on = wire.stream;
                 job.stage = Stage::Asking;
                 Record::Lookup(piece.region).send(wire, &Bytes::new());
                 self.expect(wire, ticket, Request::Lookup, 0);
@@ -183,7 +192,8 @@ impl Initiator {
             (_, Request::Lookup, job) if job.piece().region == region => job.stage = Stage::Unasked,
             _ => return Err(LinkError::Unasked),
         }
-        self.windows.insert(region, Held { window, access, transfers: 0, revoked: false });
+        let stream = self.asked_on;
+        self.windows.insert(region, Held { window, stream, access, transfers: 0, revoked: false });
         Ok(())
     }
 

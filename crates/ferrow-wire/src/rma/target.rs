@@ -8,8 +8,8 @@ use ferrow_core::{Event, Message, RegionHandle};
 
 use super::record::{COST_BYTES, Piece, Refusal};
 use super::{DirectAccess, Record, Regions, Ticket, UNANSWERED_BYTES, Window, Wire};
-use crate::LinkError;
 use crate::link::Unsettled;
+use crate::{LinkError, StreamId};
 
 /// How long a peer has to give a window back, before it loses its connection.
 const RELEASE_WITHIN: Duration = Duration::from_secs(60);
@@ -27,6 +27,7 @@ pub(crate) struct Target {
 #[derive(Clone, Copy, Debug)]
 struct Granted {
     window: Window,
+    stream: StreamId,
     ticket: Ticket,
     release_by: Option<Instant>,
 }
@@ -70,15 +71,19 @@ impl Target {
         {
             let granted = regions.open_window(handle, wire.connection, |region, ticket| {
                 let window = direct.expose(stream, region, ticket)?;
-                Some((handle, Granted { window, ticket, release_by: None }))
+                Some((handle, Granted { window, stream, ticket, release_by: None }))
             });
             self.granted.extend(granted);
         }
-        let answer = match (regions.get(handle), self.granted.get(&handle)) {
-            (Some(region), Some(granted)) => Record::Grant(handle, region.access(), granted.window),
-            _ => Record::Answer(None),
-        };
-        self.answer(wire, answer, &Bytes::new())
+        let grant =
+            regions.get(handle).zip(self.granted.get_mut(&handle)).and_then(|(region, it)| {
+                if let Some(stream) = wire.stream.filter(|stream| *stream != it.stream) {
+                    it.window = wire.direct.as_mut()?.expose(stream, region, it.ticket)?;
+                    it.stream = stream;
+                }
+                Some(Record::Grant(handle, region.access(), it.window))
+            });
+        self.answer(wire, grant.unwrap_or(Record::Answer(None)), &Bytes::new())
     }
 
     fn answer(

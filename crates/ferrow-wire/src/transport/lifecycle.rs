@@ -162,8 +162,9 @@ impl<N: Network> StreamTransport<N> {
 impl<N: Network> Drop for StreamTransport<N> {
     /// Writes what goes without waiting, and tells the peers, so that none waits for a resume.
     fn drop(&mut self) {
-        self.write_dirty();
         for id in self.connections.ids() {
+            // Room may have come since the last poll.
+            self.unblock(id);
             self.abort(id, Abort::Dropped, EndReason::Aborted);
         }
     }

@@ -53,7 +53,6 @@ pub struct StreamTransport<N: Network> {
     connections: Connections,
     peers: Peers,
     regions: Regions,
-    has_direct_access: bool,
     /// The connections that peers asked for, as their requests name them.
     admitted: BTreeMap<(Incarnation, LinkKey), ConnectionId>,
     /// Each stream is in one of these three, as it is dialled, shakes hands and carries a link.
@@ -78,7 +77,7 @@ impl<N: Network> StreamTransport<N> {
     /// # Errors
     /// [`Error::Limit`] when a setting is out of range.
     pub fn new(
-        mut network: N,
+        network: N,
         settings: Settings,
         secret: Option<&Secret>,
         seed: [u8; 32],
@@ -88,7 +87,6 @@ impl<N: Network> StreamTransport<N> {
         Ok(Self {
             context: Context::new(network.now()),
             backlog_as_of: network.now(),
-            has_direct_access: network.direct_access().is_some(),
             network,
             settings,
             key: secret.map(ProofKey::derive),
@@ -297,7 +295,7 @@ impl<N: Network> Transport for StreamTransport<N> {
         let connection = self.connections.get(self.resolve(connection))?;
         let mut info = connection.info.clone();
         info.shared = connection.names.is_some();
-        info.direct_rma = self.has_direct_access && connection.phase != Phase::Looped;
+        info.direct_rma &= connection.phase != Phase::Looped;
         Some(info)
     }
 

@@ -64,6 +64,7 @@ impl<N: Network> StreamTransport<N> {
         connection.link.agree(own, peers, connection.resumes);
         connection.info.passes_descriptors =
             opening.origin == Origin::Local { passes_descriptors: true };
+        connection.info.direct_rma = self.network.has_direct_access(stream);
         connection.info.authenticated =
             opening.origin != Origin::Remote || opening.handshake.has_secret();
     }

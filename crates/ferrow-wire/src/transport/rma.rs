@@ -33,7 +33,8 @@ impl Connection {
         context: &'a mut Context,
         network: &'a mut impl Network,
     ) -> (&'a mut Roles, Wire<'a>) {
-        let direct = network.direct_access().filter(|_| self.phase != Phase::Looped);
+        let is_direct = self.info.direct_rma && self.phase != Phase::Looped;
+        let direct = network.direct_access().filter(|_| is_direct);
         let stream = if let Phase::Carried(stream) = self.phase { Some(stream) } else { None };
         let wire = Wire { connection: id, link: &mut self.link, context, direct, stream };
         (self.rma.get_or_insert_default(), wire)

@@ -7,7 +7,7 @@ use ferrow_core::{ConnectionId, EndReason, SendError};
 use super::StreamTransport;
 use super::connection::{Connection, Phase};
 use crate::frame::{Abort, FRAME_HEADER_BYTES};
-use crate::{Context, LinkError, Network, StreamId};
+use crate::{Context, Held, LinkError, Network, StreamId};
 
 /// With this much queued, waiting for more would save nothing.
 pub(super) const WRITE_AT_BYTES: u64 = 64 << 10;
@@ -63,9 +63,13 @@ impl<N: Network> StreamTransport<N> {
         match connection.phase {
             Phase::Carried(stream) => {
                 while !connection.blocked {
-                    let write = |parts: &[io::IoSlice<'_>], descriptors: &_| {
-                        self.network.write(stream, parts, descriptors)
-                    };
+                    let write =
+                        |parts: &[io::IoSlice<'_>], descriptors: &_, held: Option<Held<'_>>| {
+                            match held {
+                                Some(held) => self.network.write_held(stream, parts, held),
+                                None => self.network.write(stream, parts, descriptors),
+                            }
+                        };
                     match connection.link.transmit(&mut self.context, write) {
                         Ok(true) => {}
                         Ok(false) => break,
@@ -94,9 +98,12 @@ impl<N: Network> StreamTransport<N> {
 
     pub(super) fn read(&mut self, id: ConnectionId, stream: StreamId) {
         let Some(connection) = self.connections.get_mut(id) else { return };
-        let received = connection.link.receive(&mut self.context, |buffers, descriptors| {
-            self.network.read(stream, buffers, descriptors)
-        });
+        let received = match self.network.read_held(stream) {
+            Some(held) => connection.link.receive_held(&mut self.context, held).map(Ok),
+            None => connection.link.receive(&mut self.context, |buffers, descriptors| {
+                self.network.read(stream, buffers, descriptors)
+            }),
+        };
         let has_rma_news = connection.has_rma_news();
         if matches!(received, Ok(Ok(bytes)) if bytes > FRAME_HEADER_BYTES) {
             connection.busy = true;

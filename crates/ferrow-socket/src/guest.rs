@@ -1,0 +1,201 @@
+//! Another network beside the sockets, which costs nothing until an address asks for it.
+
+use std::io::{self, IoSlice};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::BytesMut;
+use ferrow_core::{Address, Error, Wait};
+use ferrow_wire::{DirectAccess, Held, Network, ReadBuffers, StreamEvent, StreamId};
+
+use crate::network::Sockets;
+
+/// A network that had news this recently is in use. While only one is, the other is polled this
+/// often, since each poll takes a system call.
+const IN_USE_FOR: Duration = Duration::from_millis(10);
+const IDLE_POLL_EVERY: Duration = Duration::from_micros(100);
+
+/// How to make the network for the schemes that start with `prefix`.
+#[derive(Clone)]
+pub(crate) struct Invitation {
+    pub(crate) prefix: &'static str,
+    pub(crate) make: Arc<dyn Fn() -> Result<Box<dyn Network>, Error> + Send + Sync>,
+}
+
+struct Guest {
+    network: Box<dyn Network>,
+    is_watched: bool,
+    /// Until when the sockets, and the guest, count as in use.
+    in_use_until: [Option<Instant>; 2],
+    both_due: Option<Instant>,
+}
+
+pub(crate) struct SocketsAndGuest {
+    sockets: Sockets,
+    invitation: Option<Invitation>,
+    guest: Option<Guest>,
+}
+
+/// Calls a method of whichever network has `stream`.
+macro_rules! on_its_network {
+    ($self:ident.$method:ident($stream:ident $(, $argument:ident)*)) => {
+        match &mut $self.guest {
+            Some(guest) if $stream.is_guest() => guest.network.$method($stream $(, $argument)*),
+            _ => $self.sockets.$method($stream $(, $argument)*),
+        }
+    };
+}
+
+impl SocketsAndGuest {
+    pub(crate) fn new(sockets: Sockets, invitation: Option<Invitation>) -> Self {
+        Self { sockets, invitation, guest: None }
+    }
+
+    fn at<T>(
+        &mut self,
+        address: &Address,
+        call: impl FnOnce(&mut dyn Network) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let Some(Invitation { prefix, make }) = &self.invitation else {
+            return call(&mut self.sockets);
+        };
+        if !address.scheme().starts_with(prefix) {
+            return call(&mut self.sockets).map_err(|mut error| {
+                if let Error::UnsupportedScheme { served, .. } = &mut error {
+                    *served += &format!(", and those that start with {prefix}");
+                }
+                error
+            });
+        }
+        self.sockets.check_process()?;
+        let guest = match &mut self.guest {
+            Some(guest) => guest,
+            none => none.insert(Guest {
+                network: make()?,
+                is_watched: false,
+                in_use_until: [None; 2],
+                both_due: None,
+            }),
+        };
+        call(&mut *guest.network)
+    }
+}
+
+impl Guest {
+    fn poll_with(
+        &mut self,
+        sockets: &mut Sockets,
+        now: Instant,
+        events: &mut Vec<StreamEvent>,
+    ) -> io::Result<()> {
+        let in_use = self.in_use_until.map(|until| until.is_some_and(|until| now < until));
+        let polls_both = in_use == [false; 2] || self.both_due.is_none_or(|due| due <= now);
+        if polls_both {
+            self.both_due = Some(now + IDLE_POLL_EVERY);
+        }
+        for (index, network) in [sockets, &mut *self.network].into_iter().enumerate() {
+            let before = events.len();
+            if polls_both || in_use[index] {
+                network.poll(now, events)?;
+            }
+            if events.len() > before {
+                self.in_use_until[index] = Some(now + IN_USE_FOR);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Network for SocketsAndGuest {
+    #[inline]
+    fn now(&self) -> Instant {
+        match &self.guest {
+            Some(guest) => guest.network.now(),
+            None => self.sockets.now(),
+        }
+    }
+
+    fn listen(&mut self, address: &Address) -> Result<Address, Error> {
+        self.at(address, |network| network.listen(address))
+    }
+
+    fn dial(&mut self, address: &Address) -> Result<StreamId, Error> {
+        self.at(address, |network| network.dial(address))
+    }
+
+    #[inline]
+    fn read(
+        &mut self,
+        stream: StreamId,
+        buffers: ReadBuffers<'_>,
+        descriptors: &mut Vec<OwnedFd>,
+    ) -> io::Result<usize> {
+        on_its_network!(self.read(stream, buffers, descriptors))
+    }
+
+    #[inline]
+    fn read_held(&mut self, stream: StreamId) -> Option<BytesMut> {
+        on_its_network!(self.read_held(stream))
+    }
+
+    #[inline]
+    fn write(
+        &mut self,
+        stream: StreamId,
+        parts: &[IoSlice<'_>],
+        descriptors: &[OwnedFd],
+    ) -> io::Result<usize> {
+        on_its_network!(self.write(stream, parts, descriptors))
+    }
+
+    fn write_held(
+        &mut self,
+        stream: StreamId,
+        parts: &[IoSlice<'_>],
+        held: Held<'_>,
+    ) -> io::Result<usize> {
+        on_its_network!(self.write_held(stream, parts, held))
+    }
+
+    fn close(&mut self, stream: StreamId) {
+        on_its_network!(self.close(stream))
+    }
+
+    #[inline]
+    fn poll(&mut self, now: Instant, events: &mut Vec<StreamEvent>) -> io::Result<()> {
+        match &mut self.guest {
+            Some(guest) => guest.poll_with(&mut self.sockets, now, events),
+            None => self.sockets.poll(now, events),
+        }
+    }
+
+    fn prepare_wait(&mut self) -> Wait {
+        // The sockets go first, since they use up any signal that the guest has given so far.
+        let wait = self.sockets.prepare_wait();
+        let Some(guest) = &mut self.guest else { return wait };
+        guest.both_due = None;
+        let Wait::Sleep { descriptor, deadline } = wait else { return wait };
+        let earliest = |other: Option<Instant>| other.into_iter().chain(deadline).min();
+        match guest.network.prepare_wait() {
+            Wait::PollAgain => Wait::PollAgain,
+            Wait::Sleep { descriptor: inner, deadline }
+                if guest.is_watched || self.sockets.wake_on(inner).is_ok() =>
+            {
+                guest.is_watched = true;
+                Wait::Sleep { descriptor, deadline: earliest(deadline) }
+            }
+            Wait::Sleep { deadline, .. } | Wait::NoDescriptor { deadline } => {
+                Wait::NoDescriptor { deadline: earliest(deadline) }
+            }
+        }
+    }
+
+    fn direct_access(&mut self) -> Option<&mut dyn DirectAccess> {
+        self.guest.as_mut()?.network.direct_access()
+    }
+
+    fn has_direct_access(&mut self, stream: StreamId) -> bool {
+        on_its_network!(self.has_direct_access(stream))
+    }
+}
