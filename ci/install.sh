@@ -7,6 +7,8 @@ declare -A proofs=(
     [build-essential]=cc
     [dataset-fashion-mnist]=/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz
     [iproute2]=/bin/ip
+    [libfabric-bin]=fi_pingpong
+    [libfabric-dev]=/usr/include/rdma/fabric.h
     [nftables]=/usr/sbin/nft
     [python3-numpy]=/usr/lib/python3/dist-packages/numpy
 )

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod bindings;
 mod fuzz;
 mod rules;
 mod workspace;
@@ -20,6 +21,8 @@ enum Task {
     /// Build the benchmarks in release mode and run them
     #[command(disable_help_flag = true)]
     Bench(Forwarded),
+    /// Regenerate the bindings to libfabric from its headers
+    Bindings,
     /// Hold the cache to a model, through kills, power cuts and damage
     #[command(disable_help_flag = true)]
     CacheModel(Forwarded),
@@ -45,6 +48,7 @@ fn main() -> Result<()> {
             let run = ["run", "--release", "--package=ferrow-benches", "--bin=ferrow-bench", "--"];
             Err(cargo().args(run).args(arguments).exec()).context("cannot run cargo")
         }
+        Task::Bindings => bindings::regenerate(),
         Task::CacheModel(Forwarded { arguments }) => trial("cache-model", arguments),
         Task::Fuzz(fuzz) => fuzz.run(),
         Task::Soak(Forwarded { arguments }) => trial("soak", arguments),

@@ -27,6 +27,8 @@ mod transports;
 #[cfg(feature = "cache")]
 pub use ferrow_cache as cache;
 pub use ferrow_core::*;
+#[cfg(feature = "fabric")]
+pub use ferrow_fabric as fabric;
 #[cfg(feature = "oob")]
 pub use ferrow_oob as oob;
 #[cfg(feature = "runtime")]

@@ -1,0 +1,327 @@
+//! A connection over one endpoint.
+//!
+//! ```text
+//! Opening --> Open --> Closing --> Quiet --> dropped, once the peer cannot touch its memory
+//! ```
+//!
+//! Small things travel as packets, from a send buffer into a posted receive buffer. Large ones
+//! stay where they are: a packet offers them, and the receiver pulls them with an RMA read.
+
+mod credits;
+mod header;
+mod opening;
+mod receiving;
+mod sending;
+mod transfers;
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use ferrow_core::Address;
+use ferrow_wire::Ticket;
+
+use self::credits::Credits;
+use self::receiving::Arrivals;
+pub(crate) use self::receiving::Next;
+pub(crate) use self::sending::{MAX_OFFER_BYTES, MAX_PACKET_BYTES};
+use self::transfers::Transfers;
+use crate::lifeline::Lifeline;
+use crate::provider::Provider;
+use crate::raw::{Endpoint, Exposure, Fault, SharedMemory};
+use crate::shelf::Shelf;
+
+/// How long packets may still arrive after word that the peer is gone, which takes another path.
+const GRACE: Duration = Duration::from_millis(100);
+/// How long a closing channel waits for a peer that takes nothing.
+const LINGER: Duration = Duration::from_secs(2);
+/// No descriptor says when a provider that has turned something down is ready for it.
+const RETRY_AFTER: Duration = Duration::from_micros(100);
+
+/// What an operation was for.
+#[derive(Clone, Copy, Debug)]
+enum Tag {
+    /// A packet or an offer, with the user's key if there is one.
+    Send(Option<u64>),
+    /// The pull with this number.
+    Pull(u64),
+    /// The chunk with this index.
+    Transfer(Ticket, usize),
+    Window(Ticket),
+}
+
+/// What a channel tells its reactor's owner.
+#[derive(Debug)]
+pub(crate) enum News {
+    Accepted(Address),
+    Connected,
+    /// A dial failed. Nothing follows.
+    Failed(io::Error),
+    Writable,
+    Sent {
+        key: u64,
+        completed: bool,
+    },
+    Transferred(Ticket, io::Result<Bytes>),
+    /// Nothing can touch a region through this channel any more.
+    Unexposed(Ticket),
+    /// The channel is over, and all its buffers are back. It had this fault, or none.
+    Gone(Option<io::Error>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Opening,
+    Open,
+    Closing {
+        until: Instant,
+        said_goodbye: bool,
+    },
+    /// The endpoint will never be used again.
+    Quiet,
+}
+
+/// Whether a channel lets its owner sleep.
+pub(crate) enum Rest {
+    Busy,
+    /// Its descriptors will signal.
+    Asleep,
+    /// It has to be looked at from time to time.
+    Restless,
+}
+
+/// The fields are in the order in which they must be dropped.
+pub(crate) struct Channel {
+    endpoint: Endpoint<Tag>,
+    shared_memory: Option<SharedMemory>,
+    lifeline: Option<Lifeline>,
+    provider: Arc<Provider>,
+    phase: Phase,
+    /// Where the peer called from, unless this side dialled.
+    caller: Option<SocketAddr>,
+    /// What packets carry on their way in, and on their way out.
+    tokens: [u32; 2],
+    credits: Credits,
+    arrivals: Arrivals,
+    /// What the peer has yet to pull, oldest first.
+    offers: VecDeque<Exposure>,
+    transfers: Transfers,
+    owes_writable: bool,
+    is_stalled: bool,
+    retry_at: Option<Instant>,
+    /// Why the peer seems to be gone, and until when to listen all the same.
+    doubt: Option<(io::Error, Option<Instant>)>,
+    /// Set once nothing more will arrive.
+    end: Option<io::Result<()>>,
+    pub(crate) news: Vec<News>,
+}
+
+fn lost() -> io::Error {
+    io::Error::new(io::ErrorKind::ConnectionReset, "the peer went away without closing")
+}
+
+impl Channel {
+    /// The descriptor that calls for [`tend`](Self::tend).
+    pub(crate) fn control_descriptor(&self) -> Option<RawFd> {
+        self.lifeline.as_ref().map(Lifeline::descriptor).or(self.endpoint.event_descriptor())
+    }
+
+    pub(crate) fn completion_descriptors(&self) -> Option<[RawFd; 2]> {
+        self.endpoint.completion_descriptors()
+    }
+
+    pub(crate) fn has_lifeline(&self) -> bool {
+        self.lifeline.is_some()
+    }
+
+    pub(crate) fn is_opening(&self) -> bool {
+        self.phase == Phase::Opening
+    }
+
+    #[inline]
+    pub(crate) fn is_quiet(&self) -> bool {
+        self.phase == Phase::Quiet
+    }
+
+    #[inline]
+    fn is_working(&self) -> bool {
+        matches!(self.phase, Phase::Open | Phase::Closing { .. }) && self.end.is_none()
+    }
+
+    /// Takes no more sends, and ends the channel once the [`GRACE`] is over.
+    fn doubt(&mut self, cause: io::Error) {
+        self.doubt.get_or_insert((cause, None));
+    }
+
+    fn fail(&mut self, cause: io::Error) {
+        self.end.get_or_insert(Err(cause));
+    }
+
+    #[cold]
+    fn handle_fault(&mut self, Fault { cause, on_receive }: Fault) {
+        self.doubt(cause.unwrap_or_else(lost));
+        if let Some((cause, _)) = self.doubt.take_if(|_| on_receive) {
+            self.fail(cause);
+        }
+    }
+
+    /// Does a bounded amount of work.
+    #[inline]
+    pub(crate) fn progress(&mut self, now: Instant, shelf: &mut Shelf) {
+        if self.is_working() {
+            self.repay();
+            let progressed = self.endpoint.progress();
+            self.take_packets();
+            progressed.unwrap_or_else(|fault| self.handle_fault(fault));
+            if !self.endpoint.finished.is_empty() {
+                self.take_finished(now);
+            }
+            if self.arrivals.has_pulls() || !self.transfers.is_empty() {
+                self.start_reads_and_writes(shelf);
+            }
+        }
+        if self.owes_writable
+            || self.is_stalled
+            || self.doubt.is_some()
+            || self.phase != Phase::Open
+        {
+            self.keep_time(now);
+        }
+    }
+
+    fn start_reads_and_writes(&mut self, shelf: &mut Shelf) {
+        if self.is_working() {
+            let started = self.start_pulls(shelf).and_then(|()| self.start_transfers());
+            started.unwrap_or_else(|cause| self.fail(cause));
+        }
+    }
+
+    fn take_finished(&mut self, now: Instant) {
+        if let Phase::Closing { until, .. } = &mut self.phase {
+            *until = now + LINGER;
+        }
+        while let Some((tag, data)) = self.endpoint.finished.pop_front() {
+            match tag {
+                Tag::Send(key) => {
+                    self.news.extend(key.map(|key| News::Sent { key, completed: true }))
+                }
+                Tag::Pull(number) => self.arrivals.finish_pull(number, data),
+                Tag::Transfer(ticket, index) => {
+                    self.news.extend(self.transfers.finish(ticket, index, data));
+                }
+                Tag::Window(ticket) => self.news.push(News::Unexposed(ticket)),
+            }
+        }
+    }
+
+    fn keep_time(&mut self, now: Instant) {
+        if self.is_stalled && *self.retry_at.get_or_insert(now + RETRY_AFTER) <= now {
+            (self.is_stalled, self.retry_at) = (false, None);
+        }
+        let is_over = |(_, until): &mut (_, Option<_>)| *until.get_or_insert(now + GRACE) <= now;
+        if let Some((cause, _)) = self.doubt.take_if(is_over) {
+            self.fail(cause);
+        }
+        if self.owes_writable && !self.is_stalled && self.has_room() {
+            self.owes_writable = false;
+            self.news.push(News::Writable);
+        }
+        if let Phase::Closing { until, said_goodbye } = self.phase {
+            // The peer hangs up first. If it sent to a closed endpoint, tcp could drop what it had
+            // yet to read.
+            if until <= now || self.end.is_some() || self.doubt.is_some() {
+                self.fall_quiet();
+            } else if !said_goodbye && self.offers.is_empty() {
+                self.phase = Phase::Closing { until, said_goodbye: self.say_goodbye() };
+            }
+        }
+    }
+
+    /// Whether it has closed, and all that it sent has left.
+    pub(crate) fn has_said_all(&self) -> bool {
+        matches!(self.phase, Phase::Closing { said_goodbye: true, .. })
+            && !self.endpoint.is_sending()
+    }
+
+    /// When [`progress`](Self::progress) is due even if no descriptor signals.
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        let closing =
+            if let Phase::Closing { until, .. } = self.phase { Some(until) } else { None };
+        let grace = self.doubt.as_ref().and_then(|(_, until)| *until);
+        [closing, grace, self.retry_at].into_iter().flatten().min().filter(|_| !self.is_quiet())
+    }
+
+    /// Does what should not wait for the next wake-up, and says whether the owner may sleep.
+    pub(crate) fn rest(&mut self, now: Instant, shelf: &mut Shelf) -> Rest {
+        if self.is_working() {
+            self.endpoint.read_sends().unwrap_or_else(|fault| self.handle_fault(fault));
+        }
+        self.progress(now, shelf);
+        if self.is_working() {
+            self.repay();
+            self.keep_time(now);
+        }
+        if !self.news.is_empty() || self.is_readable() {
+            return Rest::Busy;
+        }
+        if !self.is_working() {
+            return Rest::Asleep;
+        }
+        if self.completion_descriptors().is_none() || self.endpoint.has_unposted() {
+            return Rest::Restless;
+        }
+        match self.endpoint.may_wait() {
+            Ok(true) => Rest::Asleep,
+            Ok(false) => Rest::Busy,
+            Err(_) => Rest::Restless,
+        }
+    }
+
+    /// Lets what has been sent arrive, if the peer takes it soon. A channel with RMA does not wait
+    /// for that, so that no write lands after this returns.
+    pub(crate) fn close(&mut self, now: Instant, shelf: &mut Shelf) {
+        match self.phase {
+            Phase::Open if self.transfers.is_empty() => {
+                self.phase = Phase::Closing { until: now + LINGER, said_goodbye: false };
+                self.owes_writable = false;
+                self.discard_arrivals();
+                self.keep_time(now);
+                if self.endpoint.unfinished().any(|tag| matches!(tag, Tag::Window(_))) {
+                    self.progress(now, shelf);
+                    self.fall_quiet();
+                }
+            }
+            Phase::Opening | Phase::Open => self.fall_quiet(),
+            Phase::Closing { .. } | Phase::Quiet => {}
+        }
+    }
+
+    pub(crate) fn fall_quiet(&mut self) {
+        self.phase = Phase::Quiet;
+        self.lifeline.iter().for_each(Lifeline::hang_up);
+    }
+
+    /// Whether dropping the channel ends all use of its memory. On shm that takes the peer's word,
+    /// or its death: the peer copies to and from this process itself.
+    pub(crate) fn may_be_dropped(&mut self) -> bool {
+        self.is_quiet()
+            && (!self.provider.shares_memory()
+                || self.lifeline.as_mut().is_none_or(Lifeline::has_ended))
+    }
+
+    /// Drops the channel, and returns the last of its news: every key and window that it held.
+    pub(crate) fn into_news(mut self: Box<Self>) -> Vec<News> {
+        self.take_finished(Instant::now());
+        let held = self.endpoint.unfinished().filter_map(|tag| match *tag {
+            Tag::Send(key) => key.map(|key| News::Sent { key, completed: false }),
+            Tag::Window(ticket) => Some(News::Unexposed(ticket)),
+            Tag::Pull(_) | Tag::Transfer(..) => None,
+        });
+        self.news.extend(held);
+        std::mem::take(&mut self.news)
+    }
+}

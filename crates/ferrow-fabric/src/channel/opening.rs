@@ -1,0 +1,180 @@
+//! How a channel comes to be open, and how it learns that its peer has gone.
+
+use std::collections::VecDeque;
+use std::io;
+use std::net::{SocketAddr, UdpSocket};
+use std::sync::Arc;
+
+use ferrow_os::Bell;
+
+use super::{Arrivals, Channel, Credits, News, Phase, Tag, Transfers, lost};
+use crate::lifeline::{Hello, Lifeline, mismatch};
+use crate::provider::Provider;
+use crate::raw::{Change, Domain, Endpoint, Fabric, Info, SharedMemory, socket_address};
+
+/// The address from which this machine reaches `peer`. Connecting a UDP socket sends nothing.
+fn source_for(peer: SocketAddr) -> io::Result<SocketAddr> {
+    let anywhere: SocketAddr =
+        if peer.is_ipv4() { ([0; 4], 0).into() } else { ([0u16; 8], 0).into() };
+    let probe = UdpSocket::bind(anywhere)?;
+    probe.connect(peer)?;
+    probe.local_addr()
+}
+
+fn open_endpoint(
+    provider: &Provider,
+    mut source: SocketAddr,
+    destination: Option<SocketAddr>,
+    bell: &Arc<Bell>,
+) -> io::Result<Endpoint<Tag>> {
+    source.set_port(0);
+    let info = provider.info(source, destination)?;
+    let domain = provider.domain(Fabric::open(&info)?, &info)?;
+    // shm installs handlers of its own with its first endpoint.
+    ferrow_os::keeping_signal_handlers(|| Endpoint::open(domain, info, bell.clone()))
+}
+
+impl Channel {
+    fn new(mut endpoint: Endpoint<Tag>, provider: &Arc<Provider>) -> Box<Self> {
+        if provider.must_be_polled() {
+            endpoint.never_inject();
+        }
+        Box::new(Self {
+            endpoint,
+            shared_memory: None,
+            lifeline: None,
+            provider: provider.clone(),
+            phase: Phase::Opening,
+            caller: None,
+            tokens: [0; 2],
+            credits: Credits::EVEN,
+            arrivals: Arrivals::default(),
+            offers: VecDeque::new(),
+            transfers: Transfers::default(),
+            owes_writable: false,
+            is_stalled: false,
+            retry_at: None,
+            doubt: None,
+            end: None,
+            news: Vec::new(),
+        })
+    }
+
+    /// Starts to connect a connected endpoint.
+    pub(crate) fn connect(
+        provider: &Arc<Provider>,
+        to: SocketAddr,
+        bell: &Arc<Bell>,
+    ) -> io::Result<Box<Self>> {
+        let mut endpoint = open_endpoint(provider, source_for(to)?, Some(to), bell)?;
+        endpoint.connect(to)?;
+        Ok(Self::new(endpoint, provider))
+    }
+
+    /// Accepts the `request` of a connected endpoint.
+    pub(crate) fn accept(
+        provider: &Arc<Provider>,
+        domain: Domain,
+        request: Info,
+        bell: &Arc<Bell>,
+    ) -> io::Result<Box<Self>> {
+        let caller = request.destination().unwrap_or(([0; 4], 0).into());
+        let mut channel = Self::new(Endpoint::open(domain, request, bell.clone())?, provider);
+        channel.caller = Some(caller);
+        channel.endpoint.accept()?;
+        Ok(channel)
+    }
+
+    /// A connectionless endpoint beside a `lifeline` with these `ends`. The side that was called
+    /// has had the other's whole hello.
+    pub(crate) fn beside(
+        provider: &Arc<Provider>,
+        lifeline: Lifeline,
+        [own, peer]: [SocketAddr; 2],
+        was_called: bool,
+        bell: &Arc<Bell>,
+    ) -> io::Result<Box<Self>> {
+        if provider.shares_memory() && own.ip() != peer.ip() && !peer.ip().is_loopback() {
+            let problem = "shm reaches only this machine";
+            return Err(io::Error::new(io::ErrorKind::HostUnreachable, problem));
+        }
+        let mut channel = Self::new(open_endpoint(provider, own, None, bell)?, provider);
+        channel.tokens[0] = getrandom::u32()?;
+        // Neither side may send before the other knows its name.
+        if was_called {
+            (channel.caller, channel.credits) = (Some(peer), Credits::SECOND);
+        } else {
+            channel.credits = Credits::FIRST;
+            lifeline.say(&channel.hello()?)?;
+        }
+        channel.lifeline = Some(lifeline);
+        Ok(channel)
+    }
+
+    fn hello(&self) -> io::Result<Hello> {
+        Ok(Hello::new(&self.provider, self.tokens[0], self.endpoint.name()?))
+    }
+
+    /// Looks at the lifeline or the event queue.
+    ///
+    /// # Errors
+    /// When the channel will never open.
+    pub(crate) fn tend(&mut self) -> io::Result<()> {
+        if self.lifeline.is_some() { self.tend_lifeline() } else { self.tend_events() }
+    }
+
+    fn tend_events(&mut self) -> io::Result<()> {
+        loop {
+            match (self.endpoint.next_change(), self.phase) {
+                (Ok(None), _) => return Ok(()),
+                (Ok(Some(Change::Connected)), Phase::Opening) => self.open(),
+                (Ok(Some(_)), Phase::Opening) => return Err(mismatch()),
+                (Err(cause), Phase::Opening) => return Err(cause),
+                (Ok(Some(_)), _) => self.doubt(lost()),
+                (Err(cause), _) => return Ok(self.doubt(cause)),
+            }
+        }
+    }
+
+    fn tend_lifeline(&mut self) -> io::Result<()> {
+        if self.is_opening() {
+            self.meet_peer()?;
+        }
+        if !self.is_opening() && self.lifeline.as_mut().is_some_and(Lifeline::has_ended) {
+            self.doubt(lost());
+        }
+        Ok(())
+    }
+
+    fn meet_peer(&mut self) -> io::Result<()> {
+        let own = self.hello()?;
+        let Some(lifeline) = &mut self.lifeline else { return Ok(()) };
+        let Some(peer) = lifeline.hear(&self.provider)? else { return Ok(()) };
+        if self.provider.uses_ip {
+            // Otherwise a caller could have this process send to any other machine.
+            let named = socket_address(&peer.name).map(|named| named.ip());
+            let calling = lifeline.ends()?.map(|[_, peer]| peer.ip());
+            let is_local = |ip: Option<std::net::IpAddr>| ip.is_some_and(|ip| ip.is_loopback());
+            if named != calling && !(is_local(named) && is_local(calling)) {
+                let problem = "the peer's endpoint is at another address than its TCP connection";
+                return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
+            }
+        } else if self.provider.shares_memory() {
+            let socket = lifeline.socket.clone();
+            self.shared_memory = Some(SharedMemory::watch(&own.name, &peer.name, socket)?);
+        }
+        self.endpoint.meet(&peer.name)?;
+        self.tokens[1] = peer.token.get();
+        if self.caller.is_some() {
+            lifeline.say(&own)?;
+        }
+        self.open();
+        Ok(())
+    }
+
+    fn open(&mut self) {
+        self.phase = Phase::Open;
+        let accepted = |caller| News::Accepted(self.provider.address(caller));
+        self.news.push(self.caller.map_or(News::Connected, accepted));
+    }
+}

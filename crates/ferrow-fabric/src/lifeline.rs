@@ -1,0 +1,136 @@
+//! The TCP connection that stands beside a connectionless endpoint.
+//!
+//! Such an endpoint has no listener, may have no IP address, and hears nothing of a peer's death.
+//! So the two sides swap their endpoints' names over TCP, and then say no more: the end of that
+//! connection means that the peer has stopped using its endpoint for good.
+
+use std::io::{self, Read};
+use std::net::{Shutdown, SocketAddr};
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::Arc;
+
+use ferrow_os::CloseOnFork;
+use nix::libc;
+use socket2::{Domain, Socket, Type};
+use zerocopy::little_endian::U32;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use crate::provider::Provider;
+use crate::raw::MAX_NAME_BYTES;
+
+/// A version, and then six letters.
+const PREAMBLE: [u8; 8] = *b"\x01\x00FRWOFI";
+
+/// All that one side says.
+#[derive(Clone, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct Hello {
+    preamble: [u8; 8],
+    /// What packets to this side must carry, since anybody can send to its endpoint.
+    pub(crate) token: U32,
+    provider: [u8; 20],
+    pub(crate) name: [u8; MAX_NAME_BYTES],
+}
+
+impl Hello {
+    pub(crate) fn new(provider: &Provider, token: u32, name: [u8; MAX_NAME_BYTES]) -> Self {
+        let provider = std::array::from_fn(|at| *provider.name().get(at).unwrap_or(&0));
+        Self { preamble: PREAMBLE, token: token.into(), provider, name }
+    }
+}
+
+pub(crate) struct Lifeline {
+    pub(crate) socket: Arc<CloseOnFork<Socket>>,
+    heard: Vec<u8>,
+    has_ended: bool,
+}
+
+fn socket(address: SocketAddr) -> io::Result<CloseOnFork<Socket>> {
+    Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)
+        .map(CloseOnFork::new)
+}
+
+/// An error for a listener that is of another kind, since it gives no reason of its own.
+pub(crate) fn mismatch() -> io::Error {
+    let problem = "the other side hung up; do both use the same provider and type of endpoint?";
+    io::Error::new(io::ErrorKind::ConnectionAborted, problem)
+}
+
+impl Lifeline {
+    fn new(socket: CloseOnFork<Socket>) -> Self {
+        Self { socket: Arc::new(socket), heard: Vec::new(), has_ended: false }
+    }
+
+    pub(crate) fn listen(address: SocketAddr) -> io::Result<CloseOnFork<Socket>> {
+        let listener = socket(address)?;
+        listener.set_reuse_address(true)?;
+        listener.bind(&address.into())?;
+        listener.listen(libc::SOMAXCONN)?;
+        Ok(listener)
+    }
+
+    pub(crate) fn accept(listener: &Socket) -> io::Result<Self> {
+        let (socket, _) = listener.accept4(libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC)?;
+        Ok(Self::new(CloseOnFork::new(socket)))
+    }
+
+    pub(crate) fn dial(address: SocketAddr) -> io::Result<Self> {
+        let socket = socket(address)?;
+        match socket.connect(&address.into()) {
+            Err(cause) if cause.raw_os_error() != Some(libc::EINPROGRESS) => Err(cause),
+            _ => Ok(Self::new(socket)),
+        }
+    }
+
+    pub(crate) fn descriptor(&self) -> RawFd {
+        self.socket.as_raw_fd()
+    }
+
+    /// This side's address and the peer's, once they are connected.
+    pub(crate) fn ends(&self) -> io::Result<Option<[SocketAddr; 2]>> {
+        self.socket.take_error()?.map_or(Ok(()), Err)?;
+        let ends = [self.socket.local_addr(), self.socket.peer_addr()].map(|end| {
+            let mut end = end.ok()?.as_socket()?;
+            end.set_ip(end.ip().to_canonical());
+            Some(end)
+        });
+        Ok(ends[0].zip(ends[1]).map(Into::into))
+    }
+
+    pub(crate) fn say(&self, hello: &Hello) -> io::Result<()> {
+        // A new socket has room for it all.
+        match self.socket.send_with_flags(hello.as_bytes(), libc::MSG_NOSIGNAL)? {
+            sent if sent == size_of::<Hello>() => Ok(()),
+            _ => Err(io::ErrorKind::WriteZero.into()),
+        }
+    }
+
+    /// The peer's hello, once it is whole.
+    pub(crate) fn hear(&mut self, provider: &Provider) -> io::Result<Option<Hello>> {
+        let missing = size_of::<Hello>() - self.heard.len();
+        let read = (&**self.socket).take(missing as u64).read_to_end(&mut self.heard);
+        let waits = read.is_err_and(|cause| cause.kind() == io::ErrorKind::WouldBlock);
+        let expected = Hello::new(provider, 0, [0; _]);
+        match Hello::read_from_bytes(&self.heard) {
+            _ if self.heard.iter().zip(PREAMBLE).any(|(got, due)| *got != due) => Err(mismatch()),
+            Ok(hello) if hello.provider == expected.provider => Ok(Some(hello)),
+            Err(_) if waits => Ok(None),
+            _ => Err(mismatch()),
+        }
+    }
+
+    /// Whether the peer has stopped using its endpoint.
+    pub(crate) fn has_ended(&mut self) -> bool {
+        // Up to one hello may be unread. Anything after it counts as the end.
+        let room = (size_of::<Hello>() + 1).saturating_sub(self.heard.len());
+        let read = (&**self.socket).take(room as u64).read_to_end(&mut self.heard);
+        self.has_ended |= !read.is_err_and(|cause| cause.kind() == io::ErrorKind::WouldBlock);
+        self.has_ended
+    }
+
+    /// Tells the peer that this side has stopped using its endpoint.
+    pub(crate) fn hang_up(&self) {
+        // It fails only if the connection has ended already.
+        _ = self.socket.shutdown(Shutdown::Write);
+    }
+}

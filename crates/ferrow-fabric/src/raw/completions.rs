@@ -1,0 +1,120 @@
+//! Completion queues.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+use std::os::fd::RawFd;
+use std::{io, ptr};
+
+use libfabric_sys::*;
+
+use super::info::QUEUE_DEPTH;
+use super::object::{Fabric, Object, TRY_AGAIN, check, explain, text};
+
+/// The most completions in one read.
+const BATCH: usize = 32;
+
+/// An operation or a queue failed.
+#[derive(Debug)]
+pub(crate) struct Fault {
+    /// `None` when the operation was only cancelled, as all are once a connection is down.
+    pub(crate) cause: Option<io::Error>,
+    /// Whether nothing more will be received.
+    pub(crate) on_receive: bool,
+}
+
+pub(super) struct CompletionQueue {
+    pub(super) object: Object<fid_cq>,
+    pub(super) descriptor: Option<RawFd>,
+    receives: bool,
+}
+
+impl CompletionQueue {
+    /// It has a descriptor if one is `wanted` and the provider has any.
+    ///
+    /// # Safety
+    /// `domain` must outlive the queue.
+    pub(super) unsafe fn open(
+        domain: &Object<fid_domain>,
+        receives: bool,
+        wanted: bool,
+    ) -> io::Result<Self> {
+        let open = |wait_obj| {
+            let (size, format) = (QUEUE_DEPTH, FI_CQ_FORMAT_DATA);
+            let mut attributes = fi_cq_attr { size, format, wait_obj, ..Default::default() };
+            // SAFETY: as the caller says.
+            unsafe {
+                Object::open("fi_cq_open", |queue| {
+                    call!(domain.get(), ops.cq_open(&mut attributes, queue, ptr::null_mut()))
+                })
+            }
+        };
+        let with_descriptor = || {
+            let object = open(FI_WAIT_FD)?;
+            // SAFETY: it was just opened with `FI_WAIT_FD`.
+            Ok(Self { descriptor: Some(unsafe { object.descriptor() }?), object, receives })
+        };
+        let is_unsupported = |error: &io::Error| {
+            matches!(error.kind(), io::ErrorKind::Unsupported | io::ErrorKind::InvalidInput)
+        };
+        match wanted.then(with_descriptor) {
+            Some(result) if !result.as_ref().is_err_and(is_unsupported) => result,
+            _ => Ok(Self { object: open(FI_WAIT_NONE)?, descriptor: None, receives }),
+        }
+    }
+
+    /// Makes the provider work, and hands one batch of completions to `handle`.
+    #[inline]
+    pub(super) fn read(&mut self, handle: impl FnMut(&fi_cq_data_entry)) -> Result<(), Fault> {
+        let mut batch = [MaybeUninit::<fi_cq_data_entry>::uninit(); BATCH];
+        // SAFETY: the queue is open, and `batch` holds that many entries of its format.
+        match unsafe { call!(self.object.get(), ops.read(batch.as_mut_ptr().cast(), BATCH)) } {
+            TRY_AGAIN => Ok(()),
+            code @ ..0 => Err(self.fault(code)),
+            count => {
+                let _span = tracing::trace_span!("completions", self.receives, count).entered();
+                // SAFETY: the provider filled as many as it says.
+                unsafe { batch[..count as usize].assume_init_ref() }.iter().for_each(handle);
+                Ok(())
+            }
+        }
+    }
+
+    #[cold]
+    fn fault(&mut self, code: isize) -> Fault {
+        let read = match code == -(FI_EAVAIL as isize) {
+            true => self.read_error(),
+            false => check("fi_cq_read", code).map(|_| None),
+        };
+        Fault { cause: read.unwrap_or_else(Some), on_receive: self.receives }
+    }
+
+    /// An error blocks its queue until it is read from that same queue.
+    fn read_error(&mut self) -> io::Result<Option<io::Error>> {
+        let (queue, mut entry) = (self.object.get(), fi_cq_err_entry::default());
+        // SAFETY: the queue is open. With no buffer given, `err_data` comes back pointing to the
+        // provider's own, which lasts until the next read.
+        check("fi_cq_readerr", unsafe { call!(queue, ops.readerr(&mut entry, 0)) })?;
+        let fi_cq_err_entry { err, prov_errno, err_data, .. } = entry;
+        if err.saturating_abs() == FI_ECANCELED as c_int {
+            return Ok(None);
+        }
+        let mut room = [0; 256];
+        // SAFETY: the arguments are from the entry just read. The text is in `room`, whose last
+        // byte stays zero, or is the provider's own.
+        let detail = unsafe {
+            let describe = (*(*queue).ops).strerror.filter(|_| prov_errno != 0);
+            describe.map(|say| text(say(queue, prov_errno, err_data, room.as_mut_ptr(), 255)))
+        };
+        let subject = if self.receives { "the receive queue" } else { "the send queue" };
+        Ok(Some(explain(subject, err.saturating_abs(), &detail.unwrap_or_default())))
+    }
+
+    /// Whether the descriptor will signal the next completion.
+    ///
+    /// # Safety
+    /// The queue must be of `fabric`.
+    pub(super) unsafe fn may_wait(&self, fabric: &Fabric) -> io::Result<bool> {
+        // SAFETY: as the caller says, and only a queue with `FI_WAIT_FD` has a descriptor.
+        self.descriptor.map_or(Ok(false), |_| unsafe { fabric.may_wait(&self.object) })
+    }
+}

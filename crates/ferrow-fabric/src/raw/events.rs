@@ -1,0 +1,80 @@
+//! Event queues, which report on connections.
+
+use std::os::fd::RawFd;
+use std::sync::Arc;
+use std::{io, ptr};
+
+use libfabric_sys::*;
+
+use super::Info;
+use super::object::{Fabric, Object, TRY_AGAIN, check, explain, text};
+
+pub(crate) enum Change {
+    Requested(Info),
+    Connected,
+    ShutDown,
+}
+
+/// An entry, with room for what a peer may have put into its `fi_connect`.
+#[repr(C)]
+struct Entry(fi_eq_cm_entry, [u8; 1024]);
+
+pub(super) struct EventQueue {
+    pub(super) object: Object<fid_eq>,
+    pub(super) descriptor: RawFd,
+    pub(super) fabric: Arc<Fabric>,
+}
+
+impl EventQueue {
+    pub(super) fn open(fabric: Arc<Fabric>) -> io::Result<Self> {
+        let mut attributes = fi_eq_attr { wait_obj: FI_WAIT_FD, ..Default::default() };
+        // SAFETY: the queue is opened with `FI_WAIT_FD`, and is dropped before its fabric.
+        unsafe {
+            let object = Object::open("fi_eq_open", |queue| {
+                call!(fabric.0.get(), ops.eq_open(&mut attributes, queue, ptr::null_mut()))
+            })?;
+            Ok(Self { descriptor: object.descriptor()?, object, fabric })
+        }
+    }
+
+    /// The next change. After `None`, the descriptor signals that it is time to ask again.
+    pub(super) fn next(&mut self) -> io::Result<Option<Change>> {
+        let (mut event, mut entry) = (0, Entry(fi_eq_cm_entry::default(), [0; _]));
+        let (place, room) = ((&raw mut entry).cast(), size_of::<Entry>());
+        // SAFETY: the queue is open, and `place` has that much room.
+        match unsafe { call!(self.object.get(), ops.read(&mut event, place, room, 0)) } {
+            TRY_AGAIN => {
+                // The descriptor stays readable until this succeeds, so its answer is not needed.
+                // SAFETY: the queue is of this fabric, and has `FI_WAIT_FD`.
+                return unsafe { self.fabric.may_wait(&self.object) }.map(|_| None);
+            }
+            code if code == -(FI_EAVAIL as isize) => return Err(self.read_error()),
+            code => check("fi_eq_read", code)?,
+        };
+        Ok(match event {
+            // SAFETY: fi_eq(3): the `info` of a request is the application's to free.
+            FI_CONNREQ => unsafe { Info::adopt(entry.0.info) }.map(Change::Requested),
+            FI_CONNECTED => Some(Change::Connected),
+            FI_SHUTDOWN => Some(Change::ShutDown),
+            _ => None,
+        })
+    }
+
+    fn read_error(&mut self) -> io::Error {
+        let (queue, mut entry) = (self.object.get(), fi_eq_err_entry::default());
+        // SAFETY: the queue is open. With no buffer given, `err_data` comes back pointing to the
+        // provider's own, which lasts until the next read.
+        let code = unsafe { call!(queue, ops.readerr(&mut entry, 0)) };
+        if let Err(unreadable) = check("fi_eq_readerr", code) {
+            return unreadable;
+        }
+        let (fi_eq_err_entry { err, prov_errno, err_data, .. }, mut room) = (entry, [0; 256]);
+        // SAFETY: the arguments are from the entry just read. The text is in `room`, whose last
+        // byte stays zero, or is the provider's own.
+        let detail = unsafe {
+            let describe = (*(*queue).ops).strerror.filter(|_| prov_errno != 0);
+            describe.map(|say| text(say(queue, prov_errno, err_data, room.as_mut_ptr(), 255)))
+        };
+        explain("libfabric", err.saturating_abs(), &detail.unwrap_or_default())
+    }
+}

@@ -1,0 +1,148 @@
+//! RMA: lending memory to the peer, and reading and writing the peer's.
+
+use std::{io, ptr};
+
+use bytes::{Bytes, BytesMut};
+use ferrow_core::Region;
+use ferrow_wire::Window;
+use libfabric_sys::*;
+
+use super::Endpoint;
+use super::domain::Registration;
+use super::object::taken;
+
+slotmap::new_key_type! {
+    /// Names memory that the peer can reach.
+    pub(crate) struct Exposure;
+}
+
+/// Memory that stays where it is when this value moves.
+pub(crate) enum Memory {
+    None,
+    /// To be read.
+    Source(Bytes),
+    /// An empty buffer, to be filled to its capacity.
+    Sink(BytesMut),
+    /// To be used as its access allows.
+    Region(Region),
+}
+
+impl Memory {
+    fn span(&mut self) -> iovec {
+        let (start, iov_len) = match self {
+            Self::None => (ptr::null_mut(), 0),
+            Self::Source(bytes) => (bytes.as_ptr().cast_mut(), bytes.len()),
+            Self::Sink(buffer) => {
+                buffer.clear();
+                (buffer.spare_capacity_mut().as_mut_ptr().cast(), buffer.capacity())
+            }
+            Self::Region(region) => (region.as_ptr(), region.size()),
+        };
+        iovec { iov_base: start.cast(), iov_len }
+    }
+}
+
+/// Memory that the provider may touch. Its registration closes first.
+pub(super) struct Loan<T> {
+    pub(super) registration: Option<Registration>,
+    pub(super) memory: Memory,
+    pub(super) tag: T,
+}
+
+impl<T> Loan<T> {
+    /// Only for a loan whose operation has completed without an error.
+    pub(super) fn end(mut self) -> (T, Option<BytesMut>) {
+        self.registration = None;
+        let Memory::Sink(mut buffer) = self.memory else { return (self.tag, None) };
+        // SAFETY: a sink is lent only to a read of its capacity, which completes whole or fails.
+        unsafe { buffer.set_len(buffer.capacity()) };
+        (self.tag, Some(buffer))
+    }
+}
+
+impl<T> Endpoint<T> {
+    /// Lets the peer reach a source or a region, until it is [withdrawn](Self::withdraw).
+    pub(crate) fn expose(&mut self, mut memory: Memory, tag: T) -> io::Result<(Exposure, Window)> {
+        let flag = |allowed, flag| if allowed { flag } else { 0 };
+        let access = match &memory {
+            Memory::Source(_) => FI_REMOTE_READ,
+            Memory::Region(region) => {
+                flag(region.access().reads(), FI_REMOTE_READ)
+                    | flag(region.access().writes(), FI_REMOTE_WRITE)
+            }
+            Memory::None | Memory::Sink(_) => return Err(io::ErrorKind::InvalidInput.into()),
+        };
+        // SAFETY: a source is only read, a region may be written at any time, and the loan keeps
+        // either until `withdraw` or `drop` has made sure that nothing touches it.
+        let registration = unsafe { self.domain.register(&self.object, memory.span(), access) }?;
+        let window = registration.window;
+        Ok((self.exposed.insert(Loan { registration: Some(registration), memory, tag }), window))
+    }
+
+    /// Ends an exposure of which the peer has said that it is done. Its tag comes back later.
+    ///
+    /// The peer is not taken at its word. Closing the registration keeps new transfers out, and a
+    /// network card's in progress too. A software provider works in order: the peer's writes were
+    /// over before its word arrived, and answers to its reads are over once a later send is.
+    pub(crate) fn withdraw(&mut self, exposure: Exposure) {
+        let Some(loan) = self.exposed.get_mut(exposure) else { return };
+        // SAFETY: a registration that has closed is dropped at once.
+        if loan.registration.as_mut().is_none_or(|open| unsafe { open.object.close() }) {
+            loan.registration = None;
+            self.retiring.extend(self.exposed.remove(exposure));
+        }
+    }
+
+    /// Undoes an exposure whose window was never sent. Its tag does not come back.
+    pub(crate) fn retract(&mut self, exposure: Exposure) {
+        self.exposed.remove(exposure);
+    }
+
+    /// Fills a sink from the peer's memory at `place`, or writes a source there; a write finishes
+    /// once it is in that memory. `memory` is taken, unless this has to be tried again later.
+    pub(crate) fn transfer(
+        &mut self,
+        memory: &mut Memory,
+        place: Window,
+        tag: T,
+    ) -> io::Result<bool> {
+        let Some(&operation) = self.free_transfers.last() else { return Ok(false) };
+        let (span, reads) = (memory.span(), matches!(memory, Memory::Sink(_)));
+        let _span = tracing::trace_span!("transfer", reads, length = span.iov_len).entered();
+        let access = if reads { FI_READ } else { FI_WRITE };
+        // SAFETY: the loan keeps the memory until the completion, or until the endpoint closes.
+        let register = || unsafe { self.domain.register(&self.object, span, access) };
+        let registration = self.domain.registers_local_memory().then(register).transpose()?;
+        let mut descriptor = registration.as_ref().map_or(ptr::null_mut(), |it| it.descriptor());
+        let remote = fi_rma_iov { addr: place.address, len: span.iov_len, key: place.key };
+        let request = fi_msg_rma {
+            msg_iov: &span,
+            desc: &raw mut descriptor,
+            iov_count: 1,
+            addr: self.peer,
+            rma_iov: &remote,
+            rma_iov_count: 1,
+            context: self.slab.context(operation),
+            data: 0,
+        };
+        let (endpoint, delivered) = (self.object.get(), FI_COMPLETION | FI_DELIVERY_COMPLETE);
+        // SAFETY: only a sink is written to, and the loan keeps it as above. Without
+        // `FI_ASYNC_IOV` the provider is done with the request itself when the call returns.
+        let is_taken = unsafe {
+            match reads {
+                true => {
+                    taken("fi_read", call!(endpoint, rma.readmsg(&request, FI_COMPLETION.into())))
+                }
+                false => {
+                    taken("fi_write", call!(endpoint, rma.writemsg(&request, delivered.into())))
+                }
+            }
+        }?;
+        if is_taken {
+            let memory = std::mem::replace(memory, Memory::None);
+            self.under_way[operation] = Some(vec![Loan { registration, memory, tag }]);
+            self.free_transfers.pop();
+        }
+        Ok(is_taken)
+    }
+}

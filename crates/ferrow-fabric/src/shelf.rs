@@ -1,0 +1,46 @@
+//! Buffers for what is read from a peer's memory.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use bytes::BytesMut;
+use ferrow_core::BufferPool;
+
+const KEPT_FOR: Duration = Duration::from_secs(2);
+
+/// A pool that lets go of its buffers once it has not been used for a while.
+#[derive(Default)]
+pub(crate) struct Shelf {
+    pool: BufferPool,
+    was_used: bool,
+    pub(crate) clear_at: Option<Instant>,
+}
+
+impl Shelf {
+    /// An empty buffer whose capacity is exactly `bytes`.
+    pub(crate) fn take(&mut self, bytes: usize) -> io::Result<BytesMut> {
+        self.was_used = true;
+        let mut buffer = self.pool.reuse(bytes).unwrap_or_default();
+        if buffer.capacity() < bytes {
+            BufferPool::grow(&mut buffer, bytes).map_err(|_| {
+                io::Error::new(io::ErrorKind::OutOfMemory, format!("no memory for {bytes} bytes"))
+            })?;
+        }
+        self.pool.give_back(buffer.split_off(bytes), bytes);
+        Ok(buffer)
+    }
+
+    pub(crate) fn tidy(&mut self, now: Instant) {
+        if std::mem::take(&mut self.was_used) {
+            self.clear_at = Some(now + KEPT_FOR);
+        } else if self.clear_at.take_if(|due| *due <= now).is_some() {
+            self.pool.clear();
+        }
+    }
+}
+
+/// Takes the first `bytes` of an empty buffer's capacity off it.
+pub(crate) fn cut(buffer: &mut BytesMut, bytes: usize) -> BytesMut {
+    let rest = buffer.split_off(bytes);
+    std::mem::replace(buffer, rest)
+}

@@ -1,0 +1,3 @@
+//! The reactor and the transport, on real providers.
+
+mod conformance;
