@@ -9,6 +9,7 @@
 
 mod cache;
 mod demo;
+mod doctor;
 mod duration;
 mod failure;
 mod interrupt;
@@ -25,7 +26,7 @@ mod source;
 
 use std::ffi::OsString;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 #[cfg(any(test, fuzzing))]
 pub use source::fuzz;
 
@@ -46,6 +47,13 @@ enum Command {
     Perf(perf::Command),
     /// Start a job: a daemon, and N processes that reach each other by rank
     Run(run::Run),
+    /// Show which transports work here, the limits on memory, and what to do about each gap
+    Doctor(doctor::Doctor),
+    /// Print a script that makes a shell complete these commands
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 /// Runs the command in `arguments`, and returns its exit status. It may take over signals.
@@ -59,10 +67,18 @@ pub fn run(program: &[OsString], arguments: impl IntoIterator<Item = OsString>) 
         Ok(Command::Pipe(command)) => command.run(),
         Ok(Command::Perf(command)) => command.run(),
         Ok(Command::Run(job)) => return job.run(program).unwrap_or_else(failure::report),
+        Ok(Command::Doctor(doctor)) => doctor.run(),
+        Ok(Command::Completions { shell }) => print_completions(shell),
         Err(usage) => {
             _ = usage.print();
             return usage.exit_code() as u8;
         }
     };
     outcome.map_or_else(failure::report, |()| 0)
+}
+
+fn print_completions(shell: clap_complete::Shell) -> anyhow::Result<()> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "ferrow", &mut script);
+    output::print(String::from_utf8_lossy(&script).trim_end())
 }

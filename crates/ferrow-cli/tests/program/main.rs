@@ -4,6 +4,7 @@ mod arrays;
 mod cache;
 mod daemon;
 mod demo;
+mod doctor;
 mod folders;
 mod jobs;
 mod launching;

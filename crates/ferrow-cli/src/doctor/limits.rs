@@ -1,0 +1,61 @@
+//! What bounds a cache, a job or a fabric's registrations here.
+
+use std::fs;
+
+use anyhow::Result;
+use ferrow::cache::{local_directory, memory_limit};
+use indicatif::{HumanBytes, HumanCount};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+
+use super::{Finding, State};
+
+/// Enough for a server with a thousand clients.
+const AMPLE_FILES: u64 = 4096;
+
+pub(super) fn all() -> Vec<Finding> {
+    let directory = || Ok(local_directory()?.display().to_string());
+    let memory = memory_limit();
+    let (limit, budget) = (HumanBytes(memory), HumanBytes(memory / 2));
+    let detail =
+        format!("{limit} for this process; a cache server takes up to {budget} by default");
+    vec![
+        Finding::new("memory", State::Ok, detail),
+        huge_pages(),
+        resource("locked memory", Resource::RLIMIT_MEMLOCK, memory / 2, |it| {
+            HumanBytes(it).to_string()
+        })
+        .help_if_low("only RDMA cards need more: ulimit -l unlimited, or LimitMEMLOCK=infinity"),
+        resource("open files", Resource::RLIMIT_NOFILE, AMPLE_FILES, |it| {
+            HumanCount(it).to_string()
+        })
+        .help_if_low("each connection takes one: raise it with ulimit -n, or LimitNOFILE"),
+        Finding::of("FERROW_DIR", directory(), "set it to a folder that only you can write to"),
+    ]
+}
+
+impl Finding {
+    fn help_if_low(self, help: &str) -> Self {
+        if matches!(self.state, State::Low) { self.help(help) } else { self }
+    }
+}
+
+fn resource(subject: &str, resource: Resource, ample: u64, show: fn(u64) -> String) -> Finding {
+    match getrlimit(resource) {
+        Ok((RLIM_INFINITY, _)) => Finding::new(subject, State::Ok, "unlimited"),
+        Ok((limit, _)) if limit >= ample => Finding::new(subject, State::Ok, show(limit)),
+        Ok((limit, _)) => Finding::new(subject, State::Low, show(limit)),
+        Err(cause) => Finding::new(subject, State::Found, format!("unknown: {cause}")),
+    }
+}
+
+fn huge_pages() -> Finding {
+    let setting = || -> Result<_> {
+        // Any other setting leaves a segment free to ask for them.
+        let choices = fs::read_to_string("/sys/kernel/mm/transparent_hugepage/shmem_enabled")?;
+        anyhow::ensure!(!choices.contains("[deny]"), "they are denied to shared memory");
+        Ok("the cache may ask for them")
+    };
+    let help =
+        "the cache works without, more slowly: see transparent_hugepage/shmem_enabled in /sys";
+    Finding::of("huge pages", setting(), help)
+}

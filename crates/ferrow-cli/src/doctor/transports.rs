@@ -1,0 +1,80 @@
+//! Each transport is tried with a real message, which stays within the machine.
+
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use ferrow::fabric::{self, Found, Survey};
+use ferrow::{Address, ConnectOptions, Transports};
+
+use super::{Finding, State};
+
+const PATIENCE: Duration = Duration::from_secs(10);
+/// The providers that need no card, and so can be tried on loopback.
+const SOFTWARE: [&str; 3] = ["tcp", "sockets", "shm"];
+/// The providers for cards, each with what it takes.
+const HARDWARE: [(&str, &str); 3] = [
+    ("verbs", "an InfiniBand, RoCE or iWARP card, and rdma-core"),
+    ("efa", "an AWS instance with an Elastic Fabric Adapter, and its driver"),
+    ("cxi", "an HPE Slingshot card, and a libfabric built for it"),
+];
+
+pub(super) fn sockets() -> Vec<Finding> {
+    let at = |text: &str| exchange(&text.parse()?);
+    let local = |scheme: &str| {
+        let folder = tempfile::tempdir()?;
+        at(&format!("{scheme}://{}/socket", folder.path().display()))
+    };
+    vec![
+        Finding::of("tcp", at("tcp://127.0.0.1:0"), "bring loopback up: ip link set lo up"),
+        Finding::of("tcp over IPv6", at("tcp://[::1]:0"), "use IPv4 addresses, or enable IPv6"),
+        Finding::of("unix", local("unix"), "set TMPDIR to a local folder that you can write to"),
+        Finding::of("shm", local("shm"), "it needs what unix does, and memfd_create with seals"),
+    ]
+}
+
+pub(super) fn fabrics() -> Vec<Finding> {
+    let Survey { version: (major, minor), providers, .. } = match fabric::survey() {
+        Ok(survey) => survey,
+        Err(error) => {
+            let finding = Finding::new("libfabric", State::Missing, error);
+            return vec![finding.help("only ofi+ addresses need it")];
+        }
+    };
+    let mut findings = vec![Finding::new("libfabric", State::Ok, format!("{major}.{minor}"))];
+    findings.extend(providers.iter().map(provider));
+    let needs =
+        SOFTWARE.map(|name| (name, "a libfabric built with it")).into_iter().chain(HARDWARE);
+    for (name, needs) in needs.filter(|(name, _)| providers.iter().all(|it| it.name != *name)) {
+        let finding =
+            Finding::new(&scheme(name), State::Missing, "libfabric does not offer it here");
+        findings.push(finding.help(format!("it needs {needs}; FI_PROVIDER, if set, must allow it")));
+    }
+    findings
+}
+
+fn scheme(provider: &str) -> String {
+    format!("{}{provider}", fabric::SCHEME_PREFIX)
+}
+
+fn provider(found: &Found) -> Finding {
+    let scheme = scheme(&found.name);
+    let kinds = [("msg", found.msg), ("rdm", found.rdm)].into_iter().filter(|(_, has)| *has);
+    let kinds = kinds.map(|(kind, _)| kind).collect::<Vec<_>>().join(" and ") + " endpoints";
+    if !SOFTWARE.contains(&&*found.name) {
+        let finding = Finding::new(&scheme, State::Found, format!("{kinds}; not tried"));
+        return finding.help("try it between two machines with `ferrow perf`");
+    }
+    let tried = || exchange(&format!("{scheme}://127.0.0.1:0").parse()?);
+    let result = tried().map(|detail| format!("{detail}; {kinds}"));
+    Finding::of(&scheme, result, "run with FI_LOG_LEVEL=warn to hear libfabric's side")
+}
+
+fn exchange(address: &Address) -> Result<&'static str> {
+    let (server, client) = (Transports::new().endpoint()?, Transports::new().endpoint()?);
+    let address = server.listen(address)?;
+    server.accept_all()?;
+    let connection = client.connect(&address, &ConnectOptions::default().with_timeout(PATIENCE))?;
+    connection.send("doctor")?;
+    ensure!(server.recv_timeout(PATIENCE)?.1.payload() == "doctor", "the message was changed");
+    Ok("a message got through")
+}
