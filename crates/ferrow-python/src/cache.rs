@@ -1,6 +1,5 @@
 //! `ferrow.Cache`.
 
-use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
 use ferrow::cache::{self, CacheOptions, Client, DEFAULT_SESSION, Error, Key, Row, Stored};
@@ -13,7 +12,7 @@ use crate::capture::capture;
 use crate::errors::declined;
 use crate::handles::Handles;
 use crate::ids::{self, Purpose};
-use crate::location::Location;
+use crate::location::{Location, Secrets};
 use crate::restore::{Mode, restore};
 use crate::waiting::ask;
 use crate::{batch, stats};
@@ -42,7 +41,7 @@ impl Cache {
         session: Option<&str>,
         recomputable: bool,
         server: Option<String>,
-        secret: Option<OsString>,
+        secret: Option<Secrets>,
     ) -> PyResult<Self> {
         let key = Key::new(name).in_session(session.unwrap_or(DEFAULT_SESSION));
         let key = fingerprint.into_iter().fold(key, Key::with_fingerprint);
@@ -188,7 +187,7 @@ pub(crate) fn reopen(
     fingerprint: &str,
     session: &str,
     server: String,
-    secret: Option<OsString>,
+    secret: Option<Secrets>,
 ) -> PyResult<Cache> {
     let key = Key::new(name).with_fingerprint(fingerprint).in_session(session);
     Ok(Handles::unopened(Location::new(Some(server), secret)?, key).into())

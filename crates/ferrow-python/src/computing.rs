@@ -1,7 +1,6 @@
 //! Filling a cache from a data set, with each row computed by one process.
 
 use std::collections::HashMap;
-use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
 use ferrow::cache::{Build, CacheOptions, Error, Key, Loader, Row};
@@ -13,7 +12,7 @@ use crate::capture::capture;
 use crate::errors::{CacheError, Failure, declined};
 use crate::handles::{Handle, Handles};
 use crate::ids::{self, Purpose};
-use crate::location::Location;
+use crate::location::{Location, Secrets};
 use crate::restore::{Mode, restore};
 use crate::waiting::{ask, detached};
 
@@ -44,7 +43,10 @@ pub(crate) fn get_or_compute<'py>(
             outcome => outcome?,
         },
     };
-    Ok((rows.iter().map(|row| restore(py, row, Mode::Copy)).collect::<PyResult<_>>()?, trouble))
+    // Each computed row is freed as it is copied, so the next copy has pages that are faulted in.
+    drop(maker);
+    let copies = rows.into_iter().map(|row| restore(py, &row, Mode::Copy));
+    Ok((copies.collect::<PyResult<_>>()?, trouble))
 }
 
 /// Computes rows, and keeps them in case the server fails before it has them.
@@ -119,7 +121,7 @@ pub(crate) fn build(
     fingerprint: &str,
     rows: &Bound<'_, PyAny>,
     server: Option<String>,
-    secret: Option<OsString>,
+    secret: Option<Secrets>,
 ) -> PyResult<Cache> {
     let (py, key) = (rows.py(), Key::new(name).with_fingerprint(fingerprint));
     let location = Location::new(server, secret)?;

@@ -51,6 +51,7 @@ mod _native {
         digest::{row_bytes, row_digest},
         errors::{CacheDropped, CacheError, CacheFull, RowConflict, ServerGone, UnsupportedRow},
         files::file_stamps,
+        location::share_server,
         main,
         stats::room_bytes,
     };

@@ -1,32 +1,43 @@
 //! Where the server is, and connecting to it.
 
-use std::ffi::OsString;
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 use std::{env, thread};
 
 use ferrow::cache::{Client, Servers, local_address};
-use ferrow::{Secret, Transports};
+use ferrow::{Address, Secret, Transports};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::errors::{Failure, exception};
 use crate::start;
+use crate::waiting::ask;
 
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The `secret` argument.
+#[derive(FromPyObject, IntoPyObjectRef)]
+pub(crate) enum Secrets {
+    #[pyo3(annotation = "str")]
+    Shared(OsString),
+    #[pyo3(annotation = "dict")]
+    ByAddress(BTreeMap<String, OsString>),
+}
 
 pub(crate) struct Location {
     /// One address, or a pool's with commas between.
     pub(crate) server: String,
-    /// One that the caller gave. Without it, `FERROW_SECRET` is read.
-    pub(crate) secret: Option<OsString>,
+    /// What the caller gave. A server for which it has none gets `FERROW_SECRET`.
+    pub(crate) secret: Option<Secrets>,
     /// Whether nobody named a server, so that the local one is ours to start.
     is_default: bool,
 }
 
 impl Location {
-    pub(crate) fn new(server: Option<String>, secret: Option<OsString>) -> PyResult<Self> {
+    pub(crate) fn new(server: Option<String>, secret: Option<Secrets>) -> PyResult<Self> {
         let named = server.or_else(|| Some(setting("FERROW_SERVER")?.to_string_lossy().into()));
         let is_default = named.is_none();
         let server = named.map_or_else(|| local_address().map(|it| it.to_string()), Ok);
@@ -35,12 +46,16 @@ impl Location {
 
     /// Connects, after starting the local server if it is the one that is meant and is not there.
     pub(crate) fn connect_or_start(&self, py: Python<'_>) -> PyResult<Client> {
-        if self.is_default { start::ensure(py, || self.connect(py)) } else { Ok(self.connect(py)?) }
+        if self.is_default {
+            start::ensure(py, None, || self.connect(py))
+        } else {
+            Ok(self.connect(py)?)
+        }
     }
 
     /// The client cannot be interrupted while it connects, so another thread does that.
     pub(crate) fn connect(&self, py: Python<'_>) -> Result<Client, Failure> {
-        let (servers, transports) = (self.servers()?, self.transports()?);
+        let (servers, transports) = self.servers()?;
         let (sender, mut receiver) = mpsc::channel();
         let connecting = thread::Builder::new().name("ferrow-connect".into());
         let connecting =
@@ -58,20 +73,54 @@ impl Location {
         }
     }
 
-    fn servers(&self) -> PyResult<Servers> {
-        Servers::resolve(Some(&self.server)).map_err(|error| {
+    fn servers(&self) -> PyResult<(Servers, Transports)> {
+        let servers = Servers::resolve(Some(&self.server)).map_err(|error| {
             PyValueError::new_err(format!("cannot use `server` or FERROW_SERVER: {error}"))
-        })
+        })?;
+        let by_address = match &self.secret {
+            None => return Ok((servers, transports(None)?)),
+            Some(Secrets::Shared(secret)) => return Ok((servers, transports(Some(secret))?)),
+            Some(Secrets::ByAddress(secrets)) => secrets,
+        };
+        let by_address = by_address.iter().map(|(text, secret)| Ok((address(text)?, secret)));
+        let by_address = by_address.collect::<PyResult<BTreeMap<_, _>>>()?;
+        // Each set of transports costs a thread, so those with the same secret share one.
+        let mut by_secret = BTreeMap::<_, Vec<_>>::new();
+        for address in servers.addresses() {
+            by_secret.entry(by_address.get(address).copied()).or_default().push(address.clone());
+        }
+        let (first, addresses) = by_secret.pop_first().unwrap_or_default();
+        let mut servers =
+            local_address().into_iter().fold(Servers::new(addresses), Servers::with_local);
+        for (secret, addresses) in by_secret {
+            servers = servers.and(transports(secret)?, addresses);
+        }
+        Ok((servers, transports(first)?))
     }
+}
 
-    fn transports(&self) -> PyResult<Transports> {
-        let text = self.secret.clone().or_else(|| setting("FERROW_SECRET"));
-        let secret =
-            text.map(|text| Secret::new(text.as_bytes())).transpose().map_err(|error| {
-                PyValueError::new_err(format!("cannot use `secret` or FERROW_SECRET: {error}"))
-            })?;
-        Ok(secret.into_iter().fold(Transports::new(), Transports::secret))
-    }
+/// Has the local server take clients at `at` too, and returns that as bound, with its secret.
+///
+/// A server that must first be started gets `secret`.
+#[pyfunction]
+pub(crate) fn share_server(py: Python<'_>, at: &str, secret: &str) -> PyResult<(String, OsString)> {
+    let (at, local) = (address(at)?, local_address().map_err(|error| exception(&error))?);
+    let location = Location::new(Some(local.to_string()), None)?;
+    let client = start::ensure(py, Some(secret), || location.connect(py))?;
+    let (bound, secret) = ask(py, || client.listen(&at))?;
+    Ok((bound.to_string(), OsStr::from_bytes(secret.expose()).into()))
+}
+
+fn address(text: &str) -> PyResult<Address> {
+    text.parse().map_err(|error| PyValueError::new_err(format!("{error}")))
+}
+
+fn transports(secret: Option<&OsString>) -> PyResult<Transports> {
+    let text = secret.cloned().or_else(|| setting("FERROW_SECRET"));
+    let secret = text.map(|text| Secret::new(text.as_bytes())).transpose().map_err(|error| {
+        PyValueError::new_err(format!("cannot use `secret` or FERROW_SECRET: {error}"))
+    })?;
+    Ok(secret.into_iter().fold(Transports::new(), Transports::secret))
 }
 
 /// An environment variable, unless it is missing or blank.

@@ -30,8 +30,11 @@ const SETTINGS: [(&str, &str); 4] = [
 ];
 
 /// A client of the local server, which `connect` reaches once it runs.
+///
+/// A server that is started gets `secret`, unless `FERROW_SECRET` has one.
 pub(crate) fn ensure(
     py: Python<'_>,
+    secret: Option<&str>,
     connect: impl Fn() -> Result<Client, Failure>,
 ) -> PyResult<Client> {
     let if_running = || match connect() {
@@ -45,7 +48,7 @@ pub(crate) fn ensure(
     if let Some(client) = if_running()? {
         return Ok(client);
     }
-    match start(py) {
+    match start(py, secret) {
         Ok(idle_timeout) => {
             let client = connect()?;
             announce(py, &client, &idle_timeout).map(|()| client)
@@ -97,7 +100,7 @@ impl Drop for Turn {
 }
 
 /// Runs `ferrow cache start`, and returns the idle timeout that it was given.
-fn start(py: Python<'_>) -> PyResult<String> {
+fn start(py: Python<'_>, secret: Option<&str>) -> PyResult<String> {
     let mut line: Vec<OsString> =
         py.import("ferrow._command")?.call_method0("program")?.extract()?;
     line.extend(["cache".into(), "start".into()]);
@@ -123,6 +126,11 @@ fn start(py: Python<'_>) -> PyResult<String> {
     let streams = [("stdin", "DEVNULL"), ("stdout", "DEVNULL"), ("stderr", "PIPE")];
     let streams = streams.map(|(stream, to)| Ok((stream, subprocess.getattr(to)?)));
     let options = streams.into_iter().collect::<PyResult<Vec<_>>>()?.into_py_dict(py)?;
+    if let (Some(secret), None) = (secret, setting("FERROW_SECRET")) {
+        let environment = py.import("os")?.getattr("environ")?.call_method0("copy")?;
+        environment.set_item("FERROW_SECRET", secret)?;
+        options.set_item("env", environment)?;
+    }
     let ended = subprocess.call_method("run", (line,), Some(&options))?;
     let said = String::from_utf8_lossy(ended.getattr("stderr")?.extract()?).into_owned();
     let said = said.split("\n\n").next().unwrap_or_default().trim().trim_start_matches("error: ");

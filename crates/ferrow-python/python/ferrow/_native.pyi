@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 from ferrow._stats import Stats
 
 _Ids: TypeAlias = Iterable[SupportsIndex] | NDArray[Any]
+#: One for all the servers, or each one's by its address.
+_Secrets: TypeAlias = str | dict[str, str] | None
 
 __version__: str
 
@@ -45,7 +47,7 @@ class Cache:
         session: str | None = None,
         recomputable: bool = False,
         server: str | None = None,
-        secret: str | None = None,
+        secret: _Secrets = None,
     ) -> Cache: ...
     @property
     def name(self) -> str: ...
@@ -98,12 +100,18 @@ def build(
     rows: Callable[[], Iterable[object]],
     *,
     server: str | None = None,
-    secret: str | None = None,
+    secret: _Secrets = None,
 ) -> Cache:
     """The sealed cache of `rows()`, with ids from 0.
 
     One process calls `rows`. The others wait, and one takes over if it fails. After `CacheFull`
     or any other error, nothing is kept.
+    """
+
+def share_server(at: str, secret: str) -> tuple[str, str]:
+    """Has the local server take clients at `at` too, and returns that as bound, with its secret.
+
+    A server that must first be started gets `secret`.
     """
 
 def room_bytes(cache: Cache) -> int:
@@ -124,7 +132,7 @@ def file_stamps(paths: Sequence[str | PathLike[str]]) -> bytes:
     The size is -2 for a directory, and -1 for anything else that is not a file. Its times are 0.
     """
 
-def reopen(name: str, fingerprint: str, session: str, server: str, secret: str | None) -> Cache:
+def reopen(name: str, fingerprint: str, session: str, server: str, secret: _Secrets) -> Cache:
     """Unpickles a cache."""
 
 def main(program: Sequence[str], arguments: Sequence[str]) -> int:
