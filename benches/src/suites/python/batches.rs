@@ -5,7 +5,7 @@ use std::env;
 use anyhow::Result;
 use serde::Serialize;
 
-use super::{interpreter, require, script, script_in};
+use super::{Kept, interpreter, require, script, script_in};
 use crate::suites::cache::{LARGE_ROW, RedisServer, SMALL_ROW};
 use crate::{Child, Effort, Metric, Sample, Target, Work};
 
@@ -58,7 +58,7 @@ fn local(name: &str, rows: Rows) -> Work {
     let work = Work::new(name).note(format!("{} rows, 256 a batch, shuffled.", rows.count));
     (contenders.into_iter())
         .fold(work, |work, (name, source)| {
-            work.contender(name, turns(rows, move || Reader::start(source, rows, None)))
+            work.contender(name, turns(rows, move || reader(source, rows, None)))
         })
         .target(Target::at_least(Metric::ROWS, FERROW, 0.9).times(TAKE))
         .target(Target::at_least(Metric::ROWS, FERROW_INTO, 0.9).times(TAKE_INTO))
@@ -67,16 +67,17 @@ fn local(name: &str, rows: Rows) -> Work {
 fn with_peers(work: Work, rows: Rows) -> Work {
     let lmdb = move || {
         require(interpreter()?, "lmdb", "pip install lmdb")?;
-        Reader::start("lmdb", rows, None)
+        reader("lmdb", rows, None)
     };
+    let mut server = None;
     let redis = move || {
         require(interpreter()?, "hiredis", "pip install 'redis[hiredis]'")?;
-        Reader::start("redis", rows, Some(RedisServer::start()?))
+        reader("redis", rows, Some(server.insert(RedisServer::start()?)))
     };
     let mindspore = move || {
         let python = env::var_os("FERROW_MINDSPORE_PYTHON").unwrap_or("python3".into());
         require(&python, "mindspore", INSTALL_MINDSPORE)?;
-        Reader::once_filled(script_in(&python, "batches_mindspore.py", &rows)?, None)
+        script_in(&python, "batches_mindspore.py", &rows)
     };
     work.note(NOTE)
         .contender(LMDB, turns(rows, lmdb))
@@ -84,38 +85,14 @@ fn with_peers(work: Work, rows: Rows) -> Work {
         .contender(MINDSPORE, turns(rows, mindspore))
 }
 
-/// The first turn starts the reader, and later ones keep it.
-fn turns(rows: Rows, start: impl Fn() -> Result<Reader>) -> impl FnMut() -> Result<Sample> {
-    let mut kept = None;
+fn turns(rows: Rows, mut start: impl FnMut() -> Result<Child>) -> impl FnMut() -> Result<Sample> {
+    let mut kept = Kept::default();
     move || {
-        let reader = kept.take().map_or_else(&start, Ok)?;
-        let child = kept.insert(reader).child.as_mut().expect("it is there until dropped");
-        child.tell(&"read")?;
-        let rate: f64 = child.hear()?;
+        let rate = kept.ask(&mut start)?;
         Ok(Sample::new().with(Metric::ROWS, rate).with(Metric::BYTES, rate * rows.row_bytes as f64))
     }
 }
 
-/// A script that holds the rows, and reads them whenever it is told to.
-struct Reader {
-    child: Option<Child>,
-    _redis: Option<RedisServer>,
-}
-
-impl Reader {
-    fn start(source: &str, rows: Rows, redis: Option<RedisServer>) -> Result<Self> {
-        let settings = (source, rows, redis.as_ref().map(|redis| &redis.socket));
-        Self::once_filled(script("batches.py", &settings)?, redis)
-    }
-
-    fn once_filled(mut child: Child, redis: Option<RedisServer>) -> Result<Self> {
-        child.hear::<String>().map(|_| Self { child: Some(child), _redis: redis })
-    }
-}
-
-impl Drop for Reader {
-    /// Killed, it could not stop its server.
-    fn drop(&mut self) {
-        _ = self.child.take().map(Child::finish);
-    }
+fn reader(source: &str, rows: Rows, redis: Option<&RedisServer>) -> Result<Child> {
+    script("batches.py", &(source, rows, redis.map(|redis| &redis.socket)))
 }

@@ -3,6 +3,7 @@
 //! The contenders are the scripts beside this file, which `harness.py` connects to a [`Child`].
 
 mod batches;
+mod loader;
 
 use std::env;
 use std::ffi::OsString;
@@ -21,7 +22,33 @@ pub(super) const SUITE: Suite = Suite { name: "python", works, roles: &[] };
 const PEERS: [&str; 2] = ["lmdb", "redis[hiredis]"];
 
 fn works(effort: Effort) -> Vec<Work> {
-    batches::works(effort)
+    [batches::works, loader::works].into_iter().flat_map(|works| works(effort)).collect()
+}
+
+/// A script that prepares once, says so, and then measures whenever it is told to.
+#[derive(Default)]
+struct Kept(Option<Child>);
+
+impl Kept {
+    /// The first call starts the script, and later ones keep it.
+    fn ask(&mut self, start: impl FnOnce() -> Result<Child>) -> Result<f64> {
+        let child = match &mut self.0 {
+            Some(child) => child,
+            none => {
+                let child = none.insert(start()?);
+                child.hear::<String>().map(|_| child)?
+            }
+        };
+        child.tell(&"measure")?;
+        child.hear()
+    }
+}
+
+impl Drop for Kept {
+    /// Killed, it could not stop its server.
+    fn drop(&mut self) {
+        _ = self.0.take().map(Child::finish);
+    }
 }
 
 /// Starts the script `name`, whose first `hear()` returns `settings`.
