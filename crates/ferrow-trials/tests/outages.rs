@@ -9,8 +9,13 @@ use ferrow_trials::Hosts;
 
 const DIALLER: usize = 0;
 const LISTENER: usize = 1;
-/// The hosts whose packets are dropped.
-const DIRECTIONS: [&[usize]; 3] = [&[DIALLER], &[LISTENER], &[DIALLER, LISTENER]];
+/// A scheme, and the hosts whose packets are dropped.
+const OUTAGES: [(&str, &[usize]); 4] = [
+    ("tcp", &[DIALLER]),
+    ("tcp", &[LISTENER]),
+    ("tcp", &[DIALLER, LISTENER]),
+    ("ofi+tcp", &[DIALLER, LISTENER]),
+];
 const FOR_EVER_MS: u64 = 600_000;
 /// How many messages each side sends before an outage, during it and after it.
 const BATCH: u64 = 200;
@@ -62,16 +67,16 @@ fn a_long_outage_ends_both_sides_with_true_outcomes_and_a_new_connection_works()
 /// Runs `story` on a pair that has exchanged messages, lost its path, and sent more.
 fn in_each_direction(keepalive_ms: u64, reconnect_ms: u64, story: impl Fn(&mut Pair) + Sync) {
     thread::scope(|scope| {
-        for silenced in DIRECTIONS {
+        for (scheme, silenced) in OUTAGES {
             let run = || {
-                let mut pair = Pair::start(keepalive_ms, reconnect_ms);
+                let mut pair = Pair::start(scheme, keepalive_ms, reconnect_ms);
                 pair.connect();
                 silenced.iter().for_each(|&from| pair.hosts.drop_packets(from, 1 - from).unwrap());
                 pair.tell([&format!("send {BATCH}"); 2]);
                 story(&mut pair);
             };
             thread::Builder::new()
-                .name(format!("silencing {silenced:?}"))
+                .name(format!("{scheme}, silencing {silenced:?}"))
                 .spawn_scoped(scope, run)
                 .unwrap();
         }
@@ -85,11 +90,11 @@ struct Pair {
 }
 
 impl Pair {
-    fn start(keepalive_ms: u64, reconnect_ms: u64) -> Self {
+    fn start(scheme: &str, keepalive_ms: u64, reconnect_ms: u64) -> Self {
         let hosts = Hosts::new(2).unwrap();
         let sides = [DIALLER, LISTENER].map(|host| {
             let mut command = hosts.command(host, env!("CARGO_BIN_EXE_ferrow-trials"));
-            command.args(["streamer", &format!("tcp://{}:0", hosts.address(host))]);
+            command.args(["streamer", &format!("{scheme}://{}:0", hosts.address(host))]);
             command.args([keepalive_ms, reconnect_ms].map(|it| it.to_string()));
             let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
             let answers = BufReader::new(child.stdout.take().unwrap());

@@ -116,8 +116,13 @@ impl Episode {
                     .fetch(client, &Vec::from_iter(IDS))
                     .with_context(|| format!("in cache {name}"))?;
             }
-            let rows = model.handles[first].stat()?.rows;
-            ensure!(rows == model.present.len() as u64, "cache {name} counts {rows} rows");
+            let (handle, due) = (&mut model.handles[first], model.present.len() as u64);
+            if handle.stat()?.rows != due {
+                // Damage that warming finds is counted when its step ends, which a flush waits for.
+                handle.flush()?;
+            }
+            let rows = handle.stat()?.rows;
+            ensure!(rows == due, "cache {name} counts {rows} rows, and has {due}");
         }
         let listed = self.clients[LOCAL].list()?;
         let names = Vec::from_iter(listed.iter().map(|it| it.key.name()));

@@ -44,7 +44,7 @@ pub(crate) struct Soak {
     #[arg(long, value_name = "S", default_value_t = 0)]
     seed: u64,
     /// The libfabric provider to add to tcp, unix and shm, or "none"
-    #[arg(long, value_name = "NAME", default_value = "none")]
+    #[arg(long, value_name = "NAME", default_value = "tcp")]
     provider: String,
     /// Lose memory, a descriptor and a thread in every round, to see the soak fail
     #[arg(long)]
