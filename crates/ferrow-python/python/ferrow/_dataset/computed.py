@@ -1,7 +1,10 @@
 """The rows of a map-style data set: read from the cache, or computed and stored."""
 
+import math
 import os
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from ferrow import _native
@@ -9,13 +12,15 @@ from ferrow._dataset.copies import private_copy
 from ferrow._dataset.guard import UNREPEATABLE, Guard
 from ferrow._dataset.notices import Notices
 from ferrow._dataset.pipeline import PROBES, Fingerprint, Pipeline
+from ferrow._dataset.pool import Pool
 from ferrow._dataset.randomness import RandomRow
 from ferrow._dataset.request import Request
 from ferrow._native import Cache, CacheError, CacheFull, RowConflict, UnsupportedRow
 
 #: Each change starts a cache. A data set that changes with every batch would never use one.
 _MOST_CHANGES_IN_A_ROW = 16
-_MORE_ROOM = "For more room, stop the server and set FERROW_MEMORY or FERROW_SPILL_DIR."
+#: How often a process that meets misses asks a pool's members whether they are all there.
+_ROLL_CALL_SECONDS = 60
 
 
 class Computed:
@@ -28,8 +33,9 @@ class Computed:
         #: The process that has checked all of the pipeline, and need only glance at it from now on.
         self._checked_in: int | None = None
         self._changes_in_a_row, self._is_restless = 0, False
+        self._next_roll_call, self._has_lost_member = 0.0, False
         self._constants: dict[tuple[str, str], str] = {}
-        self._attach()
+        self._attach(request.pool)
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -53,6 +59,8 @@ class Computed:
                 except RandomRow as cause:
                     self._bypass(str(cause))
                 else:
+                    if compute.was_used and time.monotonic() >= self._next_roll_call:
+                        self._call_roll(self._cache)
                     if problem is not None:
                         self._report(problem)
                     return rows
@@ -87,30 +95,41 @@ class Computed:
                 self._report(problem)
         return self._pipeline
 
-    def _attach(self) -> None:
-        """Finds or makes the cache of the pipeline as it is now."""
-        request, length = self._request, len(self._dataset)
+    def _attach(self, pool: Pool | None = None) -> None:
+        """Finds or makes the cache of the pipeline as it is now, with the ranks of `pool`."""
+        length = len(self._dataset)
         self._cache, self._pipeline = None, Pipeline(self._dataset)
         ids = sorted({(length - 1) * step // (PROBES - 1) for step in range(PROBES) if length})
-        compute = Guard(self._pipeline, request.allow_random)
+        compute = Guard(self._pipeline, self._request.allow_random)
         with self._pipeline.trial():
+            fingerprint = self._identify(self._pipeline, ids, compute)
+            if pool is not None:
+                fingerprint = pool.agree(fingerprint)
             try:
-                if request.is_pinned:
-                    fingerprint = request.pinned_fingerprint(length)
-                else:
-                    for id in () if request.allow_random else ids:
-                        compute.probe(id)
-                    observed = request.version, request.allow_random, compute.probes
-                    fingerprint = self._pipeline.fingerprint(length, observed)
-                self._open(fingerprint, ids, compute)
+                if fingerprint is not None:
+                    self._open(fingerprint, ids, compute)
             except RandomRow as cause:
                 self._bypass(str(cause))
             except CacheFull as problem:
                 self._report(problem)
 
+    def _identify(self, pipeline: Pipeline, ids: list[int], compute: Guard) -> Fingerprint | None:
+        """`None` if the rows are random."""
+        request = self._request
+        if request.is_pinned:
+            return request.pinned_fingerprint(len(self))
+        try:
+            for id in () if request.allow_random else ids:
+                compute.probe(id)
+        except RandomRow as cause:
+            self._bypass(str(cause))
+            return None
+        return pipeline.fingerprint(len(self), (request.version, compute.probes))
+
     def _open(self, fingerprint: Fingerprint, ids: list[int], compute: Guard) -> None:
         """Has the cache hold the probe rows, which shows their size and that they repeat."""
-        cache = Cache(self._request.name, fingerprint=str(fingerprint), recomputable=True)
+        name, location = self._request.name, self._request.location()
+        cache = Cache(name, fingerprint=str(fingerprint), recomputable=True, **location)
         sizes: list[int] = []
         for id in ids:
             try:
@@ -131,8 +150,22 @@ class Computed:
                 "full",
                 f"needs about {_size(needed)} and has room for {_size(room)}, so about "
                 f"{100 * room // needed}% of its rows will be cached, and the rest computed in "
-                f"every epoch. {_MORE_ROOM}",
+                "every epoch. For more room, stop the server and set FERROW_MEMORY or "
+                "FERROW_SPILL_DIR.",
             )
+
+    def _call_roll(self, cache: Cache) -> None:
+        """To a reader, a pool's lost member is no error. Its rows are just missing."""
+        self._next_roll_call = time.monotonic() + _ROLL_CALL_SECONDS
+        if self._request.pool is None and "," not in os.environ.get("FERROW_SERVER", ""):
+            self._next_roll_call = math.inf
+            return
+        with suppress(CacheError):
+            for member in cache.stats()["members"]:
+                if member["problem"]:
+                    self._has_lost_member = True
+                    cause = f"{member['address']}: {member['problem']}"
+                    self._warn("lost", f"goes on by computing the rows of the server {cause}")
 
     def _bypass(self, cause: str) -> None:
         self._cache = None
@@ -145,9 +178,9 @@ class Computed:
 
     def _report(self, problem: CacheError) -> None:
         if isinstance(problem, CacheFull):
-            self._warn(
-                "full", f"goes on by computing the rows that do not fit: {problem}. {_MORE_ROOM}"
-            )
+            # The others fill up with the rows of a lost member, which has had its warning.
+            topic = "lost" if self._has_lost_member else "full"
+            self._warn(topic, f"goes on by computing the rows that do not fit: {problem}")
         elif not isinstance(problem, RowConflict):
             self._warn("lost", f"goes on by computing its rows: {problem}")
         elif not self._request.allow_random:

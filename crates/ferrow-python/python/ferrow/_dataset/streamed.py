@@ -27,16 +27,21 @@ class Streamed:
         self._own_rows: list[Any] | None = None
         pipeline = Pipeline(dataset)
         _refuse_shard(pipeline)
-        with _unsharded(), pipeline.trial():
+        with pipeline.trial():
             rows = self._read(pipeline)
             if request.is_pinned:
                 fingerprint = request.pinned_fingerprint(None)
             else:
-                head = [private_copy(row) for row in islice(rows, PROBES)]
+                with _unsharded():
+                    head = [private_copy(row) for row in islice(rows, PROBES)]
                 probes = [] if request.allow_random else [*map(_native.row_digest, head)]
                 fingerprint = pipeline.fingerprint(0, (request.version, probes))
                 rows = chain(head, rows)
-            self.cache: Cache = _native.build(request.name, str(fingerprint), lambda: rows)
+            key = str(request.pool.agree(fingerprint) if request.pool else fingerprint)
+            with _unsharded():
+                self.cache: Cache = _native.build(
+                    request.name, key, lambda: rows, **request.location()
+                )
         self._length = len(self.cache)
 
     def __len__(self) -> int:

@@ -3,13 +3,16 @@
 import operator
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any
 
 from ferrow._dataset.computed import Computed
 from ferrow._dataset.parts import is_a
+from ferrow._dataset.pool import join
+from ferrow._dataset.prefetching import Prefetching
 from ferrow._dataset.request import Request
 from ferrow._dataset.streamed import Streamed
-from ferrow._native import Cache
+from ferrow._native import Cache, CacheError
 
 Transform = Callable[[Any], Any]
 
@@ -22,6 +25,7 @@ def cached(
     *,
     version: str | int | None = None,
     allow_random: bool = False,
+    pool: bool = False,
 ) -> "CachedDataset":
     """`dataset`, with each row computed once for all the processes on this machine.
 
@@ -35,6 +39,8 @@ def cached(
         version: With a `name`, it takes the place of the fingerprint: rows are reused until you
             change it. Without one, it is added to the fingerprint.
         allow_random: Keeps the first draw of a random row, where otherwise the cache is bypassed.
+        pool: Under `torch.distributed`, spreads the rows over a server on each node. Every rank
+            must then make this call.
 
     Raises:
         UnsupportedRow: A row holds something that cannot be stored.
@@ -51,6 +57,7 @@ def cached(
         version=None if version is None else str(version),
         is_pinned=name is not None and version is not None,
         allow_random=allow_random,
+        pool=join() if pool else None,
     )
     return CachedDataset(dataset, source(dataset, request), transform, row_transform)
 
@@ -108,6 +115,19 @@ class CachedDataset:
         if self.row_transform is not None:
             rows = [self.row_transform(row) for row in rows]
         return rows
+
+    def prefetching(self, batch_sampler: Iterable[list[int]]) -> Prefetching:
+        """`batch_sampler`, with each batch's remote rows fetched during the step before it.
+
+        It is for a `DataLoader` without workers. Workers already read ahead.
+        """
+        return Prefetching(batch_sampler, self._prefetch)
+
+    def _prefetch(self, indices: list[int]) -> None:
+        # The read will meet the same problem, and knows what to do about it.
+        with suppress(CacheError, IndexError):
+            if (cache := self.cache) is not None:
+                cache.prefetch(self._ids(indices))
 
     def _ids(self, indices: Iterable[Any]) -> list[int]:
         length = len(self._source)

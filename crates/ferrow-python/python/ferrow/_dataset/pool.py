@@ -1,0 +1,98 @@
+"""Pools the servers of a job's nodes, through `torch.distributed`."""
+
+import ipaddress
+import os
+import secrets
+import socket
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from ferrow import _native
+from ferrow._dataset.pipeline import Fingerprint
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Pool:
+    #: Each server's secret, by its address. They differ if the servers are from different jobs.
+    members: dict[str, str] = field(repr=False)
+
+    def agree(self, own: Fingerprint | None) -> Fingerprint | None:
+        """One fingerprint for all the ranks whose pipelines differ only in their files' times.
+
+        Each node may have a copy of the files. Every rank must call this.
+        """
+        everyone = _gather(own)
+        if own is None:
+            return None
+        times = {it.file_times for it in everyone if it and it.contents == own.contents}
+        return Fingerprint(own.contents, b"".join(sorted(times)))
+
+
+def join() -> Pool | None:
+    """Has every node run a server that the others can reach. Every rank must call this.
+
+    `None` if the job has one node, or `FERROW_SERVER` already says where the servers are.
+    """
+    import torch.distributed as distributed
+
+    if not distributed.is_initialized():
+        if int(os.environ.get("WORLD_SIZE") or 1) > 1:
+            raise RuntimeError("call torch.distributed.init_process_group before pool=True is used")
+        return None
+    if os.environ.get("FERROW_SERVER", "").strip():
+        return None
+
+    host = _own_host()
+    if len(set(_gather((host, os.environ.get("FERROW_DIR"))))) == 1:
+        return None
+    secret = _gather(secrets.token_urlsafe(32))[0]
+    address = f"tcp://[{host}]:0" if ":" in host else f"tcp://{host}:0"
+    outcome: tuple[str, str] | Exception
+    try:
+        outcome = _native.share_server(address, secret)
+    except (_native.CacheError, ValueError) as error:
+        outcome = error
+    # All ranks fail together, where the others would wait for the one that has gone.
+    members = {}
+    for rank, member in enumerate(_gather(outcome)):
+        if isinstance(member, Exception):
+            raise type(member)(f"the node of rank {rank} cannot join the pool: {member}")
+        members[member[0]] = member[1]
+    return Pool(members)
+
+
+def _gather(own: T) -> list[T]:
+    import torch.distributed as distributed
+
+    everyone: list[Any] = [None] * distributed.get_world_size()
+    distributed.all_gather_object(everyone, own)
+    return everyone
+
+
+def _own_host() -> str:
+    """`FERROW_HOST`, or else the address from which this node reaches the job's master."""
+    chosen = os.environ.get("FERROW_HOST", "").strip().strip("[]")
+    own = chosen or _source_towards(os.environ.get("MASTER_ADDR") or socket.gethostname())
+    # The master's own name may mean loopback to it, as on Debian.
+    others = [host for host in _gather(own) if not _is_loopback(host)]
+    return _source_towards(others[0]) if others and not chosen and _is_loopback(own) else own
+
+
+def _source_towards(host: str) -> str:
+    try:
+        family, kind, _, _, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)  # This only looks the route up.
+            source = str(probe.getsockname()[0])
+    except OSError:
+        return "127.0.0.1"
+    return "127.0.0.1" if _is_loopback(source) else source
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
