@@ -11,8 +11,13 @@ PROBES = 8
 class Log:
     def __init__(self, folder):
         self.path = folder / "computed.txt"
+        #: Optionally, a `multiprocessing.Value` and a shared tensor that count too.
+        self.shared = None
 
     def add(self, index):
+        if self.shared:
+            self.shared[0].value += 1
+            self.shared[1].add_(1)
         with open(self.path, "a") as file:
             file.write(f"{index}\n")
 

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import multiprocessing
 import os
 import pickle
 import random
@@ -9,6 +10,7 @@ import threading
 
 import datasets
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from ramps import PROBES, Ramps, firsts
@@ -180,6 +182,37 @@ def test_an_order_that_is_reversed_in_place_between_epochs_is_followed(kind):
     assert train[1] == 998
 
 
+def test_a_copy_that_is_changed_leaves_the_rows_of_the_original_alone(tmp_path):
+    train = ferrow.cached(Ramps(tmp_path))
+    held_out = copy.deepcopy(train)
+    held_out.scale = 2
+    assert firsts(held_out) == list(range(0, 80, 2))
+    assert firsts(train) == list(range(40))
+
+
+def test_a_frame_or_a_set_that_is_changed_in_place_is_followed():
+    frame, hidden = pd.DataFrame({"name": "a", "label": range(40)}), set()
+    train = ferrow.cached(Calls(lambda i: -1 if i in hidden else int(frame.label[i])))
+    cache = train.cache
+    assert list(train) == list(range(40)) and train.cache is cache
+    frame["label"] = frame.label * 10
+    assert train[3] == 30
+    frame.loc[:, "label"] = 7
+    assert train[3] == 7
+    hidden.add(3)
+    assert train[3] == -1
+
+
+@pytest.mark.parametrize("kind", ["tensor", "Value"])
+def test_an_epoch_in_shared_memory_reaches_persistent_workers(kind):
+    tensor, value = torch.zeros((), dtype=int).share_memory_(), multiprocessing.Value("q")
+    train = ferrow.cached(Calls(lambda index: index + int(tensor) + value.value))
+    loader = DataLoader(train, None, num_workers=1, persistent_workers=True)
+    assert list(loader) == list(range(40))
+    tensor.fill_(1000) if kind == "tensor" else setattr(value, "value", 1000)
+    assert list(loader) == list(range(1000, 1040))
+
+
 def test_a_data_set_that_never_stops_changing_is_bypassed(tmp_path):
     train = ferrow.cached(Ramps(tmp_path))
     with pytest.warns(ferrow.CacheWarning, match="changes from each read to the next"):
@@ -294,7 +327,9 @@ def holding(generator, draw):
         (holding(np.random.RandomState(1), lambda it: it.rand()), "a RandomState that"),
         (holding(random.Random(1), lambda it: it.random()), "a Random that"),
         (holding(torch.Generator(), lambda it: torch.rand(1, generator=it)), "a Generator that"),
-        (lambda _: np.random.default_rng().random(), "row 0 came out differently"),
+        (lambda _: np.random.default_rng().random(), "makes a generator without a seed"),
+        (lambda _: random.Random().random(), "makes a generator without a seed"),
+        (lambda _: os.urandom(8), "row 0 came out differently"),
     ],
 )
 def test_every_source_of_randomness_is_noticed(row, cause):
@@ -304,17 +339,20 @@ def test_every_source_of_randomness_is_noticed(row, cause):
 
 
 def test_a_generator_that_is_seeded_by_the_index_is_not_random():
-    train = ferrow.cached(Calls(lambda index: np.random.default_rng(index).random()))
-    assert train[3] == np.random.default_rng(3).random() and 3 in train.cache
+    def row(index):
+        return np.random.default_rng(index).random() + random.Random(index).random()
+
+    train = ferrow.cached(Calls(row))
+    assert train[3] == row(3) and 3 in train.cache
 
 
-def test_a_single_random_row_is_noticed_and_draws_what_it_would_have():
+def test_a_single_random_row_is_left_out_and_draws_what_it_would_have():
     train = ferrow.cached(Calls(lambda index: random.random() if index == 13 else index))
-    cache = train.cache
     random.seed(5)
     with pytest.warns(ferrow.CacheWarning, match="Python's generator"):
-        assert train.__getitems__([12, 13]) == [12, random.Random(5).random()]
-    assert 13 not in cache
+        assert train.__getitems__([12, 13, 14]) == [12, random.Random(5).random(), 14]
+    assert train[13] != train[13]
+    assert [index in train.cache for index in (12, 13, 14)] == [True, False, True]
 
 
 def test_randomness_may_be_allowed_and_probes_move_no_generator():

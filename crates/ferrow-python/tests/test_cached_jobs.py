@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 from conftest import command
 from ramps import PROBES, Ramps, firsts
 from torch.utils.data import DataLoader
@@ -59,7 +60,12 @@ def said(tmp_path):
 )
 def test_workers_share_rows_however_they_start(method, persistent, tmp_path):
     FORK.set_forkserver_preload(["ramps"])
-    train = ferrow.cached(Ramps(tmp_path))
+    ramps = Ramps(tmp_path)
+    ramps.log.shared = (
+        multiprocessing.get_context(method).Value("q"),
+        torch.zeros(1).share_memory_(),
+    )
+    train = ferrow.cached(ramps)
     loading = {"multiprocessing_context": method, "persistent_workers": persistent}
     loader = DataLoader(
         train, 8, shuffle=True, num_workers=1 if method == "spawn" else 2, **loading
@@ -220,13 +226,13 @@ def test_a_rerun_finds_its_rows_until_an_imported_constant_changes(tmp_path):
 
 
 SPAWNING = """
-import ferrow, multiprocessing, sys
-SCALE = 1
+import ferrow, multiprocessing, numpy
+SETTINGS = {"scale": numpy.array(1)}
 class Rows:
     def __len__(self): return 100
-    def __getitem__(self, index): return index * SCALE
+    def __getitem__(self, index): return index * SETTINGS["scale"]
 if __name__ == "__main__":
-    SCALE = 2
+    SETTINGS["scale"] = numpy.array(2)
     train = ferrow.cached(Rows())
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         print(pool.apply(sum, [train]), sum(train))

@@ -87,6 +87,8 @@ def test_a_shuffled_one_is_refused_unless_that_is_allowed():
 
     with pytest.raises(ValueError, match="Python's generator"):
         ferrow.cached(rows())
+    with pytest.raises(ValueError, match="without a seed"):
+        ferrow.cached(random.Random().random() for _ in range(20))
     assert sorted(ferrow.cached(rows(), allow_random=True)) == list(range(30))
 
 

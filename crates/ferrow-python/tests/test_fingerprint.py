@@ -288,6 +288,8 @@ LISTINGS = {
     "records": lambda root: (root / "images", [{"file": name, "id": 0} for name in NAMES]),
     "keys": lambda root: (root / "images", dict.fromkeys(NAMES, 0)),
     "names from a folder above": lambda root: (root.parent.parent, f"{root.parent.name}/data"),
+    "a root and a table": lambda root: (root, root / "labels.csv"),
+    "the middle of a path": lambda root: (root.parent, lambda top, n: f"{top}/data/images/{n}.bin"),
     "a folder alone": lambda root: root,
     "a constant in the code": lambda root: lambda index: f"data/images/{index}.bin",
     "an open file": lambda root: open(root / "images" / "123.bin", "rb"),  # noqa: SIM115
@@ -303,6 +305,7 @@ def test_files_are_found_however_they_are_listed(listing, tmp_path, monkeypatch)
     (root / "images").mkdir(parents=True)
     for name in NAMES:
         (root / "images" / name).write_bytes(b"ab")
+    (root / "labels.csv").touch()
     dataset = Holds(listing(root), ".")
     before = fingerprint(dataset)
     (tmp_path / "model.pt").write_text("a checkpoint")

@@ -1,7 +1,9 @@
 """The contents of NumPy's arrays and torch's tensors, hashed in pieces so that none is copied."""
 
+import functools
 import mmap
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -53,11 +55,23 @@ def mapped_from(array: NDArray[Any]) -> tuple[str, int] | None:
 
 
 def marker(array: Any) -> Callable[[], object]:
-    """A quick reading that changes when `array` is shuffled or scaled in place."""
-    if not isinstance(array, np.ndarray):
-        return (lambda: None) if array.is_inference() else (lambda: array._version)
-    if not array.flags.writeable or not array.size:
-        return lambda: None
-    # Steps of the golden ratio do not fall in line with any of its dimensions.
-    places = (np.arange(32) * 0.6180339887 % 1 * array.size).astype(np.intp)
-    return lambda: array.flat[places].tobytes()
+    """A quick reading that changes when an array is shuffled or scaled in place, or a set grows."""
+    if isinstance(array, set | frozenset):
+        return array.__len__
+    if isinstance(array, np.ndarray):
+        return functools.partial(_sample, array)
+    with suppress(RuntimeError, TypeError):
+        # Another process may write to it, which its version would not show.
+        if array.is_shared():
+            return marker(array.numpy())
+    return lambda: None if array.is_inference() else array._version
+
+
+def _sample(array: NDArray[Any]) -> bytes:
+    return array.flat[_places(array.size)].tobytes() if array.flags.writeable else b""
+
+
+@functools.lru_cache(1024)
+def _places(size: int) -> NDArray[np.intp]:
+    # Steps of the golden ratio do not fall in line with any of an array's dimensions.
+    return (np.arange(32 if size else 0) * 0.6180339887 % 1 * size).astype(np.intp)

@@ -11,7 +11,7 @@ from ferrow import _native
 from ferrow._dataset.copies import private_copy
 from ferrow._dataset.guard import UNREPEATABLE, Guard
 from ferrow._dataset.notices import Notices
-from ferrow._dataset.pipeline import PROBES, Fingerprint, Pipeline
+from ferrow._dataset.pipeline import PROBES, Fingerprint, Handover, Pipeline
 from ferrow._dataset.pool import Pool
 from ferrow._dataset.randomness import RandomRow
 from ferrow._dataset.request import Request
@@ -21,6 +21,10 @@ from ferrow._native import Cache, CacheError, CacheFull, RowConflict, Unsupporte
 _MOST_CHANGES_IN_A_ROW = 16
 #: How often a process that meets misses asks a pool's members whether they are all there.
 _ROLL_CALL_SECONDS = 60
+_ON_RANDOM = (
+    "Move the random step to ferrow.cached(..., transform=), which runs after the cache, or pass "
+    "allow_random=True to keep the first draw of each row."
+)
 
 
 class Computed:
@@ -29,20 +33,27 @@ class Computed:
     def __init__(self, dataset: Any, request: Request) -> None:
         self._dataset, self._request, self._notices = dataset, request, Notices()
         self._cache: Cache | None = None
-        self._pipeline: Pipeline | None = None
         #: The process that has checked all of the pipeline, and need only glance at it from now on.
         self._checked_in: int | None = None
         self._changes_in_a_row, self._is_restless = 0, False
         self._next_roll_call, self._has_lost_member = 0.0, False
-        self._constants: dict[tuple[str, str], str] = {}
+        self._is_outdated = False
         self._attach(request.pool)
 
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def __getstate__(self) -> dict[str, Any]:
-        constants = self._current(thorough=True).constants()
-        return vars(self) | {"_pipeline": None, "_checked_in": None, "_constants": constants}
+    def __getstate__(self) -> tuple[dict[str, Any], Handover]:
+        handover = self._current(thorough=True).handover()
+        return {name: it for name, it in vars(self).items() if name != "_pipeline"}, handover
+
+    def __setstate__(self, state: tuple[dict[str, Any], Handover]) -> None:
+        """In a copy, in a spawned worker, which has run the imports anew, or in a later job."""
+        vars(self).update(state[0])
+        self._pipeline, self._checked_in = Pipeline(self._dataset), None
+        self._is_outdated = not self._pipeline.take_over(state[1]) and not self._request.is_pinned
+        if not self._notices.job_is_running():
+            self._notices, self._is_outdated = Notices(), True
 
     @property
     def cache(self) -> Cache | None:
@@ -52,36 +63,47 @@ class Computed:
     def rows(self, ids: Sequence[int]) -> list[Any]:
         pipeline = self._current()
         compute = Guard(pipeline, self._request.allow_random)
+        stored = None
         try:
-            if self._cache is not None:
-                try:
-                    rows, problem = _native.get_or_compute(self._cache, ids, compute)
-                except RandomRow as cause:
-                    self._bypass(str(cause))
-                else:
-                    if compute.was_used and time.monotonic() >= self._next_roll_call:
-                        self._call_roll(self._cache)
-                    if problem is not None:
-                        self._report(problem)
-                    return rows
-            return [private_copy(self._dataset[id]) for id in ids]
+            while stored is None and self._cache is not None:
+                stored = self._fetch(self._cache, ids, compute)
+            if stored is not None and len(stored) == len(ids):
+                return stored
+            rest = iter(stored or ())
+            return [
+                private_copy(self._dataset[id])
+                if stored is None or id in self._random_ids
+                else next(rest)
+                for id in ids
+            ]
         finally:
-            if compute.was_used or self._cache is None:
+            if compute.latest_id is not None or len(stored or ()) < len(ids):
                 pipeline.watch.accept()
+
+    def _fetch(self, cache: Cache, ids: Sequence[int], compute: Guard) -> list[Any] | None:
+        """The rows that are not known to be random, or `None` if one more has turned out to be."""
+        if self._random_ids:
+            ids = [id for id in ids if id not in self._random_ids]
+        try:
+            rows, problem = _native.get_or_compute(cache, ids, compute)
+        except RandomRow as cause:
+            # A few are the usual answer to a broken file, which is to give another row at random.
+            self._random_ids.add(compute.latest_id)
+            if len(self._random_ids) > max(len(self) // 100, PROBES):
+                self._cache = None
+            self._warn("random", f"has random rows, which are not cached: {cause}. {_ON_RANDOM}")
+            return None
+        if compute.latest_id is not None and time.monotonic() >= self._next_roll_call:
+            self._call_roll(cache)
+        if problem is not None:
+            self._report(problem)
+        return rows
 
     def _current(self, *, thorough: bool = False) -> Pipeline:
         """The pipeline, after moving to another cache if it is not the one that filled this."""
         process = os.getpid()
-        if self._pipeline is None:
-            # Unpickled: in a spawned worker, which has run the imports anew, or in a later job.
-            self._pipeline = Pipeline(self._dataset)
-            constants = self._pipeline.constants()
-            changed = any(constants.get(key, it) != it for key, it in self._constants.items())
-            if not self._notices.job_is_running():
-                self._notices, changed = Notices(), True
-        elif self._request.is_pinned or self._is_restless:
-            changed = False
-        else:
+        changed, self._is_outdated = self._is_outdated, False
+        if not (changed or self._request.is_pinned or self._is_restless):
             changed = self._pipeline.has_changed(thorough=thorough or self._checked_in != process)
         self._checked_in = process
         self._changes_in_a_row = self._changes_in_a_row + 1 if changed else 0
@@ -99,12 +121,16 @@ class Computed:
         """Finds or makes the cache of the pipeline as it is now, with the ranks of `pool`."""
         length = len(self._dataset)
         self._cache, self._pipeline = None, Pipeline(self._dataset)
+        self._random_ids: set[int | None] = set()
         ids = sorted({(length - 1) * step // (PROBES - 1) for step in range(PROBES) if length})
         compute = Guard(self._pipeline, self._request.allow_random)
         with self._pipeline.trial():
-            fingerprint = self._identify(self._pipeline, ids, compute)
-            if pool is not None:
-                fingerprint = pool.agree(fingerprint)
+            fingerprint = None
+            try:
+                fingerprint = self._identify(self._pipeline, ids, compute)
+            finally:
+                # The other ranks wait for this one, even if it has failed.
+                fingerprint = pool.agree(fingerprint) if pool else fingerprint
             try:
                 if fingerprint is not None:
                     self._open(fingerprint, ids, compute)
@@ -119,7 +145,7 @@ class Computed:
         if request.is_pinned:
             return request.pinned_fingerprint(len(self))
         try:
-            for id in () if request.allow_random else ids:
+            for id in ids:
                 compute.probe(id)
         except RandomRow as cause:
             self._bypass(str(cause))
@@ -169,12 +195,7 @@ class Computed:
 
     def _bypass(self, cause: str) -> None:
         self._cache = None
-        self._warn(
-            "random",
-            f"is not cached, because its rows are random: {cause}. Move the random step to "
-            "ferrow.cached(..., transform=), which runs after the cache, or pass allow_random=True "
-            "to keep the first draw of each row.",
-        )
+        self._warn("random", f"is not cached, because its rows are random: {cause}. {_ON_RANDOM}")
 
     def _report(self, problem: CacheError) -> None:
         if isinstance(problem, CacheFull):

@@ -2,10 +2,11 @@
 
 import os
 import re
-import tempfile
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import compress, islice
+from tempfile import gettempdir
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from ferrow._native import file_stamps, row_digest
 #: How many texts of a field are tried, to see whether it holds paths and what they start from.
 _SAMPLE = 64
 _MOST_BASES = 64
+#: So many listed files in a folder are its samples. Fewer may be tables of labels.
+_MANY = 64
+_MOST_FOUND, _MOST_FOUND_PER_ROW = 100_000, 16
 _LONGEST_PATH = 4096
 #: The size that `file_stamps` gives a folder.
 _FOLDER = -2
@@ -27,20 +31,21 @@ _BY_PRODUCTS = re.compile(
 class Files:
     """The files among `texts`, from the working directory or from a folder among them.
 
-    A folder in which none of them lies is where the data set finds files by names that it makes
-    up. All of its files count, unless it has more than `most_found` entries.
+    A folder in which few of them lie is where the data set finds files by names that it makes up.
+    All of its files count, unless there are far more of them than `rows`.
     """
 
-    def __init__(self, texts: Mapping[str, list[str]], most_found: int) -> None:
+    def __init__(self, texts: Mapping[str, list[str]], rows: int) -> None:
         self._paths: list[str] = []
         self._stats = [np.empty((0, 3), np.int64)]
         self._folders: dict[str, str] = {}
         fields = [[*dict.fromkeys(filter(_may_be_path, field))] for field in texts.values()]
         self._resolve(fields)
         self._listed = len(self._paths)
-        occupied = _ancestors({path.rpartition("/")[0] for path in self._paths})
-        general = _ancestors({os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir()})
-        skipped = occupied | general
+        listed = _totals(Counter(path.rpartition("/")[0] for path in set(self._paths)))
+        skipped = {name for name, count in listed.items() if count >= max(min(rows, _MANY), 2)}
+        skipped.update(_totals(Counter([os.getcwd(), os.path.expanduser("~"), gettempdir()])))
+        most_found = _MOST_FOUND + _MOST_FOUND_PER_ROW * rows
         for name, folder in list(self._folders.items()):
             if name not in skipped and most_found > 0:
                 found = list(islice(_entries(folder), most_found + 1))
@@ -51,7 +56,7 @@ class Files:
     def _resolve(self, fields: list[list[str]]) -> None:
         self._folders[os.getcwd()] = os.getcwd()
         self._folders |= self._add([path for field in fields for path in _absolute(field)])
-        fields = [[text for text in field if text[0] not in "/~"] for field in fields]
+        fields = list(map(_relative, fields))
         for index in range(_MOST_BASES):
             for base in list(islice(self._folders.values(), index, index + 1)):
                 for field in filter(partial(_starts_from, base), filter(None, fields)):
@@ -91,6 +96,13 @@ def _absolute(field: Iterable[str]) -> list[str]:
     return [os.path.expanduser(path) if path[0] == "~" else path for path in paths if path != "/"]
 
 
+def _relative(field: list[str]) -> list[str]:
+    if len(field) > _SAMPLE:
+        return [text for text in field if text[0] not in "/~"]
+    # It may be the middle of f"{root}/images/{name}".
+    return [inner for text in field if (inner := text.lstrip("/"))]
+
+
 def _starts_from(base: str, field: list[str]) -> bool:
     """Whether enough texts name something in `base`. In a vocabulary a few do by chance."""
     sample = field[:: len(field) // _SAMPLE + 1]
@@ -98,14 +110,15 @@ def _starts_from(base: str, field: list[str]) -> bool:
     return present > (len(sample) // 8 if len(field) > _SAMPLE else 0)
 
 
-def _ancestors(folders: set[str]) -> set[str]:
-    """`folders` by their plain names, and all the folders above them."""
-    found: set[str] = set()
-    level = set(map(os.path.normpath, folders))
-    while level:
-        found |= level
-        level = set(map(os.path.dirname, level)) - found
-    return found
+def _totals(counts: Counter[str]) -> Counter[str]:
+    """For each folder and each above it, by its plain name, the sum of the counts within it."""
+    totals: Counter[str] = Counter()
+    for folder, count in counts.items():
+        below, folder = None, os.path.normpath(folder)
+        while folder != below:
+            totals[folder] += count
+            below, folder = folder, os.path.dirname(folder)
+    return totals
 
 
 def _entries(folder: str) -> Iterable[str]:

@@ -1,9 +1,10 @@
 """Computes rows for the cache, and refuses those that must not be stored."""
 
+from contextlib import nullcontext
 from typing import Any
 
 from ferrow._dataset.pipeline import Pipeline
-from ferrow._dataset.randomness import RandomRow, State
+from ferrow._dataset.randomness import RandomRow, State, refusing_unseeded
 from ferrow._native import row_digest
 
 UNREPEATABLE = "came out differently when it was computed twice"
@@ -17,11 +18,11 @@ class Guard:
         self._state: State | None = None
         #: The digest of each probe row, or `None` if the data set cannot give it.
         self.probes: dict[int, bytes | None] = {}
-        self.was_used = False
+        self.latest_id: int | None = None
 
     def __call__(self, id: int) -> Any:
         """The row, or `RandomRow` with the generators as they were before."""
-        self.was_used = True
+        self.latest_id = id
         dataset, generators = self._pipeline.dataset, self._pipeline.generators
         if self._allow_random:
             return dataset[id]
@@ -38,10 +39,13 @@ class Guard:
     def probe(self, id: int) -> None:
         """Notes what the row is, and expects the same if it is computed again."""
         try:
-            row = self(id)
+            with nullcontext() if self._allow_random else refusing_unseeded():
+                row = self(id)
         except RandomRow:
             raise
         except Exception:
-            self.probes[id], self._state = None, None
+            self.probes[id] = None
         else:
-            self.probes[id] = row_digest(row)
+            self.probes[id] = b"" if self._allow_random else row_digest(row)
+        # The fingerprint may find more generators to watch.
+        self._state = None

@@ -46,6 +46,21 @@ def is_machinery(value: object) -> bool:
     return module.partition(".")[0] in _MACHINERY and not is_a(value, "threading", "local")
 
 
+def is_shared_number(value: object) -> bool:
+    """A `multiprocessing.Value`, which is how an epoch's number reaches persistent workers."""
+    return is_a(value, "multiprocessing.sharedctypes", "Synchronized")
+
+
+def pandas_storage(value: object) -> list[str]:
+    """The attribute that leads on from a frame to its arrays. No public one is quick to read."""
+    names = "_mgr", "blocks", "_pa_array", "_ndarray", "_data", "values"
+    for name in names:
+        with suppress(AttributeError):
+            if object.__getattribute__(value, name) is object.__getattribute__(value, name):
+                return [name]
+    return []
+
+
 def callable_parts(value: Any) -> list[Any] | None:
     """What a wrapper of a function calls."""
     kind = type(value)

@@ -4,17 +4,19 @@ import hashlib
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import prod
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ferrow._dataset.files import Files
 from ferrow._dataset.randomness import Generators
-from ferrow._dataset.walk import SCALARS, Walk
-from ferrow._dataset.watch import ABSENT, Change, Place, Variables, Watch
+from ferrow._dataset.walk import NAMESPACES, SCALARS, Walk
+from ferrow._dataset.watch import ABSENT, Change, Place, Variables, Watch, owner_of
 
 #: How many rows a job computes to see whether the pipeline still gives what it gave.
 PROBES = 8
-#: A folder that is searched for files may have this many entries, and more for a long data set.
-_FOUND_FILES, _FOUND_FILES_PER_ROW = 100_000, 16
+#: A global array of more elements is compared between processes only by its shape.
+_SMALL_ARRAY = 1 << 16
 _CLOCK_REALTIME_COARSE = 5
 
 
@@ -25,6 +27,15 @@ class Fingerprint(NamedTuple):
 
     def __str__(self) -> str:
         return hashlib.sha256(self.contents + self.file_times).hexdigest()[:32]
+
+
+class Handover(NamedTuple):
+    """Containers and arrays are known by their places in the walk, which a copy has too."""
+
+    #: Digests of globals and class attributes. A spawned process makes its own by importing.
+    globals: dict[tuple[str, str], bytes]
+    scratch: list[tuple[int, str | int | None]]
+    buffers: set[int]
 
 
 class Pipeline:
@@ -52,12 +63,12 @@ class Pipeline:
         The random generators are put back. So is the data set if it opened a file, which forked
         workers would otherwise share with their parent, and spawned ones could not be sent.
         """
-        state = self.generators.state()
+        generators, state = self.generators, self.generators.state()
         self._trial_start_ns = _next_file_time()
         try:
             yield
         finally:
-            self.generators.restore(state)
+            generators.restore(state)
             changes = self.watch.changes()
             self._set_lazily = {change.place for change in changes if _fills_blank(change)}
             if any(map(_opens_handle, changes)):
@@ -73,7 +84,8 @@ class Pipeline:
         """
         self._scratch = {change.place for change in self.watch.changes() if _is_tally(change)}
         walk = Walk(self.dataset, scratch=self._scratch)
-        files = Files(walk.texts, _FOUND_FILES + _FOUND_FILES_PER_ROW * rows)
+        self.generators = Generators(walk.generators)
+        files = Files(walk.texts, rows)
         sizes, times = files.digests(written=range(self._trial_start_ns, time.time_ns()))
         contents = hashlib.sha256(walk.digest + sizes + repr((rows, observed)).encode())
         return Fingerprint(contents.digest(), times)
@@ -92,23 +104,46 @@ class Pipeline:
         self.watch.accept()
         return False
 
-    def constants(self) -> dict[tuple[str, str], str]:
-        """The plain values of globals and class attributes, which pickling does not carry over."""
-        return {
-            (_label(holder.owner), name): repr(value)
-            for holder in self.holders
-            if isinstance(holder, Variables)
-            for name, value in zip(holder.names, holder, strict=True)
-            if _is_plain(value) and (id(holder.owner), name) not in self._scratch
-            if _label(holder.owner)
-        }
+    def handover(self) -> Handover:
+        """What a copy of the data set needs to know, in a process of its own or not."""
+        positions = {id(owner_of(holder)): index for index, holder in enumerate(self.holders)}
+        scratch = [
+            (positions[owner], key)
+            for owner, key in self._scratch
+            if owner in positions and isinstance(key, str | int | None)
+        ]
+        return Handover(self._globals(), scratch, self.watch.buffers)
+
+    def take_over(self, original: Handover) -> bool:
+        """Learns what the original's probes showed, and says whether the two are alike."""
+        owners = [id(owner_of(holder)) for holder in self.holders]
+        self._scratch = {(owners[at], key) for at, key in original.scratch if at < len(owners)}
+        self.watch.let_go(original.buffers)
+        own = self._globals()
+        return all(own.get(name, digest) == digest for name, digest in original.globals.items())
+
+    def _globals(self) -> dict[tuple[str, str], bytes]:
+        digests = {}
+        skipped = self._scratch | self._set_lazily
+        for holder in self.holders:
+            if isinstance(holder, Variables) and (label := _label(holder.owner)):
+                for name, value in zip(holder.names, holder, strict=True):
+                    # A definition has globals of its own among the holders.
+                    is_definition = isinstance(value, _DEFINITIONS) and value.__name__ == name
+                    if not is_definition and (id(holder.owner), name) not in skipped:
+                        digests[label, name] = self._glance_digest(value)
+        return digests
+
+    def _glance_digest(self, value: object) -> bytes:
+        glance = Walk(
+            vars(value) if type(value) in NAMESPACES else value, glance=True, scratch=self._scratch
+        )
+        small = [it for it in glance.arrays if prod(getattr(it, "shape", ())) <= _SMALL_ARRAY]
+        return glance.digest + Walk(small).digest
 
 
 _PLAIN = SCALARS | {str}
-
-
-def _is_plain(value: Any) -> bool:
-    return all(map(_is_plain, value)) if type(value) is tuple else type(value) in _PLAIN
+_DEFINITIONS = (type, FunctionType, ModuleType)
 
 
 def _label(owner: Any) -> str:

@@ -3,13 +3,18 @@
 import marshal
 import random
 import sys
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from ferrow._dataset.code import is_library_file
+
+#: Each costs microseconds for every miss.
+_MOST_HELD = 16
 
 
 class RandomRow(Exception):
@@ -47,12 +52,14 @@ State = list[tuple[Any, object]]
 class Generators:
     """The global generators of Python, NumPy and torch, and those that a data set holds."""
 
-    def __init__(self, held: Iterable[Any]) -> None:
+    def __init__(self, held: list[Any]) -> None:
         self._all = [_adapt("Python's generator", random), _adapt("NumPy's generator", np.random)]
         if torch := sys.modules.get("torch"):
             of_torch = torch.default_generator, *torch.cuda.default_generators
             self._all += [_adapt("torch's generator", it) for it in of_torch]
-        self._all += [_adapt(f"a {type(it).__name__} that the data set holds", it) for it in held]
+        self._all += [
+            _adapt(f"a {type(it).__name__} that the data set holds", it) for it in held[:_MOST_HELD]
+        ]
 
     def state(self) -> State:
         return [(state := it.read(), it.mark(state)) for it in self._all]
@@ -86,9 +93,42 @@ class Generators:
         return found[0] if found else None
 
 
-def _describe(frame: FrameType) -> str:
+@contextmanager
+def refusing_unseeded() -> Iterator[None]:
+    """Raises `RandomRow` at its end if the user's code has made a generator without a seed.
+
+    Such a one leaves no other trace, and a rare augmentation comes out the same twice.
+    """
+    makers: list[str] = []
+
+    def noting(function: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(*arguments: Any, **options: Any) -> Any:
+            caller = _outside_random(sys._getframe(1))
+            is_seeded = any(it is not None for it in (*arguments[1:2], options.get("a")))
+            if not is_seeded and not is_library_file(caller.f_code.co_filename):
+                makers.append(_describe(caller))
+            return function(*arguments, **options)
+
+        return noted
+
+    with ExitStack() as stack:
+        for owner, name in ((np.random.bit_generator, "randbits"), (random.Random, "seed")):
+            if original := vars(owner).get(name):
+                stack.callback(setattr, owner, name, original)
+                setattr(owner, name, noting(original))
+        yield
+    if makers:
+        raise RandomRow(f"{makers[0]} makes a generator without a seed")
+
+
+def _outside_random(frame: FrameType) -> FrameType:
     while frame.f_back and frame.f_globals.get("__name__") == "random":
         frame = frame.f_back
+    return frame
+
+
+def _describe(frame: FrameType) -> str:
+    frame = _outside_random(frame)
     name = frame.f_code.co_name
     name = getattr(frame.f_code, "co_qualname", name).rpartition("<locals>.")[2]
     return f"{name} ({frame.f_code.co_filename}:{frame.f_lineno})"

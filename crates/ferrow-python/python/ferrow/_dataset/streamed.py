@@ -3,14 +3,15 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from itertools import chain, islice
 from typing import Any
 
 from ferrow import _native
 from ferrow._dataset.copies import private_copy
 from ferrow._dataset.notices import Notices
-from ferrow._dataset.pipeline import PROBES, Pipeline
+from ferrow._dataset.pipeline import PROBES, Fingerprint, Pipeline
+from ferrow._dataset.randomness import RandomRow, refusing_unseeded
 from ferrow._dataset.request import Request
 from ferrow._dataset.watch import Variables
 from ferrow._native import Cache, CacheError
@@ -29,34 +30,46 @@ class Streamed:
         _refuse_shard(pipeline)
         with pipeline.trial():
             rows = self._read(pipeline)
-            if request.is_pinned:
-                fingerprint = request.pinned_fingerprint(None)
-            else:
-                with _unsharded():
-                    head = [private_copy(row) for row in islice(rows, PROBES)]
-                probes = [] if request.allow_random else [*map(_native.row_digest, head)]
-                fingerprint = pipeline.fingerprint(0, (request.version, probes))
-                rows = chain(head, rows)
-            key = str(request.pool.agree(fingerprint) if request.pool else fingerprint)
+            fingerprint = None
+            try:
+                fingerprint, head = self._identify(pipeline, rows)
+            finally:
+                # The other ranks wait for this one, even if it has failed.
+                key = str(request.pool.agree(fingerprint) if request.pool else fingerprint)
             with _unsharded():
                 self.cache: Cache = _native.build(
-                    request.name, key, lambda: rows, **request.location()
+                    request.name, key, lambda: chain(head, rows), **request.location()
                 )
         self._length = len(self.cache)
 
     def __len__(self) -> int:
         return self._length
 
+    def _identify(self, pipeline: Pipeline, rows: Iterator[Any]) -> tuple[Fingerprint, list[Any]]:
+        """With the first rows, which it takes from `rows`."""
+        request = self._request
+        if request.is_pinned:
+            return request.pinned_fingerprint(None), []
+        try:
+            with _unsharded(), nullcontext() if request.allow_random else refusing_unseeded():
+                head = [private_copy(row) for row in islice(rows, PROBES)]
+        except RandomRow as cause:
+            raise self._refusal(str(cause)) from None
+        probes = [] if request.allow_random else [*map(_native.row_digest, head)]
+        return pipeline.fingerprint(0, (request.version, probes)), head
+
+    def _refusal(self, cause: str) -> ValueError:
+        return ValueError(
+            f"cannot cache the iterable data set {self._request.name!r}: {cause}. Shuffle in the "
+            "DataLoader and augment in transform=, or pass allow_random=True to keep one draw."
+        )
+
     def _read(self, pipeline: Pipeline) -> Iterator[Any]:
-        state = pipeline.generators.state()
+        generators, state = pipeline.generators, pipeline.generators.state()
         for count, row in enumerate(chain(self._dataset, [_END])):
             is_checked = not self._request.allow_random and (count < PROBES or row is _END)
-            if is_checked and (generator := pipeline.generators.moved_since(state)):
-                raise ValueError(
-                    f"cannot cache the iterable data set {self._request.name!r}: it draws from "
-                    f"{generator}. Shuffle in the DataLoader and augment in transform=, or pass "
-                    "allow_random=True to keep one draw."
-                )
+            if is_checked and (generator := generators.moved_since(state)):
+                raise self._refusal(f"it draws from {generator}")
             if row is not _END:
                 yield row
 

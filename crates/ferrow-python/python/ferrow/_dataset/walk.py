@@ -28,7 +28,7 @@ from ferrow._dataset.watch import ABSENT, FEW, Holder, Place, Variables
 from ferrow._native import row_digest
 
 SCALARS = frozenset({type(None), bool, int, float, complex, type(...), range})
-_NAMESPACES = (argparse.Namespace, SimpleNamespace)
+NAMESPACES = (argparse.Namespace, SimpleNamespace)
 #: Code that uses one of these may read any attribute.
 _REFLECTION = frozenset({"getattr", "vars", "__dict__", "globals", "eval", "attrgetter"})
 _CONTAINERS = (dict, list, tuple, set, frozenset, deque, str, bytes, int, float)
@@ -49,6 +49,7 @@ class Walk:
         self.holders: list[Holder] = []
         self.generators: list[Any] = []
         self.memos: list[Any] = []
+        #: Arrays, tensors and sets, which are watched by their markers.
         self.arrays: list[Any] = []
         #: Whether it met an open file or the like.
         self.met_handle = False
@@ -115,7 +116,7 @@ class Walk:
             return self._class(value)
         if issubclass(kind, ModuleType) and code.is_library_module(value):
             return self._write(code.release(value.__name__))
-        if kind is ModuleType or kind in _NAMESPACES:
+        if kind is ModuleType or kind in NAMESPACES:
             return self._namespaces.append((value, set()))
         if kind is FunctionType:
             return self._function(value)
@@ -142,6 +143,8 @@ class Walk:
             self.arrays.append(value)
             has_data = not (self._glance or value.is_meta)
             self._write(value.dtype, tuple(value.shape), has_data and arrays.tensor_digest(value))
+        elif parts.is_shared_number(value):
+            self._variables(Variables(value.get_obj(), ["value"]))
         elif not parts.is_machinery(value):
             self._instance(field, value)
 
@@ -150,7 +153,7 @@ class Walk:
         attributes = _attributes(value)
         if self._is_library(kind):
             # A library's code is not read, so it may use any of the settings that it was given.
-            self._follow(field, [vars(it) for it in attributes.values() if type(it) in _NAMESPACES])
+            self._follow(field, [vars(it) for it in attributes.values() if type(it) in NAMESPACES])
         if (
             self._is_library(kind)
             and not self._glance
@@ -162,7 +165,7 @@ class Walk:
                 return self._follow(field, [*parts.handle_parts(value), *_settings(attributes)])
             return self._fields(field, recipe)
         if self._glance and kind.__module__.startswith("pandas"):
-            return None
+            return self._variables(Variables(value, parts.pandas_storage(value)))
         self._mapping("", attributes)
         slots = [
             name
@@ -267,7 +270,7 @@ class Walk:
 
     def _set(self, field: str, members: Collection[Any]) -> None:
         if self._glance:
-            return
+            return self.arrays.append(members)
         plain = set(map(type, members)) in ({str}, {int})
         order = None if plain else lambda member: Walk(member).digest
         self._sequence(field, sorted(members, key=order))

@@ -61,6 +61,10 @@ class Variables(Collection[Any]):
 Holder = list[Any] | dict[Any, Any] | Variables
 
 
+def owner_of(holder: Holder) -> object:
+    return holder.owner if isinstance(holder, Variables) else holder
+
+
 class Change(NamedTuple):
     place: Place
     old: Any
@@ -95,7 +99,7 @@ class _Snapshot:
         return all(map(is_, self.live, self.values))
 
     def changes(self) -> Iterator[Change]:
-        owner = id(self.holder.owner if isinstance(self.holder, Variables) else self.holder)
+        owner = id(owner_of(self.holder))
         if isinstance(self.holder, list) and len(self.holder) != len(self.values):
             yield Change((owner, None), self.values, self.holder)
             return
@@ -122,8 +126,10 @@ class Watch:
 
     def __init__(self, holders: list[Holder], arrays: list[Any]) -> None:
         self._snapshots = [_Snapshot(holder) for holder in holders[:MOST_HOLDERS]]
-        self._markers = [marker(array) for array in arrays[:FEW]]
-        self._readings = [read() for read in self._markers]
+        markers = enumerate(map(marker, arrays[:FEW]))
+        self._markers = {index: (read, read()) for index, read in markers}
+        #: Those of `arrays` that the data set itself writes to, and that are no longer watched.
+        self.buffers: set[int] = set()
         self._flatten()
 
     def _flatten(self) -> None:
@@ -143,7 +149,11 @@ class Watch:
         return is_alike and all(map(is_, values, old_values)) and not self.arrays_changed()
 
     def arrays_changed(self) -> bool:
-        return [read() for read in self._markers] != self._readings
+        return any(read() != reading for read, reading in self._markers.values())
+
+    def let_go(self, buffers: set[int]) -> None:
+        self.buffers |= buffers
+        self._markers = {at: it for at, it in self._markers.items() if at not in buffers}
 
     def changes(self) -> list[Change]:
         return [change for it in self._snapshots if not it.is_current() for change in it.changes()]
@@ -155,8 +165,7 @@ class Watch:
         """
         if not thorough and self.looks_unchanged():
             return
-        steady = [it for it in zip(self._markers, self._readings, strict=True) if it[0]() == it[1]]
-        self._markers, self._readings = [it[0] for it in steady], [it[1] for it in steady]
+        self.let_go({at for at, (read, reading) in self._markers.items() if read() != reading})
         self._snapshots = [
             it if it.is_current() else _Snapshot(it.holder)
             for it in self._snapshots
