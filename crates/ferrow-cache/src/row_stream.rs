@@ -4,6 +4,8 @@
 //! it, and its payload is the bytes of rows, end to end. Its last row may go on in later parts,
 //! so neither side ever buffers a large row.
 
+use std::ops::Range;
+
 use bytes::{Bytes, BytesMut};
 use ferrow_core::BufferPool;
 
@@ -12,6 +14,8 @@ use crate::{Error, Layout, RowRef};
 
 /// The most payload in a part. It is still in the processor's cache when it is copied out.
 pub(crate) const PART_BYTES: usize = 256 << 10;
+/// From this size on a row is sent from where it lies. Smaller ones are copied together.
+pub(crate) const IN_PLACE_BYTES: usize = 32 << 10;
 /// The most rows that begin in a part. This bounds the work that a part of empty rows causes.
 pub(crate) const PART_ROWS: usize = 64 << 10;
 /// At least what a run takes in a message, apart from its layout.
@@ -90,8 +94,10 @@ impl<'a> From<RowRef<'a>> for Piece<'a> {
 #[derive(Debug, Default)]
 pub(crate) struct Unpacker {
     runs: std::vec::IntoIter<Run>,
+    /// It is empty if the bytes lie elsewhere.
     payload: Bytes,
-    /// How much of the payload has been given out.
+    /// How long the part is, and how much of it has been given out.
+    part_bytes: usize,
     offset: usize,
     /// The layout of the row that began last, and how many more rows its run has.
     layout: Option<Layout>,
@@ -103,17 +109,22 @@ pub(crate) struct Unpacker {
 impl Unpacker {
     /// Takes the next part, once the last has no more pieces.
     pub(crate) fn accept(&mut self, runs: Vec<Run>, payload: Bytes) -> Result<(), Error> {
+        self.accept_elsewhere(runs, payload.len()).map(|()| self.payload = payload)
+    }
+
+    /// The same for a part whose bytes the caller keeps, and finds by [`span`](Self::span).
+    pub(crate) fn accept_elsewhere(&mut self, runs: Vec<Run>, bytes: usize) -> Result<(), Error> {
         if runs.iter().map(|run| u64::from(run.rows)).sum::<u64>() > PART_ROWS as u64 {
             return Err(malformed("one message holds too many rows"));
         }
-        (self.runs, self.payload, self.offset) = (runs.into_iter(), payload, 0);
+        (self.runs, self.part_bytes, self.offset) = (runs.into_iter(), bytes, 0);
         Ok(())
     }
 
     /// Whether the part has another piece. If not, its memory is let go.
     #[inline]
     pub(crate) fn has_piece(&mut self) -> Result<bool, Error> {
-        let has_bytes = self.offset < self.payload.len();
+        let has_bytes = self.offset < self.part_bytes;
         if self.awaited_bytes > 0 && has_bytes || self.awaited_bytes == 0 && self.run_rows > 0 {
             return Ok(true);
         }
@@ -123,17 +134,32 @@ impl Unpacker {
     /// The next piece, which there must be, or `None` for a miss.
     #[inline]
     pub(crate) fn piece(&mut self) -> Option<Piece<'_>> {
+        let (range, is_first, is_last) = self.advance()?;
+        Some(Piece { layout: self.layout.as_ref()?, bytes: &self.payload[range], is_first, is_last })
+    }
+
+    /// The same without its bytes, and where in the part they are.
+    pub(crate) fn span(&mut self) -> Option<(Piece<'_>, Range<usize>)> {
+        let (range, is_first, is_last) = self.advance()?;
+        Some((Piece { layout: self.layout.as_ref()?, bytes: &[], is_first, is_last }, range))
+    }
+
+    /// The size of the row that began last, unless that was a miss.
+    pub(crate) fn row_bytes(&self) -> Option<usize> {
+        self.layout.as_ref().map(Layout::row_bytes)
+    }
+
+    #[inline]
+    fn advance(&mut self) -> Option<(Range<usize>, bool, bool)> {
         let is_first = self.awaited_bytes == 0;
         if is_first {
             self.run_rows -= 1;
-            self.awaited_bytes = self.layout.as_ref()?.row_bytes();
+            self.awaited_bytes = self.row_bytes()?;
         }
-        let rest = &self.payload[self.offset..];
-        let bytes = &rest[..self.awaited_bytes.min(rest.len())];
-        self.offset += bytes.len();
-        self.awaited_bytes -= bytes.len();
-        let is_last = self.awaited_bytes == 0;
-        self.layout.as_ref().map(|layout| Piece { layout, bytes, is_first, is_last })
+        let (start, bytes) = (self.offset, self.awaited_bytes.min(self.part_bytes - self.offset));
+        self.offset += bytes;
+        self.awaited_bytes -= bytes;
+        Some((start..self.offset, is_first, self.awaited_bytes == 0))
     }
 
     fn next_run(&mut self) -> Result<bool, Error> {
@@ -148,11 +174,11 @@ impl Unpacker {
                 self.run_rows = run.rows;
                 Ok(true)
             }
-            None if self.offset < self.payload.len() => {
+            None if self.offset < self.part_bytes => {
                 Err(malformed("a row has more bytes than its layout says"))
             }
             None => {
-                (self.payload, self.offset) = (Bytes::new(), 0);
+                self.payload = Bytes::new();
                 Ok(false)
             }
         }

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -21,6 +21,8 @@ pub(super) struct Attachment {
     pub(super) link: Arc<Link>,
     pub(super) info: CacheInfo,
     pub(super) is_local: bool,
+    /// The size of the row that was seen last, from which a batch's is guessed.
+    pub(super) row_bytes: AtomicUsize,
     handle: HandleId,
     /// The number of the connection on which the server knows the handle.
     line: AtomicU64,
@@ -46,7 +48,8 @@ impl Attachment {
                 return Err(unexpected_reply());
             };
             let (link, is_local) = (link.clone(), line.is_local);
-            let attachment = Self { link, info: *info, is_local, handle, line: line.number.into() };
+            let row_bytes = info.layout.as_ref().map_or(0, |it| it.row_bytes()).into();
+            let attachment = Self { link, info: *info, is_local, row_bytes, handle, line: line.number.into() };
             Ok(Attached { attachment, line: line.clone(), created, cookie })
         })
     }

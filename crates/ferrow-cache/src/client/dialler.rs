@@ -13,13 +13,14 @@ pub(super) struct Dialler {
     transports: Arc<dyn TransportFactory>,
     /// Only a network needs heartbeats, and so a thread to keep them going between calls.
     has_thread: bool,
+    pub(super) rma_bytes: usize,
     endpoint: PerProcess<Mutex<Weak<Endpoint>>>,
 }
 
 impl Dialler {
-    pub(super) fn new(transports: Arc<dyn TransportFactory>, addresses: &[Address]) -> Arc<Self> {
+    pub(super) fn new(transports: Arc<dyn TransportFactory>, addresses: &[Address], rma_bytes: usize) -> Arc<Self> {
         let has_thread = addresses.iter().any(|address| address.path().is_none());
-        Arc::new(Self { transports, has_thread, endpoint: PerProcess::default() })
+        Arc::new(Self { transports, has_thread, rma_bytes, endpoint: PerProcess::default() })
     }
 
     /// This process's endpoint, which lasts as long as any of its connections.

@@ -1,16 +1,22 @@
 //! Rows on their way from a server.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::attachment::Attachment;
+use super::landing::Landing;
 use super::line::{Exchange, unexpected_reply};
 use super::visitors::Visitor;
 use crate::Error;
-use crate::protocol::{self, Operation, Reply};
-use crate::row_stream::Unpacker;
+use crate::protocol::{self, Operation, Reply, Request};
+use crate::row_stream::{Piece, Unpacker};
 
 /// One fetch, which is given up if it is dropped before its last row.
 pub(super) struct Incoming<'a> {
     exchange: Exchange<'a>,
+    attachment: &'a Attachment,
     number: u64,
+    /// Where the parts are, if they come by RMA.
+    landing: Option<Landing>,
     unpacker: Unpacker,
     rows_left: usize,
 }
@@ -40,12 +46,15 @@ impl<'a> Incoming<'a> {
     /// Asks for the rows of `ids`, of which there must be some.
     pub(super) fn request(
         mut exchange: Exchange<'a>,
-        attachment: &Attachment,
+        attachment: &'a Attachment,
         ids: &[u64],
     ) -> Result<Self, Error> {
-        let request = attachment.request(Operation::Fetch);
+        let region = exchange.region_for(ids.len(), attachment.row_bytes.load(Relaxed));
+        let handle = region.as_ref().map(|region| region.handle().to_bytes());
+        let request = attachment.request(handle.map_or(Operation::Fetch, Operation::FetchInto));
         let number = exchange.send(&request, protocol::pack_ids(ids).into())?;
-        Ok(Self { exchange, number, unpacker: Unpacker::default(), rows_left: ids.len() })
+        let (landing, unpacker) = (region.map(Landing::new), Unpacker::default());
+ Ok(Self { exchange, attachment, number, landing, unpacker, rows_left: ids.len() })
     }
 
     /// Waits until some of the next row is here.
@@ -66,10 +75,7 @@ impl<'a> Incoming<'a> {
     ) -> Result<(), Fault<V::Error>> {
         loop {
             self.wait()?;
-            let piece = self.unpacker.piece();
-            let is_last = piece.is_none_or(|piece| piece.is_last);
-            visitor.piece(id, piece).map_err(Fault::Visitor)?;
-            if is_last {
+            if self.visit_piece(id, visitor)? {
                 self.rows_left -= 1;
                 return match self.rows_left == 0 && self.unpacker.has_piece()? {
                     true => Err(unexpected_reply().into()),
@@ -79,7 +85,30 @@ impl<'a> Incoming<'a> {
         }
     }
 
+    /// Says whether that was the row's last piece.
+    #[inline]
+    fn visit_piece<V: Visitor>(&mut self, id: u64, visitor: &mut V) -> Result<bool, Fault<V::Error>> {
+        let piece = match &mut self.landing {
+            None => self.unpacker.piece(),
+            Some(landing) => match self.unpacker.span() {
+                Some((piece, at)) if visitor.fill(at.len(), |out| landing.read(at.start, out)) => {
+                    return Ok(piece.is_last);
+                }
+                Some((piece, at)) => Some(Piece { bytes: landing.copy(at.start, at.len())?, ..piece }),
+                None => None,
+            },
+        };
+        visitor.piece(id, piece).map_err(Fault::Visitor)?;
+        Ok(piece.is_none_or(|piece| piece.is_last))
+    }
+
     fn receive(&mut self) -> Result<(), Error> {
+        if let Some(landing) = &mut self.landing {
+            return match landing.next(&mut self.exchange, self.number)? {
+                (Reply::Rows(runs), bytes) => self.unpacker.accept_elsewhere(runs, bytes),
+                _ => Err(unexpected_reply()),
+            };
+        }
         match self.exchange.receive(self.number)? {
             (Reply::Rows(runs), message) => self.unpacker.accept(runs, message.payload().clone()),
             _ => Err(unexpected_reply()),
@@ -90,7 +119,8 @@ impl<'a> Incoming<'a> {
 impl Drop for Incoming<'_> {
     fn drop(&mut self) {
         if self.rows_left > 0 {
-            self.exchange.cancel(self.number);
+            self.exchange.notify(&Request::Cancel, self.number);
         }
+        self.unpacker.row_bytes().inspect(|&it| self.attachment.row_bytes.store(it, Relaxed));
     }
 }

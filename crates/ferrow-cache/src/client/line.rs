@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use ferrow_core::{Address, ConnectOptions, EndReason, Message, SendError};
+use ferrow_core::{Address, ConnectOptions, EndReason, Message, Region, SendError};
 use ferrow_os::Process;
 use ferrow_runtime::{Connection, Endpoint};
 use ferrow_shm::StagingWriter;
@@ -14,10 +14,12 @@ use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use super::dialler::Dialler;
 use super::interrupt::in_parts;
+use super::landing::Registered;
 use crate::checksum::checksum;
 use crate::protocol::{
     self, GREETING, HandleId, Operation, PUT_BYTES, PUT_WINDOW, Reply, Request, Staged,
 };
+use crate::row_stream::IN_PLACE_BYTES;
 use crate::{Error, Key};
 
 /// How long the server may stay silent while a reply is due.
@@ -38,6 +40,7 @@ struct State {
     sent: u64,
     /// The latest request to which any reply has been read.
     answered: u64,
+    landing: Option<Registered>,
     staging: Option<StagingWriter>,
     /// For each slot of the staging block, the request that last used it.
     slots: [u64; PUT_WINDOW],
@@ -49,7 +52,9 @@ pub(super) struct Line {
     pub(super) is_local: bool,
     address: Address,
     connection: Connection,
-    _endpoint: Arc<Endpoint>,
+    endpoint: Arc<Endpoint>,
+    /// From this size on a batch comes by RMA, if the network has its own.
+    rma_bytes: Option<usize>,
     is_member: bool,
     process: Process,
     is_broken: AtomicBool,
@@ -72,12 +77,14 @@ impl Line {
         let options = ConnectOptions::default().with_payload(GREETING);
         let options = if is_member { options.with_timeout(MEMBER_TIMEOUT) } else { options };
         let connection = endpoint.connect(address, &options).map_err(failed)?;
+        let peer = connection.peer_info().map_err(failed)?;
         Ok(Self {
             number,
-            is_local: connection.peer_info().map_err(failed)?.passes_descriptors,
+            is_local: peer.passes_descriptors,
             address: address.clone(),
             connection,
-            _endpoint: endpoint,
+            endpoint,
+ rma_bytes: peer.direct_rma.then_some(dialler.rma_bytes),
             is_member,
             process: Process::current(),
             is_broken: AtomicBool::new(false),
@@ -219,15 +226,30 @@ impl Exchange<'_> {
     /// or did not wait for, are passed over.
     pub(super) fn receive(&mut self, number: u64) -> Result<(Reply, Message), Error> {
         let message = self.receive_message(number)?;
-        match protocol::decode(message.metadata())? {
+        Ok((self.interpret(message.metadata())?, message))
+    }
+
+    pub(super) fn interpret(&self, reply: &[u8]) -> Result<Reply, Error> {
+        match protocol::decode(reply)? {
             Reply::Refused(refusal) => Err(refusal.about(self.key)),
-            reply => Ok((reply, message)),
+            reply => Ok(reply),
         }
     }
 
-    /// Gives up the fetch that has this number.
-    pub(super) fn cancel(&self, number: u64) {
-        self.line.notify(&Request::Cancel, number, PARTING_TIMEOUT);
+    /// The region to fetch `rows` rows of about `row_bytes` into, if that is worth it and there is
+    /// memory for one.
+    pub(super) fn region_for(&mut self, rows: usize, row_bytes: usize) -> Option<Region> {
+        if row_bytes < IN_PLACE_BYTES || rows.saturating_mul(row_bytes) < self.line.rma_bytes? {
+            return None;
+        } else if self.state.landing.is_none() {
+            self.state.landing = Registered::new(&self.line.endpoint).ok();
+        }
+        self.state.landing.as_ref().map(|landing| landing.region.clone())
+    }
+
+    /// Sends a word about the fetch that has this number.
+    pub(super) fn notify(&self, request: &Request, number: u64) {
+        self.line.notify(request, number, PARTING_TIMEOUT);
     }
 
     /// The reply to request `number`, unless it has been passed over.

@@ -7,6 +7,7 @@ mod claiming;
 mod dialler;
 mod incoming;
 mod interrupt;
+mod landing;
 mod line;
 mod link;
 mod loader;
@@ -82,7 +83,7 @@ impl Client {
         let (transports, servers) = (Arc::new(transports), servers.into());
         let reach = match (&servers.addresses[..], &servers.apart[..], &servers.local) {
             ([address], [], None) => {
-                let dialler = Dialler::new(transports, &servers.addresses);
+                let dialler = Dialler::new(transports, &servers.addresses, servers.rma_bytes);
                 let link = Link::new(&dialler, address.clone(), false);
                 link.line().map(|_| Reach::Server(link))?
             }

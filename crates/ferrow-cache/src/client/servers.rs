@@ -8,6 +8,8 @@ use ferrow_core::{Address, TransportFactory};
 
 use crate::{Error, local_address};
 
+const RMA_BYTES: usize = 1 << 20;
+
 /// One server, or the members of a pool in any order. An `&Address` is one server.
 ///
 /// ```
@@ -21,12 +23,13 @@ pub struct Servers {
     /// Those that are reached over other transports than the client's.
     pub(super) apart: Vec<(Arc<dyn TransportFactory>, Vec<Address>)>,
     pub(super) local: Option<Address>,
+    pub(super) rma_bytes: usize,
 }
 
 impl Servers {
     /// The servers at `addresses`.
     pub fn new(addresses: impl IntoIterator<Item = Address>) -> Self {
-        Self { addresses: distinct(addresses), apart: Vec::new(), local: None }
+        Self { addresses: distinct(addresses), apart: Vec::new(), local: None, rma_bytes: RMA_BYTES }
     }
 
     /// What a user means: the comma-separated `list`, or else that in `FERROW_SERVER`, or else the
@@ -61,6 +64,12 @@ impl Servers {
     /// members. So every node can be given the same list.
     pub fn with_local(self, address: Address) -> Self {
         Self { local: Some(address), ..self }
+    }
+
+    /// Sets from how many bytes on one server's part of a batch comes by RMA: 1 MiB by default. It
+    /// does so only on a fabric, and only for rows of 32 KiB and more.
+    pub fn rma_from(self, bytes: usize) -> Self {
+        Self { rma_bytes: bytes, ..self }
     }
 
     /// Every address that was listed.

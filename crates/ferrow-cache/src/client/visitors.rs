@@ -32,7 +32,7 @@ pub(super) trait Visitor {
         )
     }
 
-    /// May have `read` put a row of `row_bytes` straight where it goes. Says whether it did.
+    /// May have `read` put the next bytes of a row straight where they go. Says whether it did.
     fn fill(&mut self, _row_bytes: usize, _read: impl FnOnce(&mut [u8]) -> bool) -> bool {
         false
     }

@@ -45,5 +45,7 @@ fn replies_keep_their_bytes() {
     keeps(Reply::Rows(vec![Run { rows: 2, layout: None }]), b"\x0a\x01\x02\0");
     let stored = Stored { added: 1, present: 2, declined: 3, reason: Some(Decline::WritingOff) };
     keeps(Reply::Stored(stored), b"\x0b\x01\x02\x03\x01\x07");
+    let parts = vec![LandedPart { reply: vec![1], bytes: 9 }];
+    keeps(Reply::Landed { sequence: 5, parts }, b"\x10\x05\x01\x01\x01\x09");
     keeps(Reply::Schema(None), b"\x0e\0");
 }

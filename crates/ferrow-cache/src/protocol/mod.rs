@@ -11,6 +11,7 @@ mod refusal;
 mod share;
 
 pub(crate) use bincode::{Decode, Encode};
+use ferrow_core::RegionHandle;
 
 pub(crate) use self::codec::{decode, encode, pack_ids, unpack_ids};
 pub(crate) use self::refusal::Refusal;
@@ -27,6 +28,9 @@ pub(crate) const MAX_IDS: usize = 64 << 10;
 pub(crate) const PUT_BYTES: usize = 1 << 20;
 /// How many `Put`s travel ahead of their replies. A staging block has room for as many.
 pub(crate) const PUT_WINDOW: usize = 8;
+/// A region that fetched rows land in has this many slots, of this size.
+pub(crate) const SLOTS: u64 = 4;
+pub(crate) const SLOT_BYTES: usize = 1 << 20;
 /// A list in one message takes no new entry past this. The largest entry still fits after it.
 pub(crate) const LIST_BYTES: usize = 20 << 10;
 
@@ -71,6 +75,8 @@ pub(crate) enum Request {
     Retired,
     /// Takes clients at this address too. Answered by `Listening`.
     Listen(String),
+    /// Frees the oldest slot of the `FetchInto` that has the same number. Not answered.
+    Vacated,
 }
 
 /// What a handle is to be attached to.
@@ -144,6 +150,8 @@ pub(crate) enum Operation {
     FinishShare { rows: u64 },
     /// Keeps the handle's claims from lapsing, as a put does. Not answered.
     Progress,
+    /// Like `Fetch`, by RMA into the region with this handle. Answered by `Landed`, for each slot.
+    FetchInto([u8; RegionHandle::BYTES]),
 }
 
 /// Rows for a cache. The payload is their ids, unless the server assigns them, and then their
@@ -211,6 +219,15 @@ pub(crate) enum Reply {
         address: String,
         secret: Vec<u8>,
     },
+    /// The notice of a write. The parts' payloads lie end to end in the slot of this sequence number.
+    Landed { sequence: u64, parts: Vec<LandedPart> },
+}
+
+/// A reply to a fetch, encoded, and the length of the payload that it would have had.
+#[derive(Clone, Debug, PartialEq, Encode, Decode)]
+pub(crate) struct LandedPart {
+    pub(crate) reply: Vec<u8>,
+    pub(crate) bytes: u32,
 }
 
 /// Carries the descriptors of the index, of the spilled rows if there are any, and of as many

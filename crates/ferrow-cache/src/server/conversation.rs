@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use ferrow_core::Message;
+use ferrow_core::{Message, RegionHandle};
 use ferrow_shm::Staging;
 
 use super::StopHandle;
@@ -97,8 +97,8 @@ impl Conversation {
             Request::Drop(key) => drop_caches(catalog().remove_key(&key)?, |_| Ok(())),
             Request::Attach(id, target) => self.attach(id, target)?,
             Request::Stage => self.stage(message)?.into(),
-            // It took effect when it arrived.
-            Request::Cancel => Answer::Never,
+            // They took effect when they arrived.
+            Request::Cancel | Request::Vacated => Answer::Never,
             Request::On(id, operation) => self.operate(id, operation, message)?,
             Request::Retire { scope, through: through @ ..LAST_GENERATION } => {
                 drop_caches(catalog().retire(scope, through), Service::save_retirements)
@@ -153,7 +153,11 @@ impl Conversation {
             Operation::Map { .. } => {
                 return Err(Refusal::invalid("only a local client can map a cache"));
             }
-            Operation::Fetch => Answer::InParts(Fetch::new(&handle?.entry, message)?),
+            Operation::Fetch => Answer::InParts(Fetch::new(&handle?.entry, message, None)?),
+            Operation::FetchInto(region) => {
+                let region = RegionHandle::from_bytes(&region).map_err(|it| Refusal::Invalid(it.to_string()));
+                Answer::InParts(Fetch::new(&handle?.entry, message, Some(region?))?)
+            }
             Operation::Put(put) => self.put(handle, self.loaders.contains(&id), put, message),
             Operation::Finish if self.loaders.contains(&id) => self.finish(id, handle?, 0)?,
             Operation::FinishShare { rows } if self.loaders.contains(&id) => {

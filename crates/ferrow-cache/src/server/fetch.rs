@@ -3,22 +3,22 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ferrow_core::Message;
+use ferrow_core::{Message, RegionHandle};
 
 use super::answer::carrying;
 use super::entry::Entry;
 use crate::lookahead::Lookahead;
 use crate::protocol::{self, Refusal, Reply};
-use crate::row_stream::{PART_BYTES, Packer};
+use crate::row_stream::{IN_PLACE_BYTES, PART_BYTES, Packer};
 use crate::spilled::Scratch;
 
-/// From this size on a row is sent from where it lies. Smaller ones are copied together.
-const IN_PLACE_BYTES: usize = 32 << 10;
 
 /// Makes its parts one at a time, as the connection takes them, so a slow client costs only the
 /// connection's queue.
 pub(super) struct Fetch {
     pub(super) number: u64,
+    /// Where the parts are to be written, if they do not travel as messages.
+    pub(super) region: Option<RegionHandle>,
     entry: Arc<Entry>,
     ids: Vec<u64>,
     /// How many of the rows have begun.
@@ -28,11 +28,12 @@ pub(super) struct Fetch {
 }
 
 impl Fetch {
-    pub(super) fn new(entry: &Arc<Entry>, request: &Message) -> Result<Self, Refusal> {
+    pub(super) fn new(entry: &Arc<Entry>, request: &Message, region: Option<RegionHandle>) -> Result<Self, Refusal> {
         let ids = protocol::unpack_ids(request.payload())?;
         Ok(Self {
             number: request.tag(),
-            entry: entry.clone(),
+region,
+ entry: entry.clone(),
             ids,
             begun: 0,
             unsent: Bytes::new(),

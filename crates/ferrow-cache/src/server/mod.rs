@@ -26,6 +26,7 @@ mod handle;
 mod handovers;
 mod identity;
 mod jobs;
+mod landing;
 mod metrics;
 mod peer;
 mod put;
@@ -257,6 +258,12 @@ impl Server {
             Event::Message { connection, message } => {
                 if let Some(peer) = self.peers.get_mut(&connection) {
                     peer.receive(message);
+                    self.runnable.insert(connection);
+                }
+            }
+            Event::Transferred { connection, result, .. } => {
+                if let Some(peer) = self.peers.get_mut(&connection) {
+                    peer.transferred(&mut *self.transport, result.err());
                     self.runnable.insert(connection);
                 }
             }

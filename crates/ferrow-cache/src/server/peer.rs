@@ -3,12 +3,13 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use ferrow_core::{ConnectionId, Message, SendError, Transport};
+use ferrow_core::{ConnectionId, Message, RmaError, SendError, Transport};
 
 use super::answer::Answer;
 use super::conversation::Conversation;
 use super::entrances::Entrances;
 use super::fetch::Fetch;
+use super::landing::Landing;
 use super::workers::{Done, Job, Workers};
 use crate::Error;
 use crate::protocol::{self, Operation, PUT_WINDOW, Refusal, Reply, Request};
@@ -18,6 +19,9 @@ use crate::row_stream::Packer;
 const STEPS_PER_TURN: usize = 8;
 /// How long a request waits for a better answer. Its client's other threads wait with it.
 const WAIT: Duration = Duration::from_millis(50);
+
+/// How much may wait in the inbox of a client that has to be heard to vacate its slots.
+const UNPAUSED_BYTES: usize = 256 << 10;
 
 /// What a turn has to hand.
 pub(super) struct Turn<'a> {
@@ -36,6 +40,8 @@ pub(super) struct Peer {
     /// Replies for which the connection had no room. Nothing else is done until they have left.
     outbox: VecDeque<Message>,
     fetch: Option<Fetch>,
+    /// While there is one, the replies in the outbox are its parts.
+    landing: Option<Landing>,
     cancelled: Option<u64>,
     /// A job for which its worker had no room.
     unsubmitted: Option<Job>,
@@ -57,7 +63,8 @@ impl Peer {
             paused: false,
             outbox: VecDeque::new(),
             fetch: None,
-            cancelled: None,
+landing: None,
+ cancelled: None,
             unsubmitted: None,
             in_flight: VecDeque::new(),
             worker: 0,
@@ -72,6 +79,10 @@ impl Peer {
             Ok(Request::Cancel) => {
                 self.cancelled = Some(message.tag());
                 self.inbox.pop_back_if(|(_, waiting)| waiting.tag() == message.tag());
+            }
+            Ok(Request::Vacated) => {
+                let landing = self.landing.as_mut().filter(|it| it.number == message.tag());
+                landing.into_iter().for_each(|landing| landing.vacated += 1);
             }
             // These must count even if their client leaves or waits before its next turn.
             Ok(report @ Request::On(_, Operation::Report { .. } | Operation::Progress)) => {
@@ -106,7 +117,9 @@ impl Peer {
     /// Does a bounded amount of work, and says whether more can be done at once.
     pub(super) fn take_turn(&mut self, turn: &mut Turn<'_>) -> bool {
         let has_more = (0..STEPS_PER_TURN).all(|_| self.step(turn));
-        if self.paused == self.inbox.is_empty() {
+        let waiting_bytes = || self.inbox.iter().map(|(_, it)| it.footprint()).sum::<usize>();
+        let listens = self.inbox.is_empty() || self.landing.is_some() && waiting_bytes() < UNPAUSED_BYTES;
+        if self.paused == listens {
             self.paused = !self.paused;
             _ = turn.transport.set_paused(self.connection, self.paused);
         }
@@ -115,18 +128,58 @@ impl Peer {
 
     /// Sends what replies the connection has room for, and says whether that was all.
     pub(super) fn send_replies(&mut self, transport: &mut dyn Transport) -> bool {
+        match self.land(transport) {
+            Ok(()) => {}
+            Err(RmaError::Full | RmaError::NotOpen) => return false,
+            Err(error) => return self.give_up(transport, &error),
+        }
         while let Some(reply) = self.outbox.front() {
             match transport.send_owned(self.connection, reply, None) {
                 Ok(()) => _ = self.outbox.pop_front(),
                 Err(SendError::Full | SendError::Closed) => return false,
-                Err(error) => {
-                    tracing::warn!(client = %self.connection, %error, "cannot reply");
-                    _ = transport.close(self.connection, super::CLOSE_TIMEOUT);
-                    return false;
-                }
+                Err(error) => return self.give_up(transport, &error),
             }
         }
         true
+    }
+
+    /// A write into the client's memory is over.
+    pub(super) fn transferred(&mut self, transport: &mut dyn Transport, failure: Option<RmaError>) {
+        match (failure, &mut self.landing) {
+            (Some(error), _) => _ = self.give_up(transport, &error),
+            (None, Some(landing)) => landing.landed += 1,
+            (None, None) => {}
+        }
+    }
+
+    /// Moves the outbox to the landing, if there is one, and ends that after its last part.
+    fn land(&mut self, transport: &mut dyn Transport) -> Result<(), RmaError> {
+        let Some(landing) = &mut self.landing else { return Ok(()) };
+        if self.cancelled == Some(landing.number) {
+            self.fetch = None;
+            self.outbox.clear();
+            landing.discard();
+        }
+        while let Some(part) = self.outbox.front() {
+            if !landing.has_room_for(part) {
+                landing.write(transport, self.connection)?;
+            }
+            landing.push(part);
+            self.outbox.pop_front();
+        }
+        if self.fetch.is_none() && self.in_flight.is_empty() {
+            landing.write(transport, self.connection)?;
+            self.landing.take_if(|landing| landing.has_settled()).ok_or(RmaError::Full)?;
+        }
+        Ok(())
+    }
+
+    /// Ends the connection, so that the client does not wait for a reply that cannot come.
+    fn give_up(&self, transport: &mut dyn Transport, error: &dyn std::error::Error) -> bool {
+        if transport.close(self.connection, super::CLOSE_TIMEOUT).is_ok() {
+            tracing::warn!(client = %self.connection, %error, "cannot reply");
+        }
+        false
     }
 
     /// False when there is nothing to do until the next event.
@@ -165,7 +218,10 @@ impl Peer {
                 self.outbox.push_back(reply.with_tag(message.tag()))
             }
             Answer::Later(job) => self.begin(message.tag(), job),
-            Answer::InParts(fetch) => self.fetch = Some(fetch),
+            Answer::InParts(fetch) => {
+                self.landing = fetch.region.map(|region| Landing::new(fetch.number, region));
+                self.fetch = Some(fetch);
+            }
             Answer::Listening(address) => {
                 let reply = turn.entrances.open(turn.transport, &address);
                 let reply = Message::from(reply.unwrap_or_else(Reply::Refused));

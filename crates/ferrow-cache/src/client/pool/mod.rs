@@ -64,7 +64,7 @@ impl Pool {
         for (transports, addresses) in
             servers.apart.iter().chain([&(transports, servers.addresses.clone())])
         {
-            let dialler = Dialler::new(transports.clone(), addresses);
+            let dialler = Dialler::new(transports.clone(), addresses, servers.rma_bytes);
             let listed = addresses.iter().map(|address| (address.clone(), true));
             let all = listed.chain(local.take().map(|address| (address, false)));
             members.extend(
