@@ -9,6 +9,7 @@ declare -A proofs=(
     [iproute2]=/bin/ip
     [libfabric-bin]=fi_pingpong
     [libfabric-dev]=/usr/include/rdma/fabric.h
+    [mpich]=mpiexec.hydra
     [nftables]=/usr/sbin/nft
     [python3-numpy]=/usr/lib/python3/dist-packages/numpy
 )

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, PathBuf};
-use std::{env, fs, io};
+use std::{fs, io};
 
 use ferrow_core::Address;
 use nix::unistd::geteuid;
@@ -15,7 +15,7 @@ use crate::Error;
 /// # Errors
 /// [`Error::SocketDirectory`] when it is another user's, or others can write to it.
 pub fn local_directory() -> Result<PathBuf, Error> {
-    let path = named_directory();
+    let path = ferrow_os::local_directory();
     let checked = path::absolute(&path)
         .and_then(|path| ferrow_os::ensure_private_directory(&path).map(|()| path));
     checked.map_err(|cause| Error::SocketDirectory { path, cause })
@@ -31,7 +31,7 @@ pub fn local_directory() -> Result<PathBuf, Error> {
 pub fn local_address() -> Result<Address, Error> {
     let is_shared = |cause: &io::Error, path: &PathBuf| {
         cause.kind() == io::ErrorKind::PermissionDenied
-            && *path != default_directory()
+            && *path != ferrow_os::default_directory()
             && fs::metadata(path).is_ok_and(|it| it.uid() != geteuid().as_raw())
     };
     let directory = match local_directory() {
@@ -39,13 +39,4 @@ pub fn local_address() -> Result<Address, Error> {
         own => own?,
     };
     Ok(Address::unix(directory.join("cache.sock")))
-}
-
-fn named_directory() -> PathBuf {
-    env::var_os("FERROW_DIR").filter(|it| !it.is_empty()).map_or_else(default_directory, Into::into)
-}
-
-/// Not `XDG_RUNTIME_DIR` or `TMPDIR`: a login, a cron job and a batch job each see another.
-fn default_directory() -> PathBuf {
-    format!("/tmp/ferrow-{}", geteuid()).into()
 }

@@ -1,9 +1,20 @@
 use std::fs::{self, DirBuilder};
-use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::{env, io};
 
 use nix::unistd::geteuid;
+
+/// Where local sockets are to live: `FERROW_DIR`, or else the [`default_directory`].
+pub fn local_directory() -> PathBuf {
+    env::var_os("FERROW_DIR").filter(|it| !it.is_empty()).map_or_else(default_directory, Into::into)
+}
+
+/// `/tmp/ferrow-UID`. Not `XDG_RUNTIME_DIR` or `TMPDIR`: a login, a cron job and a batch job each
+/// see another.
+pub fn default_directory() -> PathBuf {
+    format!("/tmp/ferrow-{}", geteuid()).into()
+}
 
 /// Makes `path` a directory that only this user can enter, or checks that an existing one is
 /// this user's and that nobody else can write to it.

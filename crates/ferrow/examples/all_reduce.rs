@@ -3,6 +3,7 @@
 //! ```text
 //! cargo build --release -p ferrow-cli -p ferrow --bins --example all_reduce
 //! target/release/ferrow run -n 4 -- target/release/examples/all_reduce [VALUES] [STEPS]
+//! mpiexec -n 4 target/release/examples/all_reduce [VALUES] [STEPS]
 //! ```
 
 use std::error::Error;

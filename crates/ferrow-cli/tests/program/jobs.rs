@@ -5,6 +5,7 @@
 mod all_reduce;
 
 use std::error::Error;
+use std::io::{self, Write};
 use std::process::{self, Command, Stdio};
 use std::time::Duration;
 use std::{env, fs};
@@ -16,7 +17,7 @@ use nix::unistd::Pid;
 
 use crate::sandbox::{Run, Running, Sandbox, eventually};
 
-const AS_A_RANK: [&str; 4] = ["--exact", "jobs::rank", "--ignored", "--nocapture"];
+pub(crate) const AS_A_RANK: [&str; 4] = ["--exact", "jobs::rank", "--ignored", "--nocapture"];
 
 #[test]
 #[ignore = "it is the program that the other tests start"]
@@ -55,7 +56,9 @@ fn play(part: &str) -> Result<(), Box<dyn Error>> {
         _ => {
             (0..size).try_for_each(|other| job.peer(other).map(drop))?;
             job.barrier()?;
-            eprintln!("rank {rank} is process {}", process::id());
+            // In one write, since not every launcher keeps lines whole.
+            io::stderr()
+                .write_all(format!("rank {rank} is process {}\n", process::id()).as_bytes())?;
             match rank {
                 0 => drop(job.peer(1)?.recv()?),
                 1 => drop(job.recv_from(2)?),

@@ -1,6 +1,10 @@
+mod host;
+mod hosting;
+mod pmi;
 mod routes;
 
 use std::collections::BTreeMap;
+use std::env;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,10 +13,13 @@ use ferrow_oob::{Channel, ChannelBuilder};
 use ferrow_runtime::{Connection, Endpoint, Path, Paths, Router};
 use parking_lot::Mutex;
 
+use self::hosting::Hosted;
+use self::pmi::Pmi;
+
 /// How long a rank has to answer a dial, on all routes together.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(90);
 
-/// This process's place in a job that `ferrow run` started: an endpoint addressed by rank.
+/// This process's place in a job that `ferrow run` or `mpiexec` started: an endpoint addressed by rank.
 ///
 /// ```no_run
 /// let job = ferrow::Job::join()?;
@@ -38,6 +45,8 @@ struct Member {
     paths: Paths,
     channel: Channel,
     rank: u32,
+    /// Last, so that the rank has left before its daemon stops.
+    _hosted: Option<Hosted>,
 }
 
 /// Why a call on a [`Job`] failed.
@@ -71,17 +80,25 @@ impl Job {
     /// Joins the job that this process was started in, and waits until all ranks have.
     ///
     /// # Errors
-    /// When no daemon started this process, or a rank ends without joining.
+    /// When no launcher started this process, or a rank ends without joining.
     pub fn join() -> Result<Self, JobError> {
         Self::join_with(&Channel::builder())
     }
 
     /// [`join`](Self::join), on a channel with other settings.
     pub fn join_with(builder: &ChannelBuilder) -> Result<Self, JobError> {
-        let (channel, relayed) = builder.open()?;
+        let mut hosted = None;
+        let (channel, relayed) = match builder.open() {
+            Err(unavailable @ ferrow_oob::Error::NotAvailable(_)) => {
+                let pmi = Pmi::from_environment()?.ok_or(unavailable)?;
+                let Hosted { session, rank, .. } = hosted.insert(Hosted::start(pmi)?);
+                builder.clone().session(session.clone()).rank(*rank).open()?
+            }
+            opened => opened?,
+        };
         let no_rank = || ferrow_oob::Error::Invalid("joining a job takes a rank".into());
         let rank = channel.rank().ok_or_else(no_rank)?;
-        let routes = routes::publish(&channel, rank, relayed)?;
+        let routes = routes::publish(&channel, rank, hosted.as_ref(), relayed)?;
         channel.fence()?;
 
         let router = Router::new(routes).map_err(ferrow_runtime::Error::from)?;
@@ -89,7 +106,9 @@ impl Job {
         let paths = router.paths();
         let endpoint = Endpoint::new(channel.watch(Box::new(router)))?;
         endpoint.accept_all()?;
-        Ok(Self(Arc::new(Member { endpoint, peers: Mutex::default(), paths, channel, rank })))
+        hosted.iter_mut().for_each(|hosted| hosted.has_joined = true);
+        let peers = Mutex::default();
+        Ok(Self(Arc::new(Member { endpoint, peers, paths, channel, rank, _hosted: hosted })))
     }
 
     /// This process's rank, from 0.
@@ -233,4 +252,8 @@ impl Drop for Member {
             _ = self.channel.announce_leaving();
         }
     }
+}
+
+fn variable(name: &str) -> String {
+    env::var_os(name).unwrap_or_default().to_string_lossy().trim().to_owned()
 }

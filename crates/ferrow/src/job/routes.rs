@@ -1,16 +1,15 @@
 //! The three routes of a job, and the addresses that its ranks exchange for them.
 
-use std::env;
-use std::net::IpAddr;
-
 use ferrow_core::{Address, Transport, TransportFactory};
 use ferrow_oob::{Channel, Error};
 use ferrow_runtime::Route;
 
+use super::host::{ip_of, tcp_address};
+use super::hosting::Hosted;
+use super::variable;
 use crate::Transports;
 
 const OFF_VARIABLE: &str = "FERROW_ROUTES_OFF";
-const HOST_VARIABLE: &str = "FERROW_HOST";
 const SWITCHED_OFF: &str = "FERROW_ROUTES_OFF switches it off";
 const NAMES: [&str; 3] = ["shm", "tcp", "oob"];
 
@@ -18,9 +17,11 @@ const NAMES: [&str; 3] = ["shm", "tcp", "oob"];
 pub(super) fn publish(
     channel: &Channel,
     rank: u32,
+    hosted: Option<&Hosted>,
     relayed: Box<dyn Transport>,
 ) -> Result<[Route; 3], Error> {
     let off = switched_off()?;
+    hosted.map_or(Ok(()), |hosted| channel.put(&key("node"), hosted.node.as_bytes()))?;
     let direct = |name: &'static str, priority, address: Result<Address, String>| {
         let on = if off.contains(&name) { Err(SWITCHED_OFF.into()) } else { address };
         match on.and_then(|address| listen(channel, name, &address)) {
@@ -40,7 +41,7 @@ pub(super) fn publish(
     }
     Ok([
         direct("shm", 3, shm.ok_or_else(|| format!("{socket:?} is not UTF-8"))),
-        direct("tcp", 2, Ok(tcp_address()?)),
+        direct("tcp", 2, Ok(tcp_address(hosted.is_some_and(|it| it.spans_machines))?)),
         oob,
     ])
 }
@@ -60,7 +61,10 @@ fn find(channel: &Channel, route: &str, peer: &Address) -> Result<Address, Strin
     let address: Address = String::from_utf8_lossy(&text).parse().map_err(|it| format!("{it}"))?;
     // Here, that path or loopback port may well be another rank's.
     let is_local_only = ip_of(&address).is_none_or(|ip| ip.is_loopback());
-    if is_local_only && !channel.local_ranks().contains(&rank) {
+    let node = |rank| channel.get(rank, &key("node"));
+    let is_here = channel.local_ranks().contains(&rank)
+        || node(rank).is_some_and(|it| Some(it) == node(channel.rank().unwrap_or(rank)));
+    if is_local_only && !is_here {
         return Err("the peer is under another daemon, and listens only on its machine".into());
     }
     Ok(address)
@@ -68,14 +72,6 @@ fn find(channel: &Channel, route: &str, peer: &Address) -> Result<Address, Strin
 
 fn key(route: &str) -> String {
     format!("ferrow.{route}")
-}
-
-fn ip_of(address: &Address) -> Option<IpAddr> {
-    address.host_and_port()?.0.split('%').next()?.parse().ok()
-}
-
-fn variable(name: &str) -> String {
-    env::var_os(name).unwrap_or_default().to_string_lossy().trim().to_owned()
 }
 
 fn switched_off() -> Result<Vec<&'static str>, Error> {
@@ -89,20 +85,4 @@ fn switched_off() -> Result<Vec<&'static str>, Error> {
         })
     };
     words.map(known).collect()
-}
-
-fn tcp_address() -> Result<Address, Error> {
-    let host = variable(HOST_VARIABLE);
-    let text = match host.as_str() {
-        "" => "tcp://127.0.0.1:0".into(),
-        bare if bare.parse::<std::net::Ipv6Addr>().is_ok() => format!("tcp://[{bare}]:0"),
-        host => format!("tcp://{host}:0"),
-    };
-    let address = text.parse().ok().filter(|it| !ip_of(it).is_some_and(|ip| ip.is_unspecified()));
-    address.ok_or_else(|| {
-        Error::Invalid(format!(
-            "{HOST_VARIABLE} is {host:?}; give the one name or IP address, without a port, at \
-             which other ranks reach this machine"
-        ))
-    })
 }
