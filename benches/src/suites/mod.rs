@@ -11,5 +11,12 @@ mod sweep;
 use crate::Suite;
 
 /// Every suite, in the order in which they run.
-pub(crate) const ALL: &[Suite] =
-    &[socket::SUITE, shm::SUITE, oob::SUITE, cache::SUITE, python::SUITE, sweep::SUITE];
+pub(crate) const ALL: &[Suite] = &[
+    socket::SUITE,
+    shm::SUITE,
+    oob::SUITE,
+    cache::SUITE,
+    cache::pool::SUITE,
+    python::SUITE,
+    sweep::SUITE,
+];

@@ -135,7 +135,12 @@ impl Unpacker {
     #[inline]
     pub(crate) fn piece(&mut self) -> Option<Piece<'_>> {
         let (range, is_first, is_last) = self.advance()?;
-        Some(Piece { layout: self.layout.as_ref()?, bytes: &self.payload[range], is_first, is_last })
+        Some(Piece {
+            layout: self.layout.as_ref()?,
+            bytes: &self.payload[range],
+            is_first,
+            is_last,
+        })
     }
 
     /// The same without its bytes, and where in the part they are.

@@ -25,7 +25,7 @@ fn directory() -> Result<TempDir> {
 }
 
 fn spilling(directory: &TempDir) -> Settings {
-    Settings { spill: Some(directory.path().into()), memory_bytes: None }
+    Settings { spill: Some(directory.path().into()), ..Settings::default() }
 }
 
 pub(super) fn spilled_reads(name: &str, rows: Rows, span: Span) -> Work {

@@ -4,6 +4,7 @@ mod bare_socket;
 mod disk;
 mod filling;
 mod peers;
+pub(super) mod pool;
 mod reader;
 mod rows;
 mod server;
@@ -136,7 +137,7 @@ fn two_readers(rows: Rows, span: Span) -> Work {
 }
 
 fn remote(name: &str, rows: Rows, span: Span) -> Work {
-    let source = cache(rows, |server| &server.tcp);
+    let source = cache(rows, |server| &server.network);
     Work::new(name)
         .note("On loopback. The bare socket writes from its array, and reads into the batch.")
         .contender(FERROW, move || throughput(&source()?, rows, span))

@@ -20,6 +20,8 @@ use crate::{Child, hear, tell};
 pub(super) enum Source {
     /// The cache at this address.
     Cache(String),
+    /// The cache at this fabric address, read so many rows a call, with or without RMA writes.
+    Fabric { list: String, rows_a_call: usize, lands: bool },
     /// A private array, and a copy for each row.
     Array,
     /// An array that is prefetched as the cache is: the cache without its index.
@@ -121,6 +123,14 @@ fn open(source: Source, rows: Rows) -> Result<Box<Gather<'static>>> {
         Source::Cache(address) => {
             let mut cache = server::open(&address)?;
             Box::new(move |ids, out| Ok(cache.gather(ids, out).map(drop)?))
+        }
+        Source::Fabric { list, rows_a_call, lands } => {
+            let mut cache = server::open_on_fabric(&list, if lands { 0 } else { usize::MAX })?;
+            Box::new(move |ids, out| {
+                let mut calls =
+                    ids.chunks(rows_a_call).zip(out.chunks_mut(rows_a_call * row_bytes));
+                Ok(calls.try_for_each(|(ids, out)| cache.gather(ids, out).map(drop))?)
+            })
         }
         Source::Array => {
             let array = rows.array()?;

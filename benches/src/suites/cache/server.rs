@@ -4,9 +4,9 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use ferrow_cache::{Cache, Client, Server, ServerBuilder};
-use ferrow_core::{Address, Secret, Transport};
-use ferrow_socket::SocketTransport;
+use ferrow::Transports;
+use ferrow_cache::{Cache, Client, Server, ServerBuilder, Servers};
+use ferrow_core::{Address, Secret, Transport, TransportFactory};
 use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
@@ -19,13 +19,14 @@ pub(super) const NAME: &str = "rows";
 pub(super) struct Settings {
     pub(super) memory_bytes: Option<u64>,
     pub(super) spill: Option<PathBuf>,
+    pub(super) is_on_fabric: bool,
 }
 
 /// A server, which is killed when this is dropped.
 pub(super) struct Running {
     pub(super) process: Child,
     pub(super) local: String,
-    pub(super) tcp: String,
+    pub(super) network: String,
     _directory: TempDir,
 }
 
@@ -34,7 +35,7 @@ impl Running {
         let directory = tempfile::tempdir()?;
         let local = Address::unix(directory.path().join("cache")).to_string();
         let mut process = Child::role("server", &(&local, settings))?;
-        Ok(Self { tcp: process.hear()?, process, local, _directory: directory })
+        Ok(Self { network: process.hear()?, process, local, _directory: directory })
     }
 
     pub(super) fn loaded(rows: Rows) -> Result<Self> {
@@ -44,30 +45,40 @@ impl Running {
 
     /// Returns the seconds from the loader's array to a cache that can be opened.
     pub(super) fn load(&self, rows: Rows) -> Result<f64> {
-        Child::role("loader", &(&self.local, rows))?.result()
+        load_into(&self.local, rows)
     }
 }
 
+pub(super) fn load_into(servers: &str, rows: Rows) -> Result<f64> {
+    Child::role("loader", &(servers, rows))?.result()
+}
+
 fn transport() -> Result<Box<dyn Transport>, ferrow_core::Error> {
-    Ok(Box::new(SocketTransport::builder().secret(Secret::new("benchmark")?).build()?))
+    Transports::new().secret(Secret::new("benchmark")?).create()
 }
 
 pub(super) fn connect(address: &str) -> Result<Client> {
-    Ok(Client::connect(transport, &address.parse()?)?)
+    Ok(Client::connect(transport, address.parse::<Servers>()?)?)
 }
 
 pub(super) fn open(address: &str) -> Result<Cache> {
     Ok(connect(address)?.open(NAME)?)
 }
 
+/// Has batches from `rma_bytes` on written by RMA.
+pub(super) fn open_on_fabric(list: &str, rma_bytes: usize) -> Result<Cache> {
+    Ok(Client::connect(transport, list.parse::<Servers>()?.rma_from(rma_bytes))?.open(NAME)?)
+}
+
 pub(super) fn serve() -> Result<()> {
-    let (address, Settings { memory_bytes, spill }): (String, _) = hear()?;
+    let (address, Settings { memory_bytes, spill, is_on_fabric }): (String, _) = hear()?;
     let builder =
         spill.into_iter().fold(Server::builder(transport()?), ServerBuilder::spill_directory);
     let mut server =
         memory_bytes.into_iter().fold(builder, ServerBuilder::memory_budget).build()?;
     server.listen(&address.parse()?)?;
-    tell(&server.listen(&"tcp://127.0.0.1:0".parse()?)?.to_string())?;
+    let network = if is_on_fabric { "ofi+tcp://127.0.0.1:0" } else { "tcp://127.0.0.1:0" };
+    tell(&server.listen(&network.parse()?)?.to_string())?;
     Ok(server.run()?)
 }
 

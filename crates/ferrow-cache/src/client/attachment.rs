@@ -49,7 +49,8 @@ impl Attachment {
             };
             let (link, is_local) = (link.clone(), line.is_local);
             let row_bytes = info.layout.as_ref().map_or(0, |it| it.row_bytes()).into();
-            let attachment = Self { link, info: *info, is_local, row_bytes, handle, line: line.number.into() };
+            let attachment =
+                Self { link, info: *info, is_local, row_bytes, handle, line: line.number.into() };
             Ok(Attached { attachment, line: line.clone(), created, cookie })
         })
     }

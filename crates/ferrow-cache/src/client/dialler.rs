@@ -18,7 +18,11 @@ pub(super) struct Dialler {
 }
 
 impl Dialler {
-    pub(super) fn new(transports: Arc<dyn TransportFactory>, addresses: &[Address], rma_bytes: usize) -> Arc<Self> {
+    pub(super) fn new(
+        transports: Arc<dyn TransportFactory>,
+        addresses: &[Address],
+        rma_bytes: usize,
+    ) -> Arc<Self> {
         let has_thread = addresses.iter().any(|address| address.path().is_none());
         Arc::new(Self { transports, has_thread, rma_bytes, endpoint: PerProcess::default() })
     }

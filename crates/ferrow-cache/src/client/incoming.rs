@@ -54,7 +54,7 @@ impl<'a> Incoming<'a> {
         let request = attachment.request(handle.map_or(Operation::Fetch, Operation::FetchInto));
         let number = exchange.send(&request, protocol::pack_ids(ids).into())?;
         let (landing, unpacker) = (region.map(Landing::new), Unpacker::default());
- Ok(Self { exchange, attachment, number, landing, unpacker, rows_left: ids.len() })
+        Ok(Self { exchange, attachment, number, landing, unpacker, rows_left: ids.len() })
     }
 
     /// Waits until some of the next row is here.
@@ -87,14 +87,20 @@ impl<'a> Incoming<'a> {
 
     /// Says whether that was the row's last piece.
     #[inline]
-    fn visit_piece<V: Visitor>(&mut self, id: u64, visitor: &mut V) -> Result<bool, Fault<V::Error>> {
+    fn visit_piece<V: Visitor>(
+        &mut self,
+        id: u64,
+        visitor: &mut V,
+    ) -> Result<bool, Fault<V::Error>> {
         let piece = match &mut self.landing {
             None => self.unpacker.piece(),
             Some(landing) => match self.unpacker.span() {
                 Some((piece, at)) if visitor.fill(at.len(), |out| landing.read(at.start, out)) => {
                     return Ok(piece.is_last);
                 }
-                Some((piece, at)) => Some(Piece { bytes: landing.copy(at.start, at.len())?, ..piece }),
+                Some((piece, at)) => {
+                    Some(Piece { bytes: landing.copy(at.start, at.len())?, ..piece })
+                }
                 None => None,
             },
         };

@@ -86,13 +86,19 @@ impl Landing {
         Ok(copy)
     }
 
-    fn await_slot(&mut self, exchange: &mut Exchange<'_>, number: u64) -> Result<Vec<LandedPart>, Error> {
+    fn await_slot(
+        &mut self,
+        exchange: &mut Exchange<'_>,
+        number: u64,
+    ) -> Result<Vec<LandedPart>, Error> {
         loop {
             if let Some(parts) = self.early.remove(&self.begun) {
                 return Ok(parts);
             }
             match exchange.receive(number)?.0 {
-                Reply::Landed { sequence, parts } if (self.begun..self.begun + SLOTS).contains(&sequence) => {
+                Reply::Landed { sequence, parts }
+                    if (self.begun..self.begun + SLOTS).contains(&sequence) =>
+                {
                     self.early.insert(sequence, parts);
                 }
                 _ => return Err(unexpected_reply()),

@@ -28,8 +28,10 @@ const REPLY_TIMEOUT: Duration = Duration::from_secs(60);
 const DURABLE_TIMEOUT: Duration = Duration::from_secs(3600);
 /// A member of a pool whose reply is this late is asked for a sign of life.
 const LATE: Duration = Duration::from_millis(500);
-/// How long it has to give one, and to accept a connection.
+/// How long it has to give one.
 const MEMBER_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long it has to accept a connection over TCP. A fabric's first takes longer to set up.
+const MEMBER_CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// How long dropping a handle waits for a server that is behind.
 pub(super) const PARTING_TIMEOUT: Duration = Duration::from_secs(1);
 /// Fewer bytes than this travel in their message.
@@ -75,7 +77,11 @@ impl Line {
         };
         let endpoint = dialler.endpoint().map_err(failed)?;
         let options = ConnectOptions::default().with_payload(GREETING);
-        let options = if is_member { options.with_timeout(MEMBER_TIMEOUT) } else { options };
+        let options = if is_member && matches!(address.scheme(), "tcp" | "unix" | "shm") {
+            options.with_timeout(MEMBER_CONNECT_TIMEOUT)
+        } else {
+            options
+        };
         let connection = endpoint.connect(address, &options).map_err(failed)?;
         let peer = connection.peer_info().map_err(failed)?;
         Ok(Self {
@@ -84,7 +90,7 @@ impl Line {
             address: address.clone(),
             connection,
             endpoint,
- rma_bytes: peer.direct_rma.then_some(dialler.rma_bytes),
+            rma_bytes: peer.direct_rma.then_some(dialler.rma_bytes),
             is_member,
             process: Process::current(),
             is_broken: AtomicBool::new(false),

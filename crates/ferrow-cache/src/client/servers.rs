@@ -29,7 +29,12 @@ pub struct Servers {
 impl Servers {
     /// The servers at `addresses`.
     pub fn new(addresses: impl IntoIterator<Item = Address>) -> Self {
-        Self { addresses: distinct(addresses), apart: Vec::new(), local: None, rma_bytes: RMA_BYTES }
+        Self {
+            addresses: distinct(addresses),
+            apart: Vec::new(),
+            local: None,
+            rma_bytes: RMA_BYTES,
+        }
     }
 
     /// What a user means: the comma-separated `list`, or else that in `FERROW_SERVER`, or else the

@@ -220,7 +220,10 @@ pub(crate) enum Reply {
         secret: Vec<u8>,
     },
     /// The notice of a write. The parts' payloads lie end to end in the slot of this sequence number.
-    Landed { sequence: u64, parts: Vec<LandedPart> },
+    Landed {
+        sequence: u64,
+        parts: Vec<LandedPart>,
+    },
 }
 
 /// A reply to a fetch, encoded, and the length of the payload that it would have had.

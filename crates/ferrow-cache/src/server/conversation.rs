@@ -155,7 +155,8 @@ impl Conversation {
             }
             Operation::Fetch => Answer::InParts(Fetch::new(&handle?.entry, message, None)?),
             Operation::FetchInto(region) => {
-                let region = RegionHandle::from_bytes(&region).map_err(|it| Refusal::Invalid(it.to_string()));
+                let region = RegionHandle::from_bytes(&region)
+                    .map_err(|it| Refusal::Invalid(it.to_string()));
                 Answer::InParts(Fetch::new(&handle?.entry, message, Some(region?))?)
             }
             Operation::Put(put) => self.put(handle, self.loaders.contains(&id), put, message),

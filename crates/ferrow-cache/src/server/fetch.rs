@@ -12,7 +12,6 @@ use crate::protocol::{self, Refusal, Reply};
 use crate::row_stream::{IN_PLACE_BYTES, PART_BYTES, Packer};
 use crate::spilled::Scratch;
 
-
 /// Makes its parts one at a time, as the connection takes them, so a slow client costs only the
 /// connection's queue.
 pub(super) struct Fetch {
@@ -28,12 +27,16 @@ pub(super) struct Fetch {
 }
 
 impl Fetch {
-    pub(super) fn new(entry: &Arc<Entry>, request: &Message, region: Option<RegionHandle>) -> Result<Self, Refusal> {
+    pub(super) fn new(
+        entry: &Arc<Entry>,
+        request: &Message,
+        region: Option<RegionHandle>,
+    ) -> Result<Self, Refusal> {
         let ids = protocol::unpack_ids(request.payload())?;
         Ok(Self {
             number: request.tag(),
-region,
- entry: entry.clone(),
+            region,
+            entry: entry.clone(),
             ids,
             begun: 0,
             unsent: Bytes::new(),

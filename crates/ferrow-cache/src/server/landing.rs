@@ -25,7 +25,8 @@ impl Landing {
     }
 
     pub(super) fn has_room_for(&self, part: &Message) -> bool {
-        let held = self.parts.iter().map(|it| (it.reply.len() + size_of::<u64>(), it.bytes as usize));
+        let held =
+            self.parts.iter().map(|it| (it.reply.len() + size_of::<u64>(), it.bytes as usize));
         let (reply_bytes, bytes) = held.fold((0, 0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
         self.parts.is_empty()
             || reply_bytes + part.metadata().len() <= LIST_BYTES

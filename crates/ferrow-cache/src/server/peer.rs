@@ -63,8 +63,8 @@ impl Peer {
             paused: false,
             outbox: VecDeque::new(),
             fetch: None,
-landing: None,
- cancelled: None,
+            landing: None,
+            cancelled: None,
             unsubmitted: None,
             in_flight: VecDeque::new(),
             worker: 0,
@@ -118,7 +118,8 @@ landing: None,
     pub(super) fn take_turn(&mut self, turn: &mut Turn<'_>) -> bool {
         let has_more = (0..STEPS_PER_TURN).all(|_| self.step(turn));
         let waiting_bytes = || self.inbox.iter().map(|(_, it)| it.footprint()).sum::<usize>();
-        let listens = self.inbox.is_empty() || self.landing.is_some() && waiting_bytes() < UNPAUSED_BYTES;
+        let listens =
+            self.inbox.is_empty() || self.landing.is_some() && waiting_bytes() < UNPAUSED_BYTES;
         if self.paused == listens {
             self.paused = !self.paused;
             _ = turn.transport.set_paused(self.connection, self.paused);

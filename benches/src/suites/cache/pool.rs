@@ -1,0 +1,121 @@
+//! Several servers as one: what fits, how fast remote rows come, and where rows are placed.
+
+use std::hint::black_box;
+use std::rc::Rc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use ferrow_cache::Owners;
+
+use super::reader::{Source, Span};
+use super::rows::Rows;
+use super::server::{self, Running, Settings};
+use super::{FERROW, LARGE_ROW, SMALL_ROW, SOCKET, filling, kept, peers, throughput};
+use crate::{Child, Effort, Metric, Sample, Suite, Target, Work};
+
+pub(in crate::suites) const SUITE: Suite = Suite { name: "pool", works, roles: super::SUITE.roles };
+
+const ONE: &str = "Ferrow, one server";
+const REDIS: &str = "Redis MGET";
+
+fn works(effort: Effort) -> Vec<Work> {
+    let warm = Span::Warm(Duration::from_millis(effort.pick(100, 400)));
+    let small = Rows::filling(effort.pick(64 << 20, 256 << 20), SMALL_ROW);
+    let large = Rows { count: effort.pick(512, 2048), row_bytes: LARGE_ROW };
+    let redis = kept(move || filling::filled_redis(small));
+    vec![
+        room("Three servers with room for 40% each, 784 B", Rows { count: 60_000, ..small }),
+        room("Three servers with room for 40% each, 147 KiB", Rows { count: 2048, ..large }),
+        remote("Remote batches of 147 KiB rows", large, warm)
+            .target(Target::at_least(Metric::BYTES, FERROW, 0.7).times(SOCKET)),
+        remote("Remote batches of 784 B rows", small, warm)
+            .note(peers::NOTE)
+            .contender(REDIS, move || {
+                throughput(&Source::Redis(redis()?.socket.clone()), small, warm)
+            })
+            .target(Target::at_least(Metric::ROWS, FERROW, 3.0).times(REDIS)),
+        placement(64, 1_000_000),
+        fabric(1, large, 2, warm),
+        fabric(1, large, 16, warm),
+        fabric(1, large, 256, warm),
+        fabric(3, large, 256, warm),
+        fabric(1, Rows::filling(large.bytes(), 48 << 10), 16, warm),
+        fabric(1, Rows::filling(large.bytes(), 48 << 10), 256, warm),
+    ]
+}
+
+/// Servers, and the list of their addresses.
+fn start(count: usize, settings: &Settings) -> Result<(Vec<Running>, String)> {
+    let servers = (0..count).map(|_| Running::start(settings)).collect::<Result<Vec<_>>>()?;
+    let list = Vec::from_iter(servers.iter().map(|server| &*server.network)).join(",");
+    Ok((servers, list))
+}
+
+/// The list of a pool that the first turn loads.
+fn loaded(count: usize, rows: Rows, is_on_fabric: bool) -> impl Fn() -> Result<String> {
+    let pool = kept(move || {
+        let (servers, list) = start(count, &Settings { is_on_fabric, ..Settings::default() })?;
+        server::load_into(&list, rows).map(|_| (servers, list))
+    });
+    move || Ok(pool()?.1.clone())
+}
+
+fn room(name: &str, rows: Rows) -> Work {
+    const HITS: Metric = Metric::new("% hits, worst epoch");
+    let measure = move || {
+        let memory_bytes = Some(rows.bytes() as u64 * 2 / 5);
+        let (_servers, list) = start(3, &Settings { memory_bytes, ..Settings::default() })?;
+        let computed: Vec<usize> = Child::role("trainer", &(list, rows, 3))?.result()?;
+        let most = computed[1..].iter().max().context("there was no later epoch")?;
+        Ok(Sample::new().with(HITS, 100.0 * (1.0 - *most as f64 / rows.count as f64)))
+    };
+    Work::new(name)
+        .note("No spill. Each budget is 40% of the rows' bytes. The second and third shuffled epochs.")
+        .contender(FERROW, measure)
+        .target(Target::at_least(HITS, FERROW, 100.0))
+        .at_most_rounds(3)
+}
+
+fn remote(name: &str, rows: Rows, span: Span) -> Work {
+    let (three, one) = (loaded(3, rows, false), loaded(1, rows, false));
+    Work::new(name)
+        .note("Three servers over TCP on loopback, none of them local. 256 rows a batch, no prefetch.")
+        .note("The bare socket has one server, which writes from its array.")
+        .contender(FERROW, move || throughput(&Source::Cache(three()?), rows, span))
+        .contender(ONE, move || throughput(&Source::Cache(one()?), rows, span))
+        .contender(SOCKET, move || {
+            let mut server = Child::role("bare-socket", &rows)?;
+            throughput(&Source::Socket(server.hear()?), rows, span)
+        })
+}
+
+fn fabric(servers: usize, rows: Rows, rows_a_call: usize, span: Span) -> Work {
+    let list = Rc::new(loaded(servers, rows, true));
+    let turn = |lands| {
+        let list = list.clone();
+        move || throughput(&Source::Fabric { list: list()?, rows_a_call, lands }, rows, span)
+    };
+    let (kib, from) = (rows.row_bytes >> 10, if servers == 1 { "one server" } else { "a pool" });
+    Work::new(format!("Over ofi+tcp from {from}, {rows_a_call} rows of {kib} KiB a batch"))
+        .note("The transport itself pulls a message of 128 KiB and more by an RMA read.")
+        .contender("RMA writes", turn(true))
+        .contender("messages", turn(false))
+}
+
+fn placement(servers: usize, rows: u64) -> Work {
+    const TIME: Metric = Metric::new("ns/row");
+    const SPREAD: Metric = Metric::new("% off the mean, worst");
+    let measure = move || {
+        let owners = Owners::new(&Vec::from_iter((0..servers).map(|_| fastrand::u64(..))));
+        let (mut owned, start) = (vec![0u64; servers], Instant::now());
+        (0..rows).for_each(|id| owned[owners.of(black_box(id))] += 1);
+        let (seconds, mean) = (start.elapsed().as_secs_f64(), rows as f64 / servers as f64);
+        let worst = owned.iter().map(|&it| (it as f64 / mean - 1.0).abs()).fold(0.0, f64::max);
+        Ok(Sample::new().with(TIME, seconds * 1e9 / rows as f64).with(SPREAD, 100.0 * worst))
+    };
+    Work::new(format!("Placing {rows} rows on {servers} simulated servers"))
+        .note("Each round draws new identities.")
+        .contender(FERROW, measure)
+        .target(Target::at_most(TIME, FERROW, 100.0))
+        .target(Target::at_most(SPREAD, FERROW, 5.0))
+}
