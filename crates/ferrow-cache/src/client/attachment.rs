@@ -12,7 +12,7 @@ use super::incoming::{Fault, Incoming};
 use super::line::{Line, PARTING_TIMEOUT, unexpected_reply};
 use super::link::Link;
 use super::visitors::Visitor;
-use crate::protocol::{self, HandleId, MAX_IDS, Operation, Reply, Request, Target};
+use crate::protocol::{self, HandleId, MAX_IDS, Operation, PRESENT_IDS, Reply, Request, Target};
 use crate::{CacheInfo, Cookie, Error, Key, Schema};
 
 /// A handle on one generation of a cache, which follows its client to a new connection. While it
@@ -127,17 +127,25 @@ impl Attachment {
         &self,
         ids: &RangeInclusive<u64>,
     ) -> Result<Vec<RangeInclusive<u64>>, Error> {
-        let (mut runs, mut next, last) = (Vec::new(), Some(*ids.start()), *ids.end());
+        let mut runs: Vec<RangeInclusive<u64>> = Vec::new();
+        let (mut next, last) = (Some(*ids.start()), *ids.end());
         while let Some(first) = next.filter(|&first| first <= last) {
             let (Reply::Present { more }, message) =
                 self.call(Operation::Present { first, last }, &[])?
             else {
                 return Err(unexpected_reply());
             };
+            let known = runs.len();
             let bounds = message.payload().as_chunks().0.as_chunks().0.iter();
             runs.extend(
                 bounds.map(|run| run.map(u64::from_le_bytes)).map(|[start, end]| start..=end),
             );
+            let ids = runs[known..]
+                .iter()
+                .map(|run| u128::from(run.end().wrapping_sub(*run.start())) + 1);
+            if ids.sum::<u128>() >= 2 * PRESENT_IDS as u128 {
+                return Err(unexpected_reply());
+            }
             let end = runs.last().map(|run| *run.end()).filter(|&end| more && end >= first);
             next = end.and_then(|end| end.checked_add(1));
         }

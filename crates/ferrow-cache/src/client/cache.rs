@@ -93,21 +93,22 @@ impl Cache {
         loop {
             let info = self.describe(|| Operation::AwaitReady)?;
             if info.state != CacheState::Loading {
-                return Ok(info);
+                // The load may have reached some members only after this wait began.
+                return self.describe(|| Operation::Stat);
             } else if start.elapsed() >= timeout {
                 return Err(Error::StillLoading(info.key));
             }
         }
     }
 
-    /// Fails unless every server that may hold rows of the cache answers, and has its share.
+    /// The cache as it is now, if every server that may hold rows of it answers and has its share.
     ///
     /// # Errors
     /// [`Error::Incomplete`], which names the member of the pool.
-    pub fn check_whole(&self) -> Result<(), Error> {
+    pub fn stat_whole(&self) -> Result<CacheInfo, Error> {
         match &self.source {
-            Source::Server(_) => Ok(()),
-            Source::Pool(shares) => shares.check_whole(),
+            Source::Server(attachment) => attachment.stat(),
+            Source::Pool(shares) => shares.stat_whole(),
         }
     }
 
@@ -232,7 +233,8 @@ impl Cache {
     }
 
     /// Starts to fetch the rows that are not in shared memory, and returns at once. The next read
-    /// of just these `ids` on this handle takes them, and asks again for any that were missing.
+    /// of just these `ids` on this handle takes them, and asks again for any that were missing. It
+    /// has them even if the cache has been dropped meanwhile.
     ///
     /// Up to four batches wait to be read. One more waits for the oldest, and discards it.
     ///

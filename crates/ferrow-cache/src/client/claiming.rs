@@ -118,7 +118,7 @@ impl Cache {
         for ids in distinct.chunks(MAX_IDS) {
             let waits = waits && claim.mine.is_empty();
             let mut standings = vec![Standing::Yours as u8; ids.len()];
-            self.source.scatter(
+            let asked = self.source.scatter(
                 ids,
                 |outlet, owned| outlet.send(Operation::Claim { waits }, &pick(ids, owned)),
                 |outlet, owned, number| {
@@ -129,7 +129,12 @@ impl Cache {
                     owned.iter().zip(message.payload()).for_each(|(&at, &it)| standings[at] = it);
                     Ok(())
                 },
-            )?;
+            );
+            if let (Err(_), Source::Pool(_)) = (&asked, &self.source) {
+                // The other owners have granted rows of which the caller will never hear.
+                _ = self.release(ids);
+            }
+            asked?;
             for (&id, standing) in ids.iter().zip(standings) {
                 match standing {
                     _ if standing == Standing::Present as u8 => claim.present.push(id),

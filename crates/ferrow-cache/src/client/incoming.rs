@@ -77,10 +77,7 @@ impl<'a> Incoming<'a> {
             self.wait()?;
             if self.visit_piece(id, visitor)? {
                 self.rows_left -= 1;
-                return match self.rows_left == 0 && self.unpacker.has_piece()? {
-                    true => Err(unexpected_reply().into()),
-                    false => Ok(()),
-                };
+                return Ok(());
             }
         }
     }

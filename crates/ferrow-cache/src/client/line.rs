@@ -60,6 +60,8 @@ pub(super) struct Line {
     is_member: bool,
     process: Process,
     is_broken: AtomicBool,
+    /// Whether a member has timed out, which those who wait for their turn need not find out again.
+    is_silent: AtomicBool,
     /// Reentrant, so that a visitor which calls its own client gets an error and not a deadlock.
     state: ReentrantMutex<Cell<Option<State>>>,
 }
@@ -94,12 +96,17 @@ impl Line {
             is_member,
             process: Process::current(),
             is_broken: AtomicBool::new(false),
+            is_silent: AtomicBool::new(false),
             state: ReentrantMutex::new(Cell::new(Some(State::default()))),
         })
     }
 
     pub(super) fn is_broken(&self) -> bool {
         self.is_broken.load(Relaxed)
+    }
+
+    pub(super) fn is_this_threads_turn(&self) -> bool {
+        self.state.is_owned_by_current_thread()
     }
 
     /// Waits for a turn on the connection. Refusals become errors about the cache `key`.
@@ -109,6 +116,10 @@ impl Line {
         }
         let turn = in_parts(Duration::MAX, |part| self.state.try_lock_for(part))?;
         let turn = turn.unwrap_or_else(|| self.state.lock());
+        if self.is_silent.load(Relaxed) {
+            let (address, timeout) = (self.address.clone(), LATE + MEMBER_TIMEOUT);
+            return Err(Error::TimedOut { address, timeout });
+        }
         let state = turn.take().ok_or_else(called_from_a_visitor)?;
         Ok(Exchange { line: self, turn, state, key, timeout: REPLY_TIMEOUT })
     }
@@ -171,6 +182,7 @@ impl Line {
             match self.wait_for(LATE, &mut call) {
                 Err(Error::TimedOut { .. }) if start.elapsed() < timeout && self.is_alive()? => {}
                 Err(Error::TimedOut { address, .. }) => {
+                    self.is_silent.store(true, Relaxed);
                     return Err(Error::TimedOut { address, timeout: start.elapsed() });
                 }
                 outcome => return outcome,

@@ -45,7 +45,7 @@ impl Prefetches {
     pub(super) fn start(&mut self, source: &Source, ids: &[u64]) -> Result<(), Error> {
         self.pending.retain(|pending| pending.process.is_current());
         if self.pending.len() == MAX_PENDING {
-            self.spare = self.take(0)?;
+            self.spare = self.take(source, 0)?;
         }
         let (source, ids) = (source.clone(), Arc::<[u64]>::from(ids));
         let (wanted, mut batch) = (ids.clone(), mem::take(&mut self.spare));
@@ -74,7 +74,7 @@ impl Prefetches {
         let Some(position) = self.pending.iter().position(is_meant) else {
             return source.read(Some(mapped), ids, visitor);
         };
-        self.spare = self.take(position)?;
+        self.spare = self.take(source, position)?;
         let fetched = &self.spare;
         let lacking = ids.iter().enumerate().filter(|&(at, _)| fetched.get(at).is_none());
         let lacking: Vec<u64> = lacking.map(|(_, &id)| id).collect();
@@ -83,7 +83,8 @@ impl Prefetches {
         merged.catch_up()
     }
 
-    fn take(&mut self, position: usize) -> Result<Batch, Error> {
+    fn take(&mut self, source: &Source, position: usize) -> Result<Batch, Error> {
+        source.check_not_visiting()?;
         let Some(receiver) = &self.pending[position].batch else { return Ok(Batch::new()) };
         let batch = in_parts(Duration::MAX, |part| match receiver.recv_timeout(part) {
             Err(RecvTimeoutError::Timeout) => None,

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::attachment::Attachment;
+use super::line::called_from_a_visitor;
 use super::mapped::Mapped;
 use super::pool::Shares;
 use super::upload::Outlet;
@@ -28,6 +29,19 @@ impl Source {
     /// Whether it is one server, on this machine.
     pub(super) fn is_local(&self) -> bool {
         matches!(self, Self::Server(attachment) if attachment.is_local)
+    }
+
+    /// Fails within a visitor, which holds a turn that other threads may be waiting for.
+    pub(super) fn check_not_visiting(&self) -> Result<(), Error> {
+        match self {
+            Self::Server(attachment) => {
+                match attachment.link.line_numbered(attachment.line_number()) {
+                    Some(line) if line.is_this_threads_turn() => Err(called_from_a_visitor()),
+                    _ => Ok(()),
+                }
+            }
+            Self::Pool(shares) => shares.pool.check_not_visiting(),
+        }
     }
 
     /// Shows `visitor` the row of each id, in order. `mapped` keeps one thread's mappings, and

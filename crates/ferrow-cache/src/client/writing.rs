@@ -4,7 +4,7 @@ use super::Cache;
 use super::source::Source;
 use super::upload::{Outlet, Upload};
 use crate::protocol::Operation;
-use crate::{Decline, Error, Layout, RowRef, Schema, Stored};
+use crate::{Error, Layout, RowRef, Schema, Stored};
 
 impl Cache {
     /// Offers one row. A cache that has no room declines it, which is no error.
@@ -52,18 +52,23 @@ impl Cache {
     /// Switches writing off or on, for every client. While it is off, new rows are declined.
     ///
     /// # Errors
-    /// [`Error::WrongKind`] for a cache that was loaded.
+    /// [`Error::WrongKind`] for a cache that was loaded, or as for
+    /// [`stat_whole`](Self::stat_whole).
     pub fn set_writable(&self, is_writable: bool) -> Result<(), Error> {
-        self.order(|| Operation::SetWritable(is_writable))
+        self.order(|| Operation::SetWritable(is_writable)).and_then(|()| self.check_whole())
     }
 
     /// Returns once every row that the cache has stored would outlive a power cut. For a cache
     /// that does not spill it does nothing.
     ///
     /// # Errors
-    /// [`Error::Disk`], or as for [`check_whole`](Self::check_whole).
+    /// [`Error::Disk`], or as for [`stat_whole`](Self::stat_whole).
     pub fn flush(&self) -> Result<(), Error> {
         self.order(|| Operation::Flush).and_then(|()| self.check_whole())
+    }
+
+    fn check_whole(&self) -> Result<(), Error> {
+        if let Source::Pool(shares) = &self.source { shares.stat_whole().map(drop) } else { Ok(()) }
     }
 
     fn order(&self, operation: impl Fn() -> Operation + Sync) -> Result<(), Error> {
@@ -89,8 +94,8 @@ impl Cache {
             },
             |outlet, _, mut upload| upload.finish(outlet).map(|it| stored.absorb(it)),
         )?;
-        if !unserved.is_empty() {
-            stored.decline(unserved.len(), Decline::OwnerAway);
+        if let (Source::Pool(shares), false) = (&self.source, unserved.is_empty()) {
+            stored.decline(unserved.len(), shares.decline()?);
         }
         Ok(stored)
     }

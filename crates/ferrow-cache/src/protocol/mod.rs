@@ -24,6 +24,8 @@ use crate::{
 pub(crate) const GREETING: &[u8] = b"\x01\x00ferrow-cache";
 /// The most ids in one request.
 pub(crate) const MAX_IDS: usize = 64 << 10;
+/// A reply to `Present` covers fewer than twice this many ids.
+pub(crate) const PRESENT_IDS: usize = 1 << 19;
 /// The most bytes of rows in one `Put`.
 pub(crate) const PUT_BYTES: usize = 1 << 20;
 /// How many `Put`s travel ahead of their replies. A staging block has room for as many.

@@ -13,12 +13,9 @@ use super::claims::Claimant;
 use super::entry::Entry;
 use super::service::Service;
 use super::store::LongRow;
-use crate::protocol::{self, Mapped, Refusal, Reply, Standing};
+use crate::protocol::{self, Mapped, PRESENT_IDS, Refusal, Reply, Standing};
 use crate::view::Place;
 use crate::{CacheState, Error};
-
-/// The most ids that one reply to `Present` covers.
-const PRESENT_IDS: usize = 1 << 19;
 
 /// Keeps its cache from being dropped to make room. Jobs share it, and so do the same.
 pub(super) struct Handle {

@@ -108,7 +108,7 @@ fn a_lost_member_costs_its_rows_and_is_used_again_when_it_returns() {
         cache.stat().unwrap();
         let gone = misses(&mut cache, 0..900, 100);
         assert_eq!(gone.len() as u64, its_rows);
-        let error = cache.check_whole().unwrap_err().to_string();
+        let error = cache.stat_whole().unwrap_err().to_string();
         assert!(error.contains(&servers[lost].tcp.to_string()), "{error}");
 
         // A client that starts now has never met the member, and agrees all the same.
@@ -120,7 +120,7 @@ fn a_lost_member_costs_its_rows_and_is_used_again_when_it_returns() {
         wait_until(|| misses(&mut cache, 0..900, 100) == gone);
         assert_eq!(put(&cache, 0..900, 100).added, its_rows);
         assert_eq!(rows_on(&servers[lost]), its_rows);
-        wait_until(|| late.check_whole().is_ok());
+        wait_until(|| late.stat_whole().is_ok());
         assert_eq!(misses(&mut late, 0..900, 100), []);
         assert!(servers[lost].local().open("rows").unwrap().schema().unwrap().is_some());
     }

@@ -58,7 +58,6 @@ fn a_newer_cache_wins_even_if_the_drop_is_forgotten() {
     let client = pool(servers.iter().rev());
     assert_eq!(client.open("rows").unwrap().get(0).unwrap().bytes(), b"new");
     assert_eq!(client.list().unwrap()[0].rows, 1);
-    assert_eq!(servers[2].local().list().unwrap(), []);
 }
 
 #[test]
@@ -95,4 +94,26 @@ fn sessions_and_fingerprints_mean_what_they_do_on_one_server() {
     assert_eq!(Vec::from_iter(client.sessions().unwrap().iter().map(|it| it.caches)), [0, 2]);
     assert_eq!(client.drop_session("s").unwrap(), 2);
     assert!(matches!(client.drop_session("s"), Err(Error::NoSuchSession(_))));
+}
+
+#[test]
+fn a_handle_that_missed_a_replacement_gets_no_old_rows_from_a_member_that_missed_it_too() {
+    let mut servers = [(); 2].map(|()| Running::spilling(1 << 20));
+    let mut old = create(&pool(&servers), "rows");
+    put(&old, 0..100, 8);
+    servers[1].stop();
+    let its_id = misses(&mut old, 0..100, 8)[0];
+    assert!(pool(&servers).drop_cache("rows").unwrap());
+    servers[1].start();
+    assert!(matches!(old.stat_whole(), Err(Error::Dropped(_))));
+    assert!(matches!(old.get(its_id), Err(Error::Dropped(_))));
+}
+
+#[test]
+fn looking_at_two_pools_together_destroys_nothing() {
+    let servers = [(); 4].map(|()| Running::new());
+    servers.chunks(2).for_each(|half| _ = load(&pool(half), "rows", 1, &[7; 50]).unwrap());
+    assert_eq!(pool(&servers).list().unwrap().len(), 1);
+    pool(&servers).open("rows").unwrap();
+    servers.chunks(2).for_each(|half| assert_eq!(pool(half).stat("rows").unwrap().rows, 50));
 }

@@ -31,12 +31,11 @@ impl Cat {
     pub(super) fn run(self) -> Result<()> {
         let mut cache = self.server.connect()?.open(self.cache.key())?;
         // Checked first, so that a mistake writes nothing.
-        let ranges = Selection::resolve(&self.rows, &cache.stat()?);
-        cache.check_whole()?;
+        let ranges = Selection::resolve(&self.rows, &cache.stat_whole()?);
         let written = write(&mut cache, ranges);
         match written.as_ref().err().and_then(|error| error.downcast_ref()) {
             // The cause may be a member of a pool that was lost meanwhile.
-            Some(Error::NoSuchRow { .. }) => cache.check_whole().map_err(Into::into).and(written),
+            Some(Error::NoSuchRow { .. }) => cache.stat_whole().map_err(Into::into).and(written),
             _ => written,
         }
     }

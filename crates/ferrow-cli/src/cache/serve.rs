@@ -78,7 +78,9 @@ impl Serve {
         self.prepare_process()?;
         let mut transport = transports.create()?;
         let bound = self.listen(&mut *transport)?;
-        let builder = Server::builder(transport).share_secret(secret).home(local_directory()?);
+        let builder = Server::builder(transport).home(local_directory()?);
+        // The members of a group are let into the cache, and not told its user's secret.
+        let builder = if self.group.is_some() { builder } else { builder.share_secret(secret) };
         let mut server = self.configure(builder).build()?;
         let handle = server.stop_handle();
         signals::on_stop(move |_| handle.stop())?;

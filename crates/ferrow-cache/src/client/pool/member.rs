@@ -13,6 +13,8 @@ use crate::client::per_process::PerProcess;
 
 /// How often a member that is away is dialled, while the client is in use.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// A member that falls silent again and again is left alone for twice as long each time, up to this.
+const LONGEST_REST: Duration = Duration::from_secs(120);
 /// A dial that failed within this time is worth waiting for again.
 const QUICK: Duration = Duration::from_millis(250);
 
@@ -27,6 +29,8 @@ pub(super) struct Member {
 struct Absence {
     reason: Option<EndReason>,
     last_try: Option<Instant>,
+    /// When it last fell silent, and how long it is left alone from then on.
+    rest: Option<(Instant, Duration)>,
     is_sought: bool,
     fails_quickly: bool,
 }
@@ -46,7 +50,11 @@ impl Member {
     /// Dials in the background if that is due, so that no call waits for a lost member twice.
     pub(super) fn seek(self: &Arc<Self>) {
         let mut absence = self.absence.get().lock();
-        if absence.is_sought || absence.last_try.is_some_and(|it| it.elapsed() < RETRY_INTERVAL) {
+        let rests = absence.rest.is_some_and(|(since, rest)| since.elapsed() < rest);
+        if rests
+            || absence.is_sought
+            || absence.last_try.is_some_and(|it| it.elapsed() < RETRY_INTERVAL)
+        {
             return;
         }
         let member = self.clone();
@@ -65,7 +73,18 @@ impl Member {
         self.link.identity().is_none() && self.absence.get().lock().fails_quickly
     }
 
-    pub(super) fn give_up(&self, error: &Error, fails_quickly: bool) {
+    /// A call has found it gone.
+    pub(super) fn lose(&self, error: &Error, is_silent: bool) {
+        if is_silent {
+            let rest = &mut self.absence.get().lock().rest;
+            let recent = rest.filter(|(since, _)| since.elapsed() < 2 * LONGEST_REST);
+            let longer = recent.map_or(RETRY_INTERVAL, |(_, rest)| LONGEST_REST.min(2 * rest));
+            *rest = Some((Instant::now(), longer));
+        }
+        self.give_up(error, !is_silent);
+    }
+
+    fn give_up(&self, error: &Error, fails_quickly: bool) {
         self.link.hang_up();
         let reason = match error {
             Error::Connect { reason, .. } | Error::Disconnected { reason, .. } => reason.clone(),

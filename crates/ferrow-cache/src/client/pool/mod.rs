@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! Pool      which members answer, and under which identities
-//! survey    which generation of a key is current; older ones are retired where they are found
+//! survey    which generation of a key is current; dropped ones are retired where they are found
 //! Shares    one generation, open on every member
 //! Routes    who owns which row just now; made again when a member comes or goes
 //! ```
@@ -179,7 +179,7 @@ impl Pool {
             Error::TimedOut { .. } | Error::Connect { reason: EndReason::TimedOut, .. }
         );
         let ways = self.members.iter().filter(|it| it.link.identity() == Some(identity));
-        ways.for_each(|member| member.give_up(error, !is_silent));
+        ways.for_each(|member| member.lose(error, is_silent));
     }
 
     /// The address by which users know the server that `member` leads to.
@@ -194,7 +194,7 @@ impl Pool {
     }
 
     /// A visitor holds its turn on several connections, and would wait for others that want them.
-    fn check_not_visiting(&self) -> Result<(), Error> {
+    pub(super) fn check_not_visiting(&self) -> Result<(), Error> {
         if VISITED.get() == Some(self) { Err(called_from_a_visitor()) } else { Ok(()) }
     }
 }

@@ -54,8 +54,8 @@ impl Pool {
             let terms = Terms::new(info, share_of(info, founder), after);
             created |= first.created;
             match first.cookie {
-                Some(_) => self.start_load(&terms, first).map(Opened::Load),
-                None => Ok(Opened::Cache { shares: Shares::open(self, terms)?, created }),
+                Some(_) if terms.is_loaded() => self.start_load(&terms, first).map(Opened::Load),
+                _ => Ok(Opened::Cache { shares: Shares::open(self, terms)?, created }),
             }
         })
     }

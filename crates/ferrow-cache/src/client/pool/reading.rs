@@ -90,8 +90,8 @@ impl Read<'_> {
             lines.filter_map(|(seat, it)| Some((seat, it, self.note(seat, it.line())?))).collect();
         let mut feeds = Vec::from_iter(routes.seats.iter().map(|_| Feed::Lost));
         for &(seat, attachment, ref line) in &lines {
-            let incoming =
-                Incoming::request(line.exchange(attachment.key())?, attachment, &owned[seat]);
+            let exchange = line.exchange(attachment.key());
+            let incoming = exchange.and_then(|it| Incoming::request(it, attachment, &owned[seat]));
             feeds[seat] =
                 self.note(seat, incoming).map_or(Feed::Lost, |it| Feed::Remote(it.into()));
         }

@@ -47,7 +47,7 @@ impl Terms {
         };
         if let Some(other) = other.filter(|it| it.pool_generation() != self.share.generation) {
             let through = other.pool_generation();
-            if through > self.dropped && other.is_own() {
+            if through > self.dropped && (other.is_own() || other.state.is_loaded()) {
                 return Err(Error::OwnCache { key: key.clone(), address: link.address.clone() });
             } else if through > self.share.generation {
                 return Err(Error::Dropped(key.clone()));
@@ -80,7 +80,7 @@ pub(super) struct Routes {
 }
 
 impl Routes {
-    /// Keeps the handles of `earlier` that still work. It fails if the generation is over.
+    /// Keeps the handles of `earlier`, unless a member has come. It fails if the generation is over.
     pub(super) fn new(pool: &Pool, terms: &Terms, earlier: Option<&Self>) -> Result<Self, Error> {
         let (roll_call, present) = (pool.roll_call().collect(), pool.present());
         let identities = match terms.is_loaded() {
@@ -104,6 +104,7 @@ impl Routes {
         let vacant = seats.iter().enumerate().filter(|(_, seat)| seat.attachment.is_err());
         let vacant =
             Vec::from_iter(vacant.filter_map(|(at, seat)| Some((at, seat.member.clone()?))));
+        let kept = seats.iter().filter(|seat| seat.attachment.is_ok()).count();
         let joined =
             in_parallel(&vacant, |(_, member)| terms.join(&member.link, !terms.is_loaded()));
         let (mut fresh, mut retry_at) = (Vec::new(), None);
@@ -124,6 +125,10 @@ impl Routes {
         let routes = Self { owners: Owners::new(&identities), seats, roll_call, retry_at };
         // Should that fail, the new shares only take more than the others would.
         _ = routes.pass_on_rules(&fresh);
+        if kept > 0 && routes.attachments().count() > kept {
+            // The others may know of a drop that it missed, and hold claims on rows that are now its.
+            return Self::new(pool, terms, None);
+        }
         Ok(routes)
     }
 

@@ -13,7 +13,7 @@ use crate::client::attachment::Attachment;
 use crate::client::per_process::PerProcess;
 use crate::client::upload::Outlet;
 use crate::protocol::Operation;
-use crate::{CacheInfo, Error};
+use crate::{CacheInfo, Decline, Error};
 
 /// A call is made again once, with the members and handles that are left after the first time.
 pub(super) const ROUNDS: usize = 2;
@@ -22,7 +22,7 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(in crate::client) struct Shares {
     pub(in crate::client) info: CacheInfo,
-    pub(super) pool: Arc<Pool>,
+    pub(in crate::client) pool: Arc<Pool>,
     pub(super) terms: Terms,
     /// Once one member has said so, those that have not heard are no longer believed.
     is_dropped: AtomicBool,
@@ -99,7 +99,11 @@ impl Shares {
             let (local, remote): (Vec<_>, Vec<_>) = lines.iter().partition(|it| it.1.is_local);
             let mut started = Vec::new();
             for &(seat, attachment, ref line) in remote.into_iter().chain(local) {
-                let mut exchange = line.exchange(attachment.key())?;
+                let exchange = line.exchange(attachment.key());
+                let Ok(mut exchange) = exchange.map_err(|error| failures.push((seat, error)))
+                else {
+                    continue;
+                };
                 match start(&mut Outlet { attachment, exchange: &mut exchange }, &owned[seat]) {
                     Ok(state) => started.push((seat, attachment, exchange, state)),
                     Err(error) => failures.push((seat, error)),
@@ -136,17 +140,28 @@ impl Shares {
         Ok(())
     }
 
-    /// Fails, naming the member, unless all who may hold rows answer.
-    pub(in crate::client) fn check_whole(&self) -> Result<(), Error> {
-        let answered = self.on_each(|attachment, _| attachment.stat());
+    /// Describes the cache. It fails, naming the member, unless all who may hold rows answer.
+    pub(in crate::client) fn stat_whole(&self) -> Result<CacheInfo, Error> {
+        let answers = self.on_each(|attachment, _| attachment.stat());
         let routes = self.routes()?;
-        let lacking = match self.terms.is_loaded() {
-            true => {
-                routes.seats.iter().find(|it| it.attachment.is_err()).map(|it| self.incomplete(it))
-            }
-            false => self.pool.absences().next().map(|_| self.incomplete_for(self.absences())),
+        if !self.terms.is_loaded() && self.pool.absences().next().is_some() {
+            return Err(self.incomplete_for(self.absences()));
+        } else if let Some(seat) = routes.seats.iter().find(|it| it.attachment.is_err())
+            && self.terms.is_loaded()
+        {
+            return Err(self.incomplete(seat));
+        }
+        let answers = Some(answers?).filter(|it| it.len() == routes.attachments().count());
+        answers.and_then(merge).ok_or_else(|| self.incomplete_for("a member comes and goes".into()))
+    }
+
+    /// Why rows found no owner to take them.
+    pub(in crate::client) fn decline(&self) -> Result<Decline, Error> {
+        let reason = |seat: &Seat| match seat.attachment.as_ref().err()?.as_deref()? {
+            Error::NoRoom { reason, .. } => Some(reason.clone()),
+            _ => None,
         };
-        lacking.map_or(answered.map(drop), Err)
+        Ok(self.routes()?.seats.iter().find_map(reason).unwrap_or(Decline::OwnerAway))
     }
 
     /// Why the rows of `seat` cannot be read.

@@ -1,6 +1,6 @@
 //! Finding out from all members which generation of each key is current, and dropping caches.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use super::Pool;
 use crate::client::line::unexpected_reply;
@@ -97,7 +97,7 @@ impl Pool {
     }
 
     /// The current caches from `start` on, for as long as they are wanted. Shares that have been
-    /// dropped or replaced are retired.
+    /// dropped are retired. Those that are merely older are passed over, and may be another pool's.
     fn survey(
         &self,
         start: Option<&Key>,
@@ -110,17 +110,12 @@ impl Pool {
                 .for_each(|it| held.entry(it.key.clone()).or_default().push((identity, it)));
         }
         let dropped = self.dropped(held.keys())?;
-        let (mut current, mut outdated) = (Vec::new(), HashMap::new());
+        let (mut current, mut outdated) = (Vec::new(), Vec::new());
         for ((key, parts), dropped) in held.into_iter().zip(dropped) {
-            let generations = Vec::from_iter(parts.iter().map(|(_, it)| it.pool_generation()));
-            let found = newest(parts, dropped);
-            let kept = match &found {
-                Some(Found { rival: None, share, .. }) => share.generation,
-                _ => dropped.saturating_add(1),
-            };
-            let last = generations.into_iter().filter(|&generation| generation < kept).max();
-            outdated.extend(last.map(|last| (Scope::key(&key), last.max(dropped))));
-            current.extend(found);
+            if parts.iter().any(|(_, part)| part.pool_generation() <= dropped) {
+                outdated.push((Scope::key(&key), dropped));
+            }
+            current.extend(newest(parts, dropped));
         }
         outdated.into_iter().try_for_each(|(scope, through)| self.retire(scope, through))?;
         Ok(current)
