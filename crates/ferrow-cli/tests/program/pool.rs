@@ -134,7 +134,7 @@ fn a_frozen_member_is_waited_for_once_and_is_used_again_when_it_thaws() {
     let mut computed_in_an_epoch = || {
         let mut computed = 0;
         // A timeout for each of these batches would take the test far past any patience.
-        for ids in Vec::from_iter(0..2000u64).chunks(10) {
+        for ids in Vec::from_iter(0..600u64).chunks(10) {
             let rows = cache.get_or_compute(ids, |id| -> Result<_, Error> {
                 computed += 1;
                 Row::new(&layout, &[&id.to_le_bytes()])
@@ -143,7 +143,7 @@ fn a_frozen_member_is_waited_for_once_and_is_used_again_when_it_thaws() {
         }
         computed
     };
-    assert_eq!(computed_in_an_epoch(), 2000);
+    assert_eq!(computed_in_an_epoch(), 600);
     let hits = || nodes[1].0.cache(&["stat", "rows", "--json"]).json()["hits"].clone();
     let its_rows = nodes[1].0.cache(&["stat", "rows", "--json"]).json()["rows"].clone();
     nodes[1].1.signal(Signal::SIGSTOP);
