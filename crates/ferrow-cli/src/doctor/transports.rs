@@ -47,7 +47,8 @@ pub(super) fn fabrics() -> Vec<Finding> {
     for (name, needs) in needs.filter(|(name, _)| providers.iter().all(|it| it.name != *name)) {
         let finding =
             Finding::new(&scheme(name), State::Missing, "libfabric does not offer it here");
-        findings.push(finding.help(format!("it needs {needs}; FI_PROVIDER, if set, must allow it")));
+        findings
+            .push(finding.help(format!("it needs {needs}; FI_PROVIDER, if set, must allow it")));
     }
     findings
 }

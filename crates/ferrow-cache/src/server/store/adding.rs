@@ -133,11 +133,22 @@ impl Store {
     ) -> Result<usize, Decline> {
         let space = self.reserve((layout, preamble), ids.len(), node, need)?;
         self.arena.fill(&space, preamble, layout.row_bytes(), bytes);
-        for (row, &id) in ids[..space.rows].iter().enumerate() {
-            self.table.writer.insert(id, space.place.after(row * space.stride).0);
-        }
-        self.tally.keep_on(node, space.rows);
+        self.enter(&ids[..space.rows], &space);
         Ok(space.rows)
+    }
+
+    /// Makes readers find the rows that fill `space`.
+    pub(super) fn enter(&mut self, ids: &[u64], space: &Space) {
+        let place = |row: usize| space.place.after(row * space.stride);
+        // A reader would seldom come in time to notice.
+        debug_assert!(
+            self.snapshot.view.read(place(ids.len() - 1)).is_some(),
+            "a row is not whole"
+        );
+        for (row, &id) in ids.iter().enumerate() {
+            self.table.writer.insert(id, place(row).0);
+        }
+        self.tally.keep_on(space.node, ids.len());
     }
 
     /// Counts rows that readers can now find.

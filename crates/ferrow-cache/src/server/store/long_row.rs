@@ -109,8 +109,7 @@ impl Store {
             log.record(extent, log.reader.seal(id, &destination.preamble, checksum))?;
         }
         if let Some(space) = &destination.space {
-            self.table.writer.insert(id, space.place.0);
-            self.tally.keep_on(space.node, 1);
+            self.enter(&[id], space);
         } else if let Some((id, place)) = extent.and_then(|extent| extent.places().next()) {
             self.table.writer.insert(id, place.0);
         }

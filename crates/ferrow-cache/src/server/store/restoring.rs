@@ -111,8 +111,7 @@ impl Store {
             };
             self.arena.write(&space, &head.preamble);
             if spilled.scan(id, &head, scratch, |piece| self.arena.write(&space, piece)).is_some() {
-                self.table.writer.insert(id, space.place.0);
-                self.tally.keep_on(*node, 1);
+                self.enter(&[id], &space);
             } else {
                 self.verify(id, scratch);
             }
