@@ -41,7 +41,11 @@ impl Episode {
             *tally.entry(kind).or_default() += 1;
         }
         episode.audit().context("at the end")?;
-        episode.held.iter().try_for_each(|(contents, id, row)| contents.check(*id, row.borrowed()))
+        episode.release_held()
+    }
+
+    fn release_held(&mut self) -> Result<()> {
+        self.held.drain(..).try_for_each(|(contents, id, row)| contents.check(id, row.borrowed()))
     }
 
     fn begin(seed: u64) -> Result<Self> {
@@ -178,6 +182,8 @@ impl Episode {
     }
 
     fn reopen(&mut self, name: &str, client: usize) -> Result<()> {
+        // A local row keeps its handle open, and so its claims.
+        self.release_held()?;
         self.model(name).handles[client] = self.clients[client].open(name)?;
         self.model(name).claims.retain(|_, holder| *holder != client);
         // Closing has no reply, and the next step may be the other client's.
