@@ -66,10 +66,11 @@ impl Cache {
 
     /// Claims those of `ids` that are missing and that nobody else has claimed.
     ///
-    /// A claim ends when its row is put or declined, when it is released, and when this cache is
-    /// closed or its connection breaks. Others may take it over once the caller has put nothing
-    /// for a few seconds. While the cache declines rows, every missing row is the caller's,
-    /// and so is one whose owner in a pool cannot be asked.
+    /// A claim ends when its row is put or declined, when it is released, and when its connection
+    /// breaks, and when this cache is dropped with its clones and every row that was read from it
+    /// in place. Others may take it over once the caller has put nothing for a few seconds. While
+    /// the cache declines rows, every missing row is the caller's, and so is one whose owner in a
+    /// pool cannot be asked.
     ///
     /// # Errors
     /// [`Error::WrongKind`] for a cache that was loaded.
