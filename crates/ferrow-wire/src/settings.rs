@@ -88,6 +88,12 @@ impl Settings {
         Self { max_connections: count, ..self }
     }
 
+    /// How long a dialler without a verdict may take to come back on a new stream. It may notice a
+    /// break only when its handshake times out, and then needs as long as for any reconnect.
+    pub(crate) fn time_to_ask_again(&self) -> Duration {
+        self.handshake_timeout.saturating_add(self.reconnect_timeout)
+    }
+
     pub(crate) fn check(&self) -> Result<(), Error> {
         let too_short = |silence: Option<Duration>| silence.is_some_and(|s| s < SHORTEST_KEEPALIVE);
         let problem = if u32::try_from(self.max_payload_bytes).is_err() {

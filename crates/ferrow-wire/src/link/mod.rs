@@ -273,6 +273,7 @@ impl Link {
     pub(crate) fn absorb(&mut self, context: &mut Context, other: Self) {
         self.outbox.append(other.outbox);
         self.owes_writable |= other.owes_writable;
+        self.paused |= other.paused;
         self.report_room(context);
     }
 

@@ -188,8 +188,10 @@ impl Initiator {
         access: Access,
         window: Window,
     ) -> Result<(), LinkError> {
+        // Asking until one stream outlasts a lookup could take for ever. Pieces outlast streams.
+        let next = if self.asked_on == wire.stream { Stage::Unasked } else { Stage::Cutting };
         match self.answered(wire)? {
-            (_, Request::Lookup, job) if job.piece().region == region => job.stage = Stage::Unasked,
+            (_, Request::Lookup, job) if job.piece().region == region => job.stage = next,
             _ => return Err(LinkError::Unasked),
         }
         let stream = self.asked_on;

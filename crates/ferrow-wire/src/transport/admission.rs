@@ -26,6 +26,7 @@ impl<N: Network> StreamTransport<N> {
     pub(super) fn handle_request(&mut self, stream: StreamId, from: Address, request: Request) {
         let Some(opening) = self.openings.get(&stream) else { return };
         let Some(peer) = opening.peer else { return };
+        let may_be_stale = Some(request.attempt) <= opening.stale_up_to;
         if let Origin::Stranger(who) = opening.origin.clone() {
             let verdict = Verdict::Unauthorized(who.clone());
             return self.turn_away(stream, from, Some(&verdict), EndReason::Unauthorized(who));
@@ -36,6 +37,7 @@ impl<N: Network> StreamTransport<N> {
         }
         let crossing = match request.intent {
             Intent::Resume => return self.dismiss(stream, Some(&Verdict::Forgotten)),
+            _ if may_be_stale => return self.dismiss(stream, Some(&Verdict::Busy)),
             Intent::Shared => self.crossing(peer, request.attempt),
             Intent::Private => Crossing::None,
         };
@@ -55,6 +57,18 @@ impl<N: Network> StreamTransport<N> {
                     EndReason::Refused(full),
                 ),
             },
+        }
+    }
+
+    /// A request that `peer` has given up may still be on its way, on a stream that is shaking
+    /// hands now, and would make a connection with nobody at the other end. Those up to `attempt`
+    /// are answered with busy, so that only a dialler that means it asks again.
+    pub(super) fn doubt_requests(&mut self, peer: Incarnation, attempt: u64) {
+        for (_, stream) in &self.unknown {
+            if let Some(opening) = self.openings.get_mut(stream).filter(|it| it.peer == Some(peer))
+            {
+                opening.stale_up_to = opening.stale_up_to.max(Some(attempt));
+            }
         }
     }
 
@@ -86,15 +100,15 @@ impl<N: Network> StreamTransport<N> {
         self.nominate(id, stream, request);
     }
 
-    /// A request has lost its stream. It stands for a little longer, so that the owner is not
-    /// asked twice when the dialler comes back.
+    /// A request has lost its stream. It stands until the dialler has had time to come back, so
+    /// that the owner is not asked twice.
     pub(super) fn await_new_request(&mut self, id: ConnectionId, trouble: EndReason) {
         self.drop_streams(id);
         let Some(connection) = self.connections.get_mut(id).filter(|connection| connection.resumes)
         else {
             return self.end(id, trouble);
         };
-        let grace = after(self.context.now, self.settings.handshake_timeout);
+        let grace = after(self.context.now, self.settings.time_to_ask_again());
         if grace < connection.deadline {
             (connection.deadline, connection.trouble) = (grace, trouble);
         }
@@ -143,7 +157,7 @@ impl<N: Network> StreamTransport<N> {
             return;
         };
         connection.phase = Phase::Detached;
-        connection.deadline = after(self.context.now, self.settings.handshake_timeout);
+        connection.deadline = after(self.context.now, self.settings.time_to_ask_again());
         self.context.events.push(Event::Connected { connection: id });
         self.say_accepted(id);
         self.arm(id);

@@ -158,6 +158,10 @@ impl<N: Network> StreamTransport<N> {
                 {
                     dialler.options.payload = Bytes::new();
                     self.context.events.push(Event::Connected { connection: id });
+                    // The peer may have accepted this dial in place of its own.
+                    if let Some(peer) = answering.filter(|_| connection.names.is_some()) {
+                        self.doubt_requests(peer, u64::MAX);
+                    }
                 }
                 self.agree(id, stream, terms);
                 self.carry(id, stream);

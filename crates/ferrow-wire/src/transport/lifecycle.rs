@@ -138,6 +138,7 @@ impl<N: Network> StreamTransport<N> {
         }
         if let (None, Some(peer)) = (&connection.dialler, connection.peer) {
             self.admitted.remove(&(peer, connection.key));
+            self.doubt_requests(peer, connection.attempt);
         }
         self.peers.forget(id, &connection);
         Some(connection)

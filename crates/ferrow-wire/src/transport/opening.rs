@@ -31,6 +31,8 @@ pub(super) struct Opening {
     pub(super) role: Role,
     pub(super) origin: Origin,
     pub(super) peer: Option<Incarnation>,
+    /// A new request up to this attempt may be one that its dialler has given up.
+    pub(super) stale_up_to: Option<u64>,
     deadline: Option<Instant>,
 }
 
@@ -39,8 +41,9 @@ impl<N: Network> StreamTransport<N> {
         let key = self.key.filter(|_| origin == Origin::Remote);
         let dialled = matches!(role, Role::Dialled(_));
         let handshake = Handshake::new(dialled, self.incarnation, self.entropy.bytes(), key);
-        self.openings
-            .insert(stream, Opening { handshake, role, origin, peer: None, deadline: None });
+        let opening =
+            Opening { handshake, role, origin, peer: None, stale_up_to: None, deadline: None };
+        self.openings.insert(stream, opening);
         self.time_handshake(stream, true);
         self.write_handshake(stream);
     }
