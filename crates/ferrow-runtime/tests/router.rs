@@ -1,5 +1,7 @@
 //! The router, over real sockets and shared memory.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
 use ferrow_core::{
@@ -207,5 +209,60 @@ fn named_routers_keep_to_one_connection_whichever_routes_they_dial_on() {
                 names[1 - rank]
             );
         }
+    }
+}
+
+#[test]
+fn a_dial_that_was_turned_down_for_crossing_is_made_again_when_the_other_fails() {
+    let mut stage = Stage::new(RealTime);
+    let (frozen, silent) = server(&mut stage);
+    stage[frozen].frozen = true;
+    let mut listener = sockets();
+    let address = listener.listen(&at("tcp://127.0.0.1:0")).unwrap();
+    let routes = [leading_to("silent", 2, &silent), Route::new("tcp", 1, listener)];
+    let names = [at("rank://job:0"), at("rank://job:1")];
+    let (low, _) = add(&mut stage, Router::new(routes).unwrap().named(names[0].clone()));
+    let proxy_dials = Arc::new(AtomicU64::new(0));
+    let count = proxy_dials.clone();
+    let proxy = Proxy::start(&address, move || {
+        count.fetch_add(1, SeqCst);
+        Cut::NEVER
+    });
+    let proxy = proxy.unwrap();
+    let router = Router::new([leading_to("tcp", 1, &proxy.address())]).unwrap();
+    let (high, _) = add(&mut stage, router.named(names[1].clone()));
+
+    let patient = ConnectOptions::default().with_timeout(Duration::from_secs(600));
+    let doomed = stage[low].transport.peer(&names[1], &patient).unwrap();
+    let outgoing = stage[high].transport.peer(&names[0], &patient).unwrap();
+    stage[high].transport.send(outgoing, "row".into(), Some(Token(1))).unwrap();
+    stage.until("it has asked again and again", |_| proxy_dials.load(SeqCst) > 2);
+    assert_eq!(stage[low].requests(), []);
+
+    stage[low].transport.close(doomed, Duration::ZERO).unwrap();
+    stage.until("the send has its outcome", |stage| !stage[high].completions().is_empty());
+    assert_eq!(stage[high].completions(), [(Token(1), Outcome::Acknowledged)]);
+}
+
+#[test]
+fn a_peer_that_closes_at_once_gets_the_backlog_or_the_end_is_not_called_orderly() {
+    for (backlog_bytes, is_orderly) in [(1000, true), (1 << 20, false)] {
+        let mut stage = Stage::new(RealTime);
+        let (server, address) = server(&mut stage);
+        stage[server].accepts = false;
+        let small = SocketTransport::builder().settings(Settings::default().send_queue_bytes(1000));
+        let router = Router::new([Route::new("tcp", 1, small.create().unwrap())]).unwrap();
+        let (client, _) = add(&mut stage, router.backlog_bytes(backlog_bytes));
+        let transport = &mut stage[client].transport;
+        let outgoing = transport.connect(&address, &ConnectOptions::default()).unwrap();
+        while transport.send(outgoing, (&[0; 300]).into(), None).is_ok() {}
+
+        stage.until("the request arrives", |stage| !stage[server].requests().is_empty());
+        let incoming = stage[server].requests()[0];
+        stage[server].transport.accept(incoming).unwrap();
+        stage[server].transport.close(incoming, Duration::from_secs(100)).unwrap();
+        let (reason, outcomes) = stage.end_of(client, outgoing);
+        assert_eq!(outcomes.all_acknowledged(), is_orderly, "{outcomes}");
+        assert_eq!(reason == EndReason::PeerClosed, is_orderly, "{reason}");
     }
 }

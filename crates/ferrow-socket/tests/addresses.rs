@@ -1,6 +1,7 @@
 //! Host names, socket files, and who may listen where.
 
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::PermissionsExt;
 use std::sync::{Arc, Mutex, mpsc};
 use std::{fs, io};
@@ -8,6 +9,7 @@ use std::{fs, io};
 use ferrow_core::{Address, ConnectOptions, EndReason, Error, Secret, Transport};
 use ferrow_socket::{SocketBuilder, SocketTransport};
 use ferrow_testkit::{Cut, NodeId, Proxy, RealTime, Stage};
+use socket2::{Domain, Socket, Type};
 
 fn at(text: &str) -> Address {
     text.parse().unwrap()
@@ -52,6 +54,26 @@ fn each_address_of_a_name_is_tried_and_it_is_resolved_afresh_on_reconnect() {
     stage[client].transport.send(outgoing, (&[0; 50_000]).into(), None).unwrap();
     stage.until("it arrives", |stage| stage[server].received(incoming).len() == 1);
     assert_eq!(stage[client].transport.counters(outgoing).unwrap().reconnects, 1);
+}
+
+#[test]
+fn an_address_that_swallows_the_dial_gives_way_to_the_next() {
+    // The kernel ignores a dial to a listener whose backlog is full.
+    let deaf = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+    deaf.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+    deaf.listen(0).unwrap();
+    let swallows = deaf.local_addr().unwrap().as_socket().unwrap();
+    let _fills_it = std::net::TcpStream::connect(swallows).unwrap();
+    ferrow_os::wait_readable([deaf.as_raw_fd()], None).unwrap();
+
+    let client = SocketBuilder::default()
+        .resolver(move |_, port| Ok(vec![swallows, (swallows.ip(), port).into()]));
+    let (mut stage, client, server) = stage_with(client, SocketBuilder::default());
+    let bound = stage[server].transport.listen(&at("tcp://127.0.0.1:0")).unwrap();
+    let named = at(&format!("tcp://trainer.test:{}", socket_address(&bound).port()));
+    // The kernel's own timeout is over two minutes.
+    let options = ConnectOptions::default().with_timeout(std::time::Duration::from_secs(60));
+    stage.connect(client, server, &named, &options);
 }
 
 #[test]

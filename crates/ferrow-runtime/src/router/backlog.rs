@@ -6,7 +6,6 @@ use ferrow_core::{
     Class, ConnectionId, EndReason, Event, Message, Outcome, Outcomes, SendError, Token,
 };
 
-use super::routed::BACKLOG_BYTES;
 use super::{Router, slot};
 
 impl Router {
@@ -31,7 +30,9 @@ impl Router {
             return Err(SendError::CannotPassDescriptors);
         }
         match &routed.search {
-            Some(_) if routed.backlog_bytes < BACKLOG_BYTES => routed.hold(message, token),
+            Some(_) if routed.backlog_bytes < self.backlog_limit_bytes => {
+                routed.hold(message, token)
+            }
             Some(search) if search.options.class == Class::Unreliable => {
                 routed.dropped += 1;
                 self.pending.extend(token.map(|token| not_sent(id, token)));
@@ -111,8 +112,13 @@ impl Router {
     }
 
     /// Ends the connection, adding to its leg's `outcomes` the sends that never got that far.
-    pub(super) fn end(&mut self, id: ConnectionId, reason: EndReason, mut outcomes: Outcomes) {
+    pub(super) fn end(&mut self, id: ConnectionId, mut reason: EndReason, mut outcomes: Outcomes) {
         let Some(routed) = self.remove(id) else { return };
+        if matches!(reason, EndReason::Closed | EndReason::PeerClosed) && !routed.backlog.is_empty()
+        {
+            reason =
+                EndReason::PeerAborted("it closed before the route had taken every send".into());
+        }
         outcomes.not_sent += routed.dropped + routed.backlog.len() as u64;
         self.pending
             .extend(routed.backlog.into_iter().filter_map(|(_, token)| Some(not_sent(id, token?))));

@@ -54,6 +54,7 @@ pub struct Router {
     /// Best first.
     lanes: Vec<Lane>,
     name: Option<Address>,
+    backlog_limit_bytes: usize,
     connections: SlotMap<DefaultKey, Routed>,
     by_name: BTreeMap<Address, ConnectionId>,
     aliases: BTreeMap<ConnectionId, ConnectionId>,
@@ -100,6 +101,7 @@ impl Router {
         Ok(Self {
             lanes,
             name: None,
+            backlog_limit_bytes: 8 << 20,
             connections: SlotMap::new(),
             by_name: BTreeMap::new(),
             aliases: BTreeMap::new(),
@@ -119,6 +121,14 @@ impl Router {
     /// connect payload, so name all the routers of a group, or none.
     pub fn named(mut self, name: Address) -> Self {
         self.name = Some(name);
+        self
+    }
+
+    /// The queued bytes at which a connection that has no path yet is full: 8 MiB by default. Keep
+    /// it within the routes' own send queues. What the winner cannot take at once is not sent if
+    /// the peer closes first, and the connection then ends as aborted.
+    pub fn backlog_bytes(mut self, bytes: usize) -> Self {
+        self.backlog_limit_bytes = bytes.max(1);
         self
     }
 

@@ -2,7 +2,7 @@
 //!
 //! On one route its transport sees to that. Across routes the routers do, by their names.
 
-use ferrow_core::{Address, Bytes, ConnectOptions, ConnectionId, Error, Event};
+use ferrow_core::{Address, Bytes, ConnectOptions, ConnectionId, Error, Event, Transport};
 
 use super::Router;
 use super::routed::{Leg, Routed};
@@ -126,6 +126,9 @@ impl Router {
         routed.merged.extend(merged.merged);
         routed.owes_writable |= merged.owes_writable;
         merged.backlog.into_iter().for_each(|(message, token)| routed.hold(message, token));
+        if merged.paused {
+            _ = self.set_paused(into, true);
+        }
         self.accept_for_owner(into);
         self.drain(into);
         if let Some(deadline) = merged.close_by {

@@ -3,9 +3,6 @@ use std::time::Instant;
 
 use ferrow_core::{Address, ConnectOptions, ConnectionId, Message, Token};
 
-/// How much may be queued while no path has been found.
-pub(super) const BACKLOG_BYTES: usize = 8 << 20;
-
 /// A connection of one route's transport.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Leg {
