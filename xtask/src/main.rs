@@ -30,6 +30,9 @@ enum Task {
     Check,
     /// Fuzz the parsers
     Fuzz(fuzz::Fuzz),
+    /// Run generated scenarios, and hold the transport to its delivery promise
+    #[command(disable_help_flag = true)]
+    Scenarios(Forwarded),
     /// Run mixed load and faults, and fail if memory, descriptors or threads keep growing
     #[command(disable_help_flag = true)]
     Soak(Forwarded),
@@ -51,6 +54,7 @@ fn main() -> Result<()> {
         Task::Bindings => bindings::regenerate(),
         Task::CacheModel(Forwarded { arguments }) => trial("cache-model", arguments),
         Task::Fuzz(fuzz) => fuzz.run(),
+        Task::Scenarios(Forwarded { arguments }) => trial("scenarios", arguments),
         Task::Soak(Forwarded { arguments }) => trial("soak", arguments),
         Task::Check => {
             let workspace = workspace::Workspace::read()?;

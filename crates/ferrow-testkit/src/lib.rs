@@ -1,8 +1,9 @@
 //! Tools for testing a [`Transport`](ferrow_core::Transport), ours or yours.
 //!
-//! [`check_conformance`] holds any transport to the trait's contract. A [`Simulator`] runs the
-//! real protocol over a seeded network with faults, in virtual time. A [`Proxy`] cuts real TCP
-//! connections. A [`Stage`] drives several transports on one thread, in either kind of time:
+//! [`check_conformance`] holds any transport to the trait's contract. A [`scenario`] holds it to
+//! its delivery promise through generated faults. A [`Simulator`] runs the real protocol over a
+//! seeded network with faults, in virtual time. A [`Proxy`] cuts real TCP connections.
+//! A [`Stage`] drives several transports on one thread, in either kind of time:
 //!
 //! ```
 //! use ferrow_testkit::{Faults, Simulator, Stage};
@@ -26,6 +27,7 @@ mod conformance;
 mod mutants;
 mod node;
 mod proxy;
+pub mod scenario;
 mod simulator;
 mod stage;
 

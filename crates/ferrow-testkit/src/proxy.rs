@@ -1,10 +1,11 @@
 use std::io::{self, Read, Write};
 use std::net::{Ipv4Addr, Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 
 use ferrow_core::Address;
+use parking_lot::Mutex;
 
 /// Where a [`Proxy`] cuts one TCP connection. Whichever count is reached first cuts it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +36,7 @@ pub struct Proxy {
     address: SocketAddr,
     stopped: Arc<AtomicBool>,
     cuts: Arc<AtomicU64>,
+    relays: Arc<Mutex<Vec<Weak<Relay>>>>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -56,13 +58,17 @@ impl Proxy {
             address: listener.local_addr()?,
             stopped: Arc::default(),
             cuts: Arc::default(),
+            relays: Arc::default(),
             thread: None,
         };
         let (stopped, cuts) = (proxy.stopped.clone(), proxy.cuts.clone());
+        let relays = proxy.relays.clone();
         proxy.thread = Some(thread::Builder::new().name("proxy".into()).spawn(move || {
             for client in listener.incoming().take_while(|_| !stopped.load(SeqCst)).flatten() {
                 // If the server is not there, the client is hung up on.
-                _ = relay(client, server, plan(), &cuts);
+                let mut relays = relays.lock();
+                relays.retain(|relay| relay.strong_count() > 0);
+                relays.extend(relay(client, server, plan(), &cuts));
             }
         })?);
         Ok(proxy)
@@ -71,6 +77,15 @@ impl Proxy {
     /// Where clients should connect.
     pub fn address(&self) -> Address {
         Address::tcp(self.address)
+    }
+
+    /// Cuts every connection now, and tells both sides.
+    pub fn cut(&self) {
+        for relay in self.relays.lock().drain(..).filter_map(|relay| relay.upgrade()) {
+            relay.count_cut();
+            _ = relay.client.shutdown(Shutdown::Both);
+            _ = relay.server.shutdown(Shutdown::Both);
+        }
     }
 
     /// How many connections have been cut.
@@ -96,7 +111,12 @@ struct Relay {
     cuts: Arc<AtomicU64>,
 }
 
-fn relay(client: TcpStream, server: SocketAddr, cut: Cut, cuts: &Arc<AtomicU64>) -> io::Result<()> {
+fn relay(
+    client: TcpStream,
+    server: SocketAddr,
+    cut: Cut,
+    cuts: &Arc<AtomicU64>,
+) -> io::Result<Weak<Relay>> {
     let server = TcpStream::connect(server)?;
     client.set_nodelay(true).and(server.set_nodelay(true))?;
     let up = Arc::new(Relay {
@@ -106,16 +126,22 @@ fn relay(client: TcpStream, server: SocketAddr, cut: Cut, cuts: &Arc<AtomicU64>)
         was_cut: AtomicBool::new(false),
         cuts: cuts.clone(),
     });
-    let down = up.clone();
+    let (down, relay) = (up.clone(), Arc::downgrade(&up));
     thread::Builder::new().spawn(move || up.copy(&up.client, &up.server, cut.upstream_bytes))?;
     thread::Builder::new().spawn(move || {
         down.copy(&down.server, &down.client, cut.downstream_bytes);
         _ = io::copy(&mut &down.server, &mut io::sink());
     })?;
-    Ok(())
+    Ok(relay)
 }
 
 impl Relay {
+    fn count_cut(&self) {
+        if !self.was_cut.swap(true, SeqCst) {
+            self.cuts.fetch_add(1, SeqCst);
+        }
+    }
+
     fn copy(&self, mut from: &TcpStream, mut to: &TcpStream, mut left: u64) {
         let mut buffer = vec![0; 64 << 10];
         while left > 0
@@ -124,8 +150,8 @@ impl Relay {
         {
             left -= count as u64;
         }
-        if left == 0 && !self.was_cut.swap(true, SeqCst) {
-            self.cuts.fetch_add(1, SeqCst);
+        if left == 0 {
+            self.count_cut();
         }
         _ = self.client.shutdown(Shutdown::Both);
         if !(self.cut.leaves_server_open && self.was_cut.load(SeqCst)) {

@@ -1,0 +1,375 @@
+//! Scripts from seeds. Each connection and each fault is a story of its own, and the stories are
+//! shuffled together. A seed uses only some kinds of fault, so that one does not hide another.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use ferrow_core::Class;
+
+use super::model::AMPLE;
+use super::text::{
+    Burst, Command, Condition, Dial, Label, Number, Span, Step, Verb, Weather, WorkerId,
+};
+use super::{Script, Tuning};
+
+/// One end of a connection.
+type Side = (WorkerId, Label);
+
+struct Generator {
+    random: fastrand::Rng,
+    workers: usize,
+    /// The largest message. Queues, windows and cuts are sized by it, so that all get their turn.
+    scale: usize,
+    labels: u32,
+    numbers: Number,
+    story: VecDeque<Step>,
+}
+
+impl Script {
+    /// The scenario of `seed`, which is the same for every transport.
+    pub fn generate(seed: u64) -> Self {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let scale = match random.u8(..32) {
+            0 => 1_200_000,
+            1..6 => 100_000,
+            6..18 => 5000,
+            _ => 100,
+        };
+        let workers = random.usize(2..=3);
+        let story = VecDeque::new();
+        let mut generator = Generator { random, workers, scale, labels: 0, numbers: 0, story };
+        let (tuning, weather) = (generator.tuning(), generator.weather());
+        Self { seed, tuning, weather, steps: generator.steps() }
+    }
+}
+
+impl Generator {
+    fn one_in(&mut self, count: u32) -> bool {
+        self.random.u32(..count) == 0
+    }
+
+    fn pick<T: Copy>(&mut self, choices: &[T]) -> T {
+        choices[self.random.usize(..choices.len())]
+    }
+
+    fn near_scale(&mut self) -> usize {
+        self.random.usize(self.scale / 8..2 * self.scale)
+    }
+
+    fn tuning(&mut self) -> Tuning {
+        let usual = Tuning::default();
+        Tuning {
+            queue_bytes: if self.one_in(2) { self.near_scale() } else { usual.queue_bytes },
+            window_bytes: if self.one_in(2) { self.near_scale() } else { usual.window_bytes },
+            short_timeouts: self.one_in(8),
+        }
+    }
+
+    fn weather(&mut self) -> Weather {
+        // A stream must outlast its handshake.
+        let least = 250 + self.scale as u64 / 4;
+        let delay = self.pick(&[0, 50, 1000, 5000]);
+        Weather {
+            delay: Duration::from_micros(delay),
+            partial_io: self.one_in(2),
+            direct_rma: self.one_in(3),
+            buffer_bytes: self.one_in(3).then(|| self.near_scale()),
+            cut_every: self.one_in(3).then(|| least / 8..least * self.random.u64(2..10)),
+            hold_every: self.one_in(8).then_some(4 * least..20 * least),
+        }
+    }
+
+    fn steps(&mut self) -> Vec<Step> {
+        let mut plots: Vec<fn(&mut Self)> = vec![Self::connection; self.random.usize(1..=4)];
+        let faults: [fn(&mut Self); 5] =
+            [Self::stall, Self::cuts, Self::partition, Self::death, Self::sleeps];
+        for fault in faults {
+            let times = self.pick(&[0, 0, 0, 1, 2]);
+            plots.extend(std::iter::repeat_n(fault, times));
+        }
+        let mut stories = Vec::new();
+        for plot in plots {
+            plot(self);
+            stories.push(std::mem::take(&mut self.story));
+        }
+        // Each story goes on in proportion to what is left of it, so faults fall anywhere.
+        let mut turns: Vec<_> =
+            stories.iter().enumerate().flat_map(|(at, story)| vec![at; story.len()]).collect();
+        self.random.shuffle(&mut turns);
+        turns.into_iter().filter_map(|at| stories[at].pop_front()).collect()
+    }
+
+    fn worker(&mut self) -> WorkerId {
+        WorkerId(self.random.usize(..self.workers))
+    }
+
+    fn label(&mut self) -> Label {
+        self.labels += 1;
+        Label::of(self.labels)
+    }
+
+    fn take_numbers(&mut self, count: u32) -> Number {
+        self.numbers += count;
+        self.numbers - count + 1
+    }
+
+    fn size(&mut self, most: usize) -> usize {
+        let most = self.pick(&[0, 40.min(most), most / 16, most, most]);
+        self.random.usize(..=most)
+    }
+
+    fn brief_time(&mut self) -> Duration {
+        let most = self.pick(&[0, 200, 3000, 20_000]);
+        Duration::from_micros(self.random.u64(..=most))
+    }
+
+    fn tell(&mut self, worker: WorkerId, command: Command<WorkerId>) {
+        self.story.push_back(Step::Tell(worker, command));
+    }
+
+    fn act(&mut self, (worker, label): Side, verb: Verb) {
+        self.tell(worker, Command::On(label, verb));
+    }
+
+    fn wait(&mut self, side: Side, condition: Condition) {
+        self.act(side, Verb::Wait(condition, None));
+    }
+
+    fn maybe_wait(&mut self, side: Side, condition: Condition) {
+        if self.one_in(2) {
+            self.wait(side, condition);
+        }
+    }
+
+    fn maybe_sleep(&mut self) {
+        if self.one_in(2) {
+            let time = self.brief_time();
+            self.story.push_back(Step::Sleep(time));
+        }
+    }
+
+    /// A sleep that may outlast a keepalive, or even a connection.
+    fn outage(&mut self) {
+        let most = self.pick(&[5, 100, 4000, 4000, 80_000]);
+        self.story.push_back(Step::Sleep(Duration::from_millis(self.random.u64(..most))));
+    }
+
+    fn sleeps(&mut self) {
+        (0..8).for_each(|_| self.maybe_sleep());
+    }
+
+    fn stall(&mut self) {
+        let worker = self.worker();
+        self.tell(worker, Command::Stall);
+        self.outage();
+        self.tell(worker, Command::Resume);
+    }
+
+    fn cuts(&mut self) {
+        self.story.extend([Step::Cut, Step::Cut]);
+    }
+
+    fn partition(&mut self) {
+        self.story.push_back(Step::Partition);
+        self.outage();
+        self.story.push_back(Step::Heal);
+    }
+
+    fn death(&mut self) {
+        let worker = self.worker();
+        let end =
+            if self.one_in(3) { Step::Tell(worker, Command::Quit) } else { Step::Kill(worker) };
+        self.story.push_back(end);
+        if !self.one_in(4) {
+            self.story.push_back(Step::Restart(worker));
+        }
+    }
+
+    fn dial(&mut self, (worker, label): Side, target: WorkerId, shared: bool, is_hasty: bool) {
+        let classes = [Class::ReliableUnordered, Class::Unreliable];
+        let dial = Dial {
+            shared,
+            timeout: if is_hasty { self.brief_time() } else { AMPLE },
+            class: if !shared && self.one_in(4) { self.pick(&classes) } else { Class::default() },
+            waits_for_listener: self.one_in(4),
+        };
+        self.tell(worker, Command::Dial(label, dial, target));
+    }
+
+    fn connection(&mut self) {
+        let (a, label) = (self.worker(), self.label());
+        let b = WorkerId((a.0 + self.random.usize(1..self.workers)) % self.workers);
+        let mut sides = [(a, label), (b, label)];
+        match self.random.u8(..16) {
+            0..3 => return self.failed_dial(sides),
+            3..7 => {
+                sides[1].1 = self.label();
+                self.crossed_dials(sides);
+            }
+            7 if self.one_in(2) => return self.brief_visit(sides),
+            7 => {
+                sides[1] = sides[0];
+                self.dial(sides[0], a, true, false);
+            }
+            kind => {
+                let (is_late, is_hasty) = (self.one_in(4), self.one_in(12));
+                if !is_late {
+                    self.act(sides[1], Verb::Accept);
+                }
+                self.dial(sides[0], b, kind < 10, is_hasty);
+                self.maybe_send(sides[0]);
+                if is_late {
+                    self.maybe_sleep();
+                    self.act(sides[1], Verb::Accept);
+                }
+            }
+        }
+        if !self.one_in(8) {
+            sides.into_iter().for_each(|side| self.wait(side, Condition::Connection));
+            for _ in 0..self.random.u8(1..=5) {
+                self.random.shuffle(&mut sides);
+                match self.random.u8(..8) {
+                    0 => self.back_pressure(sides),
+                    1 | 2 => self.transfers(sides),
+                    _ => self.traffic(sides),
+                }
+            }
+        }
+        if !self.one_in(3) {
+            self.random.shuffle(&mut sides);
+            self.close(sides);
+        }
+    }
+
+    fn failed_dial(&mut self, [from, to]: [Side; 2]) {
+        let rejects = self.one_in(2);
+        if rejects {
+            self.act(to, Verb::Reject);
+        }
+        self.dial(from, to.0, false, !rejects);
+        self.maybe_send(from);
+        self.maybe_wait(from, Condition::Connection);
+    }
+
+    /// The listener closes at once, while the dialler has more queued than fits.
+    fn brief_visit(&mut self, [from, to]: [Side; 2]) {
+        self.dial(from, to.0, false, false);
+        self.send(from, 6, self.scale / 2);
+        self.act(to, Verb::Accept);
+        self.wait(to, Condition::Connection);
+        self.act(to, Verb::Disconnect(AMPLE));
+    }
+
+    fn crossed_dials(&mut self, [one, other]: [Side; 2]) {
+        let (stalls, accepts) = (self.one_in(2), self.one_in(2));
+        for (side, peer) in [(one, other.0), (other, one.0)] {
+            if stalls {
+                self.tell(side.0, Command::Stall);
+            }
+            if accepts {
+                self.act((peer, side.1), Verb::Accept);
+            }
+            self.dial(side, peer, true, false);
+            self.maybe_send(side);
+        }
+        if accepts && self.one_in(4) {
+            self.act(one, Verb::Disconnect(AMPLE));
+        }
+        if stalls {
+            [one, other].into_iter().for_each(|(worker, _)| self.tell(worker, Command::Resume));
+        }
+    }
+
+    /// Returns the number of the last message.
+    fn send(&mut self, side: Side, count: u32, bytes: usize) -> Number {
+        let (first, owned, silent) = (self.take_numbers(count), self.one_in(2), self.one_in(4));
+        self.act(side, Verb::Send(Burst { first, count, bytes, owned, silent }));
+        first + count - 1
+    }
+
+    fn send_some(&mut self, side: Side) -> Number {
+        let bytes = self.size(self.scale);
+        let most = (3 * self.scale / (bytes + 16)).clamp(2, 12);
+        let count = self.random.u32(1..=most as u32);
+        self.send(side, count, bytes)
+    }
+
+    fn maybe_send(&mut self, side: Side) {
+        if self.one_in(2) {
+            self.send_some(side);
+        }
+    }
+
+    fn traffic(&mut self, [from, to]: [Side; 2]) {
+        let last = self.send_some(from);
+        self.maybe_send(to);
+        match self.random.u8(..6) {
+            0 => self.wait(to, Condition::Message(last)),
+            1 => self.wait(from, Condition::Completion(last)),
+            2 => self.wait(from, Condition::Flush),
+            3 => self.wait(from, Condition::Room),
+            _ => self.maybe_sleep(),
+        }
+    }
+
+    fn back_pressure(&mut self, [from, to]: [Side; 2]) {
+        self.act(to, Verb::Pause);
+        for _ in 0..2 {
+            self.send(from, 4, self.scale / 2);
+            self.maybe_sleep();
+        }
+        if !self.one_in(4) {
+            self.act(to, Verb::Unpause);
+            self.wait(from, Condition::Room);
+        }
+    }
+
+    fn transfers(&mut self, mut sides: [Side; 2]) {
+        for side in sides {
+            if self.one_in(2) {
+                self.act(side, Verb::Reuse);
+            }
+            let number = self.take_numbers(1);
+            self.wait(side, Condition::Room);
+            self.act(side, Verb::Exchange(number));
+        }
+        sides.into_iter().for_each(|side| self.wait(side, Condition::Exchange));
+        let (mut offset, mut started) = (self.random.usize(..100), Vec::new());
+        for _ in 0..self.random.u8(1..=4) {
+            self.random.shuffle(&mut sides);
+            let [initiator, target] = sides;
+            let bytes = self.size(self.scale).min(Span::REGION_BYTES - offset);
+            let span = Span { number: self.take_numbers(1), offset, bytes, fenced: self.one_in(4) };
+            offset += bytes;
+            if self.one_in(4) {
+                self.send_some(initiator);
+            }
+            if self.one_in(2) {
+                self.act(initiator, Verb::Write(span));
+            } else {
+                self.act(target, Verb::Prepare(Span { fenced: false, ..span }));
+                self.act(initiator, Verb::Read(span));
+            }
+            started.extend(sides.map(|side| (side, Condition::Transfer(span.number))));
+        }
+        if !self.one_in(4) {
+            started.into_iter().for_each(|(side, condition)| self.wait(side, condition));
+            sides.into_iter().for_each(|side| self.act(side, Verb::Free));
+        }
+    }
+
+    fn close(&mut self, [first, second]: [Side; 2]) {
+        self.maybe_send(first);
+        let timeout = if self.one_in(3) { self.brief_time() } else { AMPLE };
+        self.act(first, Verb::Disconnect(timeout));
+        self.maybe_send(second);
+        if self.one_in(4) {
+            self.act(second, Verb::Disconnect(AMPLE));
+        }
+        if self.one_in(8) {
+            self.send_some(first);
+        }
+        self.maybe_wait(first, Condition::End);
+        self.maybe_wait(second, Condition::End);
+    }
+}

@@ -1,0 +1,90 @@
+//! The checks that hold one end's reports against the other's.
+
+use ferrow_core::{Class, Outcome};
+
+use super::{Breach, End, Fate, Model, require};
+
+const NO_LIE: &str = "no outcome lies";
+
+impl End {
+    fn name(&self) -> String {
+        format!("{}'s connection {}", self.worker, self.label)
+    }
+
+    /// Whether it has reported all that its transport ever had.
+    fn has_told_all(&self) -> bool {
+        matches!(self.fate, Some(Fate::Ended(_)))
+    }
+}
+
+impl Model {
+    /// With `is_over`, every connection has ended and every worker has been heard out.
+    pub(crate) fn audit(&self, is_over: bool) -> Result<(), Breach> {
+        for (number, send) in &self.sends {
+            let is_owed = send.is_taken || send.arrived_at.is_none() || !is_over;
+            require!(is_owed, NO_LIE, "message {number} was turned down, and arrived");
+        }
+        self.ends.iter().try_for_each(|end| self.audit_sends(end, is_over))?;
+        self.audit_transfers()
+    }
+
+    fn audit_sends(&self, end: &End, is_over: bool) -> Result<(), Breach> {
+        let link = &self.links[end.link];
+        let sends =
+            || end.sends.iter().filter_map(|number| Some((number, self.sends.get(number)?)));
+        let arrived_at = || sends().filter_map(|(_, send)| send.arrived_at);
+        let first = arrived_at().next();
+        require!(
+            arrived_at().all(|at| Some(at) == first),
+            "what arrives was sent there",
+            "the sends of {} went to two connections",
+            end.name()
+        );
+        let receiver = first.map(|at| &self.ends[at]);
+        if let Some(receiver) = receiver.filter(|_| link.class == Class::ReliableOrdered) {
+            let pairs = receiver.arrivals.iter().zip(&end.sends);
+            if let Some((got, due)) = pairs.into_iter().find(|(got, due)| got != due) {
+                let name = receiver.name();
+                require!(false, "messages keep their order", "{name} got {got} in place of {due}");
+            }
+        }
+
+        // A worker that is killed may not have said what its transport had acknowledged.
+        let is_known = receiver.map_or(is_over && !link.killed, End::has_told_all);
+        for (number, send) in sends() {
+            match (send.outcome, send.arrived_at) {
+                (Some(Outcome::Acknowledged), None) => {
+                    require!(!is_known, NO_LIE, "{number} was acknowledged, and never arrived");
+                }
+                (Some(Outcome::NotSent), at) => {
+                    require!(at.is_none(), NO_LIE, "{number} was not sent, and arrived");
+                }
+                _ => {}
+            }
+        }
+        if let Some(Fate::Ended(counts)) = end.fate {
+            let arrived = arrived_at().count() as u64;
+            let least = if is_known { counts.acknowledged } else { 0 };
+            let is_possible = (least..=counts.acknowledged + counts.unknown).contains(&arrived);
+            require!(is_possible, NO_LIE, "{} ended with {counts}; {arrived} arrived", end.name());
+        }
+        Ok(())
+    }
+
+    fn audit_transfers(&self) -> Result<(), Breach> {
+        for (number, transfer) in &self.transfers {
+            let target = &self.ends[transfer.target];
+            let is_owed = transfer.succeeded == Some(true) && target.has_told_all();
+            let Some(after) = transfer.noticed_after else {
+                require!(!is_owed, NO_LIE, "transfer {number} succeeded without its notice");
+                continue;
+            };
+            require!(
+                transfer.follows.is_none_or(|sends| after >= sends),
+                "messages keep their order",
+                "the notice of transfer {number} overtook a message"
+            );
+        }
+        Ok(())
+    }
+}

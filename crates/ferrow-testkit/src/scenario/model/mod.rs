@@ -1,0 +1,361 @@
+//! What must hold of a scenario, stated without the protocol: the model knows only commands and
+//! reports.
+//!
+//! Each worker's reports come in order, but those of two workers may cross. So what concerns one
+//! end of a connection is checked as it is reported, and what concerns both in the final audit.
+
+mod audit;
+mod permits;
+mod reports;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use ferrow_core::{Class, Outcome, Outcomes};
+
+pub(super) use self::permits::Permit;
+use super::text::{Answer, Command, Dial, Label, Number, Span, Verb, WorkerId};
+
+/// A timeout of this length never runs out. A shorter one may, on a busy machine.
+pub(super) const AMPLE: Duration = Duration::from_secs(24 * 60 * 60);
+/// A connection that is kept from working for this long in all may be given up.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// A promise that was broken.
+#[derive(Debug)]
+pub(super) struct Breach {
+    /// The same for all breaches of one kind.
+    pub(super) claim: &'static str,
+    pub(super) detail: String,
+}
+
+/// Fails with a [`Breach`] of the claim, unless the condition holds.
+macro_rules! require {
+    ($holds:expr, $claim:expr, $($detail:tt)+) => {
+        if !$holds {
+            let (claim, detail) = ($claim, format!($($detail)+));
+            return Err($crate::scenario::model::Breach { claim, detail });
+        }
+    };
+}
+pub(super) use require;
+
+/// What the transports and their network are like.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Conditions {
+    pub(super) has_rma: bool,
+    pub(super) short_timeouts: bool,
+    /// Whether streams may break under a connection.
+    pub(super) is_rough: bool,
+    /// Whether a connection whose other end has gone ends well within the driver's deadline.
+    pub(super) notices_loss: bool,
+}
+
+pub(super) struct Model {
+    conditions: Conditions,
+    /// The workers that run now.
+    runs: BTreeMap<WorkerId, Run>,
+    pub(super) is_partitioned: bool,
+    links: Vec<Link>,
+    /// Each dial's link, and what it asked for.
+    dials: BTreeMap<u32, (usize, Dial)>,
+    ends: Vec<End>,
+    sends: BTreeMap<Number, Send>,
+    transfers: BTreeMap<Number, Transfer>,
+}
+
+/// One life of a worker.
+#[derive(Default)]
+struct Run {
+    ends: BTreeMap<Label, usize>,
+    answers: BTreeMap<u32, Answer>,
+    is_stalled: bool,
+}
+
+/// A private connection, or all the shared connections of two workers. It records each cause that
+/// they have been given to end.
+#[derive(Default)]
+struct Link {
+    /// The first dialler, and its target.
+    workers: Vec<WorkerId>,
+    shared: bool,
+    class: Class,
+    dials: Vec<u32>,
+    ends: Vec<usize>,
+    closed_by: BTreeSet<WorkerId>,
+    rejected: bool,
+    /// Whether a dial or a close had a timeout that may run out.
+    hurried: bool,
+    killed: bool,
+    silence: Duration,
+    has_regions: bool,
+}
+
+/// One worker's end of a connection.
+struct End {
+    worker: WorkerId,
+    label: Label,
+    link: usize,
+    dialled: bool,
+    opened: bool,
+    fate: Option<Fate>,
+    close_within: Option<Duration>,
+    paused: bool,
+    /// The sends that the transport took, and the messages that it delivered, in order.
+    sends: Vec<Number>,
+    arrivals: Vec<Number>,
+    /// The messages that carry its region's handle, and that brought the peer's.
+    handle: Option<Number>,
+    peers_handle: Option<Number>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fate {
+    Merged,
+    Ended(Outcomes),
+    Killed,
+}
+
+struct Send {
+    /// The end at which it was offered.
+    from: usize,
+    bytes: usize,
+    has_token: bool,
+    is_handle: bool,
+    is_taken: bool,
+    outcome: Option<Outcome>,
+    arrived_at: Option<usize>,
+}
+
+struct Transfer {
+    span: Span,
+    /// The end whose region it covers.
+    target: usize,
+    /// `None` while a read has only been prepared.
+    initiator: Option<usize>,
+    /// How many sends the initiator had made when it started.
+    follows: Option<usize>,
+    succeeded: Option<bool>,
+    /// How many messages the target had when the notice came.
+    noticed_after: Option<usize>,
+}
+
+impl Link {
+    fn other(&self, worker: WorkerId) -> WorkerId {
+        self.workers[usize::from(self.workers[0] == worker)]
+    }
+}
+
+impl End {
+    fn is_live(&self) -> bool {
+        self.fate.is_none()
+    }
+
+    fn close(&mut self, timeout: Option<Duration>) {
+        self.close_within = self.close_within.into_iter().chain(timeout).min();
+    }
+}
+
+impl Model {
+    pub(super) fn new(conditions: Conditions) -> Self {
+        Self {
+            conditions,
+            runs: BTreeMap::new(),
+            is_partitioned: false,
+            links: Vec::new(),
+            dials: BTreeMap::new(),
+            ends: Vec::new(),
+            sends: BTreeMap::new(),
+            transfers: BTreeMap::new(),
+        }
+    }
+
+    pub(super) fn is_running(&self, worker: WorkerId) -> bool {
+        self.runs.contains_key(&worker)
+    }
+
+    pub(super) fn is_stalled(&self, worker: WorkerId) -> bool {
+        self.runs.get(&worker).is_some_and(|run| run.is_stalled)
+    }
+
+    pub(super) fn start(&mut self, worker: WorkerId) {
+        self.runs.insert(worker, Run::default());
+    }
+
+    /// The worker is about to go. Its last reports are still to be heard.
+    pub(super) fn doom(&mut self, worker: WorkerId) {
+        for link in &mut self.links {
+            link.killed |= link.workers.contains(&worker);
+        }
+    }
+
+    pub(super) fn bury(&mut self, worker: WorkerId) {
+        for end in self.runs.remove(&worker).unwrap_or_default().ends.into_values() {
+            self.ends[end].fate.get_or_insert(Fate::Killed);
+        }
+    }
+
+    pub(super) fn pass(&mut self, time: Duration) {
+        for at in 0..self.links.len() {
+            let link = &self.links[at];
+            // A pause also holds up the return of a region, for which there is a deadline.
+            if self.is_partitioned
+                || link.workers.iter().any(|worker| self.is_stalled(*worker))
+                || link.has_regions && self.is_paused(link)
+            {
+                self.links[at].silence += time;
+            }
+        }
+    }
+
+    /// Whether the link has had cause to lose what was sent on it.
+    fn is_lossy(&self, link: &Link) -> bool {
+        link.killed || link.hurried || link.silence >= PATIENCE || self.conditions.short_timeouts
+    }
+
+    fn is_rough(&self, link: &Link) -> bool {
+        self.conditions.is_rough || link.silence >= PATIENCE / 20
+    }
+
+    fn is_paused(&self, link: &Link) -> bool {
+        link.ends.iter().any(|end| self.ends[*end].paused && self.ends[*end].is_live())
+    }
+
+    fn end_at(&self, worker: WorkerId, label: Label) -> Option<usize> {
+        self.runs.get(&worker)?.ends.get(&label).copied()
+    }
+
+    fn run(&mut self, worker: WorkerId) -> &mut Run {
+        self.runs.get_mut(&worker).expect("only a worker that runs is told or heard")
+    }
+
+    fn add_end(&mut self, worker: WorkerId, label: Label, link: usize, dialled: bool) {
+        let at = self.ends.len();
+        self.run(worker).ends.insert(label, at);
+        self.links[link].ends.push(at);
+        self.ends.push(End {
+            worker,
+            label,
+            link,
+            dialled,
+            opened: false,
+            fate: None,
+            close_within: None,
+            paused: false,
+            sends: Vec::new(),
+            arrivals: Vec::new(),
+            handle: None,
+            peers_handle: None,
+        });
+    }
+
+    /// Records a command that has its [`Permit`], before the worker gets it.
+    pub(super) fn tell(&mut self, worker: WorkerId, command: &Command<WorkerId>) {
+        match *command {
+            Command::Dial(label, dial, target) => self.dial(worker, label, dial, target),
+            Command::On(label, Verb::Accept) => {
+                self.run(worker).answers.insert(label.dial, Answer::Accepted);
+            }
+            Command::On(label, Verb::Reject) => {
+                self.run(worker).answers.insert(label.dial, Answer::Rejected);
+                if let Some(&(link, _)) = self.dials.get(&label.dial) {
+                    self.links[link].rejected = true;
+                }
+            }
+            Command::On(label, verb) => {
+                self.end_at(worker, label).into_iter().for_each(|end| self.act(end, verb));
+            }
+            Command::Stall => self.run(worker).is_stalled = true,
+            Command::Resume => self.run(worker).is_stalled = false,
+            Command::Quit => self.doom(worker),
+            Command::Sync => {}
+        }
+    }
+
+    /// Records what a command does to the reports that come after its `idle`.
+    pub(super) fn finish(&mut self, worker: WorkerId, command: &Command<WorkerId>) {
+        if let Command::On(label, Verb::Free) = *command
+            && let Some(end) = self.end_at(worker, label)
+        {
+            (self.ends[end].handle, self.ends[end].peers_handle) = (None, None);
+            self.transfers.retain(|_, it| it.target != end || it.initiator.is_some());
+        }
+    }
+
+    fn dial(&mut self, worker: WorkerId, label: Label, dial: Dial, target: WorkerId) {
+        let joins =
+            |link: &Link| link.workers == [worker, target] || link.workers == [target, worker];
+        let known = self.links.iter().position(|link| dial.shared && link.shared && joins(link));
+        let at = known.unwrap_or_else(|| {
+            let class = if dial.shared { Class::ReliableOrdered } else { dial.class };
+            let workers = vec![worker, target];
+            self.links.push(Link { workers, shared: dial.shared, class, ..Link::default() });
+            self.links.len() - 1
+        });
+        let (answer, is_there) = (self.answer(target, label.dial), self.is_running(target));
+        let link = &mut self.links[at];
+        link.dials.push(label.dial);
+        link.hurried |= dial.timeout < AMPLE;
+        link.killed |= !is_there;
+        link.rejected |= answer == Answer::Rejected;
+        self.dials.insert(label.dial, (at, dial));
+        self.add_end(worker, label, at, true);
+    }
+
+    fn answer(&self, worker: WorkerId, dial: u32) -> Answer {
+        let answer = self.runs.get(&worker).and_then(|run| run.answers.get(&dial));
+        answer.copied().unwrap_or(Answer::Ignored)
+    }
+
+    fn act(&mut self, at: usize, verb: Verb) {
+        let end = &mut self.ends[at];
+        let link = &mut self.links[end.link];
+        let offer = |bytes, has_token, is_handle| Send {
+            from: at,
+            bytes,
+            has_token,
+            is_handle,
+            is_taken: false,
+            outcome: None,
+            arrived_at: None,
+        };
+        let plan = |span, target, initiator| Transfer {
+            span,
+            target,
+            initiator,
+            follows: None,
+            succeeded: None,
+            noticed_after: None,
+        };
+        match verb {
+            Verb::Disconnect(timeout) => {
+                end.close(Some(timeout));
+                link.closed_by.insert(end.worker);
+                link.hurried |= timeout < AMPLE;
+                link.rejected |= !end.dialled && !end.opened;
+            }
+            Verb::Pause | Verb::Unpause => end.paused = verb == Verb::Pause,
+            Verb::Send(burst) => {
+                let offered = |number| (number, offer(burst.bytes, !burst.silent, false));
+                self.sends.extend(burst.numbers().map(offered));
+            }
+            Verb::Exchange(number) => {
+                (end.handle, link.has_regions) = (Some(number), true);
+                self.sends.insert(number, offer(ferrow_core::RegionHandle::BYTES, true, true));
+            }
+            Verb::Prepare(span) => _ = self.transfers.insert(span.number, plan(span, at, None)),
+            Verb::Read(span) | Verb::Write(span) => {
+                if let Some(target) = self.target_of(at) {
+                    self.transfers.insert(span.number, plan(span, target, Some(at)));
+                }
+            }
+            Verb::Accept | Verb::Reject | Verb::Reuse | Verb::Free | Verb::Wait(..) => {}
+        }
+    }
+
+    /// The end whose region `end` has the current handle of.
+    fn target_of(&self, end: usize) -> Option<usize> {
+        let handle = self.ends[end].peers_handle?;
+        Some(self.sends[&handle].from).filter(|target| self.ends[*target].handle == Some(handle))
+    }
+}

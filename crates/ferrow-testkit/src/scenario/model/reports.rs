@@ -1,0 +1,235 @@
+//! The checks that one worker's reports decide.
+
+use ferrow_core::{Class, Outcome, Outcomes};
+
+use super::{Breach, End, Fate, Model, Transfer, require};
+use crate::scenario::text::{Answer, Ending, Label, Number, Report, WorkerId, outcome_word};
+
+const ONE_OUTCOME: &str = "every send and transfer has one outcome";
+const IN_TURN: &str = "a connection's events come in their order";
+const HAS_CAUSE: &str = "nothing fails without a cause";
+const ONLY_SENT: &str = "what arrives was sent there";
+
+impl Model {
+    pub(crate) fn hear(&mut self, worker: WorkerId, report: &Report) -> Result<(), Breach> {
+        let label = match *report {
+            Report::Idle | Report::Deregistered | Report::TurnedAway(_) => return Ok(()),
+            Report::Error(ref why) => {
+                let detail = format!("{worker}: {why}");
+                return Err(Breach { claim: "a worker finds nothing wrong", detail });
+            }
+            Report::Requested(label, _) => return self.request(worker, label),
+            Report::Connected(label)
+            | Report::Resumed(label)
+            | Report::Merged(label, _)
+            | Report::Queued(label, _)
+            | Report::Started(label, _)
+            | Report::Full(label, _)
+            | Report::Shut(label, _)
+            | Report::Writable(label)
+            | Report::Received(label, ..)
+            | Report::Completed(label, ..)
+            | Report::Transferred(label, _)
+            | Report::Interrupted(label, _)
+            | Report::Noticed(label, _)
+            | Report::Ended(label, ..) => label,
+        };
+        let heard = match self.end_at(worker, label) {
+            Some(end) => self.hear_of(end, report),
+            None => Err(Breach { claim: IN_TURN, detail: "the connection never began".into() }),
+        };
+        heard.map_err(|it| Breach {
+            detail: format!("at \"{worker}> {report}\", {}", it.detail),
+            ..it
+        })
+    }
+
+    fn request(&mut self, worker: WorkerId, label: Label) -> Result<(), Breach> {
+        let link = self.dials.get(&label.dial).map(|(link, _)| *link);
+        let Some(at) = link.filter(|link| self.links[*link].workers.contains(&worker)) else {
+            return Err(Breach {
+                claim: ONLY_SENT,
+                detail: format!("{label} is not for {worker}"),
+            });
+        };
+        let link = &self.links[at];
+        // An answer that a cut swallows has to be asked for again, unless it opened something.
+        let may_repeat = self.is_lossy(link) || link.rejected && self.is_rough(link);
+        require!(
+            label.repeat == 0 || may_repeat,
+            "a dial makes one request",
+            "{worker} got {label}"
+        );
+        self.add_end(worker, label, at, false);
+        Ok(())
+    }
+
+    fn hear_of(&mut self, at: usize, report: &Report) -> Result<(), Breach> {
+        let end = &self.ends[at];
+        let link = &self.links[end.link];
+        let has_trouble = self.is_lossy(link) || link.rejected || !link.closed_by.is_empty();
+        require!(end.is_live() || matches!(report, Report::Shut(..)), IN_TURN, "it is over");
+        match *report {
+            Report::Connected(_) => return self.open(at),
+            Report::Merged(_, into) => return self.merge(at, into),
+            Report::Received(_, number, bytes) => return self.receive(at, number, bytes),
+            Report::Ended(_, ending, outcomes, _) => return self.conclude(at, ending, outcomes),
+            Report::Queued(_, number) => {
+                require!(end.close_within.is_none(), IN_TURN, "it had been closed");
+                self.sends.entry(number).and_modify(|send| send.is_taken = true);
+                self.ends[at].sends.push(number);
+            }
+            Report::Started(_, number) => {
+                self.transfers.entry(number).and_modify(|it| it.follows = Some(end.sends.len()));
+            }
+            Report::Full(_, number) => _ = self.transfers.remove(&number),
+            Report::Shut(_, number) => {
+                require!(has_trouble, HAS_CAUSE, "nothing had closed it");
+                self.transfers.remove(&number);
+            }
+            Report::Completed(_, number, outcome) => {
+                let send = self.sends.get_mut(&number).filter(|_| end.sends.contains(&number));
+                let is_first =
+                    send.is_some_and(|it| it.has_token && it.outcome.replace(outcome).is_none());
+                require!(is_first, ONE_OUTCOME, "no such send was waiting for one");
+            }
+            Report::Transferred(_, number) | Report::Interrupted(_, number) => {
+                let succeeded = matches!(report, Report::Transferred(..));
+                require!(
+                    succeeded || has_trouble || self.is_rough(link),
+                    HAS_CAUSE,
+                    "all was well"
+                );
+                let transfer =
+                    self.transfers.get_mut(&number).filter(|it| it.initiator == Some(at));
+                let is_first = transfer.is_some_and(|it| it.succeeded.replace(succeeded).is_none());
+                require!(is_first, ONE_OUTCOME, "no such transfer was waiting for one");
+            }
+            Report::Noticed(_, number) => {
+                let transfer = self.transfers.get_mut(&number).filter(|it| it.target == at);
+                let after = end.arrivals.len();
+                let is_first = transfer.is_some_and(|it| it.noticed_after.replace(after).is_none());
+                require!(is_first, "nothing arrives twice", "no such notice was outstanding");
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn open(&mut self, at: usize) -> Result<(), Breach> {
+        let end = &self.ends[at];
+        let link = &self.links[end.link];
+        require!(!end.opened, IN_TURN, "it was open already");
+        let answer = self.answer(link.workers[1], end.label.dial);
+        let is_wanted = link.shared || link.killed || answer == Answer::Accepted;
+        require!(is_wanted, "only what is accepted opens", "the request was not");
+        let is_rival = |other: &&End| other.worker == end.worker && other.opened;
+        let rival = link.ends.iter().map(|other| &self.ends[*other]).find(is_rival);
+        if let Some(rival) = rival.filter(|_| link.closed_by.is_empty() && !self.is_lossy(link)) {
+            require!(false, "two peers share one connection", "{} is open too", rival.label);
+        }
+        self.ends[at].opened = true;
+        Ok(())
+    }
+
+    fn merge(&mut self, at: usize, into: Label) -> Result<(), Breach> {
+        let End { worker, link, opened, .. } = self.ends[at];
+        let fits = |other: &usize| *other != at && self.ends[*other].link == link;
+        let Some(into) = self.end_at(worker, into).filter(fits).filter(|_| !opened) else {
+            return Err(Breach { claim: IN_TURN, detail: "these two cannot merge".into() });
+        };
+        self.ends[at].fate = Some(Fate::Merged);
+        let End { close_within, paused, ref mut sends, .. } = self.ends[at];
+        let moved = std::mem::take(sends);
+        let survivor = &mut self.ends[into];
+        survivor.sends.extend(moved);
+        survivor.close(close_within);
+        survivor.paused |= paused;
+        for end in self.run(worker).ends.values_mut().filter(|end| **end == at) {
+            *end = into;
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, at: usize, number: Number, bytes: usize) -> Result<(), Breach> {
+        let End { worker, link, opened, .. } = self.ends[at];
+        require!(opened, IN_TURN, "it is not open");
+        let sender = self.links[link].other(worker);
+        let is_meant = |from: &End| from.link == link && from.worker == sender;
+        let send = self.sends.get_mut(&number).filter(|send| is_meant(&self.ends[send.from]));
+        let Some(send) = send.filter(|send| send.bytes == bytes) else {
+            return Err(Breach { claim: ONLY_SENT, detail: "no such message was".into() });
+        };
+        require!(send.arrived_at.replace(at).is_none(), "nothing arrives twice", "this did");
+        let end = &mut self.ends[at];
+        end.arrivals.push(number);
+        if send.is_handle {
+            end.peers_handle = Some(number);
+        }
+        Ok(())
+    }
+
+    fn conclude(&mut self, at: usize, ending: Ending, outcomes: Outcomes) -> Result<(), Breach> {
+        let end = &self.ends[at];
+        let link = &self.links[end.link];
+        let (is_lossy, is_closed_here) =
+            (self.is_lossy(link), link.closed_by.contains(&end.worker));
+        // A cut can take the last word of a close, after everything has been delivered.
+        let is_unconfirmed = !link.closed_by.is_empty() && self.is_rough(link) && end.opened;
+        let has_cause = match ending {
+            Ending::Closed => is_closed_here || link.rejected && !end.opened,
+            Ending::PeerClosed => link.closed_by.contains(&link.other(end.worker)),
+            Ending::Aborted => is_closed_here && link.hurried,
+            Ending::Rejected => link.rejected && !end.opened,
+            Ending::PeerRestarted => link.killed,
+            Ending::Refused | Ending::TimedOut => is_lossy,
+            Ending::PeerAborted | Ending::Lapsed | Ending::PeerLost => is_lossy || is_unconfirmed,
+            Ending::Broken => false,
+        };
+        require!(has_cause, HAS_CAUSE, "the script gave none");
+
+        let is_orderly = end.opened && matches!(ending, Ending::Closed | Ending::PeerClosed);
+        let owes_all =
+            link.class != Class::Unreliable && (is_orderly || !is_lossy && !link.rejected);
+        require!(outcomes.all_acknowledged() || !owes_all, "a close delivers all", "it did not");
+
+        let is_open = |it: &&Transfer| {
+            it.initiator == Some(at) && it.follows.is_some() && it.succeeded.is_none()
+        };
+        if let Some(transfer) = self.transfers.values().find(is_open) {
+            require!(false, ONE_OUTCOME, "transfer {} has none", transfer.span.number);
+        }
+        self.ends[at].fate = Some(Fate::Ended(outcomes));
+        self.settle_sends(at, outcomes)
+    }
+
+    /// Holds the counts at a connection's end against the tokens that came back, and gives the
+    /// sends without one their outcome where the counts fix it.
+    fn settle_sends(&mut self, at: usize, counts: Outcomes) -> Result<(), Breach> {
+        let end = &self.ends[at];
+        let is_ordered = self.links[end.link].class == Class::ReliableOrdered;
+        let mut left = [
+            (Outcome::Acknowledged, counts.acknowledged),
+            (Outcome::Unknown, counts.unknown),
+            (Outcome::NotSent, counts.not_sent),
+        ];
+        let (total, taken) = (left.iter().map(|(_, count)| count).sum::<u64>(), end.sends.len());
+        require!(total == taken as u64, ONE_OUTCOME, "{taken} sends were taken");
+        for number in &end.sends {
+            let Some(send) = self.sends.get_mut(number) else { continue };
+            require!(send.outcome.is_some() || !send.has_token, ONE_OUTCOME, "{number} has none");
+            let fits = |(outcome, count): &&mut (Outcome, u64)| {
+                *count > 0 && (is_ordered || send.outcome == Some(*outcome))
+            };
+            let counted = left.iter_mut().find(fits).map(|(outcome, count)| {
+                *count -= 1;
+                *outcome
+            });
+            if let Some(told) = send.outcome.filter(|told| Some(*told) != counted) {
+                require!(false, ONE_OUTCOME, "{number} was {}", outcome_word(told));
+            }
+            send.outcome = counted;
+        }
+        Ok(())
+    }
+}

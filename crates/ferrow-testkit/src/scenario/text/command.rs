@@ -1,0 +1,311 @@
+use std::fmt::{self, Display};
+use std::ops::Range;
+use std::str::FromStr;
+use std::time::Duration;
+
+use ferrow_core::{Class, ConnectOptions};
+
+use super::words::{Time, Words, name_of, write_flags};
+
+/// The most bytes, and the most messages, in one `send`.
+const MAX_BURST_BYTES: usize = 256 << 20;
+const MAX_BURST_MESSAGES: usize = 100_000;
+
+/// Names a message or a transfer, and fixes its bytes.
+pub(crate) type Number = u32;
+
+/// Names a connection at both its ends. If the same dial makes a second request, that is `7.1`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Label {
+    pub(crate) dial: u32,
+    pub(crate) repeat: u32,
+}
+
+/// What a worker is told. A `Target` is an address, or in a script the worker that has it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Command<Target> {
+    Dial(Label, Dial, Target),
+    On(Label, Verb),
+    Stall,
+    Resume,
+    Sync,
+    Quit,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Dial {
+    pub(crate) shared: bool,
+    pub(crate) timeout: Duration,
+    pub(crate) class: Class,
+    pub(crate) waits_for_listener: bool,
+}
+
+/// What is done to one connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Verb {
+    Accept,
+    Reject,
+    Disconnect(Duration),
+    Pause,
+    Unpause,
+    Send(Burst),
+    Exchange(Number),
+    Reuse,
+    Free,
+    Prepare(Span),
+    Read(Span),
+    Write(Span),
+    Wait(Condition, Option<Duration>),
+}
+
+/// Messages with consecutive numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Burst {
+    pub(crate) first: Number,
+    pub(crate) count: u32,
+    pub(crate) bytes: usize,
+    pub(crate) owned: bool,
+    /// Whether they go without tokens.
+    pub(crate) silent: bool,
+}
+
+/// The part of a region that one transfer covers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Span {
+    pub(crate) number: Number,
+    pub(crate) offset: usize,
+    pub(crate) bytes: usize,
+    pub(crate) fenced: bool,
+}
+
+/// What a wait is for. The end of the connection ends any wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Condition {
+    Connection,
+    Room,
+    Flush,
+    End,
+    Exchange,
+    Message(Number),
+    Completion(Number),
+    Transfer(Number),
+}
+
+const CLASSES: [(&str, Class); 3] = [
+    ("ordered", Class::ReliableOrdered),
+    ("unordered", Class::ReliableUnordered),
+    ("unreliable", Class::Unreliable),
+];
+
+impl Label {
+    pub(crate) fn of(dial: u32) -> Self {
+        Self { dial, repeat: 0 }
+    }
+}
+
+impl FromStr for Label {
+    type Err = std::num::ParseIntError;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let (dial, repeat) = text.split_once('.').unwrap_or((text, "0"));
+        Ok(Self { dial: dial.parse()?, repeat: repeat.parse()? })
+    }
+}
+
+impl Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self { dial, repeat: 0 } => write!(f, "{dial}"),
+            Self { dial, repeat } => write!(f, "{dial}.{repeat}"),
+        }
+    }
+}
+
+impl Burst {
+    pub(crate) fn numbers(self) -> Range<Number> {
+        self.first..self.first.saturating_add(self.count)
+    }
+
+    fn parse(words: &mut Words<'_>) -> Result<Self, String> {
+        let count = words.count("count", 1, MAX_BURST_MESSAGES)?;
+        Ok(Self {
+            first: words.value("id")?,
+            count: count as u32,
+            bytes: words.count("bytes", 0, MAX_BURST_BYTES / count.max(1))?,
+            owned: words.flag("owned"),
+            silent: words.flag("silent"),
+        })
+    }
+}
+
+impl Span {
+    /// The size of every region: more than one request of an emulated transfer carries.
+    pub(crate) const REGION_BYTES: usize = 320 << 10;
+
+    pub(crate) fn overlaps(self, other: Self) -> bool {
+        self.offset < other.offset + other.bytes && other.offset < self.offset + self.bytes
+    }
+
+    fn parse(words: &mut Words<'_>) -> Result<Self, String> {
+        let offset = words.count("offset", 0, Self::REGION_BYTES)?;
+        let rest = Self::REGION_BYTES - offset;
+        let bytes = words.count("bytes", rest, rest)?;
+        Ok(Self { number: words.value("id")?, offset, bytes, fenced: words.flag("fenced") })
+    }
+}
+
+impl Condition {
+    fn parse(word: &str, words: &mut Words<'_>) -> Result<Self, String> {
+        Ok(match word {
+            "connection" => Self::Connection,
+            "room" => Self::Room,
+            "flush" => Self::Flush,
+            "end" => Self::End,
+            "exchange" => Self::Exchange,
+            "message" => Self::Message(words.value("id")?),
+            "completion" => Self::Completion(words.value("id")?),
+            "transfer" => Self::Transfer(words.value("id")?),
+            _ => return Err(format!("{word:?} is nothing to wait for")),
+        })
+    }
+}
+
+impl<Target> Command<Target> {
+    /// The words with which it starts.
+    pub(crate) fn name(&self) -> &'static str {
+        let verb = match self {
+            Self::Dial(_, Dial { shared: false, .. }, _) => return "connect",
+            Self::Dial(..) => return "peer",
+            Self::Stall => return "stall",
+            Self::Resume => return "resume",
+            Self::Sync => return "sync",
+            Self::Quit => return "quit",
+            Self::On(_, verb) => verb,
+        };
+        match verb {
+            Verb::Accept => "accept",
+            Verb::Reject => "reject",
+            Verb::Disconnect(_) => "disconnect",
+            Verb::Pause => "pause",
+            Verb::Unpause => "unpause",
+            Verb::Send(_) => "send",
+            Verb::Exchange(_) => "exchange",
+            Verb::Reuse => "reuse",
+            Verb::Free => "free",
+            Verb::Prepare(_) => "prepare",
+            Verb::Read(_) => "read",
+            Verb::Write(_) => "write",
+            Verb::Wait(Condition::Connection, _) => "wait connection",
+            Verb::Wait(Condition::Room, _) => "wait room",
+            Verb::Wait(Condition::Flush, _) => "wait flush",
+            Verb::Wait(Condition::End, _) => "wait end",
+            Verb::Wait(Condition::Exchange, _) => "wait exchange",
+            Verb::Wait(Condition::Message(_), _) => "wait message",
+            Verb::Wait(Condition::Completion(_), _) => "wait completion",
+            Verb::Wait(Condition::Transfer(_), _) => "wait transfer",
+        }
+    }
+
+    pub(crate) fn map_target<T>(&self, map: impl FnOnce(&Target) -> T) -> Command<T> {
+        match self {
+            Self::Dial(label, dial, target) => Command::Dial(*label, *dial, map(target)),
+            Self::On(label, verb) => Command::On(*label, *verb),
+            Self::Stall => Command::Stall,
+            Self::Resume => Command::Resume,
+            Self::Sync => Command::Sync,
+            Self::Quit => Command::Quit,
+        }
+    }
+}
+
+impl<Target: FromStr<Err: Display>> FromStr for Command<Target> {
+    type Err = String;
+
+    fn from_str(line: &str) -> Result<Self, String> {
+        let mut words = Words::new(line);
+        let timeout = |words: &mut Words<'_>| {
+            words.time("timeout").map(|given| given.unwrap_or(ConnectOptions::default().timeout))
+        };
+        let verb = match words.word("the command")? {
+            "stall" => return words.finish(Self::Stall),
+            "resume" => return words.finish(Self::Resume),
+            "sync" => return words.finish(Self::Sync),
+            "quit" => return words.finish(Self::Quit),
+            word @ ("connect" | "peer") => {
+                let class = CLASSES.into_iter().find(|(name, _)| words.flag(name));
+                let dial = Dial {
+                    shared: word == "peer",
+                    timeout: timeout(&mut words)?,
+                    class: class.map(|(_, class)| class).unwrap_or_default(),
+                    waits_for_listener: words.flag("patient"),
+                };
+                let target = words.value("to")?;
+                let label = Label::of(words.next("the connection")?);
+                return words.finish(Self::Dial(label, dial, target));
+            }
+            "accept" => Verb::Accept,
+            "reject" => Verb::Reject,
+            "disconnect" => Verb::Disconnect(timeout(&mut words)?),
+            "pause" => Verb::Pause,
+            "unpause" => Verb::Unpause,
+            "send" => Verb::Send(Burst::parse(&mut words)?),
+            "exchange" => Verb::Exchange(words.value("id")?),
+            "reuse" => Verb::Reuse,
+            "free" => Verb::Free,
+            "prepare" => Verb::Prepare(Span::parse(&mut words)?),
+            "read" => Verb::Read(Span::parse(&mut words)?),
+            "write" => Verb::Write(Span::parse(&mut words)?),
+            "wait" => {
+                let condition = Condition::parse(words.word("what to wait for")?, &mut words)?;
+                Verb::Wait(condition, words.time("timeout")?)
+            }
+            word => return Err(format!("{word:?} is not a command")),
+        };
+        let label = words.next("the connection")?;
+        words.finish(Self::On(label, verb))
+    }
+}
+
+impl<Target: Display> Display for Command<Target> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())?;
+        match self {
+            Self::Dial(label, Dial { timeout, class, waits_for_listener, .. }, target) => {
+                write!(f, " {label} timeout={}", Time(*timeout))?;
+                let class = (name_of(&CLASSES, *class), *class != Class::default());
+                write_flags(f, &[class, ("patient", *waits_for_listener)])?;
+                write!(f, " to={target}")
+            }
+            Self::On(label, verb) => write!(f, " {label}").and_then(|()| verb.write_values(f)),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Verb {
+    fn write_values(self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        use Condition::{Completion, Message, Transfer};
+        if let Self::Exchange(id) | Self::Wait(Message(id) | Completion(id) | Transfer(id), _) =
+            self
+        {
+            write!(f, " id={id}")?;
+        }
+        match self {
+            Self::Disconnect(timeout) | Self::Wait(_, Some(timeout)) => {
+                write!(f, " timeout={}", Time(timeout))
+            }
+            Self::Send(Burst { first, count, bytes, owned, silent }) => {
+                write!(f, " id={first} bytes={bytes}")?;
+                if count != 1 {
+                    write!(f, " count={count}")?;
+                }
+                write_flags(f, &[("owned", owned), ("silent", silent)])
+            }
+            Self::Prepare(span) | Self::Read(span) | Self::Write(span) => {
+                write!(f, " id={} offset={} bytes={}", span.number, span.offset, span.bytes)?;
+                write_flags(f, &[("fenced", span.fenced)])
+            }
+            _ => Ok(()),
+        }
+    }
+}
