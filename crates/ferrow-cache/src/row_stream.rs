@@ -14,8 +14,6 @@ use crate::{Error, Layout, RowRef};
 
 /// The most payload in a part. It is still in the processor's cache when it is copied out.
 pub(crate) const PART_BYTES: usize = 256 << 10;
-/// From this size on a row is sent from where it lies. Smaller ones are copied together.
-pub(crate) const IN_PLACE_BYTES: usize = 32 << 10;
 /// The most rows that begin in a part. This bounds the work that a part of empty rows causes.
 pub(crate) const PART_ROWS: usize = 64 << 10;
 /// At least what a run takes in a message, apart from its layout.

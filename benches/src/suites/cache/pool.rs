@@ -39,8 +39,6 @@ fn works(effort: Effort) -> Vec<Work> {
         fabric(1, large, 16, warm),
         fabric(1, large, 256, warm),
         fabric(3, large, 256, warm),
-        fabric(1, Rows::filling(large.bytes(), 48 << 10), 16, warm),
-        fabric(1, Rows::filling(large.bytes(), 48 << 10), 256, warm),
     ]
 }
 

@@ -19,7 +19,6 @@ use crate::checksum::checksum;
 use crate::protocol::{
     self, GREETING, HandleId, Operation, PUT_BYTES, PUT_WINDOW, Reply, Request, Staged,
 };
-use crate::row_stream::IN_PLACE_BYTES;
 use crate::{Error, Key};
 
 /// How long the server may stay silent while a reply is due.
@@ -34,6 +33,8 @@ const MEMBER_TIMEOUT: Duration = Duration::from_secs(2);
 const MEMBER_CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 /// How long dropping a handle waits for a server that is behind.
 pub(super) const PARTING_TIMEOUT: Duration = Duration::from_secs(1);
+/// Shorter rows measure no faster by RMA than in messages.
+const RMA_ROW_BYTES: usize = 128 << 10;
 /// Fewer bytes than this travel in their message.
 const STAGED_BYTES: usize = 32 << 10;
 
@@ -257,7 +258,7 @@ impl Exchange<'_> {
     /// The region to fetch `rows` rows of about `row_bytes` into, if that is worth it and there is
     /// memory for one.
     pub(super) fn region_for(&mut self, rows: usize, row_bytes: usize) -> Option<Region> {
-        if row_bytes < IN_PLACE_BYTES || rows.saturating_mul(row_bytes) < self.line.rma_bytes? {
+        if row_bytes < RMA_ROW_BYTES || rows.saturating_mul(row_bytes) < self.line.rma_bytes? {
             return None;
         } else if self.state.landing.is_none() {
             self.state.landing = Registered::new(&self.line.endpoint).ok();

@@ -8,7 +8,7 @@ use ferrow_core::{Address, TransportFactory};
 
 use crate::{Error, local_address};
 
-const RMA_BYTES: usize = 1 << 20;
+const RMA_BYTES: usize = 4 << 20;
 
 /// One server, or the members of a pool in any order. An `&Address` is one server.
 ///
@@ -71,8 +71,8 @@ impl Servers {
         Self { local: Some(address), ..self }
     }
 
-    /// Sets from how many bytes on one server's part of a batch comes by RMA: 1 MiB by default. It
-    /// does so only on a fabric, and only for rows of 32 KiB and more.
+    /// Sets from how many bytes on one server's part of a batch comes by RMA: 4 MiB by default. It
+    /// does so only on a fabric, and only for rows of 128 KiB and more.
     pub fn rma_from(self, bytes: usize) -> Self {
         Self { rma_bytes: bytes, ..self }
     }

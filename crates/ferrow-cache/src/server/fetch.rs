@@ -9,8 +9,11 @@ use super::answer::carrying;
 use super::entry::Entry;
 use crate::lookahead::Lookahead;
 use crate::protocol::{self, Refusal, Reply};
-use crate::row_stream::{IN_PLACE_BYTES, PART_BYTES, Packer};
+use crate::row_stream::{PART_BYTES, Packer};
 use crate::spilled::Scratch;
+
+/// From this size on a row is sent from where it lies. Smaller ones are copied together.
+const IN_PLACE_BYTES: usize = 32 << 10;
 
 /// Makes its parts one at a time, as the connection takes them, so a slow client costs only the
 /// connection's queue.

@@ -1,7 +1,6 @@
 //! Rendezvous hashing: each row belongs to the server that scores highest for its id.
 
-/// The low bits of a score, which say whose it is.
-const POSITION_BITS: u64 = 0xffff;
+use std::hint::select_unpredictable;
 
 /// Says which of a pool's servers owns each row. Adding or removing one moves only its own rows.
 ///
@@ -18,20 +17,22 @@ pub struct Owners {
 }
 
 impl Owners {
-    /// Among the servers with these [identities](crate::ServerInfo::identity), up to the 65,536th.
+    /// Among the servers with these [identities](crate::ServerInfo::identity).
     pub fn new(identities: &[u64]) -> Self {
         let seeds = |&identity| [scramble(identity), scramble(!identity) | 1];
-        Self { seeds: identities.iter().take(POSITION_BITS as usize + 1).map(seeds).collect() }
+        Self { seeds: identities.iter().map(seeds).collect() }
     }
 
     /// The position of the owner of `id` among the identities, or 0 if there are none.
     #[inline]
     pub fn of(&self, id: u64) -> usize {
-        let (hash, mut best) = (scramble(id), 0);
-        for (position, [flip, factor]) in (0..).zip(&self.seeds) {
-            best = best.max((hash ^ flip).wrapping_mul(*factor) & !POSITION_BITS | position);
+        let (hash, mut best, mut owner) = (scramble(id), 0, 0);
+        for (position, [flip, factor]) in self.seeds.iter().enumerate() {
+            let score = (hash ^ flip).wrapping_mul(*factor);
+            owner = select_unpredictable(score > best, position, owner);
+            best = best.max(score);
         }
-        (best & POSITION_BITS) as usize
+        owner
     }
 
     /// For each server, those of the `positions` in `ids` that it owns.

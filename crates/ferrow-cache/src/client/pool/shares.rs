@@ -229,7 +229,7 @@ impl Shares {
         match absences.len() {
             0 => "a server that it was loaded into is not in the list, or has lost its identity"
                 .into(),
-            ..=3 => absences.join("; "),
+            1..=3 => absences.join("; "),
             count => format!("{}; and {} more", absences[..3].join("; "), count - 3),
         }
     }
