@@ -15,6 +15,7 @@ step cargo xtask check
 step cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 step env RUSTDOCFLAGS="-D warnings" cargo doc --locked --workspace --lib --all-features --no-deps
 step cargo test --locked --workspace
+step ci/libfabric-2.sh
 step cargo run --locked --release -- demo
 step ci/real-data.sh "${CARGO_TARGET_DIR:-target}/release/ferrow"
 printf '\n[%3d s] every check passed\n' "$SECONDS"

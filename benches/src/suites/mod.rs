@@ -1,6 +1,7 @@
 //! One module for each suite, and `messaging` for what the transports' suites share.
 
 mod cache;
+mod fabric;
 mod messaging;
 mod oob;
 mod python;
@@ -14,6 +15,7 @@ use crate::Suite;
 pub(crate) const ALL: &[Suite] = &[
     socket::SUITE,
     shm::SUITE,
+    fabric::SUITE,
     oob::SUITE,
     cache::SUITE,
     cache::pool::SUITE,

@@ -7,6 +7,7 @@ use std::time::Instant;
 
 use bytes::{Bytes, BytesMut};
 use ferrow_core::{Address, Error, Region, Wait};
+use ferrow_os::Clock;
 use ferrow_wire::{
     DirectAccess, Held, Network, Origin, ReadBuffers, StreamEvent, StreamId, Ticket, Window,
 };
@@ -20,6 +21,7 @@ use crate::{ChannelId, Reactor};
 #[derive(Debug)]
 pub struct Fabrics {
     reactor: Reactor,
+    clock: Clock,
     beyond_loopback: bool,
     windows: BTreeMap<Ticket, Exposed>,
     withdrawn: Vec<Ticket>,
@@ -49,7 +51,13 @@ fn at(window: Window, offset: u64) -> Window {
 impl Fabrics {
     pub(crate) fn new(beyond_loopback: bool) -> io::Result<Self> {
         let (reactor, windows) = (Reactor::new()?, BTreeMap::new());
-        Ok(Self { reactor, beyond_loopback, windows, withdrawn: Vec::new() })
+        Ok(Self {
+            reactor,
+            clock: Clock::default(),
+            beyond_loopback,
+            windows,
+            withdrawn: Vec::new(),
+        })
     }
 
     fn settle(&mut self, ticket: Ticket) {
@@ -88,7 +96,7 @@ impl Fabrics {
 impl Network for Fabrics {
     #[inline]
     fn now(&self) -> Instant {
-        Instant::now()
+        self.clock.read(self.reactor.is_spinning())
     }
 
     fn listen(&mut self, address: &Address) -> Result<Address, Error> {

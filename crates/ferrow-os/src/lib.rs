@@ -23,7 +23,7 @@ mod stream;
 mod wait_set;
 
 pub use bell::{Bell, wait_readable};
-pub use clock::coarse_tick;
+pub use clock::{Clock, coarse_tick};
 pub use credentials::{own_groups, peer_groups};
 pub use directory::{default_directory, ensure_private_directory, local_directory};
 pub use fork::{CloseOnFork, Process};

@@ -29,10 +29,10 @@ impl Test {
 
 /// What `ferrow perf connect --json` prints, and the C programs too.
 #[derive(Deserialize)]
-pub(super) struct Figures {
+pub(crate) struct Figures {
     round_trip_us: Option<f64>,
     round_trip_p99_us: Option<f64>,
-    messages_per_second: f64,
+    pub(crate) messages_per_second: f64,
     cpu_us_per_message: Option<f64>,
 }
 
@@ -58,7 +58,7 @@ impl Job {
     }
 
     /// The processor time of a contender that only spins says nothing, and is left out.
-    pub(super) fn sample(&self, figures: Figures, spins: bool) -> Sample {
+    pub(crate) fn sample(&self, figures: Figures, spins: bool) -> Sample {
         let sample = match figures.round_trip_us.zip(figures.round_trip_p99_us) {
             Some((median, p99)) => latency(median, p99),
             None => self.rate(figures.messages_per_second),

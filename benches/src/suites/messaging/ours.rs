@@ -5,8 +5,9 @@ use std::ffi::OsString;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-use super::job::Job;
+use super::job::{Figures, Job};
 use super::scratch::Scratch;
+use crate::suites::fabric::Provider;
 use crate::{Child, Sample, hear};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -15,6 +16,7 @@ pub(crate) enum Link {
     Shm,
     /// Shared memory, with each side behind a router that also has an idle TCP route.
     RoutedShm,
+    Fabric(Provider),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,6 +36,10 @@ struct Listening {
 
 /// A contender, whose suite lists [`perf`] as the role `perf`.
 pub(crate) fn contender(link: Link, job: Job, api: Api) -> impl FnMut() -> Result<Sample> {
+    move || Ok(job.sample(figures(link, job, api)?, api == Api::Polled))
+}
+
+pub(crate) fn figures(link: Link, job: Job, api: Api) -> Result<Figures> {
     let routed = (link == Link::RoutedShm).then_some("--routed");
     let waiting = match api {
         Api::Polled => "--api polled",
@@ -42,21 +48,20 @@ pub(crate) fn contender(link: Link, job: Job, api: Api) -> impl FnMut() -> Resul
     };
     let (test, size, seconds) = (job.test.name(), job.size, job.duration.as_secs_f64());
     let flags = format!("--test {test} --size {size} --duration {seconds} {waiting}");
-    move || {
-        let scratch = Scratch::new()?;
-        let address = match link {
-            Link::Tcp => "tcp://127.0.0.1:0".into(),
-            Link::Shm | Link::RoutedShm => format!("shm://{}/socket", scratch.folder().display()),
-        };
-        let listen: Vec<_> = ["listen", &address, "--once"].into_iter().chain(routed).collect();
-        let mut listener = Child::role("perf", &listen)?;
-        let Listening { address } = listener.hear()?;
-        let flags = flags.split(' ').chain(routed);
-        let connect: Vec<_> = ["connect", &address].into_iter().chain(flags).collect();
-        let figures = Child::role("perf", &connect)?.result()?;
-        listener.finish()?;
-        Ok(job.sample(figures, api == Api::Polled))
-    }
+    let scratch = Scratch::new()?;
+    let address = match link {
+        Link::Tcp => "tcp://127.0.0.1:0".into(),
+        Link::Fabric(provider) => provider.address(),
+        Link::Shm | Link::RoutedShm => format!("shm://{}/socket", scratch.folder().display()),
+    };
+    let listen: Vec<_> = ["listen", &address, "--once"].into_iter().chain(routed).collect();
+    let mut listener = Child::role("perf", &listen)?;
+    let Listening { address } = listener.hear()?;
+    let flags = flags.split(' ').chain(routed);
+    let connect: Vec<_> = ["connect", &address].into_iter().chain(flags).collect();
+    let figures = Child::role("perf", &connect)?.result()?;
+    listener.finish()?;
+    Ok(figures)
 }
 
 /// The role of either side.

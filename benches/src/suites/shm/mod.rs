@@ -15,7 +15,7 @@ pub(crate) const SUITE: Suite = Suite { name: "shm", works, roles: &[("perf", ou
 
 const LINE: Peer = Peer::new(include_str!("c/line.c")).spinning();
 pub(super) const RING: Peer = Peer::new(include_str!("c/ring.c")).spinning();
-pub(super) const FABRIC: Peer = Peer::new(include_str!("c/libfabric.c")).spinning().linking(OFI);
+pub(super) const FABRIC: Peer = super::fabric::bare::SHM;
 pub(super) const OFI: Library =
     Library { flag: "-lfabric", header: "rdma/fabric.h", package: "libfabric-dev" };
 

@@ -16,14 +16,15 @@ const WINDOW: Duration = Duration::from_secs(10);
 const MESSAGE: [u8; 64] = [7; 64];
 
 /// The listener's metric, and the connector's.
-const CPU: [Metric; 2] = [Metric::new("% CPU, listener"), Metric::new("% CPU, connector")];
+pub(crate) const CPU: [Metric; 2] =
+    [Metric::new("% CPU, listener"), Metric::new("% CPU, connector")];
 const MEMORY: [Metric; 2] = [Metric::new("B each, listener"), Metric::new("B each, connector")];
 
 /// The work, with a listener at `address`.
 pub(crate) fn work(address: &str) -> Work {
     let address = address.to_owned();
     let work = Work::new("1,000 idle connections")
-        .contender("Ferrow", move || turn(&address))
+        .contender("Ferrow", move || turn(&address, CONNECTIONS))
         .note("each has carried a message both ways, and then 10 s of default heartbeats")
         .note("CPU is a share of one core; memory is the growth of the resident set");
     let cpu = CPU.map(|metric| Target::at_most(metric, "Ferrow", 1.0));
@@ -31,9 +32,9 @@ pub(crate) fn work(address: &str) -> Work {
     cpu.into_iter().chain(memory).fold(work, Work::target)
 }
 
-fn turn(address: &str) -> Result<Sample> {
-    let mut listener = Child::role("idle", &(0, address))?;
-    let connector = Child::role("idle", &(1, listener.hear::<String>()?))?;
+pub(crate) fn turn(address: &str, connections: usize) -> Result<Sample> {
+    let mut listener = Child::role("idle", &(0, address, connections))?;
+    let connector = Child::role("idle", &(1, listener.hear::<String>()?, connections))?;
     let (mut sides, mut sample) = ([listener, connector], Sample::new());
     for (side, child) in sides.iter_mut().enumerate() {
         let (cpu, memory) = child.hear()?;
@@ -44,7 +45,7 @@ fn turn(address: &str) -> Result<Sample> {
 
 /// The role of either side.
 pub(crate) fn side() -> Result<()> {
-    let (side, address): (usize, String) = hear()?;
+    let (side, address, count): (usize, String, usize) = hear()?;
     let address: Address = address.parse()?;
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
@@ -59,12 +60,12 @@ pub(crate) fn side() -> Result<()> {
             if side == 0 { endpoint.accept()? } else { endpoint.connect(&address, &options)? };
         exchange(&connection).map(|()| connection)
     };
-    let connections: Vec<_> = (0..CONNECTIONS).map(open).collect::<Result<_>>()?;
+    let connections: Vec<_> = (0..count).map(open).collect::<Result<_>>()?;
 
     let (start, cpu) = (Instant::now(), cpu_time());
     thread::sleep(WINDOW);
     let share = 100.0 * (cpu_time() - cpu).div_duration_f64(start.elapsed());
-    let each = (resident_bytes()? - empty) / CONNECTIONS as f64;
+    let each = (resident_bytes()? - empty) / count as f64;
 
     for connection in &connections {
         exchange(connection)?;

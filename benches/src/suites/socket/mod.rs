@@ -2,7 +2,7 @@
 //!
 //! No process is pinned.
 
-mod idle;
+pub(super) mod idle;
 
 use super::messaging::compiled::Peer;
 use super::messaging::job::Job;

@@ -21,6 +21,12 @@ fn source_for(peer: SocketAddr) -> io::Result<SocketAddr> {
     probe.local_addr()
 }
 
+/// Whether a dial failed after something had answered it.
+fn was_cut_off(cause: &io::Error) -> bool {
+    use io::ErrorKind::{ConnectionRefused, HostUnreachable, NetworkUnreachable, TimedOut};
+    !matches!(cause.kind(), ConnectionRefused | HostUnreachable | NetworkUnreachable | TimedOut)
+}
+
 fn open_endpoint(
     provider: &Provider,
     mut source: SocketAddr,
@@ -30,8 +36,9 @@ fn open_endpoint(
     source.set_port(0);
     let info = provider.info(source, destination)?;
     let domain = provider.domain(Fabric::open(&info)?, &info)?;
+    let open = || Endpoint::open(domain, info, bell.clone());
     // shm installs handlers of its own with its first endpoint.
-    ferrow_os::keeping_signal_handlers(|| Endpoint::open(domain, info, bell.clone()))
+    if provider.shares_memory() { ferrow_os::keeping_signal_handlers(open) } else { open() }
 }
 
 impl Channel {
@@ -129,6 +136,7 @@ impl Channel {
                 (Ok(None), _) => return Ok(()),
                 (Ok(Some(Change::Connected)), Phase::Opening) => self.open(),
                 (Ok(Some(_)), Phase::Opening) => return Err(mismatch()),
+                (Err(cause), Phase::Opening) if was_cut_off(&cause) => return Err(mismatch()),
                 (Err(cause), Phase::Opening) => return Err(cause),
                 (Ok(Some(_)), _) => self.doubt(lost()),
                 (Err(cause), _) => return Ok(self.doubt(cause)),

@@ -118,3 +118,45 @@ impl CompletionQueue {
         self.descriptor.map_or(Ok(false), |_| unsafe { fabric.may_wait(&self.object) })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::time::{Duration, Instant};
+
+    use super::*;
+    use crate::provider::Provider;
+    use crate::raw::{BUFFER_BYTES, Endpoint};
+
+    #[test]
+    fn a_receive_error_is_read_from_the_receive_queue_and_has_the_providers_text() {
+        let provider = Provider::of(&"ofi+sockets+rdm://127.0.0.1:0".parse().unwrap()).unwrap();
+        let too_long = vec![0u8; BUFFER_BYTES + 1];
+        let [mut sender, mut receiver] = [(); 2].map(|()| {
+            let info = provider.info(([127, 0, 0, 1], 0).into(), None).unwrap();
+            let domain = provider.domain(Fabric::open(&info).unwrap(), &info).unwrap();
+            Endpoint::<()>::open(domain, info, Arc::new(ferrow_os::Bell::new().unwrap())).unwrap()
+        });
+        sender.meet(&receiver.name().unwrap()).unwrap();
+        let (start, length, none) = (too_long.as_ptr().cast(), too_long.len(), ptr::null_mut());
+        // SAFETY: the message outlives the endpoint, and this provider needs no registration.
+        let code =
+            unsafe { call!(sender.object.get(), msg.send(start, length, none, sender.peer, none)) };
+        assert_eq!(code, 0);
+
+        let deadline = Instant::now() + Duration::from_secs(60);
+        let fault = loop {
+            assert!(Instant::now() < deadline, "no error came");
+            _ = sender.read_sends().and(sender.progress());
+            if let Err(fault) = receiver.progress() {
+                break fault;
+            }
+        };
+        let text = fault.cause.unwrap().to_string();
+        assert!(
+            fault.on_receive && text.starts_with("the receive queue: Truncation error"),
+            "{text}"
+        );
+        assert!(receiver.progress().is_ok(), "the error still blocks its queue");
+    }
+}

@@ -78,6 +78,12 @@ impl Poller {
 }
 
 impl Reactor {
+    /// Whether the owner has polled since it last asked to sleep, with channels in use.
+    #[inline]
+    pub(crate) fn is_spinning(&self) -> bool {
+        self.poller.ask_at.is_some() && !self.active.is_empty()
+    }
+
     /// Does a bounded amount of work. What happened is then in `news`, and `readable` has been
     /// called for each channel with something to take.
     #[inline]

@@ -1,3 +1,41 @@
 //! The reactor and the transport, on real providers.
+//!
+//! With `FERROW_LIBFABRIC` they run on another library. The tests of tcp have `tcp` in their names.
 
+/// Makes a module with one test of `$story` for each provider and type of endpoint.
+macro_rules! on_every_provider {
+    ($($story:ident),* $(,)?) => {$(
+        mod $story {
+            on_every_provider!(@ $story: tcp_msg "ofi+tcp", tcp_rdm "ofi+tcp+rdm", shm "ofi+shm",
+                sockets_msg "ofi+sockets", sockets_rdm "ofi+sockets+rdm");
+        }
+    )*};
+    (@ $story:ident: $($name:ident $scheme:literal),*) => {$(
+        #[test]
+        fn $name() {
+            super::$story(&concat!($scheme, "://127.0.0.1:0").parse().unwrap());
+        }
+    )*};
+}
+
+mod addresses;
 mod conformance;
+mod process;
+mod reactor;
+mod rma;
+
+/// Bytes that no other size gives.
+fn noise(bytes: usize) -> bytes::Bytes {
+    let mut noise = vec![0; bytes];
+    fastrand::Rng::with_seed(bytes as u64).fill(&mut noise);
+    noise.into()
+}
+
+/// A stage with a client and a server.
+fn pair(
+    builder: &dyn ferrow_core::TransportFactory,
+) -> (ferrow_testkit::Stage, [ferrow_testkit::NodeId; 2]) {
+    let mut stage = ferrow_testkit::Stage::new(ferrow_testkit::RealTime);
+    let nodes = [(); 2].map(|()| stage.add(builder.create().unwrap()));
+    (stage, nodes)
+}

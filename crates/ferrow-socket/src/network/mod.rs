@@ -1,6 +1,5 @@
 //! The mio driver: listeners, dials and streams behind one epoll descriptor.
 
-mod clock;
 mod dials;
 mod listeners;
 
@@ -10,13 +9,12 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
 use ferrow_core::{Address, Error, Wait};
-use ferrow_os::{Lookup, Process, Resolver};
+use ferrow_os::{Clock, Lookup, Process, Resolver};
 use ferrow_wire::{Network, ReadBuffers, StreamEvent, StreamId};
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
-use self::clock::Clock;
 use crate::dial::{Dial, Target};
 use crate::listener::Listener;
 use crate::policy::Policy;
@@ -97,7 +95,7 @@ impl Sockets {
             favourite: (Source::Rings, 0),
             unwatched: None,
             epoll_due: None,
-            clock: Clock::new(),
+            clock: Clock::default(),
             policy,
             process: Process::current(),
         })

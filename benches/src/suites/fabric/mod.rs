@@ -1,0 +1,115 @@
+//! libfabric: Ferrow against its own tool and bare loops, on the same provider and endpoint type.
+//!
+//! Everything spins, and no process is pinned.
+
+pub(super) mod bare;
+mod pingpong;
+mod rma;
+
+use super::messaging::job::Job;
+use super::messaging::ours::{self, Api, Link};
+use super::socket::idle;
+use crate::{Effort, Metric, Role, Sample, Suite, Target, Work};
+
+pub(crate) const SUITE: Suite = Suite { name: "fabric", works, roles: ROLES };
+const ROLES: &[Role] = &[
+    ("perf", ours::perf),
+    ("idle", idle::side),
+    ("target", rma::target),
+    ("initiator", rma::initiator),
+];
+
+const FERROW: &str = "Ferrow";
+const BARE: &str = "bare libfabric";
+const PINGPONG: &str = "fi_pingpong";
+/// All that `fi_pingpong` reports.
+const MEAN: Metric = Metric::new("mean µs");
+const IDLE_CONNECTIONS: usize = 100;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Provider {
+    Tcp,
+    TcpRdm,
+    Shm,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Operation {
+    Send,
+    Read,
+    Write,
+}
+
+impl Provider {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::TcpRdm => "tcp+rdm",
+            Self::Shm => "shm",
+        }
+    }
+
+    pub(crate) fn address(self) -> String {
+        format!("ofi+{}://127.0.0.1:0", self.name())
+    }
+}
+
+fn works(effort: Effort) -> Vec<Work> {
+    let [round_trip, small, large] = Job::all(effort);
+    let mut works = vec![
+        round_trips(Provider::Tcp, round_trip, 1.1),
+        round_trips(Provider::TcpRdm, round_trip, 1.1),
+        round_trips(Provider::Shm, round_trip, 1.3),
+        stream("Stream, 64 B", Provider::Tcp, Operation::Send, small)
+            .note("the bare loop injects each message")
+            .target(Target::at_least(Metric::MESSAGES, FERROW, 10.0).times(BARE)),
+    ];
+    for (name, operation) in [
+        ("Stream, 1 MiB", Operation::Send),
+        ("RMA read, 1 MiB", Operation::Read),
+        ("RMA write, 1 MiB", Operation::Write),
+    ] {
+        works.extend([Provider::Tcp, Provider::Shm].map(|provider| {
+            stream(name, provider, operation, large)
+                .note(
+                    "the bare loop receives into one buffer again and again; Ferrow hands each out",
+                )
+                .target(Target::at_least(Metric::BYTES, FERROW, 0.9).times(BARE))
+        }));
+    }
+    let idle = Work::new(format!("{IDLE_CONNECTIONS} idle connections, tcp"))
+        .contender(FERROW, || idle::turn(&Provider::Tcp.address(), IDLE_CONNECTIONS))
+        .note("each has carried a message both ways, and then 10 s of default heartbeats")
+        .at_most_rounds(2);
+    works.push(
+        idle::CPU.map(|cpu| Target::at_most(cpu, FERROW, 1.0)).into_iter().fold(idle, Work::target),
+    );
+    works
+}
+
+fn round_trips(provider: Provider, job: Job, bound: f64) -> Work {
+    let ours = move || {
+        let figures = ours::figures(Link::Fabric(provider), job, Api::Polled)?;
+        let mean = 1e6 / figures.messages_per_second;
+        Ok::<Sample, _>(job.sample(figures, true).with(MEAN, mean))
+    };
+    Work::new(format!("Round trip, 64 B, {}", provider.name()))
+        .contender(FERROW, ours)
+        .contender(PINGPONG, move || pingpong::turn(provider, job))
+        .note("Ferrow's mean includes reading the clock and checking each echo; fi_pingpong does neither")
+        .target(Target::at_most(MEAN, FERROW, bound).times(PINGPONG))
+}
+
+fn stream(name: &str, provider: Provider, operation: Operation, job: Job) -> Work {
+    let work = Work::new(format!("{name}, {}", provider.name()));
+    if operation == Operation::Send {
+        let bare = if provider == Provider::Shm { bare::SHM } else { bare::TCP };
+        return work
+            .contender(FERROW, ours::contender(Link::Fabric(provider), job, Api::Polled))
+            .contender(BARE, bare.contender(job));
+    }
+    let writes = operation == Operation::Write;
+    work.contender(FERROW, move || rma::turn(provider, writes, job))
+        .contender(BARE, bare::rma(provider, writes, job))
+        .note("four transfers are under way, and a write completes on delivery")
+}

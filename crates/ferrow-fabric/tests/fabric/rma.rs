@@ -1,0 +1,115 @@
+//! What the conformance suite cannot see: that RMA is the provider's own, and keeps its checks.
+
+use std::time::{Duration, Instant};
+
+use ferrow_core::{
+    Access, Address, Bytes, ConnectOptions, ConnectionId, Region, RmaError, Token, Transfer,
+};
+use ferrow_fabric::FabricBuilder;
+use ferrow_testkit::{Cut, NodeId, Proxy, Stage};
+use ferrow_wire::{DirectAccess, Network, StreamEvent, Ticket, Window};
+
+use crate::{noise, pair};
+
+on_every_provider![transfers_go_by_the_provider_and_not_through_the_link];
+
+pub(crate) fn run(
+    stage: &mut Stage,
+    (node, connection): (NodeId, ConnectionId),
+    transfer: &Transfer,
+) -> Result<Bytes, RmaError> {
+    let token = Token(stage[node].events.len() as u64);
+    stage[node].transport.rma().unwrap().transfer(connection, transfer, token)?;
+    stage.until("the transfer ends", |stage| stage[node].result_of(token).is_some());
+    stage[node].result_of(token).unwrap().clone()
+}
+
+fn transfers_go_by_the_provider_and_not_through_the_link(address: &Address) {
+    let (mut stage, [client, server]) = pair(&FabricBuilder::new());
+    let (outgoing, incoming) = stage.join(client, server, address);
+    let data = noise((3 << 20) + 5);
+    let region = Region::new(data.len() + 3, Access::ReadWrite).unwrap();
+    stage[server].transport.rma().unwrap().register(&region).unwrap();
+
+    let cuts = [0, 10, 10, 900, 2 << 20, (2 << 20) + 1, data.len()];
+    let parts = cuts.windows(2).map(|cut| data.slice(cut[0]..cut[1]));
+    run(&mut stage, (client, outgoing), &Transfer::gather(region.handle(), 3, parts)).unwrap();
+    let read = run(&mut stage, (client, outgoing), &Transfer::read(region.handle(), 3, data.len()));
+
+    assert!(read.unwrap() == data);
+    assert!(stage[client].transport.peer_info(outgoing).unwrap().direct_rma);
+    let link = stage[server].transport.counters(incoming).unwrap();
+    assert!(link.bytes_received + link.bytes_sent < 1000, "{link:?}");
+}
+
+#[test]
+fn on_tcp_a_resumed_connection_gets_a_new_window() {
+    let (mut stage, [client, server]) = pair(&FabricBuilder::new());
+    let bound = stage[server].transport.listen(&"ofi+tcp://127.0.0.1:0".parse().unwrap()).unwrap();
+    let plain = bound.to_string().replace("ofi+", "").parse().unwrap();
+    let mut cuts = [Cut::after(300_000, u64::MAX)].into_iter();
+    let proxy = Proxy::start(&plain, move || cuts.next().unwrap_or(Cut::NEVER)).unwrap();
+    let through = format!("ofi+{}", proxy.address()).parse().unwrap();
+    let (outgoing, incoming) = stage.connect(client, server, &through, &ConnectOptions::default());
+    let region = Region::new(1 << 20, Access::Write).unwrap();
+    stage[server].transport.rma().unwrap().register(&region).unwrap();
+    let write = Transfer::write(region.handle(), 0, noise(1 << 20));
+
+    let cut_short = run(&mut stage, (client, outgoing), &write);
+    assert!(matches!(cut_short, Err(RmaError::Interrupted(_))), "{cut_short:?}");
+    run(&mut stage, (client, outgoing), &write).unwrap();
+    let link = stage[server].transport.counters(incoming).unwrap();
+    assert!(link.reconnects == 1 && link.bytes_received < 1000, "{link:?}");
+
+    stage[server].transport.rma().unwrap().deregister(region.handle()).unwrap();
+    stage.until("the region is free", |stage| stage[server].has_deregistered(region.handle()));
+    assert!(region.into_bytes().unwrap() == noise(1 << 20));
+}
+
+/// The transport never asks for these, so this asks its network.
+#[test]
+fn on_tcp_the_provider_itself_refuses_a_wrong_key_place_permission_or_connection() {
+    let mut network = FabricBuilder::new().network().unwrap();
+    let bound = network.listen(&"ofi+tcp://127.0.0.1:0".parse().unwrap()).unwrap();
+    let deadline = Instant::now() + Duration::from_secs(60);
+    let until = |network: &mut dyn Network, done: &mut dyn FnMut(StreamEvent) -> bool| loop {
+        let mut events = Vec::new();
+        network.poll(Instant::now(), &mut events).unwrap();
+        if events.into_iter().fold(false, |was_done, event| done(event) | was_done) {
+            return;
+        }
+        assert!(Instant::now() < deadline, "waited in vain");
+        std::thread::yield_now();
+    };
+    let [writable, readable] = [Access::Write, Access::Read].map(|it| Region::new(64, it).unwrap());
+    let mut earlier = None;
+    for case in ["key", "place", "permission", "connection", "nothing"] {
+        let (outgoing, mut incoming, mut is_open) = (network.dial(&bound).unwrap(), None, false);
+        until(&mut network, &mut |event| {
+            match event {
+                StreamEvent::Accepted { stream, .. } => incoming = Some(stream),
+                event => is_open |= matches!(event, StreamEvent::Connected { .. }),
+            }
+            is_open && incoming.is_some()
+        });
+        let region = if case == "permission" { &readable } else { &writable };
+        let window = network.expose(incoming.unwrap(), region, Ticket(1)).unwrap();
+        let (aim, offset) = match case {
+            "key" => (Window { key: window.key ^ 1, ..window }, 0),
+            "place" => (window, 60),
+            "connection" => (earlier.unwrap(), 0),
+            _ => (window, 0),
+        };
+        earlier.get_or_insert(window);
+        DirectAccess::write(&mut network, outgoing, aim, offset, vec![noise(8)], Ticket(2));
+
+        let mut has_landed = false;
+        until(&mut network, &mut |event| {
+            has_landed |= matches!(event, StreamEvent::Transferred { result: Ok(_), .. });
+            has_landed || matches!(event, StreamEvent::Readable(ended) if ended == outgoing)
+        });
+        let mut content = [0; 64];
+        region.read(0, &mut content).unwrap();
+        assert_eq!([has_landed, content != [0; 64]], [case == "nothing"; 2], "wrong {case}");
+    }
+}
