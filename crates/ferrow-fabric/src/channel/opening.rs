@@ -107,11 +107,13 @@ impl Channel {
         }
         let mut channel = Self::new(open_endpoint(provider, own, None, bell)?, provider);
         channel.tokens[0] = getrandom::u32()?;
-        // Neither side may send before the other knows its name.
+        if !provider.shares_memory() {
+            // A provider that connects on the first send then makes one connection, and not two.
+            channel.credits = if was_called { Credits::SECOND } else { Credits::FIRST };
+        }
         if was_called {
-            (channel.caller, channel.credits) = (Some(peer), Credits::SECOND);
+            channel.caller = Some(peer);
         } else {
-            channel.credits = Credits::FIRST;
             lifeline.say(&channel.hello()?)?;
         }
         channel.lifeline = Some(lifeline);
@@ -173,7 +175,11 @@ impl Channel {
         }
         self.endpoint.meet(&peer.name)?;
         self.tokens[1] = peer.token.get();
-        if self.caller.is_some() {
+        if self.provider.shares_memory() {
+            // In libfabric 2, two endpoints of one process work only if each has sent first.
+            self.knock();
+        }
+        if let Some(lifeline) = self.lifeline.as_ref().filter(|_| self.caller.is_some()) {
             lifeline.say(&own)?;
         }
         self.open();

@@ -98,9 +98,13 @@ impl Channel {
             && self.doubt.is_none()
             && !matches!(self.phase, Phase::Closing { said_goodbye: true, .. })
         {
-            // If it does not go now, it is still due on the next poll.
-            _ = self.post(BARE, &[], &[], None, None);
+            self.knock();
         }
+    }
+
+    /// Sends only the counts. If they do not go now, they are still due on the next poll.
+    pub(super) fn knock(&mut self) {
+        _ = self.post(BARE, &[], &[], None, None);
     }
 
     /// Returns whether it went. Its completion shows that all before it has left too.
