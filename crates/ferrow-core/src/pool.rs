@@ -63,6 +63,11 @@ impl BufferPool {
         Ok(())
     }
 
+    /// The capacity with which a buffer for `bytes` can be given to the pool.
+    pub fn capacity_for(bytes: usize) -> usize {
+        rounded(bytes)
+    }
+
     /// Lets go of every buffer. Each is freed with its last view.
     pub fn clear(&mut self) {
         *self = Self::default();

@@ -134,7 +134,10 @@ impl Network for Fabrics {
 
     #[inline]
     fn read_held(&mut self, stream: StreamId) -> Option<BytesMut> {
-        Some(self.reactor.channel(channel_of(stream)).ok()?.take_pulled()?.0)
+        let channel = self.reactor.channel(channel_of(stream)).ok()?;
+        // Only a link asks, so the handshake is over. Its first offer comes behind a frame's header.
+        channel.allow_pulls();
+        Some(channel.take_pulled()?.0)
     }
 
     #[inline]
@@ -222,8 +225,8 @@ impl DirectAccess for Fabrics {
         parts: Vec<Bytes>,
         ticket: Ticket,
     ) {
-        if let Ok((channel, shelf)) = self.reactor.with_shelf(channel_of(stream)) {
-            channel.write(at(window, offset), parts, ticket, shelf);
+        if let Ok(channel) = self.reactor.channel(channel_of(stream)) {
+            channel.write(at(window, offset), parts, ticket);
         }
     }
 
@@ -235,8 +238,8 @@ impl DirectAccess for Fabrics {
         bytes: usize,
         ticket: Ticket,
     ) {
-        if let Ok((channel, shelf)) = self.reactor.with_shelf(channel_of(stream)) {
-            channel.read(at(window, offset), bytes, ticket, shelf);
+        if let Ok(channel) = self.reactor.channel(channel_of(stream)) {
+            channel.read(at(window, offset), bytes, ticket);
         }
     }
 }

@@ -122,6 +122,16 @@ impl Provider {
         self.name() == b"sockets"
     }
 
+    /// Whether a registration keeps to its permissions, and ends when it is closed. Those in the
+    /// cache of verbs allow everything, and stay.
+    pub(crate) fn check_revokes(&self) -> io::Result<()> {
+        if self.name() == b"verbs" && std::env::var("FI_MR_CACHE_MAX_COUNT").as_deref() != Ok("0") {
+            let problem = "verbs lends memory to a peer safely only with FI_MR_CACHE_MAX_COUNT=0";
+            return Err(io::Error::new(io::ErrorKind::Unsupported, problem));
+        }
+        Ok(())
+    }
+
     pub(crate) fn address(&self, place: SocketAddr) -> Address {
         Address::of_socket(&self.scheme, place)
     }

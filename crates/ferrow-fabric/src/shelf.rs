@@ -3,12 +3,16 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use bytes::BytesMut;
+use bytes::{Bytes, BytesMut};
 use ferrow_core::BufferPool;
+use zerocopy::FromZeros;
 
 const KEPT_FOR: Duration = Duration::from_secs(2);
 
-/// A pool that lets go of its buffers once it has not been used for a while.
+/// One channel's pool, which lets go of its buffers once it has not been used for a while.
+///
+/// A software provider takes the peer's word for how much a read brought. So a buffer only ever
+/// holds zeroes, or what has passed on this channel before.
 #[derive(Default)]
 pub(crate) struct Shelf {
     pool: BufferPool,
@@ -20,12 +24,7 @@ impl Shelf {
     /// An empty buffer whose capacity is exactly `bytes`.
     pub(crate) fn take(&mut self, bytes: usize) -> io::Result<BytesMut> {
         self.was_used = true;
-        let mut buffer = self.pool.reuse(bytes).unwrap_or_default();
-        if buffer.capacity() < bytes {
-            BufferPool::grow(&mut buffer, bytes).map_err(|_| {
-                io::Error::new(io::ErrorKind::OutOfMemory, format!("no memory for {bytes} bytes"))
-            })?;
-        }
+        let mut buffer = self.pool.reuse(bytes).map_or_else(|| zeroed(bytes), Ok)?;
         self.pool.give_back(buffer.split_off(bytes), bytes);
         Ok(buffer)
     }
@@ -37,6 +36,15 @@ impl Shelf {
             self.pool.clear();
         }
     }
+}
+
+fn zeroed(bytes: usize) -> io::Result<BytesMut> {
+    let zeroes = u8::new_vec_zeroed(BufferPool::capacity_for(bytes)).map_err(|_| {
+        io::Error::new(io::ErrorKind::OutOfMemory, format!("no memory for {bytes} bytes"))
+    })?;
+    let mut buffer = BytesMut::from(Bytes::from(zeroes));
+    buffer.clear();
+    Ok(buffer)
 }
 
 /// Takes the first `bytes` of an empty buffer's capacity off it.

@@ -31,7 +31,8 @@ impl FabricBuilder {
         Self { settings, ..self }
     }
 
-    /// Makes both sides of every connection prove `secret`. Traffic is not encrypted.
+    /// Makes both sides of every connection prove `secret`. Traffic is not encrypted, and the
+    /// provider handles a caller before the secret does, so the network has to be a trusted one.
     pub fn secret(self, secret: Secret) -> Self {
         Self { secret: Some(secret), ..self.admit_anyone() }
     }

@@ -13,6 +13,9 @@ pub(super) const OFFER: u8 = 1;
 pub(super) const BARE: u8 = 2;
 /// The last packet. It takes no credit.
 pub(super) const GOODBYE: u8 = 3;
+/// Eight random bytes follow, to be sent back in an [`ECHO`].
+pub(super) const PROBE: u8 = 4;
+pub(super) const ECHO: u8 = 5;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]

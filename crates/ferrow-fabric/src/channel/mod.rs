@@ -11,6 +11,7 @@ mod credits;
 mod header;
 mod opening;
 mod receiving;
+mod revocations;
 mod sending;
 mod transfers;
 
@@ -28,6 +29,7 @@ use ferrow_wire::Ticket;
 use self::credits::Credits;
 use self::receiving::Arrivals;
 pub(crate) use self::receiving::Next;
+use self::revocations::Revocations;
 pub(crate) use self::sending::{MAX_OFFER_BYTES, MAX_PACKET_BYTES};
 use self::transfers::Transfers;
 use crate::lifeline::Lifeline;
@@ -110,6 +112,10 @@ pub(crate) struct Channel {
     /// What the peer has yet to pull, oldest first.
     offers: VecDeque<Exposure>,
     transfers: Transfers,
+    pub(crate) shelf: Shelf,
+    revocations: Revocations,
+    /// Whether a connectionless peer has had this endpoint's name.
+    has_told_name: bool,
     owes_writable: bool,
     is_stalled: bool,
     retry_at: Option<Instant>,
@@ -171,7 +177,7 @@ impl Channel {
 
     /// Does a bounded amount of work.
     #[inline]
-    pub(crate) fn progress(&mut self, now: Instant, shelf: &mut Shelf) {
+    pub(crate) fn progress(&mut self, now: Instant) {
         if self.is_working() {
             self.repay();
             let progressed = self.endpoint.progress();
@@ -181,7 +187,7 @@ impl Channel {
                 self.take_finished(now);
             }
             if self.arrivals.has_pulls() || !self.transfers.is_empty() {
-                self.start_reads_and_writes(shelf);
+                self.start_reads_and_writes();
             }
         }
         if self.owes_writable
@@ -193,9 +199,9 @@ impl Channel {
         }
     }
 
-    fn start_reads_and_writes(&mut self, shelf: &mut Shelf) {
+    fn start_reads_and_writes(&mut self) {
         if self.is_working() {
-            let started = self.start_pulls(shelf).and_then(|()| self.start_transfers());
+            let started = self.start_pulls().and_then(|()| self.start_transfers());
             started.unwrap_or_else(|cause| self.fail(cause));
         }
     }
@@ -252,19 +258,24 @@ impl Channel {
         let closing =
             if let Phase::Closing { until, .. } = self.phase { Some(until) } else { None };
         let grace = self.doubt.as_ref().and_then(|(_, until)| *until);
-        [closing, grace, self.retry_at].into_iter().flatten().min().filter(|_| !self.is_quiet())
+        [closing, grace, self.retry_at, self.shelf.clear_at]
+            .into_iter()
+            .flatten()
+            .min()
+            .filter(|_| !self.is_quiet())
     }
 
     /// Does what should not wait for the next wake-up, and says whether the owner may sleep.
-    pub(crate) fn rest(&mut self, now: Instant, shelf: &mut Shelf) -> Rest {
+    pub(crate) fn rest(&mut self, now: Instant) -> Rest {
         if self.is_working() {
             self.endpoint.read_sends().unwrap_or_else(|fault| self.handle_fault(fault));
         }
-        self.progress(now, shelf);
+        self.progress(now);
         if self.is_working() {
             self.repay();
             self.keep_time(now);
         }
+        self.shelf.tidy(now);
         if !self.news.is_empty() || self.is_readable() {
             return Rest::Busy;
         }
@@ -283,7 +294,7 @@ impl Channel {
 
     /// Lets what has been sent arrive, if the peer takes it soon. A channel with RMA does not wait
     /// for that, so that no write lands after this returns.
-    pub(crate) fn close(&mut self, now: Instant, shelf: &mut Shelf) {
+    pub(crate) fn close(&mut self, now: Instant) {
         match self.phase {
             Phase::Open if self.transfers.is_empty() => {
                 self.phase = Phase::Closing { until: now + LINGER, said_goodbye: false };
@@ -291,7 +302,7 @@ impl Channel {
                 self.discard_arrivals();
                 self.keep_time(now);
                 if self.endpoint.unfinished().any(|tag| matches!(tag, Tag::Window(_))) {
-                    self.progress(now, shelf);
+                    self.progress(now);
                     self.fall_quiet();
                 }
             }
@@ -309,7 +320,7 @@ impl Channel {
     /// or its death: the peer copies to and from this process itself.
     pub(crate) fn may_be_dropped(&mut self) -> bool {
         self.is_quiet()
-            && (!self.provider.shares_memory()
+            && (!(self.provider.shares_memory() && self.has_told_name)
                 || self.lifeline.as_mut().is_none_or(Lifeline::has_ended))
     }
 

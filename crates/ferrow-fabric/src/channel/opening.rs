@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ferrow_os::Bell;
 
-use super::{Arrivals, Channel, Credits, News, Phase, Tag, Transfers, lost};
+use super::{Arrivals, Channel, Credits, News, Phase, Revocations, Shelf, Tag, Transfers, lost};
 use crate::lifeline::{Hello, Lifeline, mismatch};
 use crate::provider::Provider;
 use crate::raw::{Change, Domain, Endpoint, Fabric, Info, SharedMemory, socket_address};
@@ -58,6 +58,9 @@ impl Channel {
             arrivals: Arrivals::default(),
             offers: VecDeque::new(),
             transfers: Transfers::default(),
+            shelf: Shelf::default(),
+            revocations: Revocations::default(),
+            has_told_name: false,
             owes_writable: false,
             is_stalled: false,
             retry_at: None,
@@ -115,6 +118,7 @@ impl Channel {
             channel.caller = Some(peer);
         } else {
             lifeline.say(&channel.hello()?)?;
+            channel.has_told_name = true;
         }
         channel.lifeline = Some(lifeline);
         Ok(channel)
@@ -181,6 +185,7 @@ impl Channel {
         }
         if let Some(lifeline) = self.lifeline.as_ref().filter(|_| self.caller.is_some()) {
             lifeline.say(&own)?;
+            self.has_told_name = true;
         }
         self.open();
         Ok(())

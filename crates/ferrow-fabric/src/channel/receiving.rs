@@ -7,11 +7,11 @@ use bytes::{Bytes, BytesMut};
 use ferrow_wire::Window;
 use zerocopy::FromBytes;
 
-use super::header::{BARE, DATA, GOODBYE, Header, OFFER, Offer, VERSION};
+use super::header::{BARE, DATA, ECHO, GOODBYE, Header, OFFER, Offer, PROBE, VERSION};
 use super::sending::{MAX_OFFER_BYTES, MAX_OFFERS};
 use super::{Channel, Phase, Tag};
 use crate::raw::{Memory, Packet, Slot};
-use crate::shelf::{Shelf, cut};
+use crate::shelf::cut;
 
 /// No further pull starts while this much has been started and not yet taken.
 const PULL_AHEAD_BYTES: usize = 2 << 20;
@@ -51,6 +51,7 @@ pub(super) struct Arrivals {
     finished: u64,
     started: u64,
     ahead_bytes: usize,
+    may_pull: bool,
     /// What is left of a buffer that several offers fill.
     landing: BytesMut,
 }
@@ -62,7 +63,8 @@ impl Arrivals {
     }
 
     pub(super) fn has_pull_to_start(&self) -> bool {
-        self.started < self.taken + self.pulls.len() as u64
+        self.may_pull
+            && self.started < self.taken + self.pulls.len() as u64
             && self.ahead_bytes < PULL_AHEAD_BYTES
             && self.started - self.finished < MAX_OFFERS as u64 / 2
     }
@@ -112,20 +114,25 @@ impl Channel {
             .ok()
             .filter(|(header, _)| header.token == self.tokens[0])
         else {
-            // A stranger can send to a connectionless endpoint. That is no fault of the peer's.
-            return Err(io::Error::other("a packet came that is not of this connection"));
+            // A stranger can send to a connectionless endpoint.
+            self.endpoint.give_back(slot);
+            return if self.has_lifeline() { Ok(()) } else { Err(breach("no header")) };
         };
         let Header { version, kind, credits, pulled, .. } = header;
         if version != VERSION {
             return Err(breach(&format!("a packet of version {version}, and not {VERSION}")));
         }
-        if kind != GOODBYE && !self.credits.receive(credits, kind != BARE) {
+        if kind != GOODBYE && !self.credits.receive(credits, matches!(kind, DATA | OFFER)) {
             return Err(breach("more than it had credit for"));
         }
         let (offer, body) = match (kind, Offer::read_from_prefix(rest)) {
             (DATA, _) => (None, Some(rest)),
             (OFFER, Ok((offer, body))) => (Some(offer), Some(body).filter(|body| !body.is_empty())),
             (BARE | GOODBYE, _) => (None, None),
+            (PROBE | ECHO, _) => {
+                self.revocations.hear(kind, rest).ok_or_else(|| breach("a wrong probe or echo"))?;
+                (None, None)
+            }
             _ => return Err(breach("a packet of no known kind")),
         };
         let is_wanted = self.phase == Phase::Open;
@@ -138,6 +145,9 @@ impl Channel {
         for _ in 0..pulled {
             let exposure = self.offers.pop_front().ok_or_else(|| breach("word of no offer"))?;
             self.endpoint.withdraw(exposure);
+        }
+        if let Some((_, until)) = &mut self.doubt {
+            *until = None;
         }
         if let Some(files) = &mut self.shared_memory {
             files.unlink();
@@ -160,7 +170,13 @@ impl Channel {
         Ok(())
     }
 
-    pub(super) fn start_pulls(&mut self, shelf: &mut Shelf) -> io::Result<()> {
+    /// Until this is called offers wait, so that a caller who has yet to prove itself costs no memory.
+    #[inline]
+    pub(crate) fn allow_pulls(&mut self) {
+        self.arrivals.may_pull = true;
+    }
+
+    pub(super) fn start_pulls(&mut self) -> io::Result<()> {
         let arrivals = &mut self.arrivals;
         while arrivals.has_pull_to_start() {
             let pull = &mut arrivals.pulls[(arrivals.started - arrivals.taken) as usize];
@@ -169,7 +185,7 @@ impl Channel {
             if matches!(pull.sink, Memory::None) {
                 if arrivals.landing.capacity() < bytes {
                     let whole = bytes + following.get() as usize;
-                    arrivals.landing = shelf.take(whole.min(MAX_OFFER_BYTES))?;
+                    arrivals.landing = self.shelf.take(whole.min(MAX_OFFER_BYTES))?;
                 }
                 pull.sink = Memory::Sink(cut(&mut arrivals.landing, bytes));
                 if arrivals.landing.capacity() == 0 {

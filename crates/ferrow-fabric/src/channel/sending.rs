@@ -67,6 +67,7 @@ impl Channel {
         key: Option<u64>,
     ) -> io::Result<()> {
         self.check_room()?;
+        self.provider.check_revokes()?;
         let length = bytes.len() as u32;
         let (exposure, window) = self.endpoint.expose(Memory::Source(bytes), Tag::Send(key))?;
         let offer = Offer {
@@ -93,6 +94,9 @@ impl Channel {
             Ok(buffers) => self.credits.posted(buffers),
             Err(cause) => self.doubt(cause),
         }
+        if self.revocations.is_busy() {
+            self.advance_revocations();
+        }
         if (self.credits.are_due() || self.arrivals.unreported() > 0 || self.endpoint.needs_send())
             && self.credits.allow_bare()
             && self.doubt.is_none()
@@ -113,7 +117,7 @@ impl Channel {
     }
 
     #[inline]
-    fn post(
+    pub(super) fn post(
         &mut self,
         kind: u8,
         offer: &[u8],

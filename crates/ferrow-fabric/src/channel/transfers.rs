@@ -87,28 +87,15 @@ fn coalesce(parts: Vec<Bytes>, shelf: &mut Shelf) -> io::Result<Vec<Bytes>> {
 impl Channel {
     /// [`News::Unexposed`] follows a [`withdraw`](Self::withdraw), or the channel's end.
     pub(crate) fn expose(&mut self, region: &Region, ticket: Ticket) -> Option<(Exposure, Window)> {
-        if !self.is_usable() || region.size() == 0 {
+        if !self.is_usable() || self.provider.check_revokes().is_err() || region.size() == 0 {
             return None;
         }
         let exposed = self.endpoint.expose(Memory::Region(region.clone()), Tag::Window(ticket));
         exposed.inspect_err(|cause| tracing::warn!(%cause, "a region's RMA will be emulated")).ok()
     }
 
-    /// The peer has said that it is done with a window.
-    pub(crate) fn withdraw(&mut self, exposure: Exposure) {
-        if self.is_usable() {
-            self.endpoint.withdraw(exposure);
-        }
-    }
-
-    pub(crate) fn write(
-        &mut self,
-        place: Window,
-        parts: Vec<Bytes>,
-        ticket: Ticket,
-        shelf: &mut Shelf,
-    ) {
-        let chunks = coalesce(parts, shelf).map(|parts| {
+    pub(crate) fn write(&mut self, place: Window, parts: Vec<Bytes>, ticket: Ticket) {
+        let chunks = coalesce(parts, &mut self.shelf).map(|parts| {
             let pieces =
                 parts.iter().flat_map(|part| part.chunks(CHUNK_BYTES).map(|it| part.slice_ref(it)));
             pieces
@@ -116,28 +103,22 @@ impl Channel {
                 .map(|(bytes, it)| (Memory::Source(it), bytes))
                 .collect()
         });
-        self.begin(ticket, place, chunks, shelf);
+        self.begin(ticket, place, chunks);
     }
 
-    pub(crate) fn read(&mut self, place: Window, bytes: usize, ticket: Ticket, shelf: &mut Shelf) {
-        let chunks = shelf.take(bytes).map(|mut buffer| {
+    pub(crate) fn read(&mut self, place: Window, bytes: usize, ticket: Ticket) {
+        let chunks = self.shelf.take(bytes).map(|mut buffer| {
             let sizes = (0..bytes).step_by(CHUNK_BYTES).map(|start| CHUNK_BYTES.min(bytes - start));
             sizes.map(|size| (Memory::Sink(cut(&mut buffer, size)), size)).collect()
         });
-        self.begin(ticket, place, chunks, shelf);
+        self.begin(ticket, place, chunks);
     }
 
-    fn begin(
-        &mut self,
-        ticket: Ticket,
-        place: Window,
-        chunks: io::Result<Vec<(Memory, usize)>>,
-        shelf: &mut Shelf,
-    ) {
+    fn begin(&mut self, ticket: Ticket, place: Window, chunks: io::Result<Vec<(Memory, usize)>>) {
         match chunks {
             Ok(chunks) if !chunks.is_empty() => {
                 self.transfers.add(ticket, place, chunks);
-                self.start_reads_and_writes(shelf);
+                self.start_reads_and_writes();
             }
             nothing => self.news.push(News::Transferred(ticket, nothing.map(|_| Bytes::new()))),
         }

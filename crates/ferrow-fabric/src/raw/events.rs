@@ -41,6 +41,9 @@ impl EventQueue {
     pub(super) fn next(&mut self) -> io::Result<Option<Change>> {
         let (mut event, mut entry) = (0, Entry(fi_eq_cm_entry::default(), [0; _]));
         let (place, room) = ((&raw mut entry).cast(), size_of::<Entry>());
+        // tcp in 1.17 takes the end of a caller's socket for whatever error was last seen, and
+        // after `EAGAIN` would read that socket for ever.
+        nix::errno::Errno::clear();
         // SAFETY: the queue is open, and `place` has that much room.
         match unsafe { call!(self.object.get(), ops.read(&mut event, place, room, 0)) } {
             TRY_AGAIN => {

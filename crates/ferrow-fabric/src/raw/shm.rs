@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
@@ -79,8 +80,10 @@ fn map_header(path: &Path) -> io::Result<MmapRaw> {
         io::Error::new(cause.kind(), format!("{why} ({}: {cause})", path.display()))
     })?;
     let length = LOCK_OFFSET + size_of::<libc::pthread_spinlock_t>();
-    if file.metadata()?.len() < length as u64 {
-        return Err(io::Error::new(io::ErrorKind::InvalidData, "the peer's endpoint is empty"));
+    let found = file.metadata()?;
+    if found.len() < length as u64 || found.uid() != nix::unistd::geteuid().as_raw() {
+        let problem = "the peer's endpoint is empty, or another user's";
+        return Err(io::Error::new(io::ErrorKind::PermissionDenied, problem));
     }
     MmapOptions::new().len(length).map_raw(&file)
 }

@@ -21,7 +21,7 @@ pub(crate) enum Memory {
     None,
     /// To be read.
     Source(Bytes),
-    /// An empty buffer, to be filled to its capacity.
+    /// An empty buffer from a [`Shelf`](crate::shelf::Shelf), to be filled to its capacity.
     Sink(BytesMut),
     /// To be used as its access allows.
     Region(Region),
@@ -54,7 +54,7 @@ impl<T> Loan<T> {
     pub(super) fn end(mut self) -> (T, Option<BytesMut>) {
         self.registration = None;
         let Memory::Sink(mut buffer) = self.memory else { return (self.tag, None) };
-        // SAFETY: a sink is lent only to a read of its capacity, which completes whole or fails.
+        // SAFETY: a sink's capacity was initialized before it was lent, whatever the read brought.
         unsafe { buffer.set_len(buffer.capacity()) };
         (self.tag, Some(buffer))
     }
@@ -79,16 +79,21 @@ impl<T> Endpoint<T> {
         Ok((self.exposed.insert(Loan { registration: Some(registration), memory, tag }), window))
     }
 
-    /// Ends an exposure of which the peer has said that it is done. Its tag comes back later.
-    ///
-    /// The peer is not taken at its word. Closing the registration keeps new transfers out, and a
-    /// network card's in progress too. A software provider works in order: the peer's writes were
-    /// over before its word arrived, and answers to its reads are over once a later send is.
-    pub(crate) fn withdraw(&mut self, exposure: Exposure) {
-        let Some(loan) = self.exposed.get_mut(exposure) else { return };
+    /// Keeps new transfers out, and a network card's in progress too. Returns whether it has.
+    pub(crate) fn revoke(&mut self, exposure: Exposure) -> bool {
+        let Some(loan) = self.exposed.get_mut(exposure) else { return false };
         // SAFETY: a registration that has closed is dropped at once.
-        if loan.registration.as_mut().is_none_or(|open| unsafe { open.object.close() }) {
-            loan.registration = None;
+        loan.registration.take_if(|open| unsafe { open.object.close() });
+        loan.registration.is_none()
+    }
+
+    /// Ends an exposure. Memory that the peer may write must have been [revoked](Self::revoke)
+    /// first, and every write that began before that must be over.
+    ///
+    /// The tag comes back once a later send has completed: a software provider works in order, so
+    /// by then it has finished its answers to the peer's reads.
+    pub(crate) fn withdraw(&mut self, exposure: Exposure) {
+        if self.revoke(exposure) {
             self.retiring.extend(self.exposed.remove(exposure));
         }
     }

@@ -106,7 +106,11 @@ impl Reactor {
     pub fn poll(&mut self, mut handle: impl FnMut(ChannelId, ReactorEvent<'_>)) -> io::Result<()> {
         let mut readable = mem::take(&mut self.readable);
         self.turn(Instant::now(), |id| readable.push(id))?;
-        for (id, news) in self.news.drain(..) {
+        let mut all = mem::take(&mut self.news);
+        for (id, news) in all.drain(..) {
+            if matches!(news, News::Accepted(_) | News::Connected) {
+                _ = self.channel(id).map(Channel::allow_pulls);
+            }
             let event = match news {
                 News::Accepted(from) => ReactorEvent::Accepted { from },
                 News::Connected => ReactorEvent::Connected,
@@ -118,6 +122,7 @@ impl Reactor {
             };
             handle(id, event);
         }
+        self.news = all;
         for id in readable.drain(..) {
             self.deliver(id, |event| handle(id, event));
         }

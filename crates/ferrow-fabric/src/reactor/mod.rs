@@ -24,7 +24,6 @@ use crate::channel::{Channel, MAX_OFFER_BYTES, MAX_PACKET_BYTES, News};
 use crate::lifeline::Lifeline;
 use crate::provider::Provider;
 use crate::raw::PassiveEndpoint;
-use crate::shelf::Shelf;
 
 slotmap::new_key_type! {
     /// A [`Reactor`]'s name for one connection. It is never used for another.
@@ -73,7 +72,6 @@ pub struct Reactor {
     bell: Arc<Bell>,
     resolver: Resolver<ChannelId>,
     providers: BTreeMap<String, Arc<Provider>>,
-    shelf: Shelf,
     process: Process,
 }
 
@@ -99,7 +97,6 @@ impl Reactor {
             bell,
             resolver: Resolver::new(Arc::new(ferrow_os::system_lookup), move || ringer.ring()),
             providers: BTreeMap::new(),
-            shelf: Shelf::default(),
             process: Process::current(),
         })
     }
@@ -140,7 +137,7 @@ impl Reactor {
                 .map(drop);
         }
         check_size(message)?;
-        let mut copy = self.shelf.take(message.len())?;
+        let mut copy = self.channel(channel)?.shelf.take(message.len())?;
         copy.extend_from_slice(message);
         self.send_zero_copy(channel, &copy.freeze(), key, immediate)
     }
@@ -175,11 +172,6 @@ impl Reactor {
     /// The channel, which the next poll will look at.
     #[inline]
     pub(crate) fn channel(&mut self, id: ChannelId) -> io::Result<&mut Channel> {
-        self.with_shelf(id).map(|(channel, _)| channel)
-    }
-
-    #[inline]
-    pub(crate) fn with_shelf(&mut self, id: ChannelId) -> io::Result<(&mut Channel, &mut Shelf)> {
         match self.entries.get_mut(id) {
             Some(Entry { thing: Thing::Channel(channel), is_active, was_busy, .. })
                 if self.process.is_current() =>
@@ -188,7 +180,7 @@ impl Reactor {
                 if !std::mem::replace(is_active, true) {
                     self.active.push(id);
                 }
-                Ok((channel, &mut self.shelf))
+                Ok(channel)
             }
             _ => Err(io::ErrorKind::NotConnected.into()),
         }

@@ -243,8 +243,8 @@ impl Reactor {
     pub(super) fn end(&mut self, id: ChannelId, now: Instant) {
         self.callers.retain(|caller| *caller != id);
         self.timers.remove(&id);
-        if let Ok((channel, shelf)) = self.with_shelf(id) {
-            channel.close(now, shelf);
+        if let Ok(channel) = self.channel(id) {
+            channel.close(now);
             if !channel.may_be_dropped() {
                 return;
             }

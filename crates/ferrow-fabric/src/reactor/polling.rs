@@ -99,9 +99,9 @@ impl Reactor {
             self.ask_descriptors(now)?;
             self.thin(now);
         }
-        self.visit_active(|id, entry, shelf| {
+        self.visit_active(|id, entry| {
             let Thing::Channel(channel) = &mut entry.thing else { return false };
-            channel.progress(now, shelf);
+            channel.progress(now);
             if channel.is_readable() {
                 readable(id);
             }
@@ -112,15 +112,12 @@ impl Reactor {
 
     /// Calls `visit` for each active channel, which stays so if it returns true.
     #[inline]
-    fn visit_active(
-        &mut self,
-        mut visit: impl FnMut(ChannelId, &mut Entry, &mut super::Shelf) -> bool,
-    ) {
+    fn visit_active(&mut self, mut visit: impl FnMut(ChannelId, &mut Entry) -> bool) {
         let mut index = 0;
         while let Some(&id) = self.active.get(index) {
             let mut stays = false;
             if let Some(entry) = self.entries.get_mut(id) {
-                stays = visit(id, entry, &mut self.shelf);
+                stays = visit(id, entry);
                 entry.is_active = stays;
                 if let Thing::Channel(channel) = &mut entry.thing {
                     if !channel.news.is_empty() {
@@ -182,7 +179,6 @@ impl Reactor {
                 _ => self.give_up(id, io::ErrorKind::TimedOut.into()),
             }
         }
-        self.shelf.tidy(now);
         Ok(was_all)
     }
 
@@ -212,9 +208,9 @@ impl Reactor {
     fn thin(&mut self, now: Instant) {
         if self.active.len() > 1 && self.poller.thin_at.is_none_or(|due| due <= now) {
             self.poller.thin_at = Some(now + THIN_EVERY);
-            self.visit_active(|_, Entry { thing, was_busy, .. }, shelf| match thing {
+            self.visit_active(|_, Entry { thing, was_busy, .. }| match thing {
                 Thing::Channel(channel) => {
-                    std::mem::take(was_busy) || !matches!(channel.rest(now, shelf), Rest::Asleep)
+                    std::mem::take(was_busy) || !matches!(channel.rest(now), Rest::Asleep)
                 }
                 _ => false,
             });
@@ -233,17 +229,15 @@ impl Reactor {
             return Wait::PollAgain;
         }
         let (mut is_busy, mut soonest) = (false, None);
-        self.visit_active(|_, entry, shelf| {
+        self.visit_active(|_, entry| {
             let Thing::Channel(channel) = &mut entry.thing else { return false };
-            let rest = channel.rest(now, shelf);
+            let rest = channel.rest(now);
             is_busy |= matches!(rest, Rest::Busy);
             soonest = soonest.into_iter().chain(channel.deadline()).min();
             !matches!(rest, Rest::Asleep)
         });
         self.poller.ask_at = None;
-        self.shelf.tidy(now);
-        let deadline =
-            self.timers.values().copied().chain(soonest).chain(self.shelf.clear_at).min();
+        let deadline = self.timers.values().copied().chain(soonest).min();
         if is_busy || !self.news.is_empty() {
             Wait::PollAgain
         } else if self.active.is_empty() {
