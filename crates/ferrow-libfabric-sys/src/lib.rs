@@ -12,7 +12,7 @@
 //! call through an object's tables, which is what [`call!`] does.
 
 #[rustfmt::skip]
-#[allow(missing_docs, non_camel_case_types, non_upper_case_globals, clippy::undocumented_unsafe_blocks)]
+#[allow(missing_docs, non_camel_case_types, non_upper_case_globals, clippy::missing_safety_doc, clippy::undocumented_unsafe_blocks)]
 mod bindings;
 mod library;
 

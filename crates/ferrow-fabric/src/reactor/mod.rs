@@ -52,6 +52,8 @@ struct Entry {
     /// Whether it is in `active`, and whether it has done anything since that was last thinned.
     is_active: bool,
     was_busy: bool,
+    /// Whether the descriptors of its completion queues are in the poller.
+    is_watched: bool,
 }
 
 /// Connections on libfabric, with nothing on top: no secret, no keepalive and no resuming. See the

@@ -58,6 +58,7 @@ impl Reactor {
             fault: None,
             is_active: false,
             was_busy: false,
+            is_watched: false,
         })
     }
 
@@ -229,11 +230,9 @@ impl Reactor {
         let was_opening = channel.is_opening();
         channel.tend()?;
         if was_opening && !channel.is_opening() {
-            let descriptors = channel.completion_descriptors();
             self.entries[id].untried = None;
             self.timers.remove(&id);
             self.callers.retain(|caller| *caller != id);
-            self.poller.watch_completions(id, descriptors)?;
             self.entries[id].is_known = true;
         }
         Ok(())

@@ -57,16 +57,17 @@ impl Poller {
         thing.descriptor().map_or(Ok(()), |it| self.set.watch(it, id.data().as_ffi(), interest))
     }
 
-    pub(super) fn watch_completions(
-        &self,
-        id: ChannelId,
-        queues: Option<[RawFd; 2]>,
-    ) -> io::Result<()> {
+    fn watch_completions(&self, id: ChannelId, queues: Option<[RawFd; 2]>) -> io::Result<()> {
         let token = id.data().as_ffi() | COMPLETIONS;
         queues
             .into_iter()
             .flatten()
             .try_for_each(|it| self.set.watch(it, token, Interest::Readable))
+    }
+
+    /// What it finds stays in `ready`, for the next poll.
+    fn has_ready(&mut self) -> bool {
+        self.set.ready(&mut self.ready).is_err() || !self.ready.is_empty()
     }
 
     /// Closing would not be enough: a child process may have inherited the descriptors.
@@ -96,6 +97,9 @@ impl Reactor {
             return Err(io::Error::other(Error::Forked));
         }
         if self.active.is_empty() || self.poller.ask_at.is_none_or(|due| due <= now) {
+            if self.is_spinning() {
+                self.unwatch_active();
+            }
             self.ask_descriptors(now)?;
             self.thin(now);
         }
@@ -118,11 +122,16 @@ impl Reactor {
             let mut stays = false;
             if let Some(entry) = self.entries.get_mut(id) {
                 stays = visit(id, entry);
-                entry.is_active = stays;
                 if let Thing::Channel(channel) = &mut entry.thing {
                     if !channel.news.is_empty() {
                         self.news.extend(channel.news.drain(..).map(|news| (id, news)));
                     }
+                    if !stays && !entry.is_watched && !channel.is_opening() {
+                        let queues = channel.completion_descriptors();
+                        entry.is_watched = self.poller.watch_completions(id, queues).is_ok();
+                        stays = !entry.is_watched;
+                    }
+                    entry.is_active = stays;
                     if !stays && let Some(due) = channel.deadline() {
                         self.timers.insert(id, due);
                     }
@@ -204,6 +213,20 @@ impl Reactor {
         Ok(())
     }
 
+    /// Takes the queues that are polled anyway out of the set, so that the kernel has nobody to
+    /// notify of each packet.
+    fn unwatch_active(&mut self) {
+        for id in &self.active {
+            if let Some(Entry { thing: Thing::Channel(channel), is_watched, .. }) =
+                self.entries.get_mut(*id)
+                && std::mem::take(is_watched)
+            {
+                let queues = channel.completion_descriptors().into_iter().flatten();
+                queues.for_each(|queue| self.poller.set.remove(queue));
+            }
+        }
+    }
+
     /// Keeps an owner that never sleeps from polling every channel that it has ever used.
     fn thin(&mut self, now: Instant) {
         if self.active.len() > 1 && self.poller.thin_at.is_none_or(|due| due <= now) {
@@ -221,7 +244,6 @@ impl Reactor {
     /// queue. The answer holds until the next call that takes `&mut self`.
     pub fn prepare_wait(&mut self) -> Wait {
         let now = Instant::now();
-        // An owner with an edge-triggered loop is not woken for what the set already holds.
         if !self.process.is_current()
             || !self.news.is_empty()
             || !self.ask_descriptors(now).unwrap_or(false)
@@ -238,7 +260,9 @@ impl Reactor {
         });
         self.poller.ask_at = None;
         let deadline = self.timers.values().copied().chain(soonest).min();
-        if is_busy || !self.news.is_empty() {
+        // `fi_trywait` may leave a descriptor readable, as tcp does between two RMA writes, and an
+        // owner with an edge-triggered loop is not woken for that.
+        if is_busy || !self.news.is_empty() || self.poller.has_ready() {
             Wait::PollAgain
         } else if self.active.is_empty() {
             Wait::Sleep { descriptor: self.poller.set.as_raw_fd(), deadline }

@@ -4,9 +4,10 @@ use std::io::Write;
 use std::net::TcpStream;
 
 use ferrow_core::{
-    Address, ConnectOptions, EndReason, Error, Message, Secret, Transport, TransportFactory,
+    Access, Address, ConnectOptions, EndReason, Error, Message, Region, Secret, Transfer,
+    Transport, TransportFactory,
 };
-use ferrow_fabric::{FabricBuilder, SCHEME_PREFIX, survey};
+use ferrow_fabric::{FabricBuilder, SCHEME_PREFIX, Settings, survey};
 use ferrow_runtime::{Route, Router};
 use ferrow_socket::{SocketBuilder, SocketTransport};
 use ferrow_testkit::{RealTime, check_conformance};
@@ -95,6 +96,18 @@ fn one_transport_carries_tcp_sockets_and_fabrics_at_once() {
             scheme != "tcp"
         );
     }
+}
+
+#[test]
+fn on_tcp_a_sleeping_target_takes_many_writes_that_wait_in_its_socket() {
+    // With no heartbeats, nothing else would wake it.
+    let (mut stage, [client, server]) =
+        pair(&sockets_and_fabric().settings(Settings::default().keepalive(None)));
+    let (outgoing, _) = stage.join(client, server, &"ofi+tcp://127.0.0.1:0".parse().unwrap());
+    let region = Region::new(1 << 20, Access::Write).unwrap();
+    stage[server].transport.rma().unwrap().register(&region).unwrap();
+    let write = Transfer::gather(region.handle(), 0, vec![noise(48 << 10); 21]);
+    (0..20).for_each(|_| _ = crate::rma::run(&mut stage, (client, outgoing), &write).unwrap());
 }
 
 #[test]

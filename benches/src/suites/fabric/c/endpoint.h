@@ -57,6 +57,8 @@ static void open_endpoint(struct fid *addresses_or_events) {
 /* Reading a queue is also what makes the provider work. */
 static size_t completions(struct fid_cq *queue, struct fi_cq_entry *entries) {
     ssize_t count = fi_cq_read(queue, entries, BATCH);
+    /* A listener learns this way that the connector is done. */
+    if (count == -FI_EAVAIL) _Exit(1);
     CHECK(count > 0 || count == -FI_EAGAIN);
     return count > 0 ? count : 0;
 }

@@ -12,7 +12,7 @@ static void post(uint8_t *buffer) {
 
 /* Small messages should all find a buffer waiting. Large ones share one, which stays cached. */
 static void prepare(void) {
-    size_t depth = size < LARGE ? 512 : 1;
+    size_t depth = size < LARGE ? info->rx_attr->size / 2 : 1;
     uint8_t *buffers = allocate(depth * size);
     for (size_t index = 0; index < depth; index++) post(buffers + index * size);
 }
