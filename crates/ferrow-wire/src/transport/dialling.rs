@@ -77,6 +77,9 @@ impl<N: Network> StreamTransport<N> {
         let patient =
             connection.dialler.as_ref().is_some_and(|dialler| dialler.options.wait_for_listener);
         match (connection.phase, reason) {
+            // The peer hangs up on a request that has expired, and a late poll hears that first.
+            (Phase::Connecting, EndReason::PeerLost(_))
+                if connection.deadline <= self.context.now => {}
             (Phase::Connecting, reason @ (EndReason::PeerLost(_) | EndReason::TimedOut)) => {
                 connection.trouble = reason
             }
