@@ -145,7 +145,10 @@ impl Channel {
                 (Err(cause), Phase::Opening) if was_cut_off(&cause) => return Err(mismatch()),
                 (Err(cause), Phase::Opening) => return Err(cause),
                 (Ok(Some(_)), _) => self.doubt(lost()),
-                (Err(cause), _) => return Ok(self.doubt(cause)),
+                (Err(cause), _) => {
+                    self.doubt(cause);
+                    return Ok(());
+                }
             }
         }
     }
