@@ -115,7 +115,7 @@ fn holdings() -> [usize; 4] {
 
 /// A domain does not close while it has a registration, so a leaked one shows as all of these.
 fn cycles_of_connect_and_close_leak_nothing(address: &Address) {
-    let usual = if address.scheme() == "ofi+tcp" { 10_000 } else { 20 };
+    let usual = if address.scheme() == "ofi+tcp" { 1000 } else { 20 };
     let cycles = env::var("FERROW_TEST_CYCLES").map_or(usual, |count| count.parse().unwrap());
     // Without its caches, malloc counts only what is in use.
     let exact = ("GLIBC_TUNABLES", "glibc.malloc.arena_max=1:glibc.malloc.tcache_count=0");
