@@ -10,7 +10,7 @@ environment=$(realpath -m "${CARGO_TARGET_DIR:-target}/python")
 pip=("$environment/bin/python" -m pip --quiet --disable-pip-version-check)
 {
     "$base/bin/python" -m venv --system-site-packages --without-pip "$environment"
-    "${pip[@]}" install --no-compile datasets maturin mypy pytest pytest-xdist ruff "$@"
+    "${pip[@]}" install --no-compile datasets lmdb maturin ml_dtypes mypy pytest pytest-xdist ruff "$@"
     rm -rf "${environment:?}/wheels"
     "$environment/bin/maturin" build --quiet --locked --release --out "$environment/wheels"
     "${pip[@]}" install --force-reinstall --no-deps "$environment"/wheels/*.whl

@@ -3,7 +3,7 @@
 use ferrow::cache::{ElementType, Error, Layout, Row, Stored};
 use pyo3::exceptions::{PyKeyError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyDict, PyString};
+use pyo3::types::{PyBytes, PyString};
 
 use crate::array::Dense;
 use crate::capture::{capture, plain};
@@ -91,7 +91,9 @@ fn get_as_expected<'py>(
 /// Returns at the first put of which a row is declined.
 pub(crate) fn put(handle: &mut Handle, ids: &[u64], rows: &Bound<'_, PyAny>) -> PyResult<Stored> {
     let (py, cache) = (rows.py(), &mut handle.cache);
-    if rows.is_instance_of::<PyDict>()
+    // What iterates over its keys, its characters or in no order would be stored as nonsense.
+    if rows.hasattr("keys")?
+        || !rows.hasattr("__getitem__")?
         || rows.is_instance_of::<PyString>()
         || rows.is_instance_of::<PyBytes>()
     {
@@ -111,8 +113,8 @@ pub(crate) fn put(handle: &mut Handle, ids: &[u64], rows: &Bound<'_, PyAny>) -> 
     }
 
     let (mut pending, mut pending_bytes, mut stored) = (Vec::new(), 0, Stored::default());
-    for (position, (&id, row)) in ids.iter().zip(rows.try_iter()?).enumerate() {
-        let row = capture(&row?)?;
+    for (position, &id) in ids.iter().enumerate() {
+        let row = capture(&rows.get_item(position)?)?;
         pending_bytes += size_of::<Row>() + row.bytes().len();
         pending.push((id, row));
         if pending_bytes >= PUT_BYTES || position + 1 == ids.len() {

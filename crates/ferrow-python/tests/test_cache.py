@@ -3,16 +3,20 @@
 import gc
 import multiprocessing
 import pickle
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 import torch
 from conftest import command
+from PIL import Image
 
 import ferrow
 
+Sample = namedtuple("Sample", ["image", "label"])
 ROWS = np.random.default_rng(0).integers(0, 256, (1000, 28, 28), np.uint8)
 
 
@@ -90,6 +94,12 @@ def test_what_are_not_ids_is_refused(cache):
         cache.put_batch([2000], ROWS[:2])
 
 
+def test_what_are_not_rows_in_order_is_refused(cache):
+    for rows in [{"a": 1, "b": 2}, pandas.DataFrame({"a": [1, 2], "b": [3, 4]}), {1, 2}, "ab"]:
+        with pytest.raises(TypeError, match="list of rows"):
+            cache.put_batch([2000, 2001], rows)
+
+
 def test_out_is_filled_and_returned(cache):
     for out in [np.empty((2, 28, 28), np.uint8), torch.empty(2, 28, 28, dtype=torch.uint8)]:
         assert cache.get_batch([4, 4], out=out) is out
@@ -144,6 +154,13 @@ def test_tuples_and_dicts_are_stacked_field_by_field():
     assert fields == {"path": ["xx", "x"], "ids": [[2, 2], [1]]}
 
 
+def test_a_named_tuple_is_stacked_as_itself_and_its_images_as_a_list():
+    cache, image = ferrow.Cache("rows"), Image.new("L", (2, 2), 7)
+    cache.put_batch([0, 1], [Sample(image, 0.5), Sample(image, 1.5)])
+    batch = cache.get_batch([1, 0])
+    assert (type(batch), batch.image, batch.label.tolist()) == (Sample, [image] * 2, [1.5, 0.5])
+
+
 def test_rows_of_one_size_and_two_types_are_never_mixed(cache):
     cache.put(1000, ROWS[0].view(np.int8))
     with pytest.raises(ValueError, match=r"uint8\[28, 28\] for id 0, and is int8.* id 1000"):
@@ -162,6 +179,14 @@ def test_a_view_is_read_only_and_copies_nothing(cache):
             array[0] = 1
         with pytest.raises(ValueError, match="WRITEABLE"):
             array.flags.writeable = True
+
+
+def test_a_view_of_other_types_is_their_copy_or_is_refused():
+    cache, row = ferrow.Cache("rows"), (Image.new("L", (2, 2), 7), "\udc80", bytearray(b"a"), 2j)
+    cache.put_batch([0, 1], [row, torch.ones(1, dtype=torch.bfloat16)])
+    assert cache.view(0) == row
+    with pytest.raises(TypeError, match="bfloat16"):
+        cache.view(1)
 
 
 def test_a_view_outlives_its_cache_and_its_server():

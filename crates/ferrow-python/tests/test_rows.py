@@ -6,6 +6,7 @@ import io
 import pathlib
 import random
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -47,6 +48,7 @@ def assert_round_trips(rows):
 
 def test_arrays_of_every_type_and_layout():
     types = [*"?bBhHiIlLefdgFDG", ">i4", ">f8", "S5", "U3", "M8[ns]", "m8[s]", "M8[10s]"]
+    types += [ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn]
     arrays = [GRID.astype(dtype) for dtype in types]
     layouts = [np.asfortranarray(GRID), GRID[::-1, :, ::2], GRID.T, np.broadcast_to(7, (2, 2))]
     unaligned = np.frombuffer(bytes(range(17)), "<i8", offset=1)

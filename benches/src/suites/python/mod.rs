@@ -18,8 +18,8 @@ use crate::{Child, Effort, Missing, Suite, Work};
 
 pub(super) const SUITE: Suite = Suite { name: "python", works, roles: &[] };
 
-/// What the contenders need beside the package and PyTorch.
-const PEERS: [&str; 2] = ["lmdb", "redis[hiredis]"];
+/// What the contenders need and the tests do not.
+const REDIS_CLIENT: &str = "redis[hiredis]";
 
 fn works(effort: Effort) -> Vec<Work> {
     [batches::works, loader::works].into_iter().flat_map(|works| works(effort)).collect()
@@ -67,7 +67,7 @@ fn interpreter() -> Result<&'static OsString> {
     static FOUND: OnceLock<Result<OsString, String>> = OnceLock::new();
     let install = || {
         let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/python.sh"));
-        let output = command.args(PEERS).stderr(Stdio::inherit()).output();
+        let output = command.arg(REDIS_CLIENT).stderr(Stdio::inherit()).output();
         let output = output.ok().filter(|it| it.status.success()).ok_or("ci/python.sh failed")?;
         Ok(format!("{}/bin/python", String::from_utf8_lossy(&output.stdout).trim_end()).into())
     };
