@@ -5,6 +5,9 @@ set -euo pipefail
 # Each package, with a command or a file that shows it is there.
 declare -A proofs=(
     [build-essential]=cc
+    [bzip2]=bzip2
+    [ca-certificates]=/etc/ssl/certs/ca-certificates.crt
+    [curl]=curl
     [dataset-fashion-mnist]=/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz
     [iproute2]=/bin/ip
     [libfabric-bin]=fi_pingpong
@@ -13,7 +16,6 @@ declare -A proofs=(
     [nftables]=/usr/sbin/nft
     [python3-numpy]=/usr/lib/python3/dist-packages/numpy
 )
-command -v cargo >/dev/null || proofs+=([curl]=curl [ca-certificates]=/etc/ssl/certs/ca-certificates.crt)
 
 missing=()
 for package in "${!proofs[@]}"; do
