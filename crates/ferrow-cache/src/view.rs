@@ -173,17 +173,17 @@ impl View {
     }
 
     /// The layout of `record`, decoded only if it is not the common one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn layout_of(&self, record: &Record<'_>) -> Result<Cow<'_, Layout>, Error> {
         let layout = match &self.common {
             Some(common) if std::ptr::eq(common.encoded(), record.encoded_layout) => {
-                Cow::Borrowed(common)
+                return Ok(Cow::Borrowed(common));
             }
-            _ => Cow::Owned(Layout::decode(record.encoded_layout)?),
+            _ => Layout::decode(record.encoded_layout)?,
         };
         if layout.row_bytes() != record.bytes.len() {
             return Err(Error::Protocol("a stored row disagrees with its layout".into()));
         }
-        Ok(layout)
+        Ok(Cow::Owned(layout))
     }
 }

@@ -142,8 +142,10 @@ impl Mapped {
         visitor: &mut V,
     ) -> Result<Option<(usize, Obstacle)>, V::Error> {
         let view = &self.view;
-        for (position, (&id, place)) in ids.iter().zip(Lookahead::new(view, ids)).enumerate() {
-            let Some(place) = place else {
+        // Behind `zip` and `enumerate` the look-ahead is not inlined.
+        let mut places = Lookahead::new(view, ids);
+        for (position, &id) in ids.iter().enumerate() {
+            let Some(place) = places.next().flatten() else {
                 self.misses += 1;
                 visitor.piece(id, None)?;
                 continue;

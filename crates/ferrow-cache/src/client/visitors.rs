@@ -123,6 +123,16 @@ impl<E: From<Error>, F: FnMut(u64, Option<RowRef<'_>>) -> Result<(), E>> Visitor
         self.assembled.push(Some(piece));
         self.assembled.get(0).map_or(Ok(()), |row| (self.visit)(id, Some(row)))
     }
+
+    #[inline(always)]
+    fn record(
+        &mut self,
+        id: u64,
+        (_, view): (&Arc<Attachment>, &View),
+        record: Record<'_>,
+    ) -> Result<(), E> {
+        (self.visit)(id, Some(RowRef { layout: &*view.layout_of(&record)?, bytes: record.bytes }))
+    }
 }
 
 /// Collects rows to keep. Those in shared memory stay there.
