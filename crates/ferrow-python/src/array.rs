@@ -77,10 +77,15 @@ impl<'py> Dense<'py> {
         element: ElementType,
         shape: &[u64],
     ) -> PyResult<Self> {
-        let inside = if imports::is_tensor(out)? { array_in(out)? } else { None };
+        // NumPy would be given a copy of a tensor that is conjugated or negated lazily.
+        let is_lazy = || -> PyResult<bool> {
+            Ok(out.call_method0("is_conj")?.is_truthy()?
+                || out.call_method0("is_neg")?.is_truthy()?)
+        };
+        let inside = if imports::is_tensor(out)? && !is_lazy()? { array_in(out)? } else { None };
         let (array, is_bfloat) = inside.unwrap_or_else(|| (out.clone(), false));
         let array = array.cast_into::<PyUntypedArray>().map_err(|_| {
-            PyTypeError::new_err("out must be a NumPy array, or a tensor on the CPU")
+            PyTypeError::new_err("out must be a NumPy array, or a plain tensor on the CPU")
         })?;
         let dense = Self { array, element };
         let fits = dense.array.dtype().is_equiv_to(&descriptor(out.py(), element)?)
@@ -156,7 +161,7 @@ impl<'py> Dense<'py> {
         let descriptor = descriptor(py, element)?;
         // SAFETY: the call takes over the descriptor, checks the lengths and copies them. With no
         // flags, an array on `data` is read-only. It returns a new array, or null with an error.
-        let array = unsafe {
+        let array: Bound<'py, PyUntypedArray> = unsafe {
             let array = PY_ARRAY_API.PyArray_NewFromDescr(
                 py,
                 get_type_object(py, NpyTypes::PyArray_Type),
@@ -170,6 +175,10 @@ impl<'py> Dense<'py> {
             );
             Bound::from_owned_ptr_or_err(py, array)?.cast_into_unchecked()
         };
+        // NumPy widens strings of no characters.
+        if array.dtype().itemsize() != element.bytes() {
+            return Err(PyTypeError::new_err(format!("NumPy makes no arrays of {element}")));
+        }
         Ok(Self { array, element })
     }
 }
@@ -203,7 +212,7 @@ fn element_of(descriptor: &Bound<'_, PyArrayDescr>) -> PyResult<Option<ElementTy
         return Ok(None);
     }
     let text = descriptor.getattr(intern!(descriptor.py(), "str"))?;
-    Ok(text.extract::<&str>()?.parse().ok())
+    Ok(text.extract::<&str>()?.parse().ok().filter(|element: &ElementType| element.bytes() > 0))
 }
 
 fn descriptor(py: Python<'_>, element: ElementType) -> PyResult<Bound<'_, PyArrayDescr>> {

@@ -141,10 +141,17 @@ pub(crate) fn build(
 
 fn load(mut loader: Loader, rows: &Bound<'_, PyAny>) -> PyResult<()> {
     let py = rows.py();
-    for row in rows.call0()?.try_iter()? {
-        let row = capture(&row?)?;
-        ask(py, || loader.push_rows(row.layout(), 1, row.bytes()))?;
-        py.check_signals()?;
-    }
-    Ok(ask(py, || loader.finish()).map(drop)?)
+    let mut push_all = || {
+        rows.call0()?.try_iter()?.try_for_each(|row| {
+            let row = capture(&row?)?;
+            ask(py, || loader.push_rows(row.layout(), 1, row.bytes()))?;
+            py.check_signals()
+        })
+    };
+    let pushed = push_all();
+    // Giving the load up waits for the server too.
+    Ok(detached(py, || {
+        pushed?;
+        Ok(loader.finish().map(drop)?)
+    })?)
 }

@@ -73,3 +73,11 @@ impl Handles {
         Ok(self.opened.get_or_init(py, || (client, cache)))
     }
 }
+
+impl Drop for Handles {
+    /// Closing waits for a server that is behind.
+    fn drop(&mut self) {
+        let open = (self.opened.take(), std::mem::take(self.idle.get_mut()));
+        Python::try_attach(|py| py.detach(|| drop(open)));
+    }
+}

@@ -105,8 +105,11 @@ impl<'a, 'py> Stack<'a, 'py> {
     }
 
     fn list(&mut self, tokens: Vec<Token<'_>>, depth: usize) -> PyResult<Bound<'py, PyAny>> {
-        let are_numbers =
-            tokens.iter().all(|it| matches!(it, Token::Bool(_) | Token::Int(_) | Token::Float(_)));
+        let has_floats = tokens.iter().any(|token| matches!(token, Token::Float(_)));
+        let are_numbers = tokens.iter().all(|token| match token {
+            Token::Int(value) if has_floats => value.unsigned_abs() <= 1 << f64::MANTISSA_DIGITS,
+            _ => matches!(token, Token::Bool(_) | Token::Int(_) | Token::Float(_)),
+        });
         let values = tokens.into_iter().zip(&mut self.readers);
         let values = values.map(|start| value_from(self.py, start, Mode::Copy, depth));
         let list = PyList::new(self.py, values.collect::<PyResult<Vec<_>>>()?)?.into_any();

@@ -161,6 +161,19 @@ def test_a_named_tuple_is_stacked_as_itself_and_its_images_as_a_list():
     assert (type(batch), batch.image, batch.label.tolist()) == (Sample, [image] * 2, [1.5, 0.5])
 
 
+def test_numbers_that_no_array_holds_exactly_stay_a_list():
+    cache = ferrow.Cache("rows")
+    cache.put_batch([0, 1], [2**53 + 1, 0.5])
+    assert cache.get_batch([0, 1]) == [2**53 + 1, 0.5]
+
+
+def test_a_lazily_conjugated_out_is_refused():
+    cache = ferrow.Cache("rows")
+    cache.put(0, torch.tensor([1j]))
+    with pytest.raises(TypeError, match="plain tensor"):
+        cache.get_batch([0], out=torch.tensor([[0j]]).conj())
+
+
 def test_rows_of_one_size_and_two_types_are_never_mixed(cache):
     cache.put(1000, ROWS[0].view(np.int8))
     with pytest.raises(ValueError, match=r"uint8\[28, 28\] for id 0, and is int8.* id 1000"):

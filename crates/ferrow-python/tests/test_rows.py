@@ -139,6 +139,7 @@ def test_anything_else_is_refused_with_its_field():
         ({1}, "its type is set"),
         (Colour.RED, "Colour"),
         (np.array([None]), "of type object"),
+        (np.ndarray(2, "S0"), "no bytes"),
         (np.ma.array([1]), "MaskedArray"),
         (torch.ones(1, device="meta"), "on meta"),
         (torch.ones(2).to_sparse(), "sparse"),

@@ -76,6 +76,8 @@ def _loaded(module: str, path: str) -> Any:
 def _array_parts(value: Any) -> Parts:
     dtype = value.dtype
     is_extension = dtype.type.__module__ == "ml_dtypes"
+    if dtype.itemsize == 0:
+        raise TypeError(f"its elements, of type {dtype}, take no bytes")
     if dtype.hasobject or not (is_extension or dtype.kind in "VMm"):
         raise TypeError(f"its elements are of type {dtype}, which has no fixed size")
     raw = np.asarray(value, order="C").view(f"V{dtype.itemsize}")
