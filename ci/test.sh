@@ -16,6 +16,10 @@ step cargo clippy --locked --workspace --all-targets --all-features -- -D warnin
 step env RUSTDOCFLAGS="-D warnings" cargo doc --locked --workspace --lib --all-features --no-deps
 step cargo test --locked --workspace
 step ci/libfabric-2.sh
-step cargo run --locked --release -- demo
-step ci/real-data.sh "${CARGO_TARGET_DIR:-target}/release/ferrow"
+# Naming both packages gives the libraries the wheel's features, so that they are built once.
+step cargo build --locked --release --package ferrow-cli --package ferrow-python --bins
+ferrow=${CARGO_TARGET_DIR:-target}/release/ferrow
+step "$ferrow" demo
+step ci/real-data.sh "$ferrow"
+step ci/python-checks.sh
 printf '\n[%3d s] every check passed\n' "$SECONDS"

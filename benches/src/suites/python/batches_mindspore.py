@@ -1,5 +1,6 @@
 """Reads shuffled batches from MindSpore's cache, which only its own pipeline can do."""
 
+import gc
 import os
 import re
 import socket
@@ -75,7 +76,10 @@ def main() -> None:
         tell("filled")
         while hear():
             tell(len(rows) / epoch(iterator)[0])
+        # Its client says goodbye to the server when it is freed.
         iterator.stop()
+        del iterator, source, cache
+        gc.collect()
 
 
 if __name__ == "__main__":
