@@ -1,6 +1,7 @@
 //! A batch from all its owners at once, put back in order as it arrives.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::routes::Routes;
 use super::shares::{Failures, ROUNDS};
@@ -14,6 +15,9 @@ use crate::client::visitors::Visitor;
 use crate::protocol::MAX_IDS;
 use crate::row_stream::Piece;
 use crate::view::{Record, View};
+
+/// About how much each owner is asked for at a time. Both 320 KiB and 4 MiB measure slower.
+const OWNER_BYTES: usize = 1 << 20;
 
 /// Where one owner's rows come from.
 enum Feed<'a> {
@@ -34,7 +38,7 @@ impl Shares {
     ) -> Result<(), V::Error> {
         // A row that was loaded cannot be computed again, so its caller should hear why it is gone.
         let needs_all = self.terms.is_loaded() && !V::TAKES_MISSES;
-        for mut ids in ids.chunks(MAX_IDS) {
+        for mut ids in ids.chunks(self.rows_at_once()?) {
             let mut round = 0;
             while !ids.is_empty() {
                 round += 1;
@@ -60,6 +64,16 @@ impl Shares {
             }
         }
         Ok(())
+    }
+
+    /// Over TCP, rows that arrive ahead of their turn wait in memory and leave the processor's
+    /// cache. On a fabric the slots of each region bound them.
+    fn rows_at_once(&self) -> Result<usize, Error> {
+        let routes = self.routes()?;
+        let over_tcp = routes.attachments().filter(|(_, it)| it.link.address.scheme() == "tcp");
+        let row_bytes = over_tcp.map(|(_, it)| it.row_bytes.load(Relaxed)).fold(1, usize::max);
+        let owners = routes.seats.len();
+        Ok((owners * OWNER_BYTES / row_bytes).max(owners).min(MAX_IDS))
     }
 }
 
