@@ -43,6 +43,25 @@ pass_on! {
     scenarios_pass_on_libfabrics_shm: "ofi+shm", "12";
 }
 
+#[test]
+fn a_routers_dial_that_gave_way_on_another_route_makes_no_second_connection() {
+    let script = tempfile::NamedTempFile::new().unwrap();
+    let steps = "b: stall
+        b: accept 1
+        a: accept 2
+        a: peer 1 timeout=24h to=b
+        a: disconnect 1 timeout=24h
+        sleep 5ms
+        b: peer 2 timeout=24h to=a
+        b: resume";
+    fs::write(&script, steps).unwrap();
+    for _ in 0..10 {
+        let mut replay = trials(&["scenarios", "--transport", "router", "--script"]);
+        let output = replay.arg(script.path()).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+}
+
 struct Worker {
     child: Child,
     output: Lines<BufReader<ChildStdout>>,

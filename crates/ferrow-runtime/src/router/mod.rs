@@ -57,6 +57,8 @@ pub struct Router {
     backlog_limit_bytes: usize,
     connections: SlotMap<DefaultKey, Routed>,
     by_name: BTreeMap<Address, ConnectionId>,
+    /// The peers that accepted a shared dial, and have made no request since.
+    outrun: BTreeSet<Address>,
     aliases: BTreeMap<ConnectionId, ConnectionId>,
     paths: Paths,
     pending: Vec<Event>,
@@ -104,6 +106,7 @@ impl Router {
             backlog_limit_bytes: 8 << 20,
             connections: SlotMap::new(),
             by_name: BTreeMap::new(),
+            outrun: BTreeSet::new(),
             aliases: BTreeMap::new(),
             paths: Paths::default(),
             pending: Vec::new(),

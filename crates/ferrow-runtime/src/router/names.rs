@@ -67,15 +67,24 @@ impl Router {
 
         let has_precedence = self.name.as_ref().is_some_and(|own| *own < peer);
         let (mut replaces, mut absorbs) = (named, None);
-        match self.shared_with(&peer).filter(|(_, ours)| named && ours.dialled) {
-            None => {}
-            Some((_, ours)) if ours.leg.is_some_and(|own| own.lane == leg.lane) => replaces = false,
+        // The dial that gave way to ours may arrive at any time, even once ours has closed, and has
+        // nobody at its other end. A peer that means its request asks again.
+        let may_be_stale = named && self.outrun.remove(&peer);
+        let own = self.by_name.get(&peer).and_then(|id| Some((*id, self.find(*id).ok()?)));
+        match own.filter(|(_, ours)| named && ours.dialled) {
+            None if !may_be_stale => {}
+            Some((_, ours))
+                if ours.leg.is_some_and(|own| own.lane == leg.lane)
+                    && (ours.search.is_some() || ours.close_by.is_none()) =>
+            {
+                replaces = false
+            }
             Some((id, ours))
                 if ours.search.is_some() && (ours.leg.is_none() || !has_precedence) =>
             {
                 absorbs = Some(id)
             }
-            Some(_) => {
+            _ => {
                 return drop(self.on_leg(leg, |transport| transport.reject(leg.id, CROSSED)));
             }
         }

@@ -6,7 +6,7 @@ use ferrow_core::Address;
 use parking_lot::Mutex;
 
 /// The most peers that are remembered. Past that, an arbitrary one is forgotten.
-const MAX_PEERS: usize = 65_536;
+pub(super) const MAX_PEERS: usize = 65_536;
 
 /// The route that a peer is on, or was last on, and why.
 #[derive(Clone, Debug, PartialEq, Eq)]

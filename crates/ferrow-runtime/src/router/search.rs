@@ -155,6 +155,9 @@ impl Router {
         passed_over.retain(|(other, _)| {
             self.lanes[..lane].iter().any(|better| better.route.name == *other)
         });
+        if routed.dialled && routed.shared && self.outrun.len() < paths::MAX_PEERS {
+            self.outrun.insert(routed.peer.clone());
+        }
         if routed.named {
             self.paths
                 .record(&routed.peer, Path { route, chosen_by_peer: !routed.dialled, passed_over });
