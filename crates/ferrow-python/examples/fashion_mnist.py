@@ -76,7 +76,7 @@ def train(loader: DataLoader[Any], epochs: int) -> None:
         for images, labels in loader:
             loss = nn.functional.cross_entropy(model(images), labels)
             optimizer.zero_grad()
-            loss.backward()
+            loss.backward()  # type: ignore[no-untyped-call]
             optimizer.step()
             total += loss.item()
         print(f"epoch {epoch}: loss {total / len(loader):.6f}, {time.perf_counter() - start:.1f} s")
