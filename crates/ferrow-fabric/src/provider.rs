@@ -62,10 +62,13 @@ pub(crate) struct Provider {
     name: CString,
     pub(crate) kind: Kind,
     pub(crate) uses_ip: bool,
+    /// Whether its queues go without descriptors, which cost system calls for each completion.
+    spins: bool,
 }
 
 impl Provider {
     /// `ofi+NAME` takes connected endpoints where there are any; `+msg` or `+rdm` chooses.
+    /// `+spin` may follow.
     pub(crate) fn of(address: &Address) -> Result<Self, Error> {
         let scheme = address.scheme();
         let Some(wanted) = scheme.strip_prefix(SCHEME_PREFIX).filter(|rest| !rest.is_empty())
@@ -77,12 +80,14 @@ impl Provider {
     }
 
     fn find(scheme: &str, wanted: &str) -> io::Result<Self> {
+        let (wanted, spins) = wanted.strip_suffix("+spin").map_or((wanted, false), |it| (it, true));
         let (name, kinds): (_, &[Kind]) = match wanted.split_once('+') {
             None => (wanted, &[Kind::Connected, Kind::Connectionless]),
             Some((name, "msg")) => (name, &[Kind::Connected]),
             Some((name, "rdm")) => (name, &[Kind::Connectionless]),
             Some((_, other)) => {
-                let problem = format!("{other:?} is no type of endpoint; write +msg or +rdm");
+                let problem =
+                    format!("{other:?} is no type of endpoint; write +msg or +rdm, and +spin last");
                 return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
             }
         };
@@ -92,7 +97,13 @@ impl Provider {
             let is_it =
                 |info: &Info| info.providers().next().is_some_and(|it| name.to_str() == Ok(&it));
             if let Some(info) = anywhere(Some(&name), kind)?.filter(is_it) {
-                return Ok(Self { scheme: scheme.into(), name, kind, uses_ip: info.uses_ip() });
+                return Ok(Self {
+                    scheme: scheme.into(),
+                    name,
+                    kind,
+                    uses_ip: info.uses_ip(),
+                    spins,
+                });
             }
         }
         let Survey { version: (major, minor), providers } = survey()?;
@@ -151,6 +162,6 @@ impl Provider {
     }
 
     pub(crate) fn domain(&self, fabric: Arc<Fabric>, info: &Info) -> io::Result<Domain> {
-        Domain::open(fabric, info, !self.shares_memory() && !self.must_be_polled())
+        Domain::open(fabric, info, !(self.spins || self.shares_memory() || self.must_be_polled()))
     }
 }

@@ -20,6 +20,7 @@ const ROLES: &[Role] = &[
 ];
 
 const FERROW: &str = "Ferrow";
+const SPINNING: &str = "Ferrow, +spin";
 const BARE: &str = "bare libfabric";
 const PINGPONG: &str = "fi_pingpong";
 /// All that `fi_pingpong` reports.
@@ -88,16 +89,24 @@ fn works(effort: Effort) -> Vec<Work> {
 }
 
 fn round_trips(provider: Provider, job: Job, bound: f64) -> Work {
-    let ours = move || {
-        let figures = ours::figures(Link::Fabric(provider), job, Api::Polled)?;
-        let mean = 1e6 / figures.messages_per_second;
-        Ok::<Sample, _>(job.sample(figures, true).with(MEAN, mean))
+    let ours = |link| {
+        move || {
+            let figures = ours::figures(link, job, Api::Polled)?;
+            let mean = 1e6 / figures.messages_per_second;
+            Ok::<Sample, _>(job.sample(figures, true).with(MEAN, mean))
+        }
     };
-    Work::new(format!("Round trip, 64 B, {}", provider.name()))
-        .contender(FERROW, ours)
+    let work = Work::new(format!("Round trip, 64 B, {}", provider.name()))
+        .contender(FERROW, ours(Link::Fabric(provider)))
         .contender(PINGPONG, move || pingpong::turn(provider, job))
         .note("Ferrow's mean includes reading the clock and checking each echo; fi_pingpong does neither")
-        .target(Target::at_most(MEAN, FERROW, bound).times(PINGPONG))
+        .target(Target::at_most(MEAN, FERROW, bound).times(PINGPONG));
+    if provider == Provider::Shm {
+        return work;
+    }
+    work.contender(SPINNING, ours(Link::SpinningFabric(provider)))
+        .note("with +spin Ferrow's queues have no descriptors to sleep on, as fi_pingpong's have none")
+        .target(Target::at_most(MEAN, SPINNING, bound).times(PINGPONG))
 }
 
 fn stream(name: &str, provider: Provider, operation: Operation, job: Job) -> Work {

@@ -17,6 +17,8 @@ pub(crate) enum Link {
     /// Shared memory, with each side behind a router that also has an idle TCP route.
     RoutedShm,
     Fabric(Provider),
+    /// The same with `+spin`.
+    SpinningFabric(Provider),
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -52,6 +54,7 @@ pub(crate) fn figures(link: Link, job: Job, api: Api) -> Result<Figures> {
     let address = match link {
         Link::Tcp => "tcp://127.0.0.1:0".into(),
         Link::Fabric(provider) => provider.address(),
+        Link::SpinningFabric(provider) => provider.address().replace("://", "+spin://"),
         Link::Shm | Link::RoutedShm => format!("shm://{}/socket", scratch.folder().display()),
     };
     let listen: Vec<_> = ["listen", &address, "--once"].into_iter().chain(routed).collect();

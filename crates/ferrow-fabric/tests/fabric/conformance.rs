@@ -17,6 +17,11 @@ fn tcp_msg_conforms() {
 }
 
 #[test]
+fn tcp_without_descriptors_conforms() {
+    conforms(&FabricBuilder::new(), "ofi+tcp+spin", "127.0.0.19");
+}
+
+#[test]
 fn tcp_rdm_conforms() {
     conforms(&FabricBuilder::new(), "ofi+tcp+rdm", "127.0.0.12");
 }
