@@ -1,7 +1,6 @@
 //! Completion queues.
 
 use std::ffi::c_int;
-use std::mem::MaybeUninit;
 use std::os::fd::RawFd;
 use std::{io, ptr};
 
@@ -26,7 +25,15 @@ pub(super) struct CompletionQueue {
     pub(super) object: Object<fid_cq>,
     pub(super) descriptor: Option<RawFd>,
     receives: bool,
+    batch: Box<Batch>,
 }
+
+/// fi_cq(3) lets a provider leave fields of an entry unwritten, so they all start with a value.
+#[derive(Default)]
+struct Batch([fi_cq_data_entry; BATCH]);
+
+// SAFETY: the entries' pointers are only compared, never followed.
+unsafe impl Send for Batch {}
 
 impl CompletionQueue {
     /// It has a descriptor if one is `wanted` and the provider has any.
@@ -51,29 +58,34 @@ impl CompletionQueue {
         let with_descriptor = || {
             let object = open(FI_WAIT_FD)?;
             // SAFETY: it was just opened with `FI_WAIT_FD`.
-            Ok(Self { descriptor: Some(unsafe { object.descriptor() }?), object, receives })
+            let descriptor = Some(unsafe { object.descriptor() }?);
+            Ok(Self { object, descriptor, receives, batch: Box::default() })
         };
         let is_unsupported = |error: &io::Error| {
             matches!(error.kind(), io::ErrorKind::Unsupported | io::ErrorKind::InvalidInput)
         };
         match wanted.then(with_descriptor) {
             Some(result) if !result.as_ref().is_err_and(is_unsupported) => result,
-            _ => Ok(Self { object: open(FI_WAIT_NONE)?, descriptor: None, receives }),
+            _ => Ok(Self {
+                object: open(FI_WAIT_NONE)?,
+                descriptor: None,
+                receives,
+                batch: Box::default(),
+            }),
         }
     }
 
     /// Makes the provider work, and hands one batch of completions to `handle`.
     #[inline]
     pub(super) fn read(&mut self, handle: impl FnMut(&fi_cq_data_entry)) -> Result<(), Fault> {
-        let mut batch = [MaybeUninit::<fi_cq_data_entry>::uninit(); BATCH];
+        let batch = &mut self.batch.0;
         // SAFETY: the queue is open, and `batch` holds that many entries of its format.
         match unsafe { call!(self.object.get(), ops.read(batch.as_mut_ptr().cast(), BATCH)) } {
             TRY_AGAIN => Ok(()),
             code @ ..0 => Err(self.fault(code)),
             count => {
                 let _span = tracing::trace_span!("completions", self.receives, count).entered();
-                // SAFETY: the provider filled as many as it says.
-                unsafe { batch[..count as usize].assume_init_ref() }.iter().for_each(handle);
+                batch[..count as usize].iter().for_each(handle);
                 Ok(())
             }
         }
