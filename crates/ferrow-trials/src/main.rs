@@ -3,7 +3,6 @@
 #![forbid(unsafe_code)]
 
 mod cache;
-mod pattern;
 mod role;
 mod scenarios;
 mod soak;

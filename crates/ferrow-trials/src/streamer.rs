@@ -10,8 +10,8 @@ use anyhow::{Context, Result, bail, ensure};
 use ferrow::runtime::{Connection, Error};
 use ferrow::socket::Settings;
 use ferrow::{Address, ConnectOptions, MessageRef};
+use ferrow_testkit::pattern;
 
-use crate::pattern::pattern;
 use crate::role;
 
 #[derive(clap::Args)]

@@ -5,8 +5,7 @@ use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use ferrow::cache::{Cache, Column, ElementType, Error, Layout, Row, RowRef, Stored};
-
-use crate::pattern::pattern;
+use ferrow_testkit::pattern;
 
 pub(crate) const IDS: Range<u64> = 0..200;
 

@@ -7,10 +7,10 @@ use fastrand::Rng;
 use ferrow::cache::{CacheOptions, Client};
 use ferrow::runtime::{Connection, Endpoint};
 use ferrow::{Address, ConnectOptions, Message, RegionHandle, Transfer};
+use ferrow_testkit::pattern;
 
 use super::echo::{LEND, REGION_BYTES};
 use crate::cache::{Contents, IDS, Tally};
-use crate::pattern::pattern;
 use crate::role;
 
 const PATIENCE: Duration = Duration::from_secs(60);

@@ -21,7 +21,7 @@ use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use ferrow::socket::Settings;
 use ferrow::{Address, Transports, cache, runtime};
-use ferrow_testkit::{Cut, Proxy};
+use ferrow_testkit::{Cut, Proxy, pattern};
 
 pub(crate) use self::echo::Echo;
 use self::growth::{FEWEST_SAMPLES, Watch};
@@ -29,7 +29,6 @@ use self::load::Load;
 pub(crate) use self::load::Victim;
 use self::stopwatch::Stopwatch;
 use crate::cache::{Episode, Serve, Tally};
-use crate::pattern::pattern;
 use crate::role::{self, Role};
 
 /// Lets connections that are ending end, before the processes are measured.

@@ -14,13 +14,7 @@ pub(super) enum Content {
 }
 
 pub(super) fn pattern(number: Number, bytes: usize) -> Vec<u8> {
-    // A prime, so that bytes out of place by a power of two show.
-    const PERIOD: usize = 4093;
-    let mut period = vec![0; bytes.min(PERIOD)];
-    fastrand::Rng::with_seed(number.into()).fill(&mut period);
-    let mut all = period.repeat(bytes.div_ceil(PERIOD));
-    all.truncate(bytes);
-    all
+    crate::pattern(number.into(), bytes)
 }
 
 /// Fails with the place of the first byte that is not of the pattern.
