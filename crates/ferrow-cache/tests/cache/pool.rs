@@ -196,6 +196,22 @@ fn a_member_with_another_secret_is_named_unless_it_is_given_its_own_transports()
 }
 
 #[test]
+fn a_member_of_another_protocol_version_is_named() {
+    let (ours, listener) = (Running::new(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+    let newer = ferrow_core::Address::tcp(listener.local_addr().unwrap());
+    let greeter = std::thread::spawn(move || {
+        let (mut caller, _) = listener.accept().unwrap();
+        let hello = [&b"FERROW\x09\x00"[..], &[0; 40]].concat();
+        std::io::Write::write_all(&mut caller, &hello).unwrap();
+        caller
+    });
+    let servers = Servers::new([ours.tcp.clone(), newer.clone()]);
+    let error = Client::connect(transports(SECRET), servers).unwrap_err().to_string();
+    assert!(error.contains(&newer.to_string()) && error.contains("version 9"), "{error}");
+    greeter.join().unwrap();
+}
+
+#[test]
 fn a_local_server_that_is_not_listed_gets_no_rows() {
     let [local, a, b] = [(); 3].map(|()| Running::new());
     let servers = Servers::new([a.tcp.clone(), b.tcp.clone()]).with_local(local.unix.clone());

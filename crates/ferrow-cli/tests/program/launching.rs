@@ -140,8 +140,7 @@ fn on_a_terminal_the_first_rank_reads_the_keys_and_ctrl_c_comes_once() {
         read word; echo "read $word"
         until test -n "$count"; do sleep 0.01; done; echo waiting; while :; do sleep 0.01; done"#,
     );
-    let job =
-        "script -qec 'echo $$ > launcher; exec ferrow run -n 1 --grace 1h sh rank.sh' /dev/null";
+    let job = "script -qec 'echo $$ > launcher; exec env --default-signal=INT ferrow run -n 1 --grace 1h sh rank.sh' /dev/null";
     let mut terminal = shell(&sandbox, job).stdin(Stdio::piped()).stdout(Stdio::piped()).start();
     let mut keys = terminal.child.stdin.take().unwrap();
     let mut screen =
