@@ -16,6 +16,8 @@ step cargo clippy --locked --workspace --all-targets --all-features -- -D warnin
 step env RUSTDOCFLAGS="-D warnings" cargo doc --locked --workspace --lib --all-features --no-deps
 step cargo test --locked --workspace
 step ci/libfabric-2.sh
+# Link-time optimisation would repeat most of the build for the program and again for the wheel.
+export CARGO_PROFILE_RELEASE_LTO=off
 # Naming both packages gives the libraries the wheel's features, so that they are built once.
 step cargo build --locked --release --package ferrow-cli --package ferrow-python --bins
 ferrow=${CARGO_TARGET_DIR:-target}/release/ferrow
