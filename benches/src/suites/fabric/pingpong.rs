@@ -2,13 +2,12 @@
 
 use std::net::TcpListener;
 use std::process::Command;
-use std::time::{Duration, Instant};
-use std::{fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::{MEAN, Provider};
 use crate::suites::messaging::job::Job;
+use crate::suites::messaging::program::wait_for_listener;
 use crate::{Child, Sample};
 
 /// It counts round trips, so the job's time becomes a count at about this many in a second.
@@ -32,21 +31,11 @@ pub(super) fn turn(provider: Provider, job: Job) -> Result<Sample> {
         )
     };
     let server = start(format!("-B {port}"))?;
-    await_listener(port)?;
+    wait_for_listener("fi_pingpong", port)?;
     let lines = start(format!("-P {port} 127.0.0.1"))?.finish()?;
     server.finish()?;
     // The last but one column is the time for one way.
     let one_way = lines.last().and_then(|line| line.split_whitespace().nth_back(1));
     let one_way: f64 = one_way.context("fi_pingpong printed no figures")?.parse()?;
     Ok(Sample::new().with(MEAN, 2.0 * one_way))
-}
-
-/// Its server takes one call only, and does not say when it is ready for it.
-fn await_listener(port: u16) -> Result<()> {
-    let (listening, start) = (format!(":{port:04X} 00000000:0000 0A"), Instant::now());
-    while !fs::read_to_string("/proc/net/tcp")?.contains(&listening) {
-        ensure!(start.elapsed() < Duration::from_secs(30), "fi_pingpong did not start to listen");
-        thread::sleep(Duration::from_millis(5));
-    }
-    Ok(())
 }

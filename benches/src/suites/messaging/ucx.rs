@@ -2,12 +2,11 @@
 
 use std::net::TcpListener;
 use std::process::Command;
-use std::time::{Duration, Instant};
-use std::{fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::job::{self, Job, Test};
+use super::program::wait_for_listener;
 use crate::{Child, Sample};
 
 /// One way to run UCX.
@@ -68,7 +67,7 @@ impl Ucx {
             Child::program(&mut command, "apt install ucx-utils")
         };
         let server = start(&[])?;
-        wait_for_listener(port)?;
+        wait_for_listener("ucx_perftest", port)?;
         let lines = start(&["127.0.0.1"])?.finish()?;
         server.finish()?;
         let totals = lines.iter().rev().find_map(|line| totals(line));
@@ -82,14 +81,4 @@ fn totals(line: &str) -> Option<Totals> {
         [_, half_us, .., messages_per_second] => Some(Totals { half_us, messages_per_second }),
         _ => None,
     }
-}
-
-/// The server says nothing in time, and would take a probing connection for its client.
-fn wait_for_listener(port: u16) -> Result<()> {
-    let (entry, start) = (format!(":{port:04X} 00000000:0000 0A"), Instant::now());
-    while !fs::read_to_string("/proc/net/tcp")?.contains(&entry) {
-        ensure!(start.elapsed().as_secs() < 10, "ucx_perftest does not listen on port {port}");
-        thread::sleep(Duration::from_millis(5));
-    }
-    Ok(())
 }
