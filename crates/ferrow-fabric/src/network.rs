@@ -205,9 +205,8 @@ impl DirectAccess for Fabrics {
         Some(window)
     }
 
-    /// A channel that has been closed gives its windows back when it is gone, so it does not
-    /// matter whether this is orderly.
-    fn withdraw(&mut self, ticket: Ticket, _: bool) {
+    /// A channel that has been closed gives its windows back when it is gone.
+    fn withdraw(&mut self, ticket: Ticket) {
         if let Some(exposed) = self.windows.get_mut(&ticket) {
             exposed.is_withdrawn = true;
             for &(id, exposure) in &exposed.through {

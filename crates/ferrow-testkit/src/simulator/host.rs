@@ -153,7 +153,7 @@ impl DirectAccess for Interface {
         Some(self.0.simulator.world().windows.expose(self.0.id, region, ticket))
     }
 
-    fn withdraw(&mut self, ticket: Ticket, _: bool) {
+    fn withdraw(&mut self, ticket: Ticket) {
         self.0.simulator.world().windows.withdraw(self.0.id, ticket);
     }
 

@@ -239,7 +239,7 @@ impl DirectAccess for Scripted {
         Some(Window { key: ticket.0, address: 0 })
     }
 
-    fn withdraw(&mut self, ticket: Ticket, _: bool) {
+    fn withdraw(&mut self, ticket: Ticket) {
         assert!(self.world().windows.remove(&ticket), "a window was withdrawn twice");
         self.world().news.push(StreamEvent::Withdrawn(ticket));
     }

@@ -29,9 +29,8 @@ pub trait DirectAccess {
     /// Ends what [`expose`](Self::expose) began under `ticket`. Once nothing can touch the region
     /// through it, drop the region and report [`Withdrawn`](crate::StreamEvent::Withdrawn).
     ///
-    /// When `orderly`, the peer has said that all its transfers are over. Otherwise one may have
-    /// been under way on a stream that has been closed since.
-    fn withdraw(&mut self, ticket: Ticket, orderly: bool);
+    /// A transfer may still have been under way on a stream that has been closed.
+    fn withdraw(&mut self, ticket: Ticket);
 
     /// Writes `parts`, some of which may be empty, end to end from `offset` in `window`. It
     /// queues what cannot start now. [`Transferred`](crate::StreamEvent::Transferred) follows once

@@ -117,12 +117,10 @@ impl Target {
         self.revoked.first().map(|(due, _)| *due)
     }
 
-    /// `resumed` says whether a stream has broken, which may have left a transfer adrift.
     pub(crate) fn handle_release(
         &mut self,
         wire: &mut Wire<'_>,
         handle: RegionHandle,
-        resumed: bool,
     ) -> Result<(), LinkError> {
         let granted = self.granted.get(&handle).copied();
         let Some(Granted { ticket, release_by: Some(due), .. }) = granted else {
@@ -131,14 +129,14 @@ impl Target {
         self.granted.remove(&handle);
         self.revoked.remove(&(due, handle));
         if let Some(direct) = &mut wire.direct {
-            direct.withdraw(ticket, !resumed);
+            direct.withdraw(ticket);
         }
         Ok(())
     }
 
     /// The connection is over, and its streams are closed.
     pub(crate) fn end(self, direct: &mut dyn DirectAccess) {
-        self.granted.values().for_each(|granted| direct.withdraw(granted.ticket, false));
+        self.granted.values().for_each(|granted| direct.withdraw(granted.ticket));
     }
 }
 

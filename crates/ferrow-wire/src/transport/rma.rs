@@ -47,7 +47,6 @@ impl Roles {
         wire: &mut Wire<'_>,
         regions: &mut Regions,
         (kind, message): (MessageKind, Message),
-        resumed: bool,
     ) -> Result<(), LinkError> {
         let Self { initiator, target } = self;
         // What cannot be answered is not done. The initiator learns that from the end.
@@ -63,7 +62,7 @@ impl Roles {
             Record::Piece(_) | Record::Lookup(_) if !serves => {}
             Record::Piece(piece) => target.handle_piece(wire, regions, piece, data)?,
             Record::Lookup(region) => target.handle_lookup(wire, regions, region)?,
-            Record::Release(region) => target.handle_release(wire, region, resumed)?,
+            Record::Release(region) => target.handle_release(wire, region)?,
             Record::Answer(refusal) => initiator.handle_answer(wire, refusal, data.clone())?,
             Record::Grant(region, access, window) => {
                 initiator.handle_grant(wire, region, access, window)?;
@@ -97,10 +96,9 @@ impl<N: Network> StreamTransport<N> {
     /// Acts on what the link has just taken in.
     #[cold]
     pub(super) fn handle_controls(&mut self, id: ConnectionId) {
-        let resumed = self.connections.get(id).is_some_and(|known| known.streams_carried > 1);
         let handled = self.with_roles(id, |roles, wire, regions| {
             while let Some(control) = wire.link.controls().pop_front() {
-                roles.handle(wire, regions, control, resumed)?;
+                roles.handle(wire, regions, control)?;
             }
             Ok(())
         });
