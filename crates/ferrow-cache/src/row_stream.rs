@@ -7,7 +7,7 @@
 use std::ops::Range;
 
 use bytes::{Bytes, BytesMut};
-use ferrow_core::BufferPool;
+use ferrow_core::internal::BufferPool;
 
 use crate::protocol::{LIST_BYTES, Run};
 use crate::{Error, Layout, RowRef};

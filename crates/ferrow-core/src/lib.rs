@@ -28,8 +28,9 @@ mod address;
 mod connection;
 mod error;
 mod event;
+#[doc(hidden)]
+pub mod internal;
 mod message;
-mod pool;
 mod rma;
 mod secret;
 mod transport;
@@ -40,7 +41,6 @@ pub use connection::{Class, ConnectOptions, ConnectionId, Counters, PeerInfo};
 pub use error::{Error, SendError};
 pub use event::{EndReason, Event, Outcome, Outcomes, Token};
 pub use message::{Message, MessageRef};
-pub use pool::BufferPool;
 pub use rma::{Access, Direction, Region, RegionHandle, Rma, RmaError, Transfer};
 pub use secret::Secret;
 pub use transport::{Transport, TransportFactory, Wait};

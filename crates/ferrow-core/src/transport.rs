@@ -1,6 +1,7 @@
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
+use crate::internal::earliest;
 use crate::{
     Address, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef, PeerInfo,
     Rma, SendError, Token,
@@ -139,6 +140,18 @@ pub enum Wait {
         /// When the next timer is due, if there is one.
         deadline: Option<Instant>,
     },
+}
+
+impl Wait {
+    /// The same, but over by `deadline` at the latest. This is how a transport adds its own timers
+    /// to those of one that it wraps.
+    pub fn until(mut self, deadline: Option<Instant>) -> Self {
+        if let Self::Sleep { deadline: own, .. } | Self::NoDescriptor { deadline: own } = &mut self
+        {
+            *own = earliest(*own, deadline);
+        }
+        self
+    }
 }
 
 /// Makes transports, for code that needs a fresh one later, such as after a fork.

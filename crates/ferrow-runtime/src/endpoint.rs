@@ -147,6 +147,7 @@ impl Endpoint {
 
     /// The shared connection to the peer at `address`, without dialling. Unlike
     /// [`peer`](Self::peer), it also finds one that has ended with messages unread.
+    #[doc(hidden)]
     pub fn known_peer(&self, address: &Address) -> Option<Connection> {
         let mut locked = self.0.shared.lock().ok()?;
         let (&id, _) = locked.state.mailboxes.iter().find(|(_, mailbox)| {

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use ferrow_core::Wait;
+use ferrow_core::internal::earliest;
 use ferrow_os::Bell;
 
 /// How often a transport without a descriptor is polled, and a failed sleep tried again.
@@ -35,14 +36,14 @@ impl Sleeper {
     /// Sleeps as `wait` says, and at most until `deadline`. It may return early. Returns whether
     /// it was woken.
     pub fn sleep(&self, wait: Wait, deadline: Option<Instant>) -> bool {
-        let (descriptor, timer) = match wait {
+        let (descriptor, deadline) = match wait.until(deadline) {
             Wait::PollAgain => return false,
             Wait::Sleep { descriptor, deadline } => (Some(descriptor), deadline),
             Wait::NoDescriptor { deadline } => {
-                (None, deadline.into_iter().chain([Instant::now() + NAP]).min())
+                (None, earliest(deadline, Some(Instant::now() + NAP)))
             }
         };
-        self.0.0.wait(descriptor, timer.into_iter().chain(deadline).min()).unwrap_or_else(|_| {
+        self.0.0.wait(descriptor, deadline).unwrap_or_else(|_| {
             thread::sleep(NAP);
             false
         })

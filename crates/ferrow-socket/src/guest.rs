@@ -176,17 +176,16 @@ impl Network for SocketsAndGuest {
         let Some(guest) = &mut self.guest else { return wait };
         guest.both_due = None;
         let Wait::Sleep { descriptor, deadline } = wait else { return wait };
-        let earliest = |other: Option<Instant>| other.into_iter().chain(deadline).min();
-        match guest.network.prepare_wait() {
+        match guest.network.prepare_wait().until(deadline) {
             Wait::PollAgain => Wait::PollAgain,
             Wait::Sleep { descriptor: inner, deadline }
                 if guest.is_watched || self.sockets.wake_on(inner).is_ok() =>
             {
                 guest.is_watched = true;
-                Wait::Sleep { descriptor, deadline: earliest(deadline) }
+                Wait::Sleep { descriptor, deadline }
             }
             Wait::Sleep { deadline, .. } | Wait::NoDescriptor { deadline } => {
-                Wait::NoDescriptor { deadline: earliest(deadline) }
+                Wait::NoDescriptor { deadline }
             }
         }
     }

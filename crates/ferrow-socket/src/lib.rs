@@ -24,6 +24,8 @@
 //! }
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! Addresses, messages and events are those of `ferrow-core`, so depend on that crate too.
 
 #![forbid(unsafe_code)]
 

@@ -1,12 +1,9 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 use std::{fmt, io};
 
-use ferrow_core::{
-    Address, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef, PeerInfo,
-    Rma, Secret, SendError, Token, Transport, TransportFactory, Wait,
-};
+use ferrow_core::{Error, Secret, Transport, TransportFactory, Wait};
 use ferrow_os::Lookup;
 use ferrow_wire::{Network, Settings, StreamTransport};
 
@@ -18,7 +15,7 @@ use crate::policy::Policy;
 ///
 /// A TCP connection resumes when its socket breaks. The other two admit only this user, and end
 /// with their socket; a unix one passes descriptors. In a forked child the transport has no
-/// sockets, and reports [`Event::EndpointFailed`].
+/// sockets, and reports [`EndpointFailed`](ferrow_core::Event::EndpointFailed).
 #[derive(Debug)]
 pub struct SocketTransport(StreamTransport<SocketsAndGuest>);
 
@@ -88,6 +85,7 @@ impl SocketBuilder {
     /// Serves the schemes that start with `prefix` too, on a network that `make` makes when the
     /// first such address is used. Its streams must have the
     /// [`GUEST_BIT`](ferrow_wire::StreamId::GUEST_BIT).
+    #[doc(hidden)]
     pub fn guest<N: Network + 'static>(
         self,
         prefix: &'static str,
@@ -143,11 +141,10 @@ impl SocketTransport {
     /// # Errors
     /// When the kernel is out of memory, or the transport has failed.
     pub fn wait(&mut self, deadline: Option<Instant>) -> io::Result<()> {
-        match self.prepare_wait() {
+        match self.prepare_wait().until(deadline) {
             Wait::PollAgain => Ok(()),
-            Wait::Sleep { descriptor, deadline: timer } => {
-                ferrow_os::wait_readable([descriptor], timer.into_iter().chain(deadline).min())
-                    .map(drop)
+            Wait::Sleep { descriptor, deadline } => {
+                ferrow_os::wait_readable([descriptor], deadline).map(drop)
             }
             Wait::NoDescriptor { .. } => Err(io::Error::other("the transport has failed")),
         }
@@ -155,77 +152,5 @@ impl SocketTransport {
 }
 
 impl Transport for SocketTransport {
-    fn listen(&mut self, address: &Address) -> Result<Address, Error> {
-        self.0.listen(address)
-    }
-
-    fn connect(
-        &mut self,
-        address: &Address,
-        options: &ConnectOptions,
-    ) -> Result<ConnectionId, Error> {
-        self.0.connect(address, options)
-    }
-
-    fn peer(&mut self, address: &Address, options: &ConnectOptions) -> Result<ConnectionId, Error> {
-        self.0.peer(address, options)
-    }
-
-    fn accept(&mut self, connection: ConnectionId) -> Result<(), Error> {
-        self.0.accept(connection)
-    }
-
-    fn reject(&mut self, connection: ConnectionId, reason: &str) -> Result<(), Error> {
-        self.0.reject(connection, reason)
-    }
-
-    fn send(
-        &mut self,
-        connection: ConnectionId,
-        message: MessageRef<'_>,
-        token: Option<Token>,
-    ) -> Result<(), SendError> {
-        self.0.send(connection, message, token)
-    }
-
-    fn send_owned(
-        &mut self,
-        connection: ConnectionId,
-        message: &Message,
-        token: Option<Token>,
-    ) -> Result<(), SendError> {
-        self.0.send_owned(connection, message, token)
-    }
-
-    fn flush(&mut self) {
-        self.0.flush();
-    }
-
-    fn set_paused(&mut self, connection: ConnectionId, paused: bool) -> Result<(), Error> {
-        self.0.set_paused(connection, paused)
-    }
-
-    fn close(&mut self, connection: ConnectionId, timeout: Duration) -> Result<(), Error> {
-        self.0.close(connection, timeout)
-    }
-
-    fn poll(&mut self, events: &mut Vec<Event>) {
-        self.0.poll(events);
-    }
-
-    fn prepare_wait(&mut self) -> Wait {
-        self.0.prepare_wait()
-    }
-
-    fn peer_info(&self, connection: ConnectionId) -> Option<PeerInfo> {
-        self.0.peer_info(connection)
-    }
-
-    fn counters(&self, connection: ConnectionId) -> Option<Counters> {
-        self.0.counters(connection)
-    }
-
-    fn rma(&mut self) -> Option<&mut dyn Rma> {
-        self.0.rma()
-    }
+    ferrow_core::forward_transport!(0);
 }

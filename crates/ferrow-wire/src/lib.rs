@@ -24,6 +24,8 @@
 //!
 //! A [`StreamTransport`] adds the handshake, reconnection and peers by name, and is a whole
 //! [`Transport`](ferrow_core::Transport) over any [`Network`] of byte streams.
+//!
+//! Addresses, messages and events are those of `ferrow-core`, so depend on that crate too.
 
 #![forbid(unsafe_code)]
 
@@ -39,7 +41,12 @@ mod transport;
 
 pub use frame::LinkError;
 pub use link::{Context, Link};
-pub use network::{Held, Network, Origin, ReadBuffers, StreamEvent, StreamId};
-pub use rma::{DirectAccess, Ticket, Window};
+pub use network::{Network, Origin, ReadBuffers, StreamEvent, StreamId};
 pub use settings::Settings;
 pub use transport::StreamTransport;
+// What a fabric adds to a `Network`. It may change in any release.
+#[doc(hidden)]
+pub use {
+    network::Held,
+    rma::{DirectAccess, Ticket, Window},
+};

@@ -13,10 +13,12 @@ pub struct StreamId(pub u64);
 
 impl StreamId {
     /// A network that can be another's guest sets this bit in all its ids, and its host in none.
+    #[doc(hidden)]
     pub const GUEST_BIT: u64 = 1 << 31;
 
     /// Whether it has the [`GUEST_BIT`](Self::GUEST_BIT).
     #[inline]
+    #[doc(hidden)]
     pub fn is_guest(self) -> bool {
         self.0 & Self::GUEST_BIT != 0
     }
@@ -84,6 +86,7 @@ pub enum StreamEvent {
     /// A stream whose write answered `WouldBlock` has room.
     Writable(StreamId),
     /// A read or write of [`DirectAccess`] is over.
+    #[doc(hidden)]
     Transferred {
         /// The stream.
         stream: StreamId,
@@ -93,6 +96,7 @@ pub enum StreamEvent {
         result: io::Result<Bytes>,
     },
     /// Nothing can touch a region through the [withdrawn](DirectAccess::withdraw) window.
+    #[doc(hidden)]
     Withdrawn(Ticket),
 }
 
@@ -144,6 +148,7 @@ pub trait Network: Send {
     /// # Errors
     /// As for `write`.
     #[inline]
+    #[doc(hidden)]
     fn write_held(
         &mut self,
         stream: StreamId,
@@ -157,6 +162,7 @@ pub trait Network: Send {
     /// [`read`](Self::read) never goes past such bytes. A payload is not copied again if its
     /// pieces are adjacent parts of one buffer.
     #[inline]
+    #[doc(hidden)]
     fn read_held(&mut self, _stream: StreamId) -> Option<BytesMut> {
         None
     }
@@ -174,11 +180,13 @@ pub trait Network: Send {
     fn prepare_wait(&mut self) -> Wait;
 
     /// The network's own RMA, if it has any. Once it has, it keeps it.
+    #[doc(hidden)]
     fn direct_access(&mut self) -> Option<&mut dyn DirectAccess> {
         None
     }
 
     /// Whether that RMA reaches the peer of `stream`.
+    #[doc(hidden)]
     fn has_direct_access(&mut self, _stream: StreamId) -> bool {
         self.direct_access().is_some()
     }

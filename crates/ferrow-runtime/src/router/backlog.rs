@@ -6,7 +6,7 @@ use ferrow_core::{
     Class, ConnectionId, EndReason, Event, Message, Outcome, Outcomes, SendError, Token,
 };
 
-use super::{Router, slot};
+use super::{Router, Timer};
 
 impl Router {
     #[cold]
@@ -19,7 +19,7 @@ impl Router {
         let id = self.resolve(id);
         let routed = self
             .connections
-            .get_mut(slot(id))
+            .get_mut(id)
             .filter(|routed| routed.close_by.is_none())
             .ok_or(SendError::Closed)?;
         let (size, limit) = (message.metadata().len(), Message::MAX_METADATA_BYTES);
@@ -47,8 +47,7 @@ impl Router {
 
     /// Hands the backlog to the leg, as far as it has room.
     pub(super) fn drain(&mut self, id: ConnectionId) {
-        let Some(routed) =
-            self.connections.get_mut(slot(id)).filter(|routed| routed.search.is_none())
+        let Some(routed) = self.connections.get_mut(id).filter(|routed| routed.search.is_none())
         else {
             return;
         };
@@ -76,38 +75,34 @@ impl Router {
             .close_by
             .insert(routed.close_by.map_or(deadline, |earlier| earlier.min(deadline)));
         if routed.direct.is_none() {
-            self.timers.insert((deadline, id));
+            self.timers.set(Timer::Close(id), deadline);
         }
         self.drain(id);
         self.wake_lanes();
     }
 
     pub(super) fn fire_timers(&mut self) {
-        while let Some(&(due, id)) = self.timers.first()
-            && due <= Instant::now()
-        {
-            self.timers.pop_first();
+        let now = Instant::now();
+        while let Some(timer) = self.timers.pop_due(now) {
+            let (Timer::Close(id) | Timer::Retry(id)) = timer;
             let Some(routed) = self.get(id) else { continue };
-            let is_closing = routed.close_by == Some(due);
-            match (routed.leg, &routed.search) {
-                (Some(leg), None) if is_closing => {
-                    _ = self.on_leg(leg, |transport| transport.close(leg.id, Duration::ZERO))
+            let reason = match (timer, routed.leg, &routed.search) {
+                (Timer::Close(_), _, Some(_)) => EndReason::Aborted,
+                (Timer::Close(_), Some(leg), None) => {
+                    _ = self.on_leg(leg, |transport| transport.close(leg.id, Duration::ZERO));
+                    continue;
                 }
-                (None, Some(search)) if !is_closing && due < search.deadline => {
-                    if let Err(why) = self.try_next(id) {
-                        self.end(id, EndReason::Refused(why), Outcomes::default());
-                    }
+                (Timer::Retry(_), None, Some(search)) if search.deadline <= now => {
+                    EndReason::TimedOut
                 }
-                (_, Some(_)) => {
-                    self.abandon_leg(id);
-                    self.end(
-                        id,
-                        if is_closing { EndReason::Aborted } else { EndReason::TimedOut },
-                        Outcomes::default(),
-                    );
-                }
-                _ => {}
-            }
+                (Timer::Retry(_), None, Some(_)) => match self.try_next(id) {
+                    Ok(()) => continue,
+                    Err(why) => EndReason::Refused(why),
+                },
+                _ => continue,
+            };
+            self.abandon_leg(id);
+            self.end(id, reason, Outcomes::default());
         }
     }
 

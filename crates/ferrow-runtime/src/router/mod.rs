@@ -13,12 +13,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
+use ferrow_core::internal::{Connections, Timers, after};
 use ferrow_core::{
     Address, Bytes, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef,
     PeerInfo, Rma, SendError, Token, Transport, Wait,
 };
 use ferrow_os::WaitSet;
-use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
 pub use self::paths::{Path, Paths};
 use self::polling::WARM_POLLS;
@@ -55,33 +55,25 @@ pub struct Router {
     lanes: Vec<Lane>,
     name: Option<Address>,
     backlog_limit_bytes: usize,
-    connections: SlotMap<DefaultKey, Routed>,
+    connections: Connections<Routed>,
     by_name: BTreeMap<Address, ConnectionId>,
     /// The peers that accepted a shared dial, and have made no request since.
     outrun: BTreeSet<Address>,
     aliases: BTreeMap<ConnectionId, ConnectionId>,
     paths: Paths,
     pending: Vec<Event>,
-    /// The deadlines of connections that have no leg to keep them.
-    timers: BTreeSet<(Instant, ConnectionId)>,
+    timers: Timers<Timer>,
     descriptors: WaitSet,
     polls_until_cold: u32,
     was_hurried: bool,
     tick: Duration,
 }
 
-#[inline]
-fn slot(id: ConnectionId) -> DefaultKey {
-    KeyData::from_ffi(id.raw()).into()
-}
-
-fn id_of(slot: DefaultKey) -> ConnectionId {
-    ConnectionId::from_raw(slot.data().as_ffi())
-}
-
-/// A deadline. One beyond a century is cut to that, so that it can be represented.
-fn after(timeout: Duration) -> Instant {
-    Instant::now() + timeout.min(Duration::from_secs(100 * 365 * 24 * 60 * 60))
+/// What a connection that has no leg to keep its time waits for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Close(ConnectionId),
+    Retry(ConnectionId),
 }
 
 impl Router {
@@ -104,13 +96,13 @@ impl Router {
             lanes,
             name: None,
             backlog_limit_bytes: 8 << 20,
-            connections: SlotMap::new(),
+            connections: Connections::default(),
             by_name: BTreeMap::new(),
             outrun: BTreeSet::new(),
             aliases: BTreeMap::new(),
             paths: Paths::default(),
             pending: Vec::new(),
-            timers: BTreeSet::new(),
+            timers: Timers::default(),
             descriptors: WaitSet::new().map_err(|cause| Error::io("make a router", cause))?,
             polls_until_cold: 0,
             was_hurried: false,
@@ -146,27 +138,24 @@ impl Router {
     }
 
     fn get(&mut self, id: ConnectionId) -> Option<&mut Routed> {
-        self.connections.get_mut(slot(id))
+        self.connections.get_mut(id)
     }
 
     fn find(&self, id: ConnectionId) -> Result<&Routed, Error> {
-        self.connections.get(slot(self.resolve(id))).ok_or(Error::UnknownConnection(id))
+        self.connections.get(self.resolve(id)).ok_or(Error::UnknownConnection(id))
     }
 
     fn insert(&mut self, routed: Routed) -> ConnectionId {
-        id_of(self.connections.insert(routed))
+        self.connections.insert(|_| routed)
     }
 
     fn remove(&mut self, id: ConnectionId) -> Option<Routed> {
-        let routed = self.connections.remove(slot(id))?;
+        let routed = self.connections.remove(id)?;
         if let Some(leg) = routed.leg {
             self.lanes[leg.lane].unlink(leg.id);
         }
-        for due in
-            routed.close_by.iter().chain(routed.search.as_ref().map(|search| &search.deadline))
-        {
-            self.timers.remove(&(*due, id));
-        }
+        self.timers.cancel(Timer::Close(id));
+        self.timers.cancel(Timer::Retry(id));
         for (alias, name) in
             routed.merged.iter().map(|(alias, name)| (alias, name)).chain([(&id, &routed.peer)])
         {
@@ -207,7 +196,7 @@ impl Router {
         &mut self,
         id: ConnectionId,
     ) -> Option<(&mut (dyn Transport + 'static), ConnectionId)> {
-        let leg = self.connections.get(slot(id)).or_else(|| self.find(id).ok())?.direct?;
+        let leg = self.connections.get(id).or_else(|| self.find(id).ok())?.direct?;
         let lane = &mut self.lanes[leg.lane];
         lane.warmth = WARM_POLLS;
         Some((lane.transport()?, leg.id))
@@ -296,12 +285,12 @@ impl Transport for Router {
 
     fn close(&mut self, connection: ConnectionId, timeout: Duration) -> Result<(), Error> {
         self.find(connection)?;
-        self.begin_close(self.resolve(connection), after(timeout));
+        self.begin_close(self.resolve(connection), after(Instant::now(), timeout));
         Ok(())
     }
 
     fn poll(&mut self, events: &mut Vec<Event>) {
-        if !(self.timers.is_empty() && self.pending.is_empty()) {
+        if self.timers.next().is_some() || !self.pending.is_empty() {
             self.fire_timers();
             events.append(&mut self.pending);
         }

@@ -108,17 +108,13 @@ impl Router {
 
     /// After a failed dial: merges it into the peer's own, if the peer has made one.
     pub(super) fn yield_to_peer(&mut self, id: ConnectionId) -> bool {
-        let Some(Routed { peer, shared: true, .. }) = self.connections.get(super::slot(id)) else {
+        let Some(Routed { peer, shared: true, .. }) = self.connections.get(id) else {
             return false;
         };
         let is_theirs = |other: &Routed| {
             other.named && !other.dialled && other.peer == *peer && other.close_by.is_none()
         };
-        let theirs = self
-            .connections
-            .iter()
-            .find(|(_, other)| is_theirs(other))
-            .map(|(slot, _)| super::id_of(slot));
+        let theirs = self.connections.iter().find(|(_, other)| is_theirs(other)).map(|(id, _)| id);
         theirs.map(|theirs| self.merge(id, theirs)).is_some()
     }
 

@@ -3,6 +3,7 @@
 use std::os::fd::AsRawFd;
 use std::time::Instant;
 
+use ferrow_core::internal::earliest;
 use ferrow_core::{ConnectionId, EndReason, Event, Outcomes, Wait};
 
 use super::Router;
@@ -141,7 +142,7 @@ impl Router {
     fn handle_end(&mut self, leg: Leg, reason: EndReason, outcomes: Outcomes) {
         let Some(id) = self.lanes[leg.lane].outer(leg.id) else { return };
         self.lanes[leg.lane].unlink(leg.id);
-        let Some(routed) = self.connections.get_mut(super::slot(id)) else { return };
+        let Some(routed) = self.connections.get_mut(id) else { return };
         routed.leg = None;
         if routed.search.is_some() {
             return self.fall_back(id, leg.lane, reason);
@@ -159,7 +160,7 @@ impl Router {
 
     pub(super) fn combine_waits(&mut self) -> Wait {
         self.wake_lanes();
-        let mut deadline = self.timers.first().map(|(due, _)| *due);
+        let mut deadline = self.timers.next();
         let mut can_sleep = true;
         for lane in &mut self.lanes {
             let timer: Option<Instant> =
@@ -176,7 +177,7 @@ impl Router {
                         deadline
                     }
                 };
-            deadline = deadline.into_iter().chain(timer).min();
+            deadline = earliest(deadline, timer);
         }
         if can_sleep {
             Wait::Sleep { descriptor: self.descriptors.as_raw_fd(), deadline }

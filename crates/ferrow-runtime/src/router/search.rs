@@ -3,18 +3,19 @@
 use std::io;
 use std::time::{Duration, Instant};
 
+use ferrow_core::internal::after;
 use ferrow_core::{Address, ConnectOptions, ConnectionId, EndReason, Error, Event};
 
 use super::names::CROSSED;
 use super::paths::{self, Path};
 use super::routed::{Leg, Routed, Search};
-use super::{Router, after};
+use super::{Router, Timer};
 
 const RETRY_AFTER: Duration = Duration::from_millis(20);
 
 impl Search {
     fn retry_at(&self) -> Instant {
-        self.deadline.min(after(RETRY_AFTER))
+        self.deadline.min(Instant::now() + RETRY_AFTER)
     }
 }
 
@@ -25,7 +26,7 @@ impl Router {
         options: ConnectOptions,
         shared: bool,
     ) -> Result<ConnectionId, Error> {
-        let deadline = after(options.timeout);
+        let deadline = after(Instant::now(), options.timeout);
         let mut search =
             Search { options, deadline, candidates: Vec::new(), tried: 0, passed_over: Vec::new() };
         for (index, lane) in self.lanes.iter().enumerate() {
@@ -67,8 +68,7 @@ impl Router {
 
     /// Dials on the next route. With none left, the error says what each route said.
     pub(super) fn try_next(&mut self, id: ConnectionId) -> Result<(), String> {
-        let Some(Routed { search: Some(search), shared, leg, .. }) =
-            self.connections.get_mut(super::slot(id))
+        let Some(Routed { search: Some(search), shared, leg, .. }) = self.connections.get_mut(id)
         else {
             return Ok(());
         };
@@ -93,7 +93,7 @@ impl Router {
                         let retry_at = search.retry_at();
                         // Its transport has not been told yet that it is closing.
                         if self.get(existing).is_some_and(|routed| routed.close_by.is_some()) {
-                            self.timers.insert((retry_at, id));
+                            self.timers.set(Timer::Retry(id), retry_at);
                         } else {
                             self.merge(id, existing);
                         }
@@ -120,7 +120,7 @@ impl Router {
         if matches!(&reason, EndReason::Rejected(why) if why == CROSSED) {
             search.tried -= 1;
             let retry_at = search.retry_at();
-            self.timers.insert((retry_at, id));
+            self.timers.set(Timer::Retry(id), retry_at);
             return;
         }
         // The peer has answered, and would say the same on any route.
@@ -134,7 +134,7 @@ impl Router {
             // The listener may turn up on any route, so they all get another turn.
             search.tried = 0;
             let retry_at = search.retry_at();
-            self.timers.insert((retry_at, id));
+            self.timers.set(Timer::Retry(id), retry_at);
         } else if let Err(why) = self.try_next(id) {
             let reason = match reason {
                 EndReason::Refused(_) => {
@@ -148,7 +148,7 @@ impl Router {
 
     /// The connection's leg has opened.
     pub(super) fn settle(&mut self, id: ConnectionId, lane: usize) {
-        let Some(routed) = self.connections.get_mut(super::slot(id)) else { return };
+        let Some(routed) = self.connections.get_mut(id) else { return };
         let mut passed_over =
             routed.search.take().map(|search| search.passed_over).unwrap_or_default();
         let route = self.lanes[lane].route.name.clone();

@@ -51,7 +51,7 @@ impl Sockets {
     pub(super) fn advance_dial(&mut self, id: StreamId, cause: io::Error) {
         let Some(Entry::Dial(dial)) = self.entries.get_mut(slot(id)) else { return };
         let started = dial.advance(cause).map(AsRawFd::as_raw_fd);
-        self.set_timer(id, Some(Instant::now() + dial::TURN));
+        self.timers.set(id, Instant::now() + dial::TURN);
         if let Err(cause) =
             started.and_then(|descriptor| self.register(descriptor, id, Interest::WRITABLE))
         {
@@ -73,7 +73,7 @@ impl Sockets {
     }
 
     fn report_dial(&mut self, stream: StreamId, result: io::Result<Origin>) {
-        self.set_timer(stream, None);
+        self.timers.cancel(stream);
         self.reports.push(match result {
             Ok(origin) => StreamEvent::Connected { stream, origin },
             Err(cause) => StreamEvent::Failed { stream, cause },

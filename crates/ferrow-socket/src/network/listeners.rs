@@ -33,9 +33,11 @@ impl Sockets {
 
     /// Accepts the listener's callers, and sets the time at which it next needs attention.
     pub(super) fn tend_listener(&mut self, now: Instant, id: StreamId) {
-        let pause = self.accept(id).or_else(|| self.restore_file(id));
-        // After `now`, so that it waits for the next poll.
-        self.set_timer(id, pause.map(|pause| now + pause + Duration::from_nanos(1)));
+        match self.accept(id).or_else(|| self.restore_file(id)) {
+            // After `now`, so that it waits for the next poll.
+            Some(pause) => self.timers.set(id, now + pause + Duration::from_nanos(1)),
+            None => _ = self.timers.cancel(id),
+        }
     }
 
     /// Returns when to try again, if callers may be left. They will make no new edge.

@@ -3,11 +3,11 @@
 mod dials;
 mod listeners;
 
-use std::collections::BTreeMap;
 use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
+use ferrow_core::internal::Timers;
 use ferrow_core::{Address, Error, Wait};
 use ferrow_os::{Clock, Lookup, Process, Resolver};
 use ferrow_wire::{Network, ReadBuffers, StreamEvent, StreamId};
@@ -57,7 +57,7 @@ pub(crate) struct Sockets {
     /// Other news for the next poll.
     reports: Vec<StreamEvent>,
     /// When to tend a listener again, or move a dial on. Few entries have one.
-    timers: BTreeMap<StreamId, Instant>,
+    timers: Timers<StreamId>,
     resolver: Resolver<StreamId>,
     /// What was last read, and how many reads in a row it has had.
     favourite: (Source, u32),
@@ -91,7 +91,7 @@ impl Sockets {
             with_rings: Vec::new(),
             asleep: false,
             reports: Vec::new(),
-            timers: BTreeMap::new(),
+            timers: Timers::default(),
             favourite: (Source::Rings, 0),
             unwatched: None,
             epoll_due: None,
@@ -133,13 +133,6 @@ impl Sockets {
         self.with_rings.extend(stream.rings.is_some().then_some(id));
         self.entries[slot(id)] = Entry::Stream(stream);
         Ok(())
-    }
-
-    fn set_timer(&mut self, id: StreamId, due: Option<Instant>) {
-        match due {
-            Some(due) => self.timers.insert(id, due),
-            None => self.timers.remove(&id),
-        };
     }
 
     /// Watches for room only while a write waits for it. A unix socket would otherwise wake its
@@ -220,8 +213,7 @@ impl Sockets {
             }
         }
         self.edges = edges;
-        while let Some((&id, _)) = self.timers.iter().find(|(_, due)| **due <= now) {
-            self.timers.remove(&id);
+        while let Some(id) = self.timers.pop_due(now) {
             match self.entries.get(slot(id)) {
                 Some(Entry::Listener(_)) => self.tend_listener(now, id),
                 _ => self.advance_dial(id, io::ErrorKind::TimedOut.into()),
@@ -351,7 +343,7 @@ impl Network for Sockets {
     fn close(&mut self, id: StreamId) {
         // Closing the descriptor takes it out of epoll.
         self.entries.remove(slot(id));
-        self.timers.remove(&id);
+        self.timers.cancel(id);
     }
 
     #[inline]
@@ -389,9 +381,6 @@ impl Network for Sockets {
         if !may_sleep {
             return Wait::PollAgain;
         }
-        Wait::Sleep {
-            descriptor: self.poll.as_raw_fd(),
-            deadline: self.timers.values().min().copied(),
-        }
+        Wait::Sleep { descriptor: self.poll.as_raw_fd(), deadline: self.timers.next() }
     }
 }

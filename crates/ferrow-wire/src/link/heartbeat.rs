@@ -1,7 +1,8 @@
 use std::time::{Duration, Instant};
 
+use ferrow_core::internal::after;
+
 use crate::settings::SHORTEST_KEEPALIVE;
-use crate::transport::after;
 
 /// When to show life, and when to give up on the peer's.
 #[derive(Debug)]

@@ -2,7 +2,8 @@ use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 
 use bytes::{Buf, Bytes, BytesMut};
-use ferrow_core::{BufferPool, ConnectionId, Event, Message};
+use ferrow_core::internal::BufferPool;
+use ferrow_core::{ConnectionId, Event, Message};
 
 use super::Context;
 use super::lease::{LARGE_BUFFER_BYTES, Lease};

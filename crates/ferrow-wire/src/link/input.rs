@@ -4,7 +4,8 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use bytes::{Buf, Bytes, BytesMut};
-use ferrow_core::{BufferPool, Message, Outcome};
+use ferrow_core::internal::BufferPool;
+use ferrow_core::{Message, Outcome};
 
 use super::lease::{LARGE_BUFFER_BYTES, Lease, SMALL_BUFFER_BYTES};
 use super::{Context, Link};

@@ -18,9 +18,9 @@ mod unsettled;
 
 use std::time::{Duration, Instant};
 
+use ferrow_core::internal::BufferPool;
 use ferrow_core::{
-    BufferPool, Class, ConnectionId, Counters, Event, Message, MessageRef, Outcome, Outcomes,
-    SendError, Token,
+    Class, ConnectionId, Counters, Event, Message, MessageRef, Outcome, Outcomes, SendError, Token,
 };
 
 use self::heartbeat::Heartbeat;

@@ -1,7 +1,8 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use ferrow_core::{BufferPool, Message, MessageRef, Outcome, Outcomes, Token};
+use ferrow_core::internal::BufferPool;
+use ferrow_core::{Message, MessageRef, Outcome, Outcomes, Token};
 
 use super::Unsettled;
 use super::replay::ReplayBuffer;

@@ -1,5 +1,6 @@
 use bytes::{Bytes, BytesMut};
-use ferrow_core::{BufferPool, Direction, Event, Message, RmaError, Token, Transfer};
+use ferrow_core::internal::BufferPool;
+use ferrow_core::{Direction, Event, Message, RmaError, Token, Transfer};
 
 use super::record::{COST_BYTES, PIECE_BYTES, Piece};
 use super::{DirectAccess, Ticket, Window, Wire};

@@ -1,11 +1,12 @@
 //! The side that listens: who gets in, and what a request leads to.
 
+use ferrow_core::internal::after;
 use ferrow_core::{Address, ConnectionId, EndReason, Event, PeerInfo};
 
+use super::StreamTransport;
 use super::connection::{Connection, Phase};
 use super::opening::Role;
 use super::peers::Crossing;
-use super::{StreamTransport, after};
 use crate::handshake::{Incarnation, Intent, Request, Verdict};
 use crate::{Link, Network, Origin, StreamId};
 

@@ -1,7 +1,6 @@
 use std::time::Instant;
 
 use ferrow_core::{Address, ConnectOptions, ConnectionId, EndReason, PeerInfo};
-use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
 use super::backoff::Backoff;
 use super::rma::Roles;
@@ -52,8 +51,6 @@ pub(super) struct Connection {
     pub(super) trouble: EndReason,
     /// Set once the owner has closed it.
     pub(super) close_by: Option<Instant>,
-    /// The time under which it stands among the timers.
-    pub(super) armed: Option<Instant>,
     /// Whether it is on the list of those to flush.
     pub(super) dirty: bool,
     /// Whether its stream takes no bytes for now.
@@ -96,7 +93,6 @@ impl Connection {
             deadline,
             trouble: EndReason::TimedOut,
             close_by: None,
-            armed: None,
             dirty: false,
             blocked: false,
             write_at: WRITE_AT_BYTES,
@@ -126,50 +122,5 @@ impl Connection {
     /// The reason to give for an end in good order.
     pub(super) fn orderly_end(&self) -> EndReason {
         if self.close_by.is_some() { EndReason::Closed } else { EndReason::PeerClosed }
-    }
-}
-
-/// Connections by id. An id holds its slot's generation, so a stale one finds nothing.
-#[derive(Default)]
-pub(super) struct Connections(SlotMap<DefaultKey, Connection>);
-
-#[inline]
-fn slot(id: ConnectionId) -> DefaultKey {
-    KeyData::from_ffi(id.raw()).into()
-}
-
-fn id_of(slot: DefaultKey) -> ConnectionId {
-    ConnectionId::from_raw(slot.data().as_ffi())
-}
-
-impl Connections {
-    pub(super) fn len(&self) -> usize {
-        self.0.len()
-    }
-
-    pub(super) fn insert(&mut self, make: impl FnOnce(ConnectionId) -> Connection) -> ConnectionId {
-        id_of(self.0.insert_with_key(|slot| make(id_of(slot))))
-    }
-
-    #[inline]
-    pub(super) fn get(&self, id: ConnectionId) -> Option<&Connection> {
-        self.0.get(slot(id))
-    }
-
-    #[inline]
-    pub(super) fn get_mut(&mut self, id: ConnectionId) -> Option<&mut Connection> {
-        self.0.get_mut(slot(id))
-    }
-
-    pub(super) fn remove(&mut self, id: ConnectionId) -> Option<Connection> {
-        self.0.remove(slot(id))
-    }
-
-    pub(super) fn ids(&self) -> Vec<ConnectionId> {
-        self.0.keys().map(id_of).collect()
-    }
-
-    pub(super) fn values_mut(&mut self) -> impl Iterator<Item = &mut Connection> {
-        self.0.values_mut()
     }
 }

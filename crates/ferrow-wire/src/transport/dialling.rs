@@ -3,12 +3,13 @@
 use std::io;
 
 use bytes::Bytes;
+use ferrow_core::internal::after;
 use ferrow_core::{Address, ConnectOptions, ConnectionId, EndReason, Error, Event, PeerInfo};
 
+use super::StreamTransport;
 use super::backoff::Backoff;
 use super::connection::{Connection, Dialler, Phase};
 use super::opening::Role;
-use super::{StreamTransport, after};
 use crate::handshake::{Incarnation, Intent, LinkKey, Request, Verdict};
 use crate::{Link, Network, Origin, StreamId};
 

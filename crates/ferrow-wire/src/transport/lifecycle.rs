@@ -3,12 +3,13 @@
 use std::io::IoSlice;
 use std::time::Duration;
 
+use ferrow_core::internal::after;
 use ferrow_core::{ConnectionId, EndReason, Event};
 
+use super::StreamTransport;
 use super::backoff::Backoff;
 use super::connection::{Connection, Phase};
 use super::timers::Timer;
-use super::{StreamTransport, after};
 use crate::frame::Abort;
 use crate::handshake::Verdict;
 use crate::{Network, StreamId};
@@ -133,9 +134,7 @@ impl<N: Network> StreamTransport<N> {
     pub(super) fn remove(&mut self, id: ConnectionId) -> Option<Connection> {
         self.drop_streams(id);
         let connection = self.connections.remove(id)?;
-        if let Some(armed) = connection.armed {
-            self.timers.remove(&(armed, Timer::Connection(id)));
-        }
+        self.timers.cancel(Timer::Connection(id));
         if let (None, Some(peer)) = (&connection.dialler, connection.peer) {
             self.admitted.remove(&(peer, connection.key));
             self.doubt_requests(peer, connection.attempt);
@@ -154,7 +153,7 @@ impl<N: Network> StreamTransport<N> {
         while let Some(&stream) = self.openings.keys().next() {
             self.close_opening(stream);
         }
-        self.timers.clear();
+        self.timers = Default::default();
         self.context.events.push(Event::EndpointFailed { reason: reason.clone() });
         self.failure = Some(reason);
     }

@@ -23,17 +23,17 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 use std::{fmt, io, mem};
 
+use ferrow_core::internal::{Connections, Timers};
 use ferrow_core::{
     Address, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef, PeerInfo,
     Rma, Secret, SendError, Token, Transport, Wait,
 };
 
-use self::connection::{Connection, Connections, Phase};
+use self::connection::{Connection, Phase};
 use self::entropy::Entropy;
 use self::opening::Opening;
 use self::peers::Peers;
 use self::timers::Timer;
-pub(crate) use self::timers::after;
 use crate::handshake::{Incarnation, LinkKey, ProofKey};
 use crate::rma::Regions;
 use crate::{Context, Network, Settings, StreamEvent, StreamId};
@@ -50,7 +50,7 @@ pub struct StreamTransport<N: Network> {
     incarnation: Incarnation,
     requests_made: u64,
     context: Context,
-    connections: Connections,
+    connections: Connections<Connection>,
     peers: Peers,
     regions: Regions,
     /// The connections that peers asked for, as their requests name them.
@@ -65,7 +65,7 @@ pub struct StreamTransport<N: Network> {
     backlog: Vec<StreamEvent>,
     backlog_as_of: Instant,
     dirty: VecDeque<ConnectionId>,
-    timers: BTreeSet<(Instant, Timer)>,
+    timers: Timers<Timer>,
     tidy_planned: bool,
     failure: Option<String>,
 }
@@ -103,7 +103,7 @@ impl<N: Network> StreamTransport<N> {
             unknown: BTreeSet::new(),
             backlog: Vec::new(),
             dirty: VecDeque::new(),
-            timers: BTreeSet::new(),
+            timers: Timers::default(),
             tidy_planned: false,
             failure: None,
         })
@@ -120,7 +120,7 @@ impl<N: Network> StreamTransport<N> {
 
     fn check_room(&self) -> Result<(), String> {
         let limit = self.settings.max_connections;
-        if self.connections.len() < limit {
+        if self.connections.count() < limit {
             Ok(())
         } else {
             Err(format!("the limit of {limit} connections is reached"))
@@ -280,15 +280,7 @@ impl<N: Network> Transport for StreamTransport<N> {
         if self.failure.is_some() {
             return Wait::NoDescriptor { deadline: None };
         }
-        let timer = self.timers.first().map(|(due, _)| *due);
-        let earliest = |other: Option<Instant>| other.into_iter().chain(timer).min();
-        match self.network.prepare_wait() {
-            Wait::PollAgain => Wait::PollAgain,
-            Wait::Sleep { descriptor, deadline } => {
-                Wait::Sleep { descriptor, deadline: earliest(deadline) }
-            }
-            Wait::NoDescriptor { deadline } => Wait::NoDescriptor { deadline: earliest(deadline) },
-        }
+        self.network.prepare_wait().until(self.timers.next())
     }
 
     fn peer_info(&self, connection: ConnectionId) -> Option<PeerInfo> {
@@ -315,7 +307,7 @@ impl<N: Network> Transport for StreamTransport<N> {
 impl<N: Network> fmt::Debug for StreamTransport<N> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("StreamTransport")
-            .field("connections", &self.connections.len())
+            .field("connections", &self.connections.count())
             .finish_non_exhaustive()
     }
 }

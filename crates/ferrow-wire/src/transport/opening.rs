@@ -4,10 +4,11 @@ use std::io::{self, IoSlice};
 use std::time::Instant;
 
 use bytes::{Buf, BytesMut};
+use ferrow_core::internal::after;
 use ferrow_core::{Address, ConnectionId, EndReason, Event};
 
+use super::StreamTransport;
 use super::timers::Timer;
-use super::{StreamTransport, after};
 use crate::handshake::{Handshake, Heard, Incarnation, Verdict};
 use crate::link::Terms;
 use crate::{Network, Origin, StreamId};
@@ -76,13 +77,13 @@ impl<N: Network> StreamTransport<N> {
     pub(super) fn time_handshake(&mut self, stream: StreamId, running: bool) {
         let Some(opening) = self.openings.get_mut(&stream) else { return };
         if let Some(deadline) = opening.deadline.take() {
-            self.timers.remove(&(deadline, Timer::Handshake(stream)));
+            self.timers.cancel(Timer::Handshake(stream));
             self.unknown.remove(&(deadline, stream));
         }
         if running {
             let deadline =
                 *opening.deadline.insert(after(self.context.now, self.settings.handshake_timeout));
-            self.timers.insert((deadline, Timer::Handshake(stream)));
+            self.timers.set(Timer::Handshake(stream), deadline);
             if matches!(opening.role, Role::Unknown(_) | Role::Dismissed) {
                 self.unknown.insert((deadline, stream));
             }

@@ -1,6 +1,6 @@
 //! Everything that happens because time has passed.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ferrow_core::{ConnectionId, EndReason};
 
@@ -10,12 +10,6 @@ use crate::{Network, StreamId};
 
 /// How long memory that a burst left behind is kept for the next.
 const TIDY_AFTER: Duration = Duration::from_secs(1);
-/// Longer waits are cut to this, so that adding one to the time cannot overflow.
-const FOREVER: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
-
-pub(crate) fn after(now: Instant, wait: Duration) -> Instant {
-    now + wait.min(FOREVER)
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Timer {
@@ -28,21 +22,15 @@ impl<N: Network> StreamTransport<N> {
     /// Makes sure that the connection's timer fires no later than it must. One that fires early
     /// is set again then, so messages never touch the timers.
     pub(super) fn arm(&mut self, id: ConnectionId) {
-        let Some(connection) = self.connections.get_mut(id) else { return };
+        let Some(connection) = self.connections.get(id) else { return };
         let Some(due) = connection.next_timeout(&self.context) else { return };
-        if connection.armed.is_none_or(|armed| due < armed) {
-            if let Some(armed) = connection.armed.replace(due) {
-                self.timers.remove(&(armed, Timer::Connection(id)));
-            }
-            self.timers.insert((due, Timer::Connection(id)));
+        if self.timers.get(Timer::Connection(id)).is_none_or(|armed| due < armed) {
+            self.timers.set(Timer::Connection(id), due);
         }
     }
 
     pub(super) fn fire_timers(&mut self) {
-        while let Some(&(due, timer)) = self.timers.first()
-            && due <= self.context.now
-        {
-            self.timers.pop_first();
+        while let Some(timer) = self.timers.pop_due(self.context.now) {
             match timer {
                 Timer::Connection(id) => self.handle_connection_timer(id),
                 Timer::Handshake(stream) => self.fail_handshake(stream, EndReason::TimedOut),
@@ -54,7 +42,6 @@ impl<N: Network> StreamTransport<N> {
     fn handle_connection_timer(&mut self, id: ConnectionId) {
         let Some(connection) = self.connections.get_mut(id) else { return };
         let now = self.context.now;
-        connection.armed = None;
         if connection.close_by.is_some_and(|deadline| deadline <= now) {
             self.abort(id, Abort::Deadline, EndReason::Aborted);
         } else if connection.release_by().is_some_and(|deadline| deadline <= now) {
@@ -81,7 +68,7 @@ impl<N: Network> StreamTransport<N> {
     /// Notes that buffers are in use, which have to be given back once things are quiet.
     pub(super) fn plan_tidy(&mut self) {
         if !std::mem::replace(&mut self.tidy_planned, true) {
-            self.timers.insert((self.context.now + TIDY_AFTER, Timer::Tidy));
+            self.timers.set(Timer::Tidy, self.context.now + TIDY_AFTER);
         }
     }
 

@@ -12,7 +12,7 @@ const SHELF_BYTES: usize = 256 << 20;
 /// Buffers that are reused once every [`Bytes`] view into them has been dropped.
 ///
 /// ```
-/// let mut pool = ferrow_core::BufferPool::default();
+/// let mut pool = ferrow_core::internal::BufferPool::default();
 /// let mut buffer = pool.take(100);
 /// buffer.extend_from_slice(b"row");
 /// let view = buffer.split().freeze();

@@ -1,0 +1,10 @@
+//! The mechanisms that Ferrow's own crates share. They may change in any release.
+
+mod connections;
+mod forward;
+mod pool;
+mod timers;
+
+pub use self::connections::Connections;
+pub use self::pool::BufferPool;
+pub use self::timers::{Timers, after, earliest};
