@@ -1,11 +1,20 @@
 //! Safe wrappers over the Linux calls that Ferrow's other crates need.
 //!
+//! Two of them serve anybody who writes a transport, which has to leave its parent's connections
+//! alone in a forked child:
+//!
 //! ```
-//! let bell = ferrow_os::Bell::new()?;
-//! bell.ring();
-//! assert!(bell.wait(None, None)?, "a ring is kept until somebody waits");
+//! use ferrow_os::{CloseOnFork, Process};
+//!
+//! let owner = Process::current();
+//! let listener = CloseOnFork::new(std::net::TcpListener::bind("127.0.0.1:0")?);
+//! if owner.is_current() {
+//!     println!("listening at {}", listener.local_addr()?);
+//! }
 //! # Ok::<(), std::io::Error>(())
 //! ```
+//!
+//! The rest is hidden, and may change in any release.
 
 mod bell;
 mod clock;
@@ -22,17 +31,20 @@ mod spawner;
 mod stream;
 mod wait_set;
 
-pub use bell::{Bell, wait_readable};
-pub use clock::{Clock, coarse_tick};
-pub use credentials::{own_groups, peer_groups};
-pub use directory::{default_directory, ensure_private_directory, local_directory};
 pub use fork::{CloseOnFork, Process};
-pub use inherited::inherited_socket;
-pub use memory::proportional_memory;
-pub use reap::{Reaped, reap};
-pub use resolver::{Answer, Lookup, Resolver, system_lookup};
-pub use signals::keeping_signal_handlers;
-pub use spawn::die_with_parent;
-pub use spawner::Spawner;
-pub use stream::{Received, receive, send};
-pub use wait_set::{Interest, WaitSet};
+#[doc(hidden)]
+pub use {
+    bell::{Bell, wait_readable},
+    clock::{Clock, coarse_tick},
+    credentials::{own_groups, peer_groups},
+    directory::{default_directory, ensure_private_directory, local_directory},
+    inherited::inherited_socket,
+    memory::proportional_memory,
+    reap::{Reaped, reap},
+    resolver::{Answer, Lookup, Resolver, system_lookup},
+    signals::keeping_signal_handlers,
+    spawn::die_with_parent,
+    spawner::Spawner,
+    stream::{Received, receive, send},
+    wait_set::{Interest, WaitSet},
+};
