@@ -1,7 +1,7 @@
 //! A completion reactor, reliable messages and RMA on libfabric.
 //!
-//! A [`FabricTransport`] serves addresses such as `ofi+verbs://HOST:PORT`. The [`Reactor`] under it
-//! can also be used alone:
+//! A [`FabricBuilder`] makes a transport for addresses such as `ofi+verbs://HOST:PORT`. The
+//! [`Reactor`] under it can also be used alone:
 //!
 //! ```
 //! use ferrow_fabric::{Reactor, ReactorEvent};
@@ -38,7 +38,8 @@ mod shelf;
 mod transport;
 
 pub use ferrow_wire::Settings;
-pub use network::Fabrics;
-pub use provider::{Found, SCHEME_PREFIX, Survey, survey};
+#[doc(hidden)]
+pub use provider::SCHEME_PREFIX;
+pub use provider::{ProviderInfo, Survey, survey};
 pub use reactor::{ChannelId, Data, Reactor, ReactorEvent};
-pub use transport::{FabricBuilder, FabricTransport};
+pub use transport::FabricBuilder;

@@ -15,11 +15,11 @@ use slotmap::{Key, KeyData};
 
 use crate::channel::{MAX_PACKET_BYTES, News, Next};
 use crate::raw::Exposure;
-use crate::{ChannelId, Reactor};
+use crate::reactor::{ChannelId, EntryId, Reactor};
 
-/// The [`Network`] under a [`FabricTransport`](crate::FabricTransport).
+/// The [`Network`] under a fabric transport.
 #[derive(Debug)]
-pub struct Fabrics {
+pub(crate) struct Fabrics {
     reactor: Reactor,
     clock: Clock,
     beyond_loopback: bool,
@@ -30,17 +30,17 @@ pub struct Fabrics {
 /// The channels that hold a region under one ticket: the present one, and any that it replaced.
 #[derive(Debug, Default)]
 struct Exposed {
-    through: Vec<(ChannelId, Exposure)>,
+    through: Vec<(EntryId, Exposure)>,
     is_withdrawn: bool,
 }
 
 #[inline]
-fn channel_of(stream: StreamId) -> ChannelId {
+fn channel_of(stream: StreamId) -> EntryId {
     KeyData::from_ffi(stream.0 & !StreamId::GUEST_BIT).into()
 }
 
 #[inline]
-fn stream_of(channel: ChannelId) -> StreamId {
+fn stream_of(channel: EntryId) -> StreamId {
     StreamId(channel.data().as_ffi() | StreamId::GUEST_BIT)
 }
 
@@ -104,7 +104,7 @@ impl Network for Fabrics {
     }
 
     fn dial(&mut self, address: &Address) -> Result<StreamId, Error> {
-        self.reactor.connect(address).map(stream_of)
+        self.reactor.add_dial(address).map(stream_of)
     }
 
     #[inline]
@@ -172,7 +172,7 @@ impl Network for Fabrics {
     }
 
     fn close(&mut self, stream: StreamId) {
-        self.reactor.close(channel_of(stream));
+        self.reactor.close(ChannelId(channel_of(stream)));
     }
 
     #[inline]

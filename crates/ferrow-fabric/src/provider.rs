@@ -20,13 +20,13 @@ pub struct Survey {
     /// Its major and minor version.
     pub version: (u16, u16),
     /// The providers that can carry connections here, by name.
-    pub providers: Vec<Found>,
+    pub providers: Vec<ProviderInfo>,
 }
 
 /// A provider that can carry connections here.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Found {
+pub struct ProviderInfo {
     /// What follows `ofi+` in its addresses.
     pub name: String,
     /// Whether it has connected endpoints, `FI_EP_MSG`.
@@ -44,7 +44,8 @@ pub fn survey() -> io::Result<Survey> {
     let mut found = BTreeMap::new();
     for kind in [Kind::Connected, Kind::Connectionless] {
         for name in anywhere(None, kind)?.iter().flat_map(Info::providers) {
-            let entry = found.entry(name.clone()).or_insert(Found { name, msg: false, rdm: false });
+            let entry =
+                found.entry(name.clone()).or_insert(ProviderInfo { name, msg: false, rdm: false });
             *(if kind == Kind::Connected { &mut entry.msg } else { &mut entry.rdm }) = true;
         }
     }
@@ -107,7 +108,7 @@ impl Provider {
             }
         }
         let Survey { version: (major, minor), providers } = survey()?;
-        let describe = |found: &Found| match (found.msg, found.rdm) {
+        let describe = |found: &ProviderInfo| match (found.msg, found.rdm) {
             (true, true) => format!("{} (msg, rdm)", found.name),
             (msg, _) => format!("{} ({})", found.name, if msg { "msg" } else { "rdm" }),
         };

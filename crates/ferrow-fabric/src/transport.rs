@@ -1,18 +1,16 @@
 use std::fmt;
 
 use ferrow_core::{Error, Secret, Transport, TransportFactory};
-use ferrow_wire::{Settings, StreamTransport};
+use ferrow_wire::{Network, Settings, StreamTransport};
 
-use crate::Fabrics;
+use crate::network::Fabrics;
 
-/// Connections and RMA at `ofi+` addresses, on any number of providers at once. A
-/// [`FabricBuilder`] makes one.
+/// Makes transports for connections and RMA at `ofi+` addresses, on any number of providers at
+/// once. It is also a [`TransportFactory`].
 ///
-/// A connection resumes when its endpoint fails. In a forked child the transport touches nothing
-/// of its parent's, and reports [`Event::EndpointFailed`](ferrow_core::Event::EndpointFailed).
-pub type FabricTransport = StreamTransport<Fabrics>;
-
-/// Configures a [`FabricTransport`]. It is also a [`TransportFactory`].
+/// A connection resumes when its endpoint fails. In a forked child a transport touches nothing of
+/// its parent's, and reports [`Event::EndpointFailed`](ferrow_core::Event::EndpointFailed).
+#[must_use]
 #[derive(Clone, Default)]
 pub struct FabricBuilder {
     settings: Settings,
@@ -46,17 +44,19 @@ impl FabricBuilder {
     ///
     /// # Errors
     /// When a setting is out of range, or the process is out of descriptors.
-    pub fn build(&self) -> Result<FabricTransport, Error> {
+    pub fn build(&self) -> Result<Box<dyn Transport>, Error> {
         let mut seed = [0; 32];
         getrandom::fill(&mut seed).map_err(|cause| Error::io("get random bytes", cause.into()))?;
-        StreamTransport::new(self.network()?, self.settings.clone(), self.secret.as_ref(), seed)
+        let (settings, secret) = (self.settings.clone(), self.secret.as_ref());
+        Ok(Box::new(StreamTransport::new(self.network()?, settings, secret, seed)?))
     }
 
     /// Makes only the network, for a transport that has its own settings and secret.
     ///
     /// # Errors
     /// When the process is out of descriptors.
-    pub fn network(&self) -> Result<Fabrics, Error> {
+    #[doc(hidden)]
+    pub fn network(&self) -> Result<impl Network + use<>, Error> {
         Fabrics::new(self.beyond_loopback)
             .map_err(|cause| Error::io("make a fabric transport", cause))
     }
@@ -64,7 +64,7 @@ impl FabricBuilder {
 
 impl TransportFactory for FabricBuilder {
     fn create(&self) -> Result<Box<dyn Transport>, Error> {
-        Ok(Box::new(self.build()?))
+        self.build()
     }
 }
 

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use ferrow::fabric::{self, Found, Survey};
+use ferrow::fabric::{self, ProviderInfo, Survey};
 use ferrow::{Address, ConnectOptions, Transports};
 
 use super::{Finding, State};
@@ -57,7 +57,7 @@ fn scheme(provider: &str) -> String {
     format!("{}{provider}", fabric::SCHEME_PREFIX)
 }
 
-fn provider(found: &Found) -> Finding {
+fn provider(found: &ProviderInfo) -> Finding {
     let scheme = scheme(&found.name);
     let kinds = [("msg", found.msg), ("rdm", found.rdm)].into_iter().filter(|(_, has)| *has);
     let kinds = kinds.map(|(kind, _)| kind).collect::<Vec<_>>().join(" and ") + " endpoints";

@@ -7,7 +7,7 @@ use std::{fmt, io, mem};
 use bytes::Bytes;
 use ferrow_core::Address;
 
-use super::{ChannelId, Reactor};
+use super::{ChannelId, EntryId, Reactor};
 use crate::channel::{Channel, News, Next};
 
 /// What has happened on a channel.
@@ -120,17 +120,17 @@ impl Reactor {
                 News::Gone(fault) => ReactorEvent::Closed { fault },
                 News::Transferred(..) | News::Unexposed(_) => continue,
             };
-            handle(id, event);
+            handle(ChannelId(id), event);
         }
         self.news = all;
         for id in readable.drain(..) {
-            self.deliver(id, |event| handle(id, event));
+            self.deliver(id, |event| handle(ChannelId(id), event));
         }
         self.readable = readable;
         Ok(())
     }
 
-    fn deliver(&mut self, id: ChannelId, mut handle: impl FnMut(ReactorEvent<'_>)) {
+    fn deliver(&mut self, id: EntryId, mut handle: impl FnMut(ReactorEvent<'_>)) {
         for _ in 0..MESSAGES_PER_POLL {
             let Ok(channel) = self.channel(id) else { return };
             let (place, immediate) = match channel.peek() {
@@ -142,7 +142,7 @@ impl Reactor {
                 },
                 Next::End => {
                     self.entries[id].fault = channel.fault();
-                    return self.close(id);
+                    return self.close(ChannelId(id));
                 }
             };
             handle(ReactorEvent::Received { data: Data(place), immediate });

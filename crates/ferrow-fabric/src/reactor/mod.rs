@@ -26,9 +26,12 @@ use crate::provider::Provider;
 use crate::raw::PassiveEndpoint;
 
 slotmap::new_key_type! {
-    /// A [`Reactor`]'s name for one connection. It is never used for another.
-    pub struct ChannelId;
+    pub(crate) struct EntryId;
 }
+
+/// A [`Reactor`]'s name for one connection. It is never used for another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ChannelId(pub(crate) EntryId);
 
 enum Thing {
     Listener(PassiveEndpoint),
@@ -62,17 +65,17 @@ struct Entry {
 /// It has one owner and never blocks, except that the first use of an address loads the library.
 /// Messages on a channel arrive whole and in order. In a forked child every call fails.
 pub struct Reactor {
-    entries: SlotMap<ChannelId, Entry>,
+    entries: SlotMap<EntryId, Entry>,
     /// The channels that each poll looks at. The descriptors of the others will signal.
-    active: Vec<ChannelId>,
-    readable: Vec<ChannelId>,
-    pub(crate) news: Vec<(ChannelId, News)>,
-    timers: BTreeMap<ChannelId, Instant>,
+    active: Vec<EntryId>,
+    readable: Vec<EntryId>,
+    pub(crate) news: Vec<(EntryId, News)>,
+    timers: BTreeMap<EntryId, Instant>,
     /// The calls that have yet to open, oldest first.
-    callers: Vec<ChannelId>,
+    callers: Vec<EntryId>,
     poller: Poller,
     bell: Arc<Bell>,
-    resolver: Resolver<ChannelId>,
+    resolver: Resolver<EntryId>,
     providers: BTreeMap<String, Arc<Provider>>,
     process: Process,
 }
@@ -116,7 +119,7 @@ impl Reactor {
     /// # Errors
     /// When the library or the provider is missing.
     pub fn connect(&mut self, address: &Address) -> Result<ChannelId, Error> {
-        self.add_dial(address)
+        self.add_dial(address).map(ChannelId)
     }
 
     /// Copies `message` into registered memory and sends it. `key` comes back as
@@ -134,12 +137,12 @@ impl Reactor {
     ) -> io::Result<()> {
         if message.len() <= MAX_PACKET_BYTES {
             return self
-                .channel(channel)?
+                .channel(channel.0)?
                 .send(&[IoSlice::new(message)], immediate, Some(key))
                 .map(drop);
         }
         check_size(message)?;
-        let mut copy = self.channel(channel)?.shelf.take(message.len())?;
+        let mut copy = self.channel(channel.0)?.shelf.take(message.len())?;
         copy.extend_from_slice(message);
         self.send_zero_copy(channel, &copy.freeze(), key, immediate)
     }
@@ -160,20 +163,20 @@ impl Reactor {
             return self.send(channel, message, key, immediate);
         }
         check_size(message)?;
-        self.channel(channel)?.offer(&[], message.clone(), 0, immediate, Some(key))
+        self.channel(channel.0)?.offer(&[], message.clone(), 0, immediate, Some(key))
     }
 
     /// Takes no more sends, and drops what arrives. Those made still go, unless the peer takes
     /// none of them for 2 s. [`ReactorEvent::Closed`] follows.
     pub fn close(&mut self, channel: ChannelId) {
         if self.process.is_current() {
-            self.end(channel, Instant::now());
+            self.end(channel.0, Instant::now());
         }
     }
 
     /// The channel, which the next poll will look at.
     #[inline]
-    pub(crate) fn channel(&mut self, id: ChannelId) -> io::Result<&mut Channel> {
+    pub(crate) fn channel(&mut self, id: EntryId) -> io::Result<&mut Channel> {
         match self.entries.get_mut(id) {
             Some(Entry { thing: Thing::Channel(channel), is_active, was_busy, .. })
                 if self.process.is_current() =>

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use ferrow_core::{Address, Error};
 use ferrow_os::Answer;
 
-use super::{ChannelId, Entry, Reactor, Thing};
+use super::{Entry, EntryId, Reactor, Thing};
 use crate::channel::{Channel, News};
 use crate::lifeline::Lifeline;
 use crate::provider::Provider;
@@ -49,7 +49,7 @@ impl Reactor {
         Ok((self.providers[address.scheme()].clone(), host, port))
     }
 
-    fn insert(&mut self, provider: &Arc<Provider>) -> ChannelId {
+    fn insert(&mut self, provider: &Arc<Provider>) -> EntryId {
         self.entries.insert(Entry {
             thing: Thing::Unresolved,
             provider: provider.clone(),
@@ -63,13 +63,13 @@ impl Reactor {
     }
 
     /// Makes `thing` what `id` stands for, and watches it.
-    fn install(&mut self, id: ChannelId, thing: Thing) -> io::Result<()> {
+    fn install(&mut self, id: EntryId, thing: Thing) -> io::Result<()> {
         self.entries[id].thing = thing;
         self.poller.watch(id, &self.entries[id].thing)
     }
 
     /// Takes back what [`install`](Self::install) was given.
-    pub(super) fn uninstall(&mut self, id: ChannelId) -> Thing {
+    pub(super) fn uninstall(&mut self, id: EntryId) -> Thing {
         let thing = mem::replace(&mut self.entries[id].thing, Thing::Unresolved);
         self.poller.unwatch(&thing);
         thing
@@ -104,7 +104,7 @@ impl Reactor {
         Err(explain(failure))
     }
 
-    pub(super) fn add_dial(&mut self, address: &Address) -> Result<ChannelId, Error> {
+    pub(crate) fn add_dial(&mut self, address: &Address) -> Result<EntryId, Error> {
         let (provider, host, port) = self.provider(address)?;
         let id = self.insert(&provider);
         self.entries[id].is_known = true;
@@ -115,7 +115,7 @@ impl Reactor {
         Ok(id)
     }
 
-    pub(super) fn begin_dial(&mut self, id: ChannelId, answer: Answer) {
+    pub(super) fn begin_dial(&mut self, id: EntryId, answer: Answer) {
         let Some(entry) = self.entries.get_mut(id) else { return };
         entry.untried = Some(answer.clone().unwrap_or_default().into_iter());
         self.give_up(
@@ -125,7 +125,7 @@ impl Reactor {
     }
 
     /// Ends an opening that has failed. A dial goes on to its next address, if it has one.
-    pub(super) fn give_up(&mut self, id: ChannelId, mut cause: io::Error) {
+    pub(super) fn give_up(&mut self, id: EntryId, mut cause: io::Error) {
         loop {
             let Some(entry) = self.entries.get_mut(id) else { return };
             // A peer that has had a hello has answered, and may be using the endpoint.
@@ -155,7 +155,7 @@ impl Reactor {
     }
 
     /// Takes the calls that wait at a listener.
-    pub(super) fn tend_listener(&mut self, id: ChannelId, now: Instant) {
+    pub(super) fn tend_listener(&mut self, id: EntryId, now: Instant) {
         for _ in 0..MAX_CALLERS {
             match self.next_call(id) {
                 Ok(Some(thing)) => self.add_caller(id, thing, now),
@@ -170,7 +170,7 @@ impl Reactor {
         self.timers.insert(id, now);
     }
 
-    fn next_call(&mut self, id: ChannelId) -> io::Result<Option<Thing>> {
+    fn next_call(&mut self, id: EntryId) -> io::Result<Option<Thing>> {
         let has_room = self.entries.len() < MAX_ENTRIES;
         let is_full = || io::Error::other("the limit of fabric connections is reached");
         let Entry { thing, provider, .. } = &mut self.entries[id];
@@ -195,7 +195,7 @@ impl Reactor {
         }
     }
 
-    fn add_caller(&mut self, listener: ChannelId, thing: Thing, now: Instant) {
+    fn add_caller(&mut self, listener: EntryId, thing: Thing, now: Instant) {
         if self.callers.len() >= MAX_CALLERS {
             self.end(self.callers[0], now);
         }
@@ -206,7 +206,7 @@ impl Reactor {
     }
 
     /// Gives a lifeline its endpoint: when it has connected, or when the caller has said hello.
-    pub(super) fn tend_call(&mut self, id: ChannelId) -> io::Result<()> {
+    pub(super) fn tend_call(&mut self, id: EntryId) -> io::Result<()> {
         let Entry { thing: Thing::Call(lifeline), provider, untried, .. } = &mut self.entries[id]
         else {
             return Ok(());
@@ -225,7 +225,7 @@ impl Reactor {
         Ok(())
     }
 
-    pub(super) fn tend_channel(&mut self, id: ChannelId) -> io::Result<()> {
+    pub(super) fn tend_channel(&mut self, id: EntryId) -> io::Result<()> {
         let channel = self.channel(id)?;
         let was_opening = channel.is_opening();
         channel.tend()?;
@@ -239,7 +239,7 @@ impl Reactor {
     }
 
     /// Closes a channel, or drops whatever else `id` stands for.
-    pub(super) fn end(&mut self, id: ChannelId, now: Instant) {
+    pub(super) fn end(&mut self, id: EntryId, now: Instant) {
         self.callers.retain(|caller| *caller != id);
         self.timers.remove(&id);
         if let Ok(channel) = self.channel(id) {

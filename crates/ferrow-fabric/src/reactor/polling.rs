@@ -8,7 +8,7 @@ use ferrow_core::{Error, Wait};
 use ferrow_os::{Bell, Interest, WaitSet};
 use slotmap::{Key, KeyData};
 
-use super::{ChannelId, Entry, Reactor, Thing, graveyard};
+use super::{Entry, EntryId, Reactor, Thing, graveyard};
 use crate::channel::{News, Rest};
 
 /// While there are active channels, the rest go unseen for this long at most.
@@ -46,7 +46,7 @@ impl Poller {
         Ok(Self { set, ready: Vec::new(), ask_at: None, thin_at: None })
     }
 
-    pub(super) fn watch(&mut self, id: ChannelId, thing: &Thing) -> io::Result<()> {
+    pub(super) fn watch(&mut self, id: EntryId, thing: &Thing) -> io::Result<()> {
         self.ask_at = None;
         // A lifeline that has ended stays readable.
         let is_queue = match thing {
@@ -57,7 +57,7 @@ impl Poller {
         thing.descriptor().map_or(Ok(()), |it| self.set.watch(it, id.data().as_ffi(), interest))
     }
 
-    fn watch_completions(&self, id: ChannelId, queues: Option<[RawFd; 2]>) -> io::Result<()> {
+    fn watch_completions(&self, id: EntryId, queues: Option<[RawFd; 2]>) -> io::Result<()> {
         let token = id.data().as_ffi() | COMPLETIONS;
         queues
             .into_iter()
@@ -91,7 +91,7 @@ impl Reactor {
     pub(crate) fn turn(
         &mut self,
         now: Instant,
-        mut readable: impl FnMut(ChannelId),
+        mut readable: impl FnMut(EntryId),
     ) -> io::Result<()> {
         if !self.process.is_current() {
             return Err(io::Error::other(Error::Forked));
@@ -116,7 +116,7 @@ impl Reactor {
 
     /// Calls `visit` for each active channel, which stays so if it returns true.
     #[inline]
-    fn visit_active(&mut self, mut visit: impl FnMut(ChannelId, &mut Entry) -> bool) {
+    fn visit_active(&mut self, mut visit: impl FnMut(EntryId, &mut Entry) -> bool) {
         let mut index = 0;
         while let Some(&id) = self.active.get(index) {
             let mut stays = false;
@@ -150,7 +150,7 @@ impl Reactor {
     }
 
     #[cold]
-    pub(super) fn remove(&mut self, id: ChannelId) {
+    pub(super) fn remove(&mut self, id: EntryId) {
         if !self.entries.contains_key(id) {
             return;
         }
@@ -191,7 +191,7 @@ impl Reactor {
         Ok(was_all)
     }
 
-    fn tend(&mut self, id: ChannelId, now: Instant) {
+    fn tend(&mut self, id: EntryId, now: Instant) {
         let tended = match self.entries.get(id).map(|entry| &entry.thing) {
             Some(Thing::Listener(_) | Thing::LifelineListener(_)) => {
                 return self.tend_listener(id, now);

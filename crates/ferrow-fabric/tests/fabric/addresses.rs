@@ -5,7 +5,7 @@ use std::net::TcpStream;
 
 use ferrow_core::{
     Access, Address, ConnectOptions, EndReason, Error, Message, Region, Secret, Transfer,
-    Transport, TransportFactory,
+    TransportFactory,
 };
 use ferrow_fabric::{FabricBuilder, SCHEME_PREFIX, Settings, survey};
 use ferrow_runtime::{Route, Router};

@@ -1,6 +1,6 @@
 //! The conformance suite, on each provider and type of endpoint.
 
-use ferrow_core::{Secret, Transport};
+use ferrow_core::Secret;
 use ferrow_fabric::FabricBuilder;
 use ferrow_testkit::{RealTime, check_conformance};
 

@@ -7,7 +7,7 @@ use ferrow_core::{
 };
 use ferrow_fabric::FabricBuilder;
 use ferrow_testkit::{Cut, NodeId, Proxy, Stage};
-use ferrow_wire::{DirectAccess, Network, StreamEvent, Ticket, Window};
+use ferrow_wire::{Network, StreamEvent, Ticket, Window};
 
 use crate::{noise, pair};
 
@@ -93,7 +93,8 @@ fn on_tcp_the_provider_itself_refuses_a_wrong_key_place_permission_or_connection
             is_open && incoming.is_some()
         });
         let region = if case == "permission" { &readable } else { &writable };
-        let window = network.expose(incoming.unwrap(), region, Ticket(1)).unwrap();
+        let direct = network.direct_access().unwrap();
+        let window = direct.expose(incoming.unwrap(), region, Ticket(1)).unwrap();
         let (aim, offset) = match case {
             "key" => (Window { key: window.key ^ 1, ..window }, 0),
             "place" => (window, 60),
@@ -101,7 +102,7 @@ fn on_tcp_the_provider_itself_refuses_a_wrong_key_place_permission_or_connection
             _ => (window, 0),
         };
         earlier.get_or_insert(window);
-        DirectAccess::write(&mut network, outgoing, aim, offset, vec![noise(8)], Ticket(2));
+        direct.write(outgoing, aim, offset, vec![noise(8)], Ticket(2));
 
         let mut has_landed = false;
         until(&mut network, &mut |event| {
