@@ -2,8 +2,8 @@
 //!
 //! [`check_conformance`] holds any transport to the trait's contract. A [`scenario`] holds it to
 //! its delivery promise through generated faults. A [`Simulator`] runs the real protocol over a
-//! seeded network with faults, in virtual time. A [`Proxy`] cuts real TCP connections.
-//! A [`Stage`] drives several transports on one thread, in either kind of time:
+//! seeded network with faults, in virtual time. A [`Stage`] drives several transports on one
+//! thread, in either kind of time:
 //!
 //! ```
 //! use ferrow_testkit::{Faults, Simulator, Stage};
@@ -34,9 +34,12 @@ mod stage;
 
 pub use clock::{Clock, RealTime};
 pub use conformance::check_conformance;
-pub use mutants::check_mutants;
 pub use node::Node;
-pub use pattern::pattern;
-pub use proxy::{Cut, Proxy};
 pub use simulator::{Faults, Host, Simulator};
 pub use stage::{NodeId, Stage};
+#[doc(hidden)]
+pub use {
+    mutants::check_mutants,
+    pattern::pattern,
+    proxy::{Cut, Proxy},
+};

@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::fmt;
 
 use ferrow_core::{
     Bytes, ConnectionId, EndReason, Event, Message, Outcome, Outcomes, RegionHandle, RmaError,
@@ -83,6 +84,7 @@ impl Node {
     }
 
     /// The connections that peers have asked for, oldest first.
+    #[doc(hidden)]
     pub fn requests(&self) -> Vec<ConnectionId> {
         let requested = |event: &Event| match event {
             Event::Requested { connection, .. } => Some(*connection),
@@ -107,6 +109,7 @@ impl Node {
     }
 
     /// The tokens that have come back, in the order in which they did.
+    #[doc(hidden)]
     pub fn completions(&self) -> Vec<(Token, Outcome)> {
         let completed = |event: &Event| match event {
             Event::Completed { token, outcome, .. } => Some((*token, *outcome)),
@@ -116,6 +119,7 @@ impl Node {
     }
 
     /// How the transfer under `token` went, if it is over.
+    #[doc(hidden)]
     pub fn result_of(&self, token: Token) -> Option<&Result<Bytes, RmaError>> {
         self.events.iter().rev().find_map(|event| match event {
             Event::Transferred { token: over, result, .. } if *over == token => Some(result),
@@ -124,6 +128,7 @@ impl Node {
     }
 
     /// Whether the transport has let go of the region with `handle`.
+    #[doc(hidden)]
     pub fn has_deregistered(&self, handle: RegionHandle) -> bool {
         let is_it =
             |event: &Event| matches!(event, Event::Deregistered { region } if *region == handle);
@@ -131,11 +136,18 @@ impl Node {
     }
 
     /// Why callers were shut out, oldest first.
+    #[doc(hidden)]
     pub fn turned_away(&self) -> Vec<&EndReason> {
         let reasons = self.events.iter().filter_map(|event| match event {
             Event::TurnedAway { reason, .. } => Some(reason),
             _ => None,
         });
         reasons.collect()
+    }
+}
+
+impl fmt::Debug for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Node").field("events", &self.events).finish_non_exhaustive()
     }
 }

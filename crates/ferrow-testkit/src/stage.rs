@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::{Index, IndexMut};
 use std::time::{Duration, Instant};
 
@@ -100,6 +101,7 @@ impl Stage {
     /// Connects `client` to `address`, which leads to `server`. Returns the two ends, the
     /// client's first.
     #[track_caller]
+    #[doc(hidden)]
     pub fn connect(
         &mut self,
         client: NodeId,
@@ -137,5 +139,11 @@ impl Index<NodeId> for Stage {
 impl IndexMut<NodeId> for Stage {
     fn index_mut(&mut self, node: NodeId) -> &mut Node {
         self.nodes.get_mut(&node).expect("the node is on the stage")
+    }
+}
+
+impl fmt::Debug for Stage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stage").field("nodes", &self.nodes).finish_non_exhaustive()
     }
 }

@@ -63,6 +63,7 @@ impl Driver {
     }
 
     /// What has occurred in all runs so far, but for those of shrinking.
+    #[doc(hidden)]
     pub fn tally(&self) -> &Tally {
         &self.tally
     }
@@ -148,3 +149,9 @@ impl Debug for Failure {
 }
 
 impl std::error::Error for Failure {}
+
+impl fmt::Debug for Driver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Driver").field("shrink_for", &self.shrink_for).finish_non_exhaustive()
+    }
+}

@@ -35,5 +35,7 @@ mod worker;
 pub use self::driver::{Driver, Failure};
 pub use self::rig::{Launch, Processes};
 pub use self::text::{Script, ScriptError, Tuning};
-pub use self::trace::{Tally, Trace};
+#[doc(hidden)]
+pub use self::trace::Tally;
+pub use self::trace::Trace;
 pub use self::worker::serve;

@@ -1,3 +1,4 @@
+use std::fmt;
 use std::io::{self, IoSlice};
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -163,5 +164,11 @@ impl DirectAccess for Interface {
 
     fn read(&mut self, stream: StreamId, at: Window, offset: u64, bytes: usize, id: Ticket) {
         self.launch(stream, at, offset, Direction::Read(bytes), id);
+    }
+}
+
+impl fmt::Debug for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Host").field("crashed", &self.crashed).finish_non_exhaustive()
     }
 }

@@ -3,6 +3,7 @@ mod host;
 mod windows;
 mod world;
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -85,5 +86,11 @@ impl Clock for Simulator {
         let next =
             waiting.into_iter().filter_map(|host| world.news_at(host)).fold(deadline, Instant::min);
         world.now = next.max(world.now + ROUND);
+    }
+}
+
+impl fmt::Debug for Simulator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Simulator").finish_non_exhaustive()
     }
 }

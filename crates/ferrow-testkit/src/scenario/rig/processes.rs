@@ -1,4 +1,5 @@
 use std::collections::BTreeMap;
+use std::fmt;
 use std::io::{self, Write};
 use std::process::{self, Child, Stdio};
 use std::time::{Duration, Instant};
@@ -65,7 +66,7 @@ impl Processes {
         Self { has_rma: false, ..self }
     }
 
-    /// Carries out cuts, with a [`Proxy`] before each worker. The transport must run over TCP,
+    /// Carries out cuts, with a proxy before each worker. The transport must run over TCP,
     /// and resume. Without this, cuts are skipped.
     pub fn cutting(self) -> Self {
         Self { uses_proxies: true, ..self }
@@ -255,5 +256,11 @@ impl Rig for Children<'_> {
 
     fn set_partitioned(&mut self, _: bool) -> bool {
         false
+    }
+}
+
+impl fmt::Debug for Processes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Processes").field("deadline", &self.deadline).finish_non_exhaustive()
     }
 }

@@ -57,12 +57,12 @@ pub(crate) enum Step {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct WorkerId(pub(crate) usize);
 
-/// Text that is not a [`Script`].
+/// Text that is not a [`Script`], or not a [`Tuning`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("line {line}: {problem}")]
 pub struct ScriptError {
-    line: usize,
-    problem: String,
+    pub(super) line: usize,
+    pub(super) problem: String,
 }
 
 impl WorkerId {
@@ -102,7 +102,9 @@ impl Script {
                 self.seed = words.next("the seed")?;
                 return words.finish(());
             }
-            "tuning" => return line["tuning".len()..].parse().map(|tuning| self.tuning = tuning),
+            "tuning" => {
+                return Tuning::read(&line["tuning".len()..]).map(|tuning| self.tuning = tuning);
+            }
             "network" => {
                 self.weather = Weather::parse(&mut words)?;
                 return words.finish(());

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use ferrow_wire::Settings;
 
+use super::ScriptError;
 use super::words::{Words, write_flags};
 
 const DEFAULT_BYTES: usize = 8 << 20;
@@ -44,12 +45,8 @@ impl Tuning {
             .reconnect_timeout(timeout)
             .handshake_timeout(timeout)
     }
-}
 
-impl FromStr for Tuning {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
+    pub(super) fn read(text: &str) -> Result<Self, String> {
         let mut words = Words::new(text);
         let tuning = Self {
             queue_bytes: words.count("queue", DEFAULT_BYTES, 1 << 30)?,
@@ -57,6 +54,14 @@ impl FromStr for Tuning {
             short_timeouts: words.flag("short-timeouts"),
         };
         words.finish(tuning)
+    }
+}
+
+impl FromStr for Tuning {
+    type Err = ScriptError;
+
+    fn from_str(text: &str) -> Result<Self, ScriptError> {
+        Self::read(text).map_err(|problem| ScriptError { line: 1, problem })
     }
 }
 
