@@ -84,7 +84,7 @@ pub enum Role {
 }
 
 /// Where a rank is, as a daemon sees it. It displays as what follows "rank 3".
-#[derive(Clone, Copy, Debug, PartialEq, Eq, bincode::Encode, bincode::Decode)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum PeerState {
     /// Neither this daemon nor a linked one serves it.

@@ -2,8 +2,14 @@
 //!
 //! A message's metadata is one [`Note`]. Its tag is the number of the stream or request that the
 //! note is about. A variant's position is its code, so new ones go at the end.
+//!
+//! A daemon and its ranks are often of different releases. So bytes after the last known field of
+//! a greeting or a note are ignored: there a later release says what more it understands.
 
 use bincode::config::{self, Config};
+use bincode::de::Decoder;
+use bincode::enc::Encoder;
+use bincode::error::{DecodeError, EncodeError};
 use bincode::{Decode, Encode};
 use ferrow_core::{Bytes, Message};
 use ferrow_wire::Settings;
@@ -76,13 +82,13 @@ pub(crate) enum Note {
     /// No fence can complete, because of this rank.
     FenceBroken {
         rank: u32,
-        state: PeerState,
+        state: Coded,
         how: String,
     },
     /// A rank's new state. A process is told only of failures.
     State {
         rank: u32,
-        state: PeerState,
+        state: Coded,
         how: String,
     },
     /// Asks to hold a rank. Answered by `Done`, `Taken` or `Refused`.
@@ -100,6 +106,29 @@ pub(crate) enum Note {
     Refused {
         reason: String,
     },
+}
+
+/// A [`PeerState`] as it travels. The public type is kept free of bincode's traits.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Coded(pub(crate) PeerState);
+
+impl Encode for Coded {
+    fn encode<E: Encoder>(&self, encoder: &mut E) -> Result<(), EncodeError> {
+        (self.0 as u8).encode(encoder)
+    }
+}
+
+impl<C> Decode<C> for Coded {
+    fn decode<D: Decoder<Context = C>>(decoder: &mut D) -> Result<Self, DecodeError> {
+        state_of(u8::decode(decoder)?).map(Self).ok_or(DecodeError::Other("an unknown state"))
+    }
+}
+
+bincode::impl_borrow_decode!(Coded);
+
+fn state_of(code: u8) -> Option<PeerState> {
+    use PeerState::*;
+    [Unserved, Expected, Connected, Left, Exited, Failed].get(usize::from(code)).copied()
 }
 
 impl Greeting {
@@ -129,11 +158,11 @@ impl Note {
 }
 
 pub(crate) fn encode_states(states: impl Iterator<Item = PeerState>) -> Vec<u8> {
-    states.flat_map(|state| encode(&state)).collect()
+    states.map(|state| state as u8).collect()
 }
 
 pub(crate) fn decode_states(payload: &[u8]) -> Option<Vec<PeerState>> {
-    payload.chunks(1).map(decode).collect()
+    payload.iter().copied().map(state_of).collect()
 }
 
 /// What one rank may bring to a fence, so that a whole fence stays within 1 GiB.
@@ -159,8 +188,7 @@ fn encode(value: &impl Encode) -> Vec<u8> {
 }
 
 fn decode<T: Decode<()>>(bytes: &[u8]) -> Option<T> {
-    let (value, used) = bincode::decode_from_slice(bytes, settings()).ok()?;
-    (used == bytes.len()).then_some(value)
+    Some(bincode::decode_from_slice(bytes, settings()).ok()?.0)
 }
 
 #[cfg(test)]
@@ -200,8 +228,14 @@ mod tests {
             (Note::Enter { rank: 7 }, b"\x06\x07"),
             (Note::Values, b"\x07"),
             (Note::Released, b"\x08"),
-            (Note::FenceBroken { rank: 7, state: PeerState::Left, how: x() }, b"\x09\x07\x03\x01x"),
-            (Note::State { rank: 7, state: PeerState::Failed, how: x() }, b"\x0a\x07\x05\x01x"),
+            (
+                Note::FenceBroken { rank: 7, state: Coded(PeerState::Left), how: x() },
+                b"\x09\x07\x03\x01x",
+            ),
+            (
+                Note::State { rank: 7, state: Coded(PeerState::Failed), how: x() },
+                b"\x0a\x07\x05\x01x",
+            ),
             (Note::Claim { rank: 7 }, b"\x0b\x07"),
             (Note::Ping, b"\x0c"),
             (Note::List, b"\x0d"),
@@ -227,6 +261,11 @@ mod tests {
     #[test]
     fn a_length_that_is_only_claimed_is_refused() {
         assert_eq!(decode::<Note>(b"\x05\xfd\xff\xff\xff\xff\xff\xff\xff\x7f"), None);
-        assert_eq!(decode::<Note>(b"\x03\x00"), None);
+    }
+
+    #[test]
+    fn fields_that_a_later_release_appends_are_ignored() {
+        assert_eq!(Greeting::decode(b"\x01\x00ferrow-oob\x02more"), Ok(Greeting::Link));
+        assert_eq!(decode(b"\x0b\x07more"), Some(Note::Claim { rank: 7 }));
     }
 }

@@ -28,6 +28,7 @@ impl Session {
     }
 
     /// Where `rank` may listen. A socket that it leaves there is removed with the session.
+    #[doc(hidden)]
     pub fn socket_of(&self, rank: u32) -> PathBuf {
         self.0.join(format!("rank-{rank}.sock"))
     }

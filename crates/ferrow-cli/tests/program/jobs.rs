@@ -159,7 +159,7 @@ fn a_rank_that_exits_without_joining_fails_the_join_of_the_others() {
 #[test]
 fn a_program_outside_a_job_or_with_a_bad_setting_is_told_why() {
     let mut alone = Command::new(env::current_exe().unwrap());
-    alone.args(AS_A_RANK).env("PART", "ring").env_remove("FERROW_SESSION").stdout(Stdio::null());
+    alone.args(AS_A_RANK).env("PART", "ring").env_remove("FERROW_JOB_DIR").stdout(Stdio::null());
     alone.fails(&["not available: no daemon started this process"]);
 
     let sandbox = Sandbox::new();

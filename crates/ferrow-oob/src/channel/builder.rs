@@ -14,12 +14,13 @@ use crate::name::random_bytes;
 use crate::protocol::{Greeting, STREAM_WINDOW_BYTES};
 use crate::{Error, Role, Session};
 
-pub(crate) const SESSION_VARIABLE: &str = "FERROW_SESSION";
+pub(crate) const DIRECTORY_VARIABLE: &str = "FERROW_JOB_DIR";
 pub(crate) const RANK_VARIABLE: &str = "FERROW_RANK";
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// Configures a [`Channel`].
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct ChannelBuilder {
     role: Role,
     session: Option<Session>,
@@ -48,7 +49,7 @@ impl ChannelBuilder {
         Self { role, ..self }
     }
 
-    /// Where the daemon is. By default `FERROW_SESSION` says, and `FERROW_RANK` gives the rank.
+    /// Where the daemon is. By default `FERROW_JOB_DIR` says, and `FERROW_RANK` gives the rank.
     pub fn session(self, session: Session) -> Self {
         Self { session: Some(session), ..self }
     }
@@ -99,12 +100,12 @@ impl ChannelBuilder {
         if let Some(session) = &self.session {
             return Ok((session.clone(), self.rank));
         }
-        let Some(directory) = env::var_os(SESSION_VARIABLE).filter(|it| !it.is_empty()) else {
+        let Some(directory) = env::var_os(DIRECTORY_VARIABLE).filter(|it| !it.is_empty()) else {
             let why = "no daemon started this process; start it with `ferrow run -n N -- COMMAND`";
             return Err(Error::NotAvailable(why.into()));
         };
         let directory = path::absolute(directory)
-            .map_err(|cause| Error::CannotJoin(format!("{SESSION_VARIABLE}: {cause}")))?;
+            .map_err(|cause| Error::CannotJoin(format!("{DIRECTORY_VARIABLE}: {cause}")))?;
         let rank = match (self.role, self.rank) {
             (Role::Application, None) => Some(rank_from_environment()?),
             (_, rank) => rank,

@@ -208,7 +208,9 @@ impl Lifeline {
                 self.fences.values.add_fence(std::mem::take(&mut self.fences.arriving));
                 self.fences.released += 1;
             }
-            Note::FenceBroken { rank, state, how } => self.fences.broken = Some((rank, state, how)),
+            Note::FenceBroken { rank, state, how } => {
+                self.fences.broken = Some((rank, state.0, how))
+            }
             Note::State { rank, how, .. } => _ = self.death.get_or_insert((rank, how)),
             // The caller gave up waiting for it.
             Note::Done | Note::Taken | Note::Refused { .. } => {}

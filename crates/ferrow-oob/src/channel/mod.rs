@@ -15,7 +15,7 @@ use std::{fmt, mem};
 use ferrow_core::{Address, Bytes, Secret, Transport};
 
 pub use self::builder::ChannelBuilder;
-pub(crate) use self::builder::{RANK_VARIABLE, SESSION_VARIABLE};
+pub(crate) use self::builder::{DIRECTORY_VARIABLE, RANK_VARIABLE};
 use self::lifeline::Welcome;
 use self::shared::{FAREWELL, Shared};
 use self::watched::Watched;
@@ -81,16 +81,19 @@ impl Channel {
     }
 
     /// The ranks of this process's own daemon, which are on the same machine.
+    #[doc(hidden)]
     pub fn local_ranks(&self) -> Range<u32> {
         self.0.welcome.local.clone()
     }
 
     /// What the job's processes prove to each other on other transports.
+    #[doc(hidden)]
     pub fn secret(&self) -> &Secret {
         &self.0.welcome.secret
     }
 
     /// The daemon's session.
+    #[doc(hidden)]
     pub fn session(&self) -> &Session {
         &self.0.session
     }
@@ -205,6 +208,7 @@ impl Channel {
     ///
     /// # Errors
     /// [`Error::LifelineLost`], [`Error::TimedOut`].
+    #[doc(hidden)]
     pub fn announce_leaving(&self) -> Result<(), Error> {
         self.ask(&Note::Leaving, FAREWELL).map(drop)
     }
@@ -214,6 +218,7 @@ impl Channel {
     ///
     /// News comes when this channel's own transport is polled, so `transport` has to contain it,
     /// as a router does.
+    #[doc(hidden)]
     pub fn watch(&self, transport: Box<dyn Transport>) -> Box<dyn Transport> {
         Box::new(Watched::new(self.clone(), transport))
     }

@@ -1,3 +1,4 @@
+use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -75,5 +76,14 @@ impl DaemonBuilder {
             Hub::new(Terms { job, size, own, secret }, Parties::new(Box::new(sockets), links));
         let shared = Shared { hub: Mutex::new(hub), bell, session: session.clone() };
         Ok(Daemon { handle: DaemonHandle(Arc::new(shared)), made_directory })
+    }
+}
+
+impl fmt::Debug for DaemonBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DaemonBuilder")
+            .field("job", &self.job)
+            .field("ranks", &self.own)
+            .finish_non_exhaustive()
     }
 }

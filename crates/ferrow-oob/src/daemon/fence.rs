@@ -6,7 +6,7 @@ use ferrow_core::{Bytes, Message};
 
 use super::hub::{Breach, Hub};
 use super::parties::{PartyId, Side};
-use crate::protocol::{self, ENTRY_LIMIT_BYTES, Note};
+use crate::protocol::{self, Coded, ENTRY_LIMIT_BYTES, Note};
 use crate::{PeerState, values};
 
 pub(super) struct Fence {
@@ -84,7 +84,8 @@ impl Hub {
         let state = found.state;
         let never_enters = state.is_gone() && self.fence.entry(rank).is_none();
         if self.fence.broken.is_none() && (state == PeerState::Failed || never_enters) {
-            let broken = Note::FenceBroken { rank, state, how: found.how.clone() }.message(0);
+            let (state, how) = (Coded(state), found.how.clone());
+            let broken = Note::FenceBroken { rank, state, how }.message(0);
             self.answer_waiters(std::slice::from_ref(&broken));
             self.fence.broken = Some(broken);
         }

@@ -17,7 +17,7 @@ use super::News;
 use super::hub::{Hub, Terms};
 use super::parties::{Across, Kind, Parties, PartyId, Side};
 use crate::PeerState;
-use crate::protocol::{Greeting, Note};
+use crate::protocol::{Coded, Greeting, Note};
 use crate::values::{Values, append_pair};
 
 /// The last two callers are daemons.
@@ -58,7 +58,9 @@ pub fn check(mut input: &[u8]) -> bool {
         recorder.0.lock().drain(..).for_each(|message| read_as_process(&message));
     }
 
-    let is_sound = !hub.news.iter().any(|news| matches!(news, News::TurnedAway { .. }));
+    let is_refusal =
+        |news: &News| matches!(news, News::TurnedAway { .. } | News::LinkFailed { .. });
+    let is_sound = !hub.news.iter().any(is_refusal);
     for PartyId(side, connection) in Vec::from_iter(hub.parties.all.keys().copied()) {
         hub.handle(side, ended(connection, EndReason::PeerClosed)).unwrap();
         check_tables(&hub);
@@ -87,7 +89,7 @@ pub fn samples() -> Vec<Vec<u8>> {
         note(0, 2, Note::Data),
         step(4, 0, b"", b""),
         note(4, 0, Note::Serving { job: "j".into(), size: 3, first: 2, end: 3 }),
-        note(4, 0, Note::State { rank: 2, state: PeerState::Connected, how: String::new() }),
+        note(4, 0, Note::State { rank: 2, state: Coded(PeerState::Connected), how: String::new() }),
         note(4, 2, Note::Open { to: 0, from: Some(2), probe: true }),
         note(0, 4, Note::Open { to: 2, from: None, probe: false }),
         enter(0, 0),

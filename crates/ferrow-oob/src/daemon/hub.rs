@@ -167,7 +167,7 @@ impl Hub {
                 self.handle_enter(rank, payload)?
             }
             (Note::State { rank, state, how }, Kind::Link(_)) if self.speaks_for(from, rank) => {
-                self.set_state(rank, state, &how)
+                self.set_state(rank, state.0, &how)
             }
             (Note::Claim { rank }, Kind::Application(_)) => {
                 let answer = self.answer_claim(rank);
@@ -214,7 +214,7 @@ impl Hub {
         };
         let unopened = self.parties.all.get(&id).is_none_or(|it| it.kind == Kind::Link(None));
         if id.0 == Side::Links && unopened && *reason != EndReason::Aborted {
-            self.turn_away(format!("a link failed: {reason}"));
+            self.news.push(News::LinkFailed { reason: reason.to_string() });
         }
         self.part(id, Some(&how));
     }

@@ -7,7 +7,7 @@ use super::News;
 use super::hub::{Breach, Hub, Terms};
 use super::parties::{Kind, PartyId};
 use crate::PeerState;
-use crate::protocol::Note;
+use crate::protocol::{Coded, Note};
 
 impl Hub {
     /// Tells a new link all that it has missed. From here on it hears of each change.
@@ -26,7 +26,7 @@ impl Hub {
             }
             let found = &self.ranks[rank as usize];
             if found.state != PeerState::Expected {
-                let (state, how) = (found.state, found.how.clone());
+                let (state, how) = (Coded(found.state), found.how.clone());
                 self.parties.tell(id, 0, &Note::State { rank, state, how });
             }
         }

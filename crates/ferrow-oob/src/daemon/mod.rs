@@ -22,7 +22,7 @@ use parking_lot::Mutex;
 
 pub use self::builder::DaemonBuilder;
 use self::hub::Hub;
-use crate::channel::{RANK_VARIABLE, SESSION_VARIABLE};
+use crate::channel::{DIRECTORY_VARIABLE, RANK_VARIABLE};
 use crate::{Error, JobId, PeerState, Session};
 
 /// How often a transport without a descriptor is polled.
@@ -59,7 +59,7 @@ pub enum News {
         /// Its new state.
         state: PeerState,
     },
-    /// A rank is [about to leave](crate::Channel::announce_leaving).
+    /// A rank is about to close its connections to the others, and leave.
     Leaving {
         /// The rank.
         rank: u32,
@@ -76,7 +76,12 @@ pub enum News {
         /// The ranks that it serves.
         ranks: std::ops::Range<u32>,
     },
-    /// A link could not be made, or a caller was refused or cut off.
+    /// A link could not be made.
+    LinkFailed {
+        /// Why.
+        reason: String,
+    },
+    /// A caller was refused or cut off.
     TurnedAway {
         /// Why.
         reason: String,
@@ -110,7 +115,7 @@ impl Daemon {
             (RANK_VARIABLE, rank.to_string().into()),
             ("FERROW_SIZE", terms.size.to_string().into()),
             ("FERROW_JOB", terms.job.to_string().into()),
-            (SESSION_VARIABLE, self.handle.0.session.path().into()),
+            (DIRECTORY_VARIABLE, self.handle.0.session.path().into()),
         ]
     }
 
@@ -176,8 +181,9 @@ impl DaemonHandle {
     }
 
     /// Starts a link to the daemon that listens at `address`, and waits for that to listen for up
-    /// to a minute. [`News::Linked`] or [`News::TurnedAway`] follows. Daemons do not forward for
-    /// each other, so each pair of them needs a link, made from either side or both.
+    /// to a minute. [`News::Linked`] follows, or `LinkFailed`, or `TurnedAway` if that is a daemon
+    /// of another job. Daemons do not forward for each other, so each pair of them needs a link,
+    /// made from either side or both.
     ///
     /// # Errors
     /// When the daemon has no [transport for links](DaemonBuilder::links), or that refuses.

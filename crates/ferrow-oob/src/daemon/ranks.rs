@@ -6,7 +6,7 @@ use super::News;
 use super::hub::Hub;
 use super::parties::{End, Kind, PartyId, Side};
 use crate::name::out_of_range;
-use crate::protocol::Note;
+use crate::protocol::{Coded, Note};
 use crate::{Error, PeerState};
 
 /// The longest account of a failure, or of why a stream ended, that a daemon passes on.
@@ -124,7 +124,7 @@ impl Hub {
         }
         let how = shortened(how).to_owned();
         (found.state, found.how) = (state, how.clone());
-        let message = Note::State { rank, state, how: how.clone() }.message(0);
+        let message = Note::State { rank, state: Coded(state), how: how.clone() }.message(0);
         if self.terms.own.contains(&rank) {
             self.parties.send_to_all(Side::Links, &message);
         }

@@ -89,9 +89,10 @@ fn a_daemon_of_another_size_or_with_the_same_ranks_is_not_linked() {
         let host = Host::serving(2, 0..1);
         host.daemon.link(&other.link_address).unwrap();
         // Whichever side looks first cuts the link.
-        let refusal = host.hears(|news| matches!(news, News::TurnedAway { .. }));
+        let refusal =
+            host.hears(|news| matches!(news, News::TurnedAway { .. } | News::LinkFailed { .. }));
         let text = format!("{refusal:?}");
-        assert!(text.contains(hint) || text.contains("a link failed"), "{text}");
+        assert!(text.contains(hint) || text.contains("LinkFailed"), "{text}");
         assert_eq!(host.daemon.peers()[1], ferrow_oob::PeerState::Unserved);
     }
 }

@@ -102,10 +102,8 @@ impl Hosted {
         while served < self.pmi.size as usize {
             match news.recv_timeout(LINK_PATIENCE) {
                 Ok(News::Linked { ranks }) => served += ranks.len(),
-                Ok(News::TurnedAway { reason }) if !reason.starts_with("a link failed") => {
-                    problem = reason
-                }
-                Ok(News::TurnedAway { reason }) => return Err(unlinked(&reason)),
+                Ok(News::TurnedAway { reason }) => problem = reason,
+                Ok(News::LinkFailed { reason }) => return Err(unlinked(&reason)),
                 Ok(_) => {}
                 Err(_) => return Err(unlinked(&problem)),
             }
