@@ -15,7 +15,16 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! This crate re-exports the others, each behind a feature of its module's name.
+//! The traits and their vocabulary are always here. Each feature adds the module of its name, and
+//! all are on by default. Every one brings `socket`, so each has `Transports` and works alone.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `socket` | `Transports`, for `tcp://`, `unix://` and `shm://` addresses, to be polled |
+//! | `runtime` | `Transports::endpoint`: blocking and async handles. Also the router |
+//! | `fabric` | `ofi+PROVIDER://` addresses, and the completion reactor |
+//! | `oob` | `Job`, and a job's daemon. It brings `runtime` |
+//! | `cache` | The cache's server and client |
 
 #![forbid(unsafe_code)]
 

@@ -4,6 +4,7 @@ use ferrow_socket::{Settings, SocketBuilder};
 /// Makes transports that serve every kind of address: `tcp://`, `unix://` and `shm://`, and with
 /// the feature `fabric`, `ofi+PROVIDER://`. libfabric is loaded only when such an address is used.
 #[derive(Clone, Debug, Default)]
+#[must_use]
 pub struct Transports {
     socket: SocketBuilder,
     beyond_loopback: bool,
