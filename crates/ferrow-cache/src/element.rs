@@ -93,7 +93,7 @@ impl ElementType {
     }
 
     /// What the address of an element is a multiple of: at most 16.
-    pub const fn alignment(self) -> usize {
+    pub(crate) const fn alignment(self) -> usize {
         match self.kind {
             b'S' | b'V' => 1,
             b'U' => 4,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use ferrow_core::{Address, EndReason};
 
 use crate::human::{count, size};
-use crate::{Decline, Key};
+use crate::{Decline, Key, Layout};
 
 /// Why a call failed. Names, and text from the server, have their control characters escaped.
 #[derive(Debug, thiserror::Error)]
@@ -13,6 +13,7 @@ use crate::{Decline, Key};
 pub enum Error {
     /// No server let this client in.
     #[error("cannot connect to a cache server at {address}: {}", cause(.address, .reason))]
+    #[non_exhaustive]
     Connect {
         /// Where it was sought.
         address: Address,
@@ -21,6 +22,7 @@ pub enum Error {
     },
     /// The connection is over. The next call connects again, and local caches stay readable.
     #[error("lost the cache server at {address}: {reason}")]
+    #[non_exhaustive]
     Disconnected {
         /// Where it was.
         address: Address,
@@ -29,13 +31,14 @@ pub enum Error {
     },
     /// The server is connected, and silent.
     #[error("the cache server at {address} did not answer within {timeout:?}")]
+    #[non_exhaustive]
     TimedOut {
         /// Where it is.
         address: Address,
         /// How long it had.
         timeout: Duration,
     },
-    /// The caller broke off a wait: see [`interruptible`](crate::interruptible).
+    /// The caller broke off a wait, as Python does on Ctrl-C.
     #[error("the wait for the cache server was interrupted")]
     Interrupted,
     /// The loader belongs to the parent of this forked process.
@@ -49,6 +52,7 @@ pub enum Error {
     NoSuchCache(Key),
     /// The key has no fingerprint, and several caches have its name.
     #[error("several caches are named {key}, with fingerprints such as {fingerprints:?}")]
+    #[non_exhaustive]
     Ambiguous {
         /// What was asked for.
         key: Key,
@@ -63,8 +67,20 @@ pub enum Error {
         /// The first id that was missing.
         id: u64,
     },
+    /// A row is not of the layout that it was asked for with.
+    #[error("the row {id} of {key} has another layout: {layout}")]
+    #[non_exhaustive]
+    OtherLayout {
+        /// The cache.
+        key: Key,
+        /// The first such row.
+        id: u64,
+        /// The layout that it has.
+        layout: Layout,
+    },
     /// Some rows of a pool's cache are on a member that cannot give them.
     #[error("the cache {key} is not whole: {problem}")]
+    #[non_exhaustive]
     Incomplete {
         /// The cache.
         key: Key,
@@ -73,6 +89,7 @@ pub enum Error {
     },
     /// A member of a pool has a cache that was made there alone, under the key of another.
     #[error("the server at {address} has a cache of its own named {key}, apart from the pool's")]
+    #[non_exhaustive]
     OwnCache {
         /// The key of both.
         key: Key,
@@ -90,6 +107,7 @@ pub enum Error {
     Dropped(Key),
     /// The call is for the other kind of cache.
     #[error("the cache {key} {}", kind(*.is_loaded))]
+    #[non_exhaustive]
     WrongKind {
         /// The cache.
         key: Key,
@@ -104,6 +122,7 @@ pub enum Error {
     NoSpillDirectory(Key),
     /// The server has no room for another cache.
     #[error("cannot create {key}: {reason}{}", holders(.largest))]
+    #[non_exhaustive]
     NoRoom {
         /// The cache.
         key: Key,
@@ -114,6 +133,7 @@ pub enum Error {
     },
     /// A row of a load was declined, so none of its rows is kept.
     #[error("cannot load {key}: {reason} after {} rows", count(*.rows))]
+    #[non_exhaustive]
     Declined {
         /// The cache.
         key: Key,
@@ -124,6 +144,7 @@ pub enum Error {
     },
     /// The id has a row already, which differs. The first one stays.
     #[error("the cache {key} already has a row {id}, with other bytes")]
+    #[non_exhaustive]
     Conflict {
         /// The cache.
         key: Key,
@@ -132,6 +153,7 @@ pub enum Error {
     },
     /// A row, or a second schema, contradicts the cache's schema.
     #[error("the schema of {key} is contradicted: {problem}")]
+    #[non_exhaustive]
     SchemaMismatch {
         /// The cache.
         key: Key,
@@ -146,6 +168,7 @@ pub enum Error {
     Disk(String),
     /// A server cannot use its spill directory.
     #[error("cannot use the spill directory {path:?}: {cause}")]
+    #[non_exhaustive]
     SpillDirectory {
         /// The directory.
         path: PathBuf,
@@ -155,6 +178,7 @@ pub enum Error {
     },
     /// The directory for local sockets is not safe to use.
     #[error("cannot keep sockets in {path:?}: {cause}")]
+    #[non_exhaustive]
     SocketDirectory {
         /// The directory.
         path: PathBuf,
@@ -163,6 +187,7 @@ pub enum Error {
     },
     /// The rows do not fit in the caller's buffer.
     #[error("the rows take {needed_bytes} bytes, but the buffer holds {buffer_bytes}")]
+    #[non_exhaustive]
     BufferTooSmall {
         /// What would have been enough.
         needed_bytes: usize,
@@ -171,6 +196,7 @@ pub enum Error {
     },
     /// The reader given to [`push_from`](crate::Loader::push_from) failed, or ended early.
     #[error("cannot read row {row}: {cause}")]
+    #[non_exhaustive]
     Source {
         /// The row that was being read.
         row: u64,
@@ -188,6 +214,7 @@ pub enum Error {
     Server(String),
     /// The system refused.
     #[error("cannot {action}: {cause}")]
+    #[non_exhaustive]
     Io {
         /// What was being done.
         action: &'static str,

@@ -3,11 +3,11 @@
 use std::fmt;
 
 use crate::human::{printable, size};
-use crate::protocol::{Decode, Encode, Share};
+use crate::protocol::Share;
 use crate::{CacheOptions, Key, Layout};
 
 /// Whether a cache can be read, and who may add to it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum CacheState {
     /// A [`Loader`](crate::Loader) is filling it. It cannot be read, and it goes if that fails.
@@ -39,7 +39,7 @@ impl fmt::Display for CacheState {
 }
 
 /// One cache, at one moment. For a pool, counts and sizes are summed over the members that answer.
-#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct CacheInfo {
     /// Its session, name and fingerprint.
@@ -83,6 +83,7 @@ pub struct CacheInfo {
     pub damaged_rows: u64,
     pub(crate) options: CacheOptions,
     pub(crate) share: Option<Share>,
+    pub(crate) has_schema: bool,
 }
 
 impl CacheInfo {
@@ -113,7 +114,7 @@ impl CacheInfo {
 }
 
 /// One session, at one moment.
-#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SessionInfo {
     /// Its name.
@@ -123,12 +124,13 @@ pub struct SessionInfo {
 }
 
 /// A server, at one moment.
-#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ServerInfo {
     /// Tells it from other servers. With a spill directory or a home it outlives restarts.
     pub identity: u64,
     /// Tells this run of it from every other.
+    #[doc(hidden)]
     pub run: u64,
     /// Its process id, on its own machine.
     pub process: u32,
@@ -156,7 +158,7 @@ pub struct ServerInfo {
 }
 
 /// A server's spill directory.
-#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct DiskInfo {
     /// Its path, for people to read.
@@ -170,7 +172,7 @@ pub struct DiskInfo {
 }
 
 /// What became of the rows of a put.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Encode, Decode)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stored {
     /// Rows that were stored.
@@ -198,7 +200,7 @@ impl Stored {
 }
 
 /// Why a row was not stored.
-#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Decline {
     /// The server's memory budget, of this many bytes, is spent.

@@ -1,9 +1,9 @@
 //! What a cache is called, and how it is to be made.
 
 use std::fmt;
+use std::str::FromStr;
 
 use crate::Error;
-use crate::protocol::{Decode, Encode};
 
 const MAX_TEXT_BYTES: usize = 255;
 
@@ -20,10 +20,10 @@ pub const DEFAULT_SESSION: &str = "default";
 /// let key = ferrow_cache::Key::new("train").in_session("sweep").with_fingerprint("resize-224");
 /// assert_eq!(key.to_string(), r#""train" (fingerprint "resize-224") in session "sweep""#);
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Encode, Decode)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key {
-    session: Box<str>,
-    name: Box<str>,
+    pub(crate) session: Box<str>,
+    pub(crate) name: Box<str>,
     pub(crate) fingerprint: Option<Box<str>>,
 }
 
@@ -105,7 +105,7 @@ impl fmt::Display for Key {
 }
 
 /// How to make a cache. Those who attach to an existing one get the options of its creator.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Encode, Decode)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CacheOptions {
     pub(crate) memory_limit: Option<u64>,
     pub(crate) spill: Option<bool>,
@@ -134,6 +134,22 @@ impl CacheOptions {
     }
 }
 
-/// The right to fill a cache that is loading, and to end its load.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
-pub struct Cookie(pub u64);
+/// The right to fill a cache that is loading, and to end its load. It goes to another process as
+/// text: whatever is displayed parses back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cookie(pub(crate) u64);
+
+impl fmt::Display for Cookie {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+impl FromStr for Cookie {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self, Error> {
+        let cookie = u64::from_str_radix(text.trim(), 16).map(Self);
+        cookie.map_err(|_| Error::Invalid(format!("{text:?} is not the cookie of a load")))
+    }
+}

@@ -45,18 +45,24 @@ mod server;
 mod spilled;
 mod view;
 
-pub use client::{
-    Batch, Build, Cache, Claim, Client, Loader, Member, Owners, Servers, interruptible,
-};
-pub use container::memory_limit;
+pub use client::{Batch, Build, Cache, Claim, Client, Loader, Member, Servers};
 pub use element::ElementType;
 pub use error::Error;
 pub use info::{CacheInfo, CacheState, Decline, DiskInfo, ServerInfo, SessionInfo, Stored};
 pub use key::{CacheOptions, Cookie, DEFAULT_SESSION, Key};
 pub use layout::{Column, Layout};
-pub use location::{local_address, local_directory};
+pub use location::local_address;
 pub use row::{Row, RowRef};
 pub use schema::{Field, Schema};
 #[cfg(any(test, fuzzing))]
+#[doc(hidden)]
 pub use server::fuzz;
 pub use server::{Server, ServerBuilder, StopHandle};
+
+// For Ferrow's own program, Python package and benchmarks.
+#[doc(hidden)]
+pub use {
+    client::{Owners, interruptible},
+    container::memory_limit,
+    location::local_directory,
+};

@@ -21,13 +21,14 @@ pub fn local_directory() -> Result<PathBuf, Error> {
     checked.map_err(|cause| Error::SocketDirectory { path, cause })
 }
 
-/// Where the local server listens: `cache.sock` in the [`local_directory`].
+/// Where the local server listens: `cache.sock` in `FERROW_DIR`, or else in `/tmp/ferrow-UID`. The
+/// directory is made if it is missing.
 ///
 /// `FERROW_DIR` may also name the directory of a server that another user shares. The transport
 /// then decides whether to trust it.
 ///
 /// # Errors
-/// As for `local_directory`.
+/// [`Error::SocketDirectory`] when any other directory is another user's, or others can write to it.
 pub fn local_address() -> Result<Address, Error> {
     let is_shared = |cause: &io::Error, path: &PathBuf| {
         cause.kind() == io::ErrorKind::PermissionDenied

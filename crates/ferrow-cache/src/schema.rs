@@ -1,16 +1,15 @@
 //! What the rows of a cache may look like.
 
-use crate::protocol::{self, Decode, Encode};
-use crate::{Column, ElementType, Error, Layout};
+use crate::{Column, ElementType, Error, Layout, protocol};
 
 const MAX_ENCODED_BYTES: usize = 32 << 10;
 
 /// What one column of every row is.
-#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Field {
-    name: String,
-    element: ElementType,
-    shape: Option<Vec<Option<u64>>>,
+    pub(crate) name: String,
+    pub(crate) element: ElementType,
+    pub(crate) shape: Option<Vec<Option<u64>>>,
 }
 
 impl Field {
@@ -66,9 +65,9 @@ impl Field {
 /// let schema = Schema::new([image, Field::new("label", ElementType::I64).with_shape([])]);
 /// assert_eq!(schema.to_string(), "image: uint8[?, ?, 3], label: int64[]");
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Schema {
-    fields: Vec<Field>,
+    pub(crate) fields: Vec<Field>,
 }
 
 impl Schema {
@@ -83,7 +82,7 @@ impl Schema {
     }
 
     /// Whether a row may have `layout`.
-    pub fn admits(&self, layout: &Layout) -> bool {
+    pub(crate) fn admits(&self, layout: &Layout) -> bool {
         self.fields.len() == layout.columns().len()
             && self.fields.iter().zip(layout.columns()).all(|(field, column)| field.admits(column))
     }

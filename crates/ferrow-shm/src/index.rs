@@ -66,6 +66,7 @@ impl Index {
     ///
     /// # Errors
     /// When it is not a table of this version, or address space has run out.
+    #[doc(hidden)]
     pub fn open_on_disk(descriptor: BorrowedFd<'_>) -> io::Result<Self> {
         Self::over(Mapping::open_unsealed(&FORMAT, descriptor)?)
     }
@@ -105,6 +106,7 @@ impl Index {
 
     /// Starts to load the slot of `key` into the processor's cache.
     #[inline]
+    #[doc(hidden)]
     pub fn prefetch(&self, key: u64) {
         prefetch(self.slot(self.home(key)).as_ptr().cast());
     }
@@ -166,6 +168,7 @@ pub struct IndexWriter {
 
 impl IndexWriter {
     /// The memory that a table with room for `entries` takes.
+    #[doc(hidden)]
     pub fn memory_bytes(entries: usize) -> usize {
         file_bytes(entries).next_multiple_of(page_bytes())
     }
@@ -185,6 +188,7 @@ impl IndexWriter {
     ///
     /// # Errors
     /// Also when the disk is full, or its file system has no nameless files.
+    #[doc(hidden)]
     pub fn create_on_disk(directory: &Path, entries: usize) -> io::Result<Self> {
         let (mapping, file) = Mapping::create_on_disk(&FORMAT, directory, file_bytes(entries))?;
         Ok(Self { index: Index::over(mapping)?, file: file.into(), entries: 0 })
@@ -196,11 +200,13 @@ impl IndexWriter {
     }
 
     /// The same descriptor, for a thread that may outlive this writer.
+    #[doc(hidden)]
     pub fn shared_descriptor(&self) -> Arc<OwnedFd> {
         self.file.clone()
     }
 
     /// A reader for this process, which shares the writer's mapping.
+    #[doc(hidden)]
     pub fn reader(&self) -> &Index {
         &self.index
     }
@@ -213,6 +219,7 @@ impl IndexWriter {
 
     /// How many more keys fit.
     #[inline]
+    #[doc(hidden)]
     pub fn room(&self) -> usize {
         self.capacity() - self.entries
     }
@@ -253,6 +260,7 @@ impl IndexWriter {
     ///
     /// # Panics
     /// When `larger` has no room for the entries.
+    #[doc(hidden)]
     pub fn move_to(&mut self, mut larger: Self) {
         self.index.entries().for_each(|(key, value)| _ = larger.insert(key, value));
         std::mem::replace(self, larger).retire(IndexState::Superseded);
@@ -291,6 +299,17 @@ mod tests {
         keys.iter().for_each(|&key| _ = writer.insert(key, NonZeroU64::MIN));
         let total: u64 = keys.iter().map(|&key| probes(writer.reader(), key)).sum();
         total as f64 / keys.len() as f64
+    }
+
+    /// A reader of one release looks into the table of another.
+    #[test]
+    fn keys_keep_their_slots() {
+        let mut writer = IndexWriter::create(0).unwrap();
+        // The last one finds its first slot taken.
+        let keys = [5, 128, u64::MAX, 290];
+        keys.iter().for_each(|&key| _ = writer.insert(key, NonZeroU64::MIN));
+        let slot = |key| writer.reader().slots().iter().position(|it| it[0].load(Relaxed) == key);
+        assert_eq!(keys.map(slot), [5, 36, 58, 54].map(Some));
     }
 
     #[test]

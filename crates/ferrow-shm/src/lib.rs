@@ -31,10 +31,15 @@ mod segment;
 mod staging;
 
 pub use index::{Index, IndexState, IndexWriter};
-pub use mapping::{HUGE_PAGE_BYTES, page_bytes};
-pub use prefetch::{CACHE_LINE_BYTES, prefetch};
 #[cfg(any(test, fuzzing))]
 pub use ring::fuzz;
 pub use ring::{RingReader, RingWriter};
 pub use segment::{Segment, SegmentWriter};
-pub use staging::{Staging, StagingWriter};
+
+// For Ferrow's own cache and benchmarks.
+#[doc(hidden)]
+pub use {
+    mapping::{HUGE_PAGE_BYTES, page_bytes},
+    prefetch::{CACHE_LINE_BYTES, prefetch},
+    staging::{Staging, StagingWriter},
+};

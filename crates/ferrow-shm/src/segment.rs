@@ -48,6 +48,7 @@ impl Segment {
 
     /// Where `offset` is, or would be, for [`prefetch`](crate::prefetch()).
     #[inline]
+    #[doc(hidden)]
     pub fn address(&self, offset: usize) -> *const u8 {
         self.0.base().wrapping_add(offset)
     }
@@ -81,11 +82,13 @@ impl SegmentWriter {
     }
 
     /// The same descriptor, for a thread that may outlive this writer.
+    #[doc(hidden)]
     pub fn shared_descriptor(&self) -> Arc<OwnedFd> {
         self.file.clone()
     }
 
     /// A reader for this process, which shares the writer's mapping.
+    #[doc(hidden)]
     pub fn reader(&self) -> &Segment {
         &self.segment
     }
@@ -104,13 +107,14 @@ impl SegmentWriter {
 
     /// The offset up to which [`commit`](Self::commit) has provided memory.
     #[inline]
+    #[doc(hidden)]
     pub fn committed(&self) -> usize {
         self.committed
     }
 
     /// Provides memory up to `offset`, ahead of the appends that will fill it. That is faster than
-    /// a fault for each page, and a step that completes a [huge page](crate::HUGE_PAGE_BYTES) gets
-    /// one, if the kernel has it.
+    /// a fault for each page, and a step that completes an aligned 2 MiB gets a huge page, if
+    /// the kernel has one.
     ///
     /// # Errors
     /// When the system is out of memory.
@@ -122,6 +126,7 @@ impl SegmentWriter {
 
     /// Returns a task for another thread, which provides the memory for `range`. It leaves little
     /// to do for the [`commit`](Self::commit) that follows, and that reports any shortage.
+    #[doc(hidden)]
     pub fn commit_elsewhere(&self, range: Range<usize>) -> impl FnOnce() + Send + use<> {
         let segment = self.segment.clone();
         move || _ = segment.0.commit(range)

@@ -12,7 +12,7 @@ use super::prefetch::Prefetches;
 use super::source::Source;
 use super::visitors::{Gather, Keep, Visitor, Whole, no_such_row};
 use crate::protocol::Operation;
-use crate::{CacheInfo, CacheState, Decline, Error, Row, RowRef, Schema};
+use crate::{CacheInfo, CacheState, Decline, Error, Layout, Row, RowRef, Schema};
 
 /// An open cache. Give each thread a clone.
 ///
@@ -195,15 +195,22 @@ impl Cache {
     /// # Errors
     /// [`Error::NoSuchRow`], [`Error::BufferTooSmall`]. Some of `out` may have been written.
     pub fn gather(&mut self, ids: &[u64], out: &mut [u8]) -> Result<usize, Error> {
-        let mut gather = Gather { key: &self.source.info().key, out, end: 0 };
-        self.reader.read(&self.source, ids, &mut gather)?;
-        if gather.end > gather.out.len() {
-            return Err(Error::BufferTooSmall {
-                needed_bytes: gather.end,
-                buffer_bytes: out.len(),
-            });
-        }
-        Ok(gather.end)
+        self.gather_as(ids, None, out)
+    }
+
+    /// Like [`gather`](Self::gather), for rows that must all have `layout`. They fill `out`.
+    ///
+    /// # Errors
+    /// [`Error::NoSuchRow`], [`Error::OtherLayout`], and [`Error::Invalid`] when `out` is not of
+    /// the size that they take. Some of it may have been written.
+    pub fn gather_rows(
+        &mut self,
+        ids: &[u64],
+        layout: &Layout,
+        out: &mut [u8],
+    ) -> Result<(), Error> {
+        layout.check_rows(ids.len() as u64, out)?;
+        self.gather_as(ids, Some(layout), out).map(drop)
     }
 
     /// Replaces the contents of `batch` with copies of the rows and their layouts. An id that the
@@ -246,6 +253,21 @@ impl Cache {
         } else {
             self.reader.prefetches.start(&self.source, ids)
         }
+    }
+
+    fn gather_as(
+        &mut self,
+        ids: &[u64],
+        layout: Option<&Layout>,
+        out: &mut [u8],
+    ) -> Result<usize, Error> {
+        let buffer_bytes = out.len();
+        let mut gather = Gather { key: &self.source.info().key, layout, out, end: 0 };
+        self.reader.read(&self.source, ids, &mut gather)?;
+        if gather.end > buffer_bytes {
+            return Err(Error::BufferTooSmall { needed_bytes: gather.end, buffer_bytes });
+        }
+        Ok(gather.end)
     }
 
     fn describe(&self, operation: fn() -> Operation) -> Result<CacheInfo, Error> {

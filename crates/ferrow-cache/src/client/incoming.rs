@@ -92,7 +92,9 @@ impl<'a> Incoming<'a> {
         let piece = match &mut self.landing {
             None => self.unpacker.piece(),
             Some(landing) => match self.unpacker.span() {
-                Some((piece, at)) if visitor.fill(at.len(), |out| landing.read(at.start, out)) => {
+                Some((piece, at))
+                    if visitor.fill(piece.layout, at.len(), |out| landing.read(at.start, out)) =>
+                {
                     return Ok(piece.is_last);
                 }
                 Some((piece, at)) => {

@@ -148,9 +148,8 @@ impl Loader {
     /// have not left it is [`Error::Invalid`], and the load goes on for the last of them to finish.
     pub fn finish(mut self) -> Result<CacheInfo, Error> {
         let info = self.or_abandon(|loader| {
-            let (is_spread, rows) = (loader.spread.is_some(), loader.rows);
-            let finish =
-                || if is_spread { Operation::FinishShare { rows } } else { Operation::Finish };
+            let pool_rows = if loader.spread.is_some() { loader.rows } else { 0 };
+            let finish = || Operation::Finish { pool_rows };
             let parts: Result<Vec<_>, _> =
                 loader.call(finish)?.into_iter().map(described).collect();
             merge(parts?).ok_or_else(unexpected_reply)

@@ -184,6 +184,7 @@ impl Client {
     /// # Errors
     /// [`Error::Invalid`] when the server is not local, does not
     /// [share its secret](crate::ServerBuilder::share_secret), or cannot listen there.
+    #[doc(hidden)]
     pub fn listen(&self, address: &Address) -> Result<(Address, Secret), Error> {
         let Reach::Server(link) = &self.reach else {
             return Err(Error::Invalid("only one local server can be told to listen".into()));

@@ -222,7 +222,7 @@ fn from_disk<V: Visitor>(
         return Ok(Some(Obstacle::Unmapped));
     };
     let mut read_into = |out: &mut [u8]| spilled.read_into(id, offset, out, scratch);
-    if !place.has_preamble() && visitor.fill(common.row_bytes(), &mut read_into) {
+    if !place.has_preamble() && visitor.fill(common, common.row_bytes(), &mut read_into) {
         return Ok(None);
     }
     match view.read_spilled(id, place, scratch) {

@@ -56,6 +56,7 @@ impl Servers {
     }
 
     /// Adds members that need other transports than the client's, as when they have another secret.
+    #[doc(hidden)]
     pub fn and(
         mut self,
         transports: impl TransportFactory + 'static,
@@ -73,6 +74,7 @@ impl Servers {
 
     /// Sets from how many bytes on one server's part of a batch comes by RMA: 4 MiB by default. It
     /// does so only on a fabric, and only for rows of 128 KiB and more.
+    #[doc(hidden)]
     pub fn rma_from(self, bytes: usize) -> Self {
         Self { rma_bytes: bytes, ..self }
     }

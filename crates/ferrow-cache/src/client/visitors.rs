@@ -8,7 +8,7 @@ use super::attachment::Attachment;
 use super::batch::Batch;
 use crate::row_stream::Piece;
 use crate::view::{Pinned, Record, View};
-use crate::{Error, Key, Row, RowRef};
+use crate::{Error, Key, Layout, Row, RowRef};
 
 pub(super) trait Visitor {
     type Error: From<Error>;
@@ -33,7 +33,12 @@ pub(super) trait Visitor {
     }
 
     /// May have `read` put the next bytes of a row straight where they go. Says whether it did.
-    fn fill(&mut self, _row_bytes: usize, _read: impl FnOnce(&mut [u8]) -> bool) -> bool {
+    fn fill(
+        &mut self,
+        _layout: &Layout,
+        _bytes: usize,
+        _read: impl FnOnce(&mut [u8]) -> bool,
+    ) -> bool {
         false
     }
 }
@@ -46,17 +51,29 @@ pub(super) fn no_such_row(key: &Key, id: u64) -> Error {
 /// Copies rows end to end, and goes on counting when they no longer fit.
 pub(super) struct Gather<'a> {
     pub(super) key: &'a Key,
+    /// What every row must have, if anything.
+    pub(super) layout: Option<&'a Layout>,
     pub(super) out: &'a mut [u8],
     pub(super) end: usize,
 }
 
 impl Gather<'_> {
     #[inline]
+    fn takes(&self, layout: &Layout) -> bool {
+        self.layout.is_none_or(|due| due == layout)
+    }
+
+    #[inline]
     fn append(&mut self, bytes: &[u8]) {
         if let Some(space) = self.out.get_mut(self.end..self.end + bytes.len()) {
             space.copy_from_slice(bytes);
         }
         self.end += bytes.len();
+    }
+
+    #[cold]
+    fn other_layout(&self, id: u64, layout: &Layout) -> Error {
+        Error::OtherLayout { key: self.key.clone(), id, layout: layout.clone() }
     }
 }
 
@@ -66,24 +83,39 @@ impl Visitor for Gather<'_> {
 
     #[inline]
     fn piece(&mut self, id: u64, piece: Option<Piece<'_>>) -> Result<(), Error> {
-        piece.map(|piece| self.append(piece.bytes)).ok_or_else(|| no_such_row(self.key, id))
+        let Piece { layout, bytes, .. } = piece.ok_or_else(|| no_such_row(self.key, id))?;
+        if !self.takes(layout) {
+            return Err(self.other_layout(id, layout));
+        }
+        self.append(bytes);
+        Ok(())
     }
 
+    /// Unlike the default, this decodes no layout that nobody looks at.
     #[inline]
     fn record(
         &mut self,
-        _: u64,
-        _: (&Arc<Attachment>, &View),
+        id: u64,
+        (_, view): (&Arc<Attachment>, &View),
         record: Record<'_>,
     ) -> Result<(), Error> {
+        if self.layout.is_some_and(|due| due.encoded() != record.encoded_layout) {
+            return Err(self.other_layout(id, &*view.layout_of(&record)?));
+        }
         self.append(record.bytes);
         Ok(())
     }
 
     #[inline]
-    fn fill(&mut self, row_bytes: usize, read: impl FnOnce(&mut [u8]) -> bool) -> bool {
-        let is_filled = self.out.get_mut(self.end..self.end + row_bytes).is_some_and(read);
-        self.end += if is_filled { row_bytes } else { 0 };
+    fn fill(
+        &mut self,
+        layout: &Layout,
+        bytes: usize,
+        read: impl FnOnce(&mut [u8]) -> bool,
+    ) -> bool {
+        let is_filled =
+            self.takes(layout) && self.out.get_mut(self.end..self.end + bytes).is_some_and(read);
+        self.end += if is_filled { bytes } else { 0 };
         is_filled
     }
 }

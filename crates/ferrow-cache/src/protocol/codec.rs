@@ -1,12 +1,10 @@
 //! Values as bytes, and back.
 
 use bincode::config::{self, Config};
-use bincode::de::Decoder;
-use bincode::enc::Encoder;
-use bincode::error::{DecodeError, EncodeError};
+use bincode::error::DecodeError;
 
-use super::{Decode, Encode, MAX_IDS};
-use crate::{ElementType, Error, Layout};
+use super::{Decode, Encode, MAX_IDS, Refusal, Request};
+use crate::Error;
 
 const DECODE_LIMIT_BYTES: usize = 4 << 20;
 
@@ -19,10 +17,28 @@ pub(crate) fn encode(value: &impl Encode) -> Vec<u8> {
 }
 
 pub(crate) fn decode<T: Decode<()>>(bytes: &[u8]) -> Result<T, Error> {
-    match bincode::decode_from_slice(bytes, settings()) {
-        Ok((value, used)) if used == bytes.len() => Ok(value),
-        Err(DecodeError::OtherString(problem)) => Err(Error::Invalid(problem)),
-        _ => Err(Error::Protocol("a message is malformed, or from a newer version".into())),
+    decode_whole(bytes).map_err(explain)
+}
+
+/// Tells a request of a later release from one that is malformed.
+pub(crate) fn decode_request(bytes: &[u8]) -> Result<Request, Refusal> {
+    decode_whole(bytes).map_err(|error| match error {
+        DecodeError::UnexpectedVariant {
+            type_name: "Request" | "Operation" | "Target", ..
+        } => Refusal::Unsupported,
+        error => explain(error).into(),
+    })
+}
+
+fn decode_whole<T: Decode<()>>(bytes: &[u8]) -> Result<T, DecodeError> {
+    let (value, used) = bincode::decode_from_slice(bytes, settings())?;
+    if used == bytes.len() { Ok(value) } else { Err(DecodeError::Other("bytes are left over")) }
+}
+
+fn explain(error: DecodeError) -> Error {
+    match error {
+        DecodeError::OtherString(problem) => Error::Invalid(problem),
+        _ => Error::Protocol("a message is malformed".into()),
     }
 }
 
@@ -38,31 +54,3 @@ pub(crate) fn unpack_ids(payload: &[u8]) -> Result<Vec<u64>, Error> {
         _ => Err(Error::Invalid(format!("a request takes up to {MAX_IDS} whole ids"))),
     }
 }
-
-impl Encode for Layout {
-    fn encode<E: Encoder>(&self, encoder: &mut E) -> Result<(), EncodeError> {
-        self.encoded().encode(encoder)
-    }
-}
-
-impl<Context> Decode<Context> for Layout {
-    fn decode<D: Decoder<Context = Context>>(decoder: &mut D) -> Result<Self, DecodeError> {
-        let encoded: Vec<u8> = Decode::decode(decoder)?;
-        Self::decode(&encoded).map_err(|error| DecodeError::OtherString(error.to_string()))
-    }
-}
-
-impl Encode for ElementType {
-    fn encode<E: Encoder>(&self, encoder: &mut E) -> Result<(), EncodeError> {
-        Self::encode(*self).encode(encoder)
-    }
-}
-
-impl<Context> Decode<Context> for ElementType {
-    fn decode<D: Decoder<Context = Context>>(decoder: &mut D) -> Result<Self, DecodeError> {
-        Self::decode(Decode::decode(decoder)?).ok_or(DecodeError::Other("no such element type"))
-    }
-}
-
-bincode::impl_borrow_decode!(Layout);
-bincode::impl_borrow_decode!(ElementType);

@@ -2,25 +2,28 @@
 //!
 //! A message's metadata is one request or reply, and its payload is ids or rows. Its tag is the
 //! request's number, which every reply repeats. Requests are answered in order. A variant's
-//! position is its code, so new ones go at the end.
+//! position is its code, so new ones go at the end. `docs/cache-protocol.md` says how else the
+//! protocol may grow.
 
 mod codec;
 #[cfg(test)]
 mod golden;
 mod refusal;
 mod share;
+mod values;
 
 pub(crate) use bincode::{Decode, Encode};
 use ferrow_core::RegionHandle;
 
-pub(crate) use self::codec::{decode, encode, pack_ids, unpack_ids};
+pub(crate) use self::codec::{decode, decode_request, encode, pack_ids, unpack_ids};
 pub(crate) use self::refusal::Refusal;
 pub(crate) use self::share::{LAST_GENERATION, MAX_MEMBERS, Scope, Share, generation_now};
 use crate::{
     CacheInfo, CacheOptions, Cookie, Key, Layout, Schema, ServerInfo, SessionInfo, Stored,
 };
 
-/// What a client connects with: a version of two bytes, and the service.
+/// What a client connects with: a version of two bytes, and the service. The server ignores
+/// whatever follows, where a later release says what more it understands.
 pub(crate) const GREETING: &[u8] = b"\x01\x00ferrow-cache";
 /// The most ids in one request.
 pub(crate) const MAX_IDS: usize = 64 << 10;
@@ -73,7 +76,7 @@ pub(crate) enum Request {
     /// Drops the caches in `scope` up to a pool's generation, and remembers that. Answered by
     /// `Dropped`.
     Retire { scope: Scope, through: u64 },
-    /// The payload is scopes. Answered by `Done`, with the generation that each is retired through.
+    /// The payload is scopes. Answered by `Retired`.
     Retired,
     /// Takes clients at this address too. Answered by `Listening`.
     Listen(String),
@@ -127,8 +130,8 @@ pub(crate) enum Operation {
     Fetch,
     /// Answered by `Stored`.
     Put(Put),
-    /// Ends a load. Answered by `Cache`.
-    Finish,
+    /// Ends a load, or a share of a pool's load that had `pool_rows` in all. Answered by `Cache`.
+    Finish { pool_rows: u64 },
     /// Leaves a load to its other holders. Answered by `Done`.
     Leave,
     /// Asks which ids from `first` to `last` have rows. Answered by `Present`.
@@ -148,8 +151,6 @@ pub(crate) enum Operation {
     SetWritable(bool),
     /// Answered by `Done` once the rows are durable.
     Flush,
-    /// Ends a share of a load that had this many rows in all. Answered by `Cache`.
-    FinishShare { rows: u64 },
     /// Keeps the handle's claims from lapsing, as a put does. Not answered.
     Progress,
     /// Like `Fetch`, by RMA into the region with this handle. Answered by `Landed`, for each slot.
@@ -226,6 +227,8 @@ pub(crate) enum Reply {
         sequence: u64,
         parts: Vec<LandedPart>,
     },
+    /// The payload is the generation that each scope is retired through.
+    Retired,
 }
 
 /// A reply to a fetch, encoded, and the length of the payload that it would have had.
@@ -257,10 +260,7 @@ pub(crate) enum Standing {
 
 impl Request {
     pub(crate) fn waits_for_disk(&self) -> bool {
-        use Operation::{Finish, FinishShare, Flush};
-        matches!(
-            self,
-            Self::FlushAll | Self::Stop | Self::On(_, Finish | FinishShare { .. } | Flush)
-        )
+        use Operation::{Finish, Flush};
+        matches!(self, Self::FlushAll | Self::Stop | Self::On(_, Finish { .. } | Flush))
     }
 }

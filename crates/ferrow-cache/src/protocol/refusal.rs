@@ -34,6 +34,8 @@ pub(crate) enum Refusal {
     StagingChanged,
     /// The key is taken here, by a cache that is not a share of the generation asked for.
     OtherGeneration,
+    /// The request has a code that this release does not know. It has had no effect.
+    Unsupported,
 }
 
 impl Refusal {
@@ -66,6 +68,7 @@ impl Refusal {
             Self::SchemaMismatch(text) => Error::SchemaMismatch { key, problem: printable(&text) },
             Self::StagingChanged => Error::StagingChanged,
             Self::OtherGeneration => Error::NameTaken(key),
+            Self::Unsupported => Error::Protocol("the server is too old for this request".into()),
         }
     }
 }

@@ -53,7 +53,7 @@ impl ServerBuilder {
     }
 
     /// Sets the most shared memory that rows and indexes take together. The default is half of
-    /// [`memory_limit`](crate::memory_limit).
+    /// the machine's memory, or of the tightest cgroup limit on this process if that is less.
     pub fn memory_budget(self, bytes: u64) -> Self {
         Self { memory_bytes: Some(bytes), ..self }
     }
@@ -79,6 +79,7 @@ impl ServerBuilder {
 
     /// Lets local clients have the server [listen](crate::Client::listen) on a network, and tells
     /// them `secret`, which must be its transport's.
+    #[doc(hidden)]
     pub fn share_secret(self, secret: Secret) -> Self {
         Self { secret: Some(secret), ..self }
     }
@@ -107,6 +108,7 @@ impl ServerBuilder {
     }
 
     /// Reads memory limits and NUMA nodes from the `proc` and `sys` below `root`, in place of `/`.
+    #[doc(hidden)]
     pub fn system_root(self, root: impl Into<PathBuf>) -> Self {
         Self { system_root: root.into(), ..self }
     }

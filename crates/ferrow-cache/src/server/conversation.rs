@@ -107,7 +107,7 @@ impl Conversation {
             Request::Retired => {
                 let (mut scopes, catalog) = (protocol::unpack_ids(message.payload())?, catalog());
                 scopes.iter_mut().for_each(|it| *it = catalog.retirements.of_scope(Scope(*it)));
-                Answer::Now(carrying(&Reply::Done, protocol::pack_ids(&scopes)))
+                Answer::Now(carrying(&Reply::Retired, protocol::pack_ids(&scopes)))
             }
             Request::Listen(address) if self.is_local => Answer::Listening(address),
             Request::Listen(_) => {
@@ -160,9 +160,8 @@ impl Conversation {
                 Answer::InParts(Fetch::new(&handle?.entry, message, Some(region?))?)
             }
             Operation::Put(put) => self.put(handle, self.loaders.contains(&id), put, message),
-            Operation::Finish if self.loaders.contains(&id) => self.finish(id, handle?, 0)?,
-            Operation::FinishShare { rows } if self.loaders.contains(&id) => {
-                self.finish(id, handle?, rows)?
+            Operation::Finish { pool_rows } if self.loaders.contains(&id) => {
+                self.finish(id, handle?, pool_rows)?
             }
             Operation::Leave if self.loaders.contains(&id) => {
                 let entry = &handle?.entry;
@@ -171,7 +170,7 @@ impl Conversation {
                 }
                 Reply::Done.into()
             }
-            Operation::Finish | Operation::FinishShare { .. } | Operation::Leave => {
+            Operation::Finish { .. } | Operation::Leave => {
                 return Err(Refusal::WrongCookie);
             }
             Operation::Present { first, last } => {

@@ -210,6 +210,7 @@ impl Entry {
             damaged_rows: status.tally.damaged_rows,
             options: self.options,
             share,
+            has_schema: status.manifest.schema.is_some(),
         }
     }
 

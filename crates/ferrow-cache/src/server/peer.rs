@@ -11,7 +11,6 @@ use super::entrances::Entrances;
 use super::fetch::Fetch;
 use super::landing::Landing;
 use super::workers::{Done, Job, Workers};
-use crate::Error;
 use crate::protocol::{self, Operation, PUT_WINDOW, Refusal, Reply, Request};
 use crate::row_stream::Packer;
 
@@ -35,7 +34,7 @@ pub(super) struct Peer {
     connection: ConnectionId,
     conversation: Conversation,
     /// The connection is paused while requests wait here, so its credit bounds them.
-    inbox: VecDeque<(Result<Request, Error>, Message)>,
+    inbox: VecDeque<(Result<Request, Refusal>, Message)>,
     paused: bool,
     /// Replies for which the connection had no room. Nothing else is done until they have left.
     outbox: VecDeque<Message>,
@@ -74,7 +73,7 @@ impl Peer {
     }
 
     pub(super) fn receive(&mut self, message: Message) {
-        let request = protocol::decode(message.metadata());
+        let request = protocol::decode_request(message.metadata());
         match request {
             Ok(Request::Cancel) => {
                 self.cancelled = Some(message.tag());
@@ -207,12 +206,11 @@ impl Peer {
         }
         let Some((request, message)) = self.inbox.pop_front() else { return false };
         self.is_putting = is_put;
-        let answer =
-            request.map_err(Refusal::from).and_then(|it| self.conversation.answer(it, &message));
+        let answer = request.and_then(|it| self.conversation.answer(it, &message));
         match answer.unwrap_or_else(|refusal| Reply::Refused(refusal).into()) {
             Answer::Provisional(_) if waits_until.is_none_or(|end| Instant::now() < end) => {
                 self.waits_until = waits_until.or_else(|| Some(Instant::now() + WAIT));
-                self.inbox.push_front((protocol::decode(message.metadata()), message));
+                self.inbox.push_front((protocol::decode_request(message.metadata()), message));
                 return false;
             }
             Answer::Now(reply) | Answer::Provisional(reply) => {

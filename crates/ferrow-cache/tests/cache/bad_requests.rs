@@ -94,6 +94,16 @@ fn another_protocol_version_is_told_which_one_the_server_speaks() {
 }
 
 #[test]
+fn a_client_of_a_later_release_gets_in_and_hears_which_requests_are_unknown() {
+    let server = Running::new();
+    let raw = RawClient::greet(&server.unix, b"\x01\x00ferrow-cache and more").unwrap();
+    for unknown in [&[200, 1, 2][..], &on_handle(200, &[]), &[10, 1, 200]] {
+        assert_eq!(raw.ask(unknown, b"its payload"), "\0\x11");
+    }
+    assert_eq!(raw.ask(PING, b""), DONE);
+}
+
+#[test]
 fn lengths_offsets_and_shapes_that_make_no_sense_are_refused_and_store_nothing() {
     let server = Running::new();
     let raw = RawClient::attached(&server.tcp, false);
@@ -103,7 +113,7 @@ fn lengths_offsets_and_shapes_that_make_no_sense_are_refused_and_store_nothing()
         (vec![13, 2, FETCH], &[0; 8], "not attached"),
         (on_handle(MAP, &[&[0, 0]]), &[], "only a local client"),
         (on_handle(FETCH, &[]), &[0; 9], "whole ids"),
-        (on_handle(FINISH, &[]), &[], "\0\x09"),
+        (on_handle(FINISH, &[&[0]]), &[], "\0\x09"),
         (whole(EIGHT_BYTES, None), &[0; 7], "fewer ids"),
         (whole(EIGHT_BYTES, None), &[0; 15], "has 7 bytes, and its rows take 8"),
         (whole(OVERFLOWING, None), &[0; 8], "a row holds at most"),
@@ -147,7 +157,7 @@ fn random_requests_get_answers_and_harm_no_row() {
     let (raw, mut random) = (RawClient::attached(&server.unix, false), fastrand::Rng::with_seed(4));
     for _ in 0..3000 {
         let mut request =
-            [whole(EIGHT_BYTES, None), piece(0), piece(4), on_handle(random.u8(1..18), &[])]
+            [whole(EIGHT_BYTES, None), piece(0), piece(4), on_handle(random.u8(1..20), &[])]
                 [random.usize(..4)]
             .clone();
         let at = random.usize(3..=request.len());
@@ -167,7 +177,7 @@ fn a_load_that_stops_inside_a_row_cannot_be_finished() {
     let server = Running::new();
     let raw = RawClient::attached(&server.unix, true);
     assert_eq!(raw.ask(&piece(0), b"half"), "\x0b\0\0\0\0");
-    assert!(raw.ask(&on_handle(FINISH, &[]), b"").contains("inside a row"));
+    assert!(raw.ask(&on_handle(FINISH, &[&[0]]), b"").contains("inside a row"));
     assert_eq!(server.local().list().unwrap(), []);
 }
 

@@ -56,7 +56,7 @@ fn a_source_that_ends_early_names_the_row_and_cannot_be_finished() {
     let mut loader = client.load("short").unwrap();
     let error = loader.push_from(&bytes_layout(10), 1 << 40, &noise(1_000_005)[..]).unwrap_err();
     assert!(
-        matches!(error, Error::Source { row: 100_000, cause } if cause.kind() == ErrorKind::UnexpectedEof)
+        matches!(error, Error::Source { row: 100_000, cause, .. } if cause.kind() == ErrorKind::UnexpectedEof)
     );
     assert!(loader.finish().unwrap_err().to_string().contains("already failed"));
     assert!(matches!(client.stat("short"), Err(Error::NoSuchCache(_))));
@@ -148,7 +148,9 @@ fn only_the_cookie_lets_another_client_add_to_a_load() {
     let ([first, second], layout) = (server.both(), bytes_layout(1));
     let mut loader = first.load("rows").unwrap();
     let (cookie, row) = (loader.cookie(), ferrow_cache::RowRef::new(&layout, b"x").unwrap());
-    assert!(matches!(second.join_load("rows", Cookie(!cookie.0)), Err(Error::WrongCookie(_))));
+    assert_eq!(cookie.to_string().parse::<Cookie>().unwrap(), cookie);
+    assert!("biscuit".parse::<Cookie>().is_err());
+    assert!(matches!(second.join_load("rows", "0".parse().unwrap()), Err(Error::WrongCookie(_))));
     assert!(matches!(second.watch("rows").unwrap().put(0, row), Err(Error::WrongCookie(_))));
 
     let mut helper = second.join_load("rows", cookie).unwrap();

@@ -5,6 +5,7 @@ mod bad_requests;
 mod claims;
 mod damage;
 mod fixture;
+mod format_1;
 mod lifetime;
 mod loading;
 mod memory;

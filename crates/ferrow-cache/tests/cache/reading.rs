@@ -2,7 +2,7 @@ use std::io::{self, Read};
 
 use ferrow_cache::{Batch, Column, ElementType, Error, Layout};
 
-use crate::fixture::{Running, bytes_layout, load, noise};
+use crate::fixture::{Running, bytes_layout, create, load, noise};
 
 fn shuffled(rows: usize) -> Vec<u64> {
     let mut ids: Vec<u64> = (0..rows as u64).collect();
@@ -112,7 +112,7 @@ fn a_missing_row_is_named_or_marked_and_the_client_goes_on() {
         assert_eq!(rows, [Some(&b"bb"[..]), None, None, Some(b"bb")]);
         assert_eq!(cache.gather(&[], &mut []).unwrap(), 0);
         let error = cache.gather(&[0, 1, 0], &mut [0; 3]).unwrap_err();
-        assert!(matches!(error, Error::BufferTooSmall { needed_bytes: 6, buffer_bytes: 3 }));
+        assert!(matches!(error, Error::BufferTooSmall { needed_bytes: 6, buffer_bytes: 3, .. }));
     }
 }
 
@@ -160,5 +160,29 @@ fn threads_share_one_client() {
                 });
             }
         });
+    }
+}
+
+#[test]
+fn rows_that_are_gathered_by_layout_must_all_have_it() {
+    let layout = bytes_layout(100);
+    let signed = Layout::new([Column::new("data", ElementType::I8, [100])]).unwrap();
+    for server in [Running::new(), Running::spilling(0)] {
+        let (cache, data) = (create(&server.local(), "rows"), noise(5000));
+        let ids = Vec::from_iter(0..50);
+        cache.put_rows(&ids, &layout, &data).unwrap();
+        cache.put_rows(&[50], &signed, &data[..100]).unwrap();
+        for client in server.both() {
+            let (mut cache, mut out) = (client.open("rows").unwrap(), vec![0; 5000]);
+            cache.gather_rows(&ids, &layout, &mut out).unwrap();
+            assert_eq!(out, data);
+            cache.gather_rows(&[50], &signed, &mut out[..100]).unwrap();
+            let mut error =
+                |ids, layout| cache.gather_rows(ids, layout, &mut out[..200]).unwrap_err();
+            assert!(matches!(error(&[1, 50], &layout), Error::OtherLayout { id: 50, .. }));
+            assert!(matches!(error(&[1, 2], &signed), Error::OtherLayout { id: 1, .. }));
+            assert!(matches!(error(&[1, 51], &layout), Error::NoSuchRow { id: 51, .. }));
+            assert!(matches!(error(&[1], &layout), Error::Invalid(_)));
+        }
     }
 }

@@ -3,9 +3,7 @@ use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
-use ferrow_cache::{
-    CacheOptions, CacheState, Decline, ElementType, Error, Field, Key, Schema, Server,
-};
+use ferrow_cache::{CacheOptions, Decline, Error, Server};
 use ferrow_core::TransportFactory;
 
 use crate::fixture::{
@@ -130,29 +128,6 @@ fn a_directory_in_use_or_of_a_newer_format_is_refused_and_left_untouched() {
             .iter()
             .all(|(name, text)| fs::read(newer.path().join(name)).unwrap() == text.as_bytes())
     );
-}
-
-#[test]
-fn a_directory_of_format_1_is_still_read() {
-    let server = Running::set_up(|builder, spill| {
-        fs::create_dir(spill).unwrap();
-        for file in
-            fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/spill-format-1")).unwrap()
-        {
-            let file = file.unwrap();
-            fs::copy(file.path(), spill.join(file.file_name())).unwrap();
-        }
-        builder.spill_directory(spill)
-    });
-    let (client, mut letters) = (server.local(), [0; 6]);
-    client.open("letters").unwrap().gather(&[2, 0, 1], &mut letters).unwrap();
-    assert_eq!(&letters, b"ccaabb");
-    let mut mixed =
-        client.open(Key::new("mixed").in_session("sweep").with_fingerprint("v2")).unwrap();
-    let rows = mixed.get_many(&[7, 8, 9, 1 << 40]).unwrap();
-    assert_eq!(rows, [Some(row_of(7, 5)), Some(row_of(8, 5)), None, Some(row_of(1 << 40, 300))]);
-    assert_eq!(mixed.schema().unwrap(), Some(Schema::new([Field::new("data", ElementType::U8)])));
-    assert!(mixed.info().state == CacheState::ReadOnly && mixed.info().recomputable);
 }
 
 /// A lease makes the server's open of a file wait, as a disk that hangs would.

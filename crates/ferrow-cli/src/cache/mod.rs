@@ -85,10 +85,12 @@ pub(crate) fn help(error: &Error) -> Option<&'static str> {
             "start a server with `ferrow cache serve` or `start`, or name one with --server or \
              FERROW_SERVER"
         }
-        Error::Connect { address, reason: EndReason::Unauthorized(_) } => match address.path() {
-            None => "give the server's secret, with --secret-file or in FERROW_SECRET",
-            Some(_) => SHARE,
-        },
+        Error::Connect { address, reason: EndReason::Unauthorized(_), .. } => {
+            match address.path() {
+                None => "give the server's secret, with --secret-file or in FERROW_SECRET",
+                Some(_) => SHARE,
+            }
+        }
         Error::NoSuchSession(_) => "`ferrow cache session list` shows them, and `create` makes one",
         Error::NoSuchCache(_) => "`ferrow cache list` shows the caches",
         Error::Ambiguous { .. } => "choose one with --fingerprint; `ferrow cache list` shows all",

@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::routes::Routes;
 use super::shares::{Failures, ROUNDS};
 use super::{Pool, Shares, VISITED};
-use crate::Error;
 use crate::client::attachment::Attachment;
 use crate::client::incoming::{Fault, Incoming};
 use crate::client::line::Line;
@@ -15,6 +14,7 @@ use crate::client::visitors::Visitor;
 use crate::protocol::MAX_IDS;
 use crate::row_stream::Piece;
 use crate::view::{Record, View};
+use crate::{Error, Layout};
 
 /// About how much each owner is asked for at a time. Both 320 KiB and 4 MiB measure slower.
 const OWNER_BYTES: usize = 1 << 20;
@@ -204,7 +204,12 @@ impl<V: Visitor> Visitor for Blameless<'_, V> {
     }
 
     #[inline]
-    fn fill(&mut self, row_bytes: usize, read: impl FnOnce(&mut [u8]) -> bool) -> bool {
-        self.0.fill(row_bytes, read)
+    fn fill(
+        &mut self,
+        layout: &Layout,
+        bytes: usize,
+        read: impl FnOnce(&mut [u8]) -> bool,
+    ) -> bool {
+        self.0.fill(layout, bytes, read)
     }
 }

@@ -135,7 +135,7 @@ impl Pool {
 fn retired(link: &Link, scopes: &[u64]) -> Result<Vec<u64>, Error> {
     let payload = || protocol::pack_ids(scopes).into();
     match link.persist(|line| line.call(&Key::new(""), &Request::Retired, payload()))? {
-        (Reply::Done, message) => protocol::unpack_ids(message.payload()),
+        (Reply::Retired, message) => protocol::unpack_ids(message.payload()),
         _ => Err(unexpected_reply()),
     }
 }

@@ -1,12 +1,9 @@
 //! What is known of a cache on disk, apart from its rows.
 
-use bincode::de::Decoder;
-use bincode::error::DecodeError;
-
 use crate::protocol::{Decode, Encode, Share};
 use crate::{CacheOptions, CacheState, Key, Layout, Schema};
 
-#[derive(Clone, Debug, Encode)]
+#[derive(Clone, Debug, Encode, Decode)]
 pub(crate) struct Manifest {
     pub(crate) generation: u64,
     pub(crate) key: Key,
@@ -18,18 +15,5 @@ pub(crate) struct Manifest {
     pub(crate) schema: Option<Schema>,
     /// How many rows its load gave it.
     pub(crate) loaded_rows: u64,
-    /// A record may end before this.
     pub(crate) share: Option<Share>,
-}
-
-impl Decode<()> for Manifest {
-    fn decode<D: Decoder<Context = ()>>(decoder: &mut D) -> Result<Self, DecodeError> {
-        let (generation, key, options, state, common, schema, loaded_rows) =
-            Decode::decode(decoder)?;
-        let share = match Decode::decode(decoder) {
-            Err(DecodeError::UnexpectedEnd { .. }) => None,
-            share => share?,
-        };
-        Ok(Self { generation, key, options, state, common, schema, loaded_rows, share })
-    }
 }

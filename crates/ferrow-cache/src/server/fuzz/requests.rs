@@ -87,7 +87,7 @@ pub fn samples() -> Vec<Vec<u8>> {
         create(true),
         on(put(2, 1), b"ab"),
         on(piece(0), b"cccc"),
-        on(Finish, b""),
+        on(Finish { pool_rows: 0 }, b""),
         send(Request::List { after: None }, b""),
         send(Request::CreateSession("s".into()), b""),
         send(Request::DropSession("s".into()), b""),
