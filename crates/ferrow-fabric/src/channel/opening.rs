@@ -12,6 +12,9 @@ use crate::lifeline::{Hello, Lifeline, mismatch};
 use crate::provider::Provider;
 use crate::raw::{Change, Domain, Endpoint, Fabric, Info, SharedMemory, socket_address};
 
+/// One for each channel that a killed process can have been opening, with room to spare.
+const MAX_FILES_IN_THE_WAY: usize = 1024;
+
 /// The address from which this machine reaches `peer`. Connecting a UDP socket sends nothing.
 fn source_for(peer: SocketAddr) -> io::Result<SocketAddr> {
     let anywhere: SocketAddr =
@@ -34,11 +37,26 @@ fn open_endpoint(
     bell: &Arc<Bell>,
 ) -> io::Result<Endpoint<Tag>> {
     source.set_port(0);
-    let info = provider.info(source, destination)?;
-    let domain = provider.domain(Fabric::open(&info)?, &info)?;
-    let open = || Endpoint::open(domain, info, bell.clone());
+    let open = || {
+        let info = provider.info(source, destination)?;
+        let domain = provider.domain(Fabric::open(&info)?, &info)?;
+        Endpoint::open(domain, info, bell.clone())
+    };
+    if !provider.shares_memory() {
+        return open();
+    }
     // shm installs handlers of its own with its first endpoint.
-    if provider.shares_memory() { ferrow_os::keeping_signal_handlers(open) } else { open() }
+    ferrow_os::keeping_signal_handlers(|| {
+        // It names an endpoint's file for the process and a count, so a process that was killed
+        // under the same id may have left one in the way. It then removes that, and says "busy".
+        for _ in 0..MAX_FILES_IN_THE_WAY {
+            match open() {
+                Err(cause) if cause.kind() == io::ErrorKind::ResourceBusy => {}
+                result => return result,
+            }
+        }
+        open()
+    })
 }
 
 impl Channel {

@@ -176,6 +176,19 @@ fn the_library_is_loaded_on_first_use_and_takes_over_no_signal() {
 }
 
 #[test]
+fn files_of_a_killed_process_with_the_same_id_do_not_keep_shm_from_connecting() {
+    alone(&[], || {
+        let files = [0, 1, 2].map(|count| {
+            format!("/dev/shm/{}:{}:{count}", std::process::id(), nix::unistd::getuid())
+        });
+        files.iter().for_each(|file| fs::write(file, [0xff; 4096]).unwrap());
+        let (mut stage, [client, server]) = pair(&FabricBuilder::new());
+        stage.join(client, server, &"ofi+shm://127.0.0.1:0".parse().unwrap());
+        assert!(files.iter().all(|file| !fs::exists(file).unwrap()));
+    });
+}
+
+#[test]
 fn a_forked_child_leaves_tcp_and_shm_connections_alone_and_makes_its_own() {
     alone(&[], || {
         let addresses =
