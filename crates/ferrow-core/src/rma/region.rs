@@ -130,11 +130,16 @@ impl Region {
         for (at, edge) in [(offset, head), (words.end * WORD, tail)] {
             if !edge.is_empty() {
                 // Somebody else may be writing the rest of the word.
-                self.0.words[at / WORD].update(Relaxed, Relaxed, |word| {
-                    let mut word = word.to_ne_bytes();
-                    word[at % WORD..][..edge.len()].copy_from_slice(edge);
-                    u64::from_ne_bytes(word)
-                });
+                let word = &self.0.words[at / WORD];
+                loop {
+                    let old = word.load(Relaxed);
+                    let mut new = old.to_ne_bytes();
+                    new[at % WORD..][..edge.len()].copy_from_slice(edge);
+                    let new = u64::from_ne_bytes(new);
+                    if word.compare_exchange_weak(old, new, Relaxed, Relaxed).is_ok() {
+                        break;
+                    }
+                }
             }
         }
         Ok(())
