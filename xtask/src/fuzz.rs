@@ -14,10 +14,21 @@ pub(crate) struct Fuzz {
     /// How long each runs
     #[arg(long, value_name = "N", default_value_t = 600, value_parser = 1..86_400)]
     seconds: i64,
+    /// Only lint the targets, which needs no cargo-fuzz
+    #[arg(long, conflicts_with_all = ["targets", "seconds"])]
+    check: bool,
 }
 
 impl Fuzz {
     pub(crate) fn run(self) -> Result<()> {
+        if self.check {
+            let mut clippy = crate::cargo();
+            clippy.current_dir(PACKAGE).env("RUSTFLAGS", "--cfg fuzzing");
+            let status =
+                clippy.args(["clippy", "--no-default-features", "--", "-Dwarnings"]).status()?;
+            ensure!(status.success(), "the fuzz targets do not compile cleanly");
+            return Ok(());
+        }
         let mut known = Vec::new();
         for file in fs::read_dir(Path::new(PACKAGE).join("src/bin"))? {
             known.extend(file?.path().file_stem().map(|it| it.to_string_lossy().into_owned()));

@@ -2,9 +2,13 @@
 
 #![forbid(unsafe_code)]
 
+mod api;
 mod bindings;
 mod fuzz;
+mod outside;
+mod portability;
 mod rules;
+mod toolchain;
 mod workspace;
 
 use std::ffi::OsString;
@@ -13,11 +17,16 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use clap::Parser;
+use xshell::Shell;
 
 /// The workspace's own tasks.
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Build the workspace for aarch64, with a cross compiler from conda-forge
+    Aarch64,
+    /// Compare each published crate's public API with its listing in api/
+    Api(api::Api),
     /// Build the benchmarks in release mode and run them
     #[command(disable_help_flag = true)]
     Bench(Forwarded),
@@ -30,6 +39,10 @@ enum Task {
     Check,
     /// Fuzz the parsers
     Fuzz(fuzz::Fuzz),
+    /// Check that the workspace compiles with its `rust-version`, from conda-forge
+    OldestRust,
+    /// Use the last commit as a new user would, from empty directories outside the checkout
+    Outside(outside::Outside),
     /// Run generated scenarios, and hold the transport to its delivery promise
     #[command(disable_help_flag = true)]
     Scenarios(Forwarded),
@@ -47,6 +60,8 @@ struct Forwarded {
 
 fn main() -> Result<()> {
     match Task::parse() {
+        Task::Aarch64 => portability::build_for_aarch64(),
+        Task::Api(api) => api.run(),
         Task::Bench(Forwarded { arguments }) => {
             let run = ["run", "--release", "--package=ferrow-benches", "--bin=ferrow-bench", "--"];
             Err(cargo().args(run).args(arguments).exec()).context("cannot run cargo")
@@ -54,6 +69,8 @@ fn main() -> Result<()> {
         Task::Bindings => bindings::regenerate(),
         Task::CacheModel(Forwarded { arguments }) => trial("cache-model", arguments),
         Task::Fuzz(fuzz) => fuzz.run(),
+        Task::OldestRust => portability::check_with_oldest_rust(),
+        Task::Outside(outside) => outside.run(),
         Task::Scenarios(Forwarded { arguments }) => trial("scenarios", arguments),
         Task::Soak(Forwarded { arguments }) => trial("soak", arguments),
         Task::Check => {
@@ -70,6 +87,13 @@ fn main() -> Result<()> {
 fn trial(name: &str, arguments: Vec<OsString>) -> Result<()> {
     let run = ["run", "--release", "--package=ferrow-trials", "--bin=ferrow-trials", "--", name];
     Err(cargo().args(run).args(arguments).exec()).context("cannot run cargo")
+}
+
+/// A shell at the top of the checkout.
+fn shell() -> Result<Shell> {
+    let shell = Shell::new()?;
+    shell.change_dir(std::fs::canonicalize(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))?);
+    Ok(shell)
 }
 
 fn cargo() -> Command {

@@ -22,7 +22,7 @@ const BELOW_THE_FACADE: &[&str] =
     &["core", "wire", "os", "shm", "socket", "oob", "libfabric-sys", "fabric", "runtime", "cache"];
 
 /// Unpublished crates that test and measure the others.
-const EXEMPT: &[&str] = &["benches", "trials", "xtask"];
+const EXEMPT: &[&str] = &["benches", "examples", "trials", "xtask"];
 const MAY_BE_UNSAFE: &[&str] = &["os", "shm", "libfabric-sys", "fabric", "python"];
 /// bincode is unmaintained, so those who want only a transport must not get it.
 const WITHOUT_BINCODE: &[&str] = &["core", "wire", "socket", "fabric"];

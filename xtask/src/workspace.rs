@@ -11,6 +11,9 @@ use serde::Deserialize;
 #[derive(Default)]
 pub(crate) struct Workspace {
     pub(crate) members: Vec<String>,
+    /// The names of the members that go to a registry.
+    pub(crate) published: Vec<String>,
+    pub(crate) target_directory: PathBuf,
     /// Members and everything they use, by Cargo's id.
     pub(crate) crates: BTreeMap<String, Crate>,
 }
@@ -31,9 +34,11 @@ impl Workspace {
         ensure!(output.status.success(), "`cargo metadata` failed");
         let metadata: Metadata = serde_json::from_slice(&output.stdout)?;
 
-        let mut workspace = Self { members: metadata.workspace_members, ..Self::default() };
-        for Package { id, name, targets } in metadata.packages {
+        let Metadata { workspace_members: members, target_directory, .. } = metadata;
+        let mut workspace = Self { members, target_directory, ..Self::default() };
+        for Package { id, name, publish, targets } in metadata.packages {
             let is_member = workspace.members.contains(&id);
+            workspace.published.extend((is_member && publish.is_none()).then(|| name.clone()));
             let mut roots = Vec::new();
             for target in targets.into_iter().filter(|target| is_member && target.is_product()) {
                 let path = target.src_path;
@@ -68,6 +73,7 @@ impl Workspace {
 #[derive(Deserialize)]
 struct Metadata {
     workspace_members: Vec<String>,
+    target_directory: PathBuf,
     packages: Vec<Package>,
     resolve: Resolve,
 }
@@ -76,6 +82,8 @@ struct Metadata {
 struct Package {
     id: String,
     name: String,
+    /// The registries that it may go to. None means any.
+    publish: Option<Vec<String>>,
     targets: Vec<Target>,
 }
 

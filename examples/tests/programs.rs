@@ -1,0 +1,35 @@
+//! Each program runs, and prints what it should.
+
+use std::process::Command;
+
+#[track_caller]
+fn prints(program: &str, expected: &str) {
+    let output = Command::new(program).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert_eq!(String::from_utf8_lossy(&output.stdout), expected);
+}
+
+#[test]
+fn two_processes_exchange_a_message() {
+    prints(env!("CARGO_BIN_EXE_two_processes"), "the child says hello\n");
+}
+
+#[test]
+fn wire_alone_loses_and_repeats_nothing() {
+    prints(env!("CARGO_BIN_EXE_wire_alone"), "100 messages arrived once and in order\n");
+}
+
+#[test]
+fn socket_alone_echoes_over_each_kind_of_address() {
+    prints(env!("CARGO_BIN_EXE_socket_alone"), "tcp echoes\nunix echoes\nshm echoes\n");
+}
+
+#[test]
+fn a_transport_of_ones_own_conforms_and_serves_the_cache() {
+    prints(env!("CARGO_BIN_EXE_own_transport"), "it conforms\n2000 rows came back\n");
+}
+
+#[test]
+fn each_feature_of_the_facade_works() {
+    prints(env!("CARGO_BIN_EXE_each_feature"), "core\ncache\nfabric\noob\nruntime\nsocket\n");
+}
