@@ -1,4 +1,5 @@
 #!/usr/bin/env bash
+# Usage: ci/install.sh [PACKAGE=PROOF]...
 # Installs whatever ci/test.sh needs and this machine lacks. For Debian and its relatives.
 set -euo pipefail
 
@@ -16,6 +17,8 @@ declare -A proofs=(
     [nftables]=/usr/sbin/nft
     [python3-numpy]=/usr/lib/python3/dist-packages/numpy
 )
+
+for extra; do proofs[${extra%%=*}]=${extra#*=}; done
 
 missing=()
 for package in "${!proofs[@]}"; do

@@ -1,19 +1,19 @@
 #!/usr/bin/env bash
-# Every check of the project. It first installs what is missing, as root or with sudo.
+# Every check but the slow ones of ci/release.sh. It first installs what is missing, as root or with sudo.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-export PATH="$PATH:${CARGO_HOME:-$HOME/.cargo}/bin"
-
-step() {
-    printf '\n[%3d s] %s\n' "$SECONDS" "$*"
-    "$@"
-}
+source ci/steps.sh
 
 step ci/install.sh
 step cargo fmt --all --check
+step cargo fmt --check --manifest-path crates/ferrow-trials/fuzz/Cargo.toml
+linters=$(ci/conda.sh linters actionlint cargo-deny)/bin
+step "$linters/actionlint" .github/workflows/ci.yml
+step "$linters/cargo-deny" --locked --workspace check licenses
 step cargo xtask check
 step cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 step env RUSTDOCFLAGS="-D warnings" cargo doc --locked --workspace --lib --all-features --no-deps
+step cargo xtask api
 step cargo test --locked --workspace
 step ci/libfabric-2.sh
 # Link-time optimisation would repeat most of the build for the program and again for the wheel.

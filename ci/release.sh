@@ -1,0 +1,13 @@
+#!/usr/bin/env bash
+# The checks that are too slow for ci/test.sh, of the last commit. It publishes nothing.
+# `cargo xtask outside bench` is left to an idle machine.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+source ci/steps.sh
+
+step ci/install.sh git=git python3-venv=/usr/share/doc/python3-venv systemd=systemd-analyze
+step cargo xtask oldest-rust
+step cargo xtask aarch64
+step cargo xtask fuzz --check
+step cargo xtask outside
+printf '\n[%3d s] every check passed\n' "$SECONDS"
