@@ -1,4 +1,7 @@
-//! The `ferrow` program, as a function.
+//! The `ferrow` program: `cargo install ferrow-cli`, and then `ferrow --help`.
+//!
+//! Its flags and JSON keys are stable. This library is not: it exists so that Ferrow's Python
+//! module can bring the program in its one binary.
 //!
 //! ```
 //! let status = ferrow_cli::run(&["ferrow".into()], ["--version".into()]);
@@ -28,6 +31,7 @@ use std::ffi::OsString;
 
 use clap::{CommandFactory, Parser};
 #[cfg(any(test, fuzzing))]
+#[doc(hidden)]
 pub use source::fuzz;
 
 /// Ferries rows: one copy of a data set, read by many processes at memory speed.
@@ -59,6 +63,7 @@ enum Command {
 /// Runs the command in `arguments`, and returns its exit status. It may take over signals.
 ///
 /// `program` is the command line that would start this program again, without any arguments.
+#[doc(hidden)]
 pub fn run(program: &[OsString], arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let arguments: Vec<_> = arguments.into_iter().collect();
     let outcome = match Command::try_parse_from([&"ferrow".into()].into_iter().chain(&arguments)) {

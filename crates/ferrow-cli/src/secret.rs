@@ -41,8 +41,11 @@ pub(crate) fn transports(secret: Option<Secret>) -> Transports {
 
 /// One that nobody can guess.
 pub(crate) fn random() -> Result<Secret> {
-    let words = [getrandom::u64()?, getrandom::u64()?, getrandom::u64()?, getrandom::u64()?];
-    Ok(Secret::new(words.map(|word| format!("{word:016x}")).concat())?)
+    Ok(Secret::new(random_text()?)?)
+}
+
+pub(crate) fn random_text() -> Result<String> {
+    (0..4).map(|_| Ok(format!("{:016x}", getrandom::u64()?))).collect()
 }
 
 fn read_file(path: &Path) -> Result<Secret> {

@@ -63,7 +63,7 @@ impl Demo {
     }
 
     fn measure(&self, crew: &Crew) -> Result<Figures> {
-        let secret = format!("{:016x}{:016x}", getrandom::u64()?, getrandom::u64()?);
+        let secret = secret::random_text()?;
         // The plain array takes as much again.
         let settings = ServerSettings { secret: secret.clone(), budget: memory_limit() / 3 };
         let mut server = crew.start(Role::Server, &settings)?;

@@ -1,13 +1,15 @@
-//! `--routed`: what a router adds to a transport.
+//! `--routed`: what a router adds to a transport. It is for the benchmarks, and so is hidden.
 
 use anyhow::Result;
 use ferrow::runtime::{Route, Router};
-use ferrow::{Secret, Transport, TransportFactory, Transports};
+use ferrow::{Transport, TransportFactory, Transports};
+
+use crate::secret;
 
 #[derive(clap::Args, Clone, Copy)]
 pub(super) struct Routing {
     /// Put this side behind a router, which also has an idle TCP route that listens on loopback
-    #[arg(long)]
+    #[arg(long, hide = true)]
     routed: bool,
 }
 
@@ -17,9 +19,7 @@ impl Routing {
             return Ok(transport);
         }
         // Nobody knows this secret, so the idle route is no way around the other's checks.
-        let mut secret = [0; 32];
-        getrandom::fill(&mut secret)?;
-        let mut idle = Transports::new().secret(Secret::new(secret)?).create()?;
+        let mut idle = Transports::new().secret(secret::random()?).create()?;
         idle.listen(&"tcp://127.0.0.1:0".parse()?)?;
         let idle = Route::new("tcp", 0, idle).reaching(|_| Err("it is kept idle".into()));
         Ok(Box::new(Router::new([Route::new("measured", 1, transport), idle])?))
