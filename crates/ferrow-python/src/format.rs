@@ -1,4 +1,4 @@
-//! How a Python row lies in the cache.
+//! How a Python row lies in the cache. `docs/python-format.md` gives the bytes.
 //!
 //! A row that is one array, tensor or `bytes` is one column, whose name says which. Any other has
 //! a column for each of those, named `0`, `1` and so on, and then an *outline*: the rest of the row
@@ -23,11 +23,11 @@ const ANY_OUTLINE: &str = "python-outline-";
 /// What the elements of a column were, and become again.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Flavour {
-    Array,
+    Array = 0,
     /// A NumPy scalar.
-    Scalar,
-    Tensor,
-    Bytes,
+    Scalar = 1,
+    Tensor = 2,
+    Bytes = 3,
 }
 
 impl Flavour {

@@ -52,12 +52,12 @@ fn member<'py>(
     address: &Address,
     server: &Result<ServerInfo, Error>,
 ) -> PyResult<Bound<'py, PyDict>> {
-    let (problem, server) = (server.as_ref().err(), server.as_ref().ok());
+    let (error, server) = (server.as_ref().err(), server.as_ref().ok());
     let disk = server.and_then(|server| server.disk.as_ref());
     Ok(dict! {
         py,
         address: address.to_string(),
-        problem: problem.map(Error::to_string),
+        error: error.map(Error::to_string),
         pid: server.map_or(0, |server| server.process),
         memory_budget_bytes: server.map_or(0, |server| server.budget_bytes),
         memory_bytes: server.map_or(0, |server| server.used_bytes),

@@ -153,7 +153,7 @@ def test_a_pool_spreads_its_rows_and_names_a_member_that_is_lost(monkeypatch, ow
     assert [member["memory_bytes"] > 0 for member in cache.stats()["members"]] == [True, True]
 
     command("cache", "stop", "--server", far)
-    problems = {member["address"]: member["problem"] for member in cache.stats()["members"]}
+    problems = {member["address"]: member["error"] for member in cache.stats()["members"]}
     assert problems[near] is None and far in problems[far]
     assert 0 < len(cache) < len(loaded) == 1000
     with pytest.raises(ferrow.ServerGone, match=far):

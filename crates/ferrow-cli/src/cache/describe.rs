@@ -1,14 +1,12 @@
 //! `ferrow cache info`, `list` and `stat`.
 
-use std::time::Duration;
-
 use anyhow::Result;
-use ferrow::cache::{CacheInfo, Column, Error, Member, ServerInfo};
+use ferrow::cache::{CacheInfo, Column, Error};
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::{Value, json};
 
 use super::location::{KeyFlags, ServerFlags};
-use super::members::{self, Shares};
+use super::members::{Servers, Shares};
 use crate::output;
 
 #[derive(clap::Args)]
@@ -24,16 +22,12 @@ impl Info {
     pub(super) fn run(self) -> Result<()> {
         let client = self.server.connect_quietly()?;
         let members = client.members();
-        let [Member { address, .. }] = &members[..] else {
-            return members::print_servers(members, self.json);
+        let address = match &members[..] {
+            _ if self.json => return output::print(Servers::of(members).to_json()),
+            [only] => &only.address,
+            _ => return Servers::of(members).print(),
         };
         let (server, heartbeat) = (client.server_info()?, client.ping()?);
-        let identity = format!("{:016x}", server.identity);
-        if self.json {
-            let mut json = server_to_json(&(server, heartbeat));
-            json["address"] = address.to_string().into();
-            return output::print(json);
-        }
         let share = |used, budget| format!("{} of {}", HumanBytes(used), HumanBytes(budget));
         let disk = server.disk.map_or("none".into(), |disk| {
             let failures = output::count(disk.failures, "failed write");
@@ -45,7 +39,7 @@ impl Info {
         });
         facts([
             ("address", address.to_string()),
-            ("identity", identity),
+            ("identity", format!("{:016x}", server.identity)),
             ("version", server.version),
             ("process", format!("{}, up {} s", server.process, server.uptime_seconds)),
             ("heartbeat", format!("{heartbeat:.0?}")),
@@ -137,7 +131,7 @@ impl Stat {
         let shares = Shares::of(&client, &cache.key);
         if self.json {
             let mut json = to_json(&cache);
-            json["members"] = shares.to_json();
+            json["members"] = shares.to_json().into();
             return output::print(json);
         }
         let [rows, in_memory, on_disk, hits, misses, declined, damaged] = [
@@ -170,7 +164,7 @@ impl Stat {
                 ),
             ),
             ("rows", format!("{rows}: {in_memory} in memory, {on_disk} only on disk")),
-            ("rows by node", nodes.join(" / ")),
+            ("by NUMA node", nodes.join(" / ")),
             (
                 "ids",
                 cache.id_bounds.map(|(low, high)| format!("{low} to {high}")).unwrap_or_default(),
@@ -206,13 +200,13 @@ pub(super) fn to_json(cache: &CacheInfo) -> Value {
         "rows": cache.rows,
         "rows_in_memory": cache.rows_in_memory(),
         "rows_on_disk": cache.rows_on_disk(),
-        "rows_by_node": cache.rows_by_node,
+        "rows_by_numa_node": cache.rows_by_node,
         "lowest_id": cache.id_bounds.map(|(lowest, _)| lowest),
         "highest_id": cache.id_bounds.map(|(_, highest)| highest),
         "data_bytes": cache.data_bytes,
         "average_row_bytes": cache.average_row_bytes(),
         "memory_bytes": cache.memory_bytes,
-        "memory_limit": cache.memory_limit,
+        "memory_limit_bytes": cache.memory_limit,
         "disk_bytes": cache.disk_bytes,
         "clients": cache.clients,
         "hits": cache.hits,
@@ -221,32 +215,5 @@ pub(super) fn to_json(cache: &CacheInfo) -> Value {
         "damaged_rows": cache.damaged_rows,
         "columns": columns.map(describe).collect::<Value>(),
         "uniform": cache.uniform,
-    })
-}
-
-/// A server, with how long it took to answer a heartbeat.
-pub(super) fn server_to_json((server, heartbeat): &(ServerInfo, Duration)) -> Value {
-    let disk = server.disk.as_ref().map(|disk| {
-        json!({
-            "directory": disk.directory,
-            "budget_bytes": disk.budget_bytes,
-            "used_bytes": disk.used_bytes,
-            "failures": disk.failures,
-        })
-    });
-    json!({
-                        "identity": format!("{:016x}", server.identity),
-        "version": server.version,
-        "pid": server.process,
-        "uptime_seconds": server.uptime_seconds,
-        "heartbeat_us": heartbeat.as_micros() as u64,
-        "budget_bytes": server.budget_bytes,
-        "used_bytes": server.used_bytes,
-        "disk": disk,
-        "caches": server.caches,
-        "clients": server.clients,
-        "workers": server.workers,
-        "nodes": server.nodes,
-        "preferred_cpus": server.preferred_cpus,
     })
 }

@@ -9,7 +9,7 @@ use crate::secret::{self, SecretFlags};
 
 #[derive(clap::Args)]
 pub(crate) struct ServerFlags {
-    /// The server, as tcp://HOST:PORT or unix:///PATH, or a pool of them with commas between
+    /// The server, as in tcp://HOST:PORT or unix:///PATH, or a pool with commas between
     /// [default: FERROW_SERVER, or the local one]
     #[arg(long, value_name = "ADDR,...", value_parser = parse_servers)]
     server: Option<Servers>,

@@ -1,8 +1,10 @@
 //! What `ferrow cache info` and `stat` say of each member of a pool.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use ferrow::Address;
-use ferrow::cache::{CacheInfo, Client, Error, Key, Member};
+use ferrow::cache::{CacheInfo, Client, Error, Key, Member, ServerInfo};
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::{Value, json};
 
@@ -16,7 +18,7 @@ impl Shares {
         Self(ask(client.members(), |member| member.stat(key)))
     }
 
-    pub(super) fn to_json(&self) -> Value {
+    pub(super) fn to_json(&self) -> Vec<Value> {
         to_json(&self.0, |share| {
             json!({
                 "rows": share.rows,
@@ -45,33 +47,54 @@ impl Shares {
     }
 }
 
-pub(super) fn print_servers(members: Vec<Member>, as_json: bool) -> Result<()> {
-    let servers = ask(members, |member| Ok((member.server_info()?, member.ping()?)));
-    if as_json {
-        let members = to_json(&servers, super::describe::server_to_json);
-        let sum = |field| {
-            members
-                .as_array()
-                .into_iter()
-                .flatten()
-                .filter_map(|it| it[field].as_u64())
-                .sum::<u64>()
-        };
-        let (budget, used) = (sum("budget_bytes"), sum("used_bytes"));
-        return output::print(
-            json!({ "budget_bytes": budget, "used_bytes": used, "members": members }),
-        );
+/// Each member, with how long it took to answer a heartbeat.
+pub(super) struct Servers(Vec<(Address, Result<(ServerInfo, Duration), Error>)>);
+
+impl Servers {
+    pub(super) fn of(members: Vec<Member>) -> Self {
+        Self(ask(members, |member| Ok((member.server_info()?, member.ping()?))))
     }
-    print(
-        &servers,
-        ["IDENTITY", "MEMORY", "BUDGET", "CLIENTS", "HEARTBEAT"],
-        |(server, heartbeat)| {
+
+    /// One server has the form of a pool, so that a script need not know which it is given.
+    pub(super) fn to_json(&self) -> Value {
+        let members = to_json(&self.0, |(server, heartbeat)| {
+            let disk = server.disk.as_ref();
+            json!({
+                "identity": format!("{:016x}", server.identity),
+                "version": server.version,
+                "pid": server.process,
+                "uptime_seconds": server.uptime_seconds,
+                "heartbeat_us": heartbeat.as_micros() as u64,
+                "memory_budget_bytes": server.budget_bytes,
+                "memory_bytes": server.used_bytes,
+                "spill_directory": disk.map(|disk| disk.directory.clone()),
+                "disk_budget_bytes": disk.map_or(0, |disk| disk.budget_bytes),
+                "disk_bytes": disk.map_or(0, |disk| disk.used_bytes),
+                "disk_failures": disk.map_or(0, |disk| disk.failures),
+                "caches": server.caches,
+                "clients": server.clients,
+                "workers": server.workers,
+                "numa_nodes": server.nodes,
+                "preferred_cpus": server.preferred_cpus,
+            })
+        });
+        let mut whole = json!({ "members": members });
+        for key in ["memory_budget_bytes", "memory_bytes", "disk_budget_bytes", "disk_bytes"] {
+            let each = members.iter().filter_map(|member| member[key].as_u64());
+            whole[key] = each.fold(0, u64::saturating_add).into();
+        }
+        whole
+    }
+
+    pub(super) fn print(&self) -> Result<()> {
+        let heading = ["IDENTITY", "MEMORY", "BUDGET", "CLIENTS", "HEARTBEAT"];
+        print(&self.0, heading, |(server, heartbeat)| {
             let [used, budget] =
                 [server.used_bytes, server.budget_bytes].map(|it| HumanBytes(it).to_string());
             let identity = format!("{:016x}", server.identity);
             [identity, used, budget, server.clients.to_string(), format!("{heartbeat:.0?}")]
-        },
-    )
+        })
+    }
 }
 
 fn ask<T>(
@@ -81,7 +104,10 @@ fn ask<T>(
     members.into_iter().map(|member| (member.address, member.client.and_then(&call))).collect()
 }
 
-fn to_json<T>(answers: &[(Address, Result<T, Error>)], describe: impl Fn(&T) -> Value) -> Value {
+fn to_json<T>(
+    answers: &[(Address, Result<T, Error>)],
+    describe: impl Fn(&T) -> Value,
+) -> Vec<Value> {
     let member = |(address, answer): &(Address, Result<T, Error>)| {
         let mut json =
             answer.as_ref().map_or_else(|it| json!({ "error": it.to_string() }), &describe);

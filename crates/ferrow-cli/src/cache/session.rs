@@ -1,6 +1,7 @@
 //! `ferrow cache session`.
 
 use anyhow::Result;
+use ferrow::cache::SessionInfo;
 use serde_json::{Value, json};
 
 use super::location::ServerFlags;
@@ -45,7 +46,8 @@ impl Command {
             Self::List { json, server } => {
                 let sessions = server.connect()?.sessions()?.into_iter();
                 if json {
-                    let describe = |it: ferrow::cache::SessionInfo| json!({ "name": it.name, "caches": it.caches });
+                    let describe =
+                        |it: SessionInfo| json!({ "name": it.name, "caches": it.caches });
                     return output::print(sessions.map(describe).collect::<Value>());
                 }
                 let rows = sessions.map(|session| [session.name, session.caches.to_string()]);

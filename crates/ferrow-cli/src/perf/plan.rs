@@ -44,6 +44,7 @@ pub(super) enum Api {
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(super) struct Plan {
     pub(super) test: Test,
+    #[serde(rename = "size_bytes")]
     pub(super) size: usize,
     pub(super) api: Api,
     /// How long a blocking call spins, if not for the runtime's default.

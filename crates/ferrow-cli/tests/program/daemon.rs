@@ -17,7 +17,8 @@ fn start_returns_when_the_server_is_ready_and_stop_when_it_is_gone_with_its_rows
     sandbox.cache(&["load", "rows", "rows"]).succeeds();
     sandbox.cache(START).fails(&["already running"]);
     sandbox.cache(START).env("FERROW_DIR", "other").fails(&["spill", "already running"]);
-    let before = sandbox.cache(&["info", "--json"]).json();
+    let server = || sandbox.cache(&["info", "--json"]).json()["members"][0].clone();
+    let before = server();
 
     sandbox.cache(&["stop"]).succeeds();
     assert_eq!(fs::read(format!("/proc/{}/cmdline", before["pid"])).unwrap_or_default(), b"");
@@ -26,7 +27,7 @@ fn start_returns_when_the_server_is_ready_and_stop_when_it_is_gone_with_its_rows
 
     sandbox.cache(START).succeeds();
     assert!(sandbox.cache(&["cat", "rows"]).succeeds() == data);
-    assert_eq!(sandbox.cache(&["info", "--json"]).json()["identity"], before["identity"]);
+    assert_eq!(server()["identity"], before["identity"]);
     sandbox.cache(&["stop"]).succeeds();
 }
 

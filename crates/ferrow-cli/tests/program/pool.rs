@@ -156,7 +156,7 @@ fn a_frozen_member_is_waited_for_once_and_is_used_again_when_it_thaws() {
 fn a_server_keeps_its_identity_across_a_kill_without_a_spill_directory() {
     let identity = |sandbox: &Sandbox| {
         let _server = sandbox.serve(&[]);
-        sandbox.cache(&["info", "--json"]).json()["identity"].clone()
+        sandbox.cache(&["info", "--json"]).json()["members"][0]["identity"].clone()
     };
     let [one, other] = [(); 2].map(|()| Sandbox::new());
     assert_eq!(identity(&one), identity(&one));

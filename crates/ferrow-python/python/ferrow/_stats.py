@@ -4,10 +4,10 @@ from typing import TypedDict
 
 
 class ServerStats(TypedDict):
-    """One server, at one moment. If it does not answer, `problem` says why and the rest is 0."""
+    """One server, at one moment. If it does not answer, `error` says why and the rest is 0."""
 
     address: str
-    problem: str | None
+    error: str | None
     pid: int
     memory_budget_bytes: int
     memory_bytes: int

@@ -80,7 +80,7 @@ def _is_iterable(dataset: Any) -> bool:
 
 
 class CachedDataset:
-    """A map-style data set. Attributes that it lacks are read from and set on `dataset`."""
+    """What `cached` makes: a map-style data set, which forwards other attributes to `dataset`."""
 
     _OWN = ("dataset", "transform", "row_transform", "_source")
 
