@@ -1,9 +1,11 @@
 //! Filling a cache from a data set, with each row computed by one process.
 
+use std::cell::RefCell;
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use ferrow::cache::{Build, CacheOptions, Error, Key, Loader, Row};
+use pyo3::exceptions::PyException;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -22,20 +24,22 @@ const REST_FACTOR: u32 = 10;
 
 /// A private copy of each id's row, and what kept any of them from being stored.
 #[pyfunction]
+#[pyo3(signature = (cache, ids, compute, check=None))]
 pub(crate) fn get_or_compute<'py>(
     cache: &Cache,
     ids: &Bound<'py, PyAny>,
     compute: Py<PyAny>,
+    check: Option<Py<PyAny>>,
 ) -> PyResult<(Vec<Bound<'py, PyAny>>, Option<PyErr>)> {
     let (py, ids) = (ids.py(), ids::many(ids, Purpose::Writing)?);
     let mut maker =
-        Maker { compute, made: HashMap::new(), progress: Instant::now(), raised: false };
+        Maker { compute, check, made: HashMap::new(), progress: Instant::now(), raised: None };
     let resting = (cache.rest.lock().as_ref())
         .and_then(|(until, trouble)| (maker.progress < *until).then(|| trouble.clone_ref(py)));
     let (rows, trouble) = match resting {
         Some(trouble) => (without_server(py, cache, &ids, &mut maker)?, Some(trouble)),
         None => match cache.handles.with(py, |handle| with_server(py, handle, &ids, &mut maker)) {
-            Err(trouble) if !maker.raised && trouble.is_instance_of::<CacheError>(py) => {
+            Err(trouble) if maker.raised.is_none() && trouble.is_instance_of::<CacheError>(py) => {
                 let until = Instant::now() + maker.progress.elapsed() * REST_FACTOR;
                 let _older = cache.rest.lock().replace((until, trouble.clone_ref(py)));
                 (without_server(py, cache, &ids, &mut maker)?, Some(trouble))
@@ -52,11 +56,12 @@ pub(crate) fn get_or_compute<'py>(
 /// Computes rows, and keeps them in case the server fails before it has them.
 struct Maker {
     compute: Py<PyAny>,
+    check: Option<Py<PyAny>>,
     made: HashMap<u64, Row>,
     /// When the call began, or its latest row was done.
     progress: Instant,
-    /// Whether `compute` failed. It may use a cache of its own, whose errors are not ours.
-    raised: bool,
+    /// What `compute` failed with. It may use a cache of its own, whose errors are not ours.
+    raised: Option<PyErr>,
 }
 
 impl Maker {
@@ -65,8 +70,15 @@ impl Maker {
             return Ok(row.clone());
         }
         let row = self.compute.bind(py).call1((id,)).and_then(|row| capture(&row));
-        (self.progress, self.raised) = (Instant::now(), row.is_err());
+        self.progress = Instant::now();
+        self.raised = row.as_ref().err().map(|error| error.clone_ref(py));
         row.inspect(|row| _ = self.made.insert(id, row.clone()))
+    }
+
+    /// Its refusal takes the place of an error of `compute`, but never of Ctrl-C.
+    fn check(&mut self, py: Python<'_>) -> PyResult<()> {
+        let Some(Err(refusal)) = self.check.as_ref().map(|it| it.call0(py)) else { return Ok(()) };
+        Err(self.raised.take_if(|it| !it.is_instance_of::<PyException>(py)).unwrap_or(refusal))
     }
 }
 
@@ -76,8 +88,14 @@ fn with_server(
     ids: &[u64],
     maker: &mut Maker,
 ) -> PyResult<(Vec<Row>, Option<PyErr>)> {
-    let compute = |id| Python::attach(|py| maker.row(py, id)).map_err(Failure::Python);
-    let rows = detached(py, || cache.get_or_compute(ids, compute))?;
+    let rows = detached(py, || {
+        let maker = RefCell::new(maker);
+        cache.get_or_compute_checked(
+            ids,
+            |id| Ok(Python::attach(|py| maker.borrow_mut().row(py, id))?),
+            || Ok(Python::attach(|py| maker.borrow_mut().check(py))?),
+        )
+    })?;
     Ok((rows, cache.take_decline().map(|reason| declined(&cache.info().key, &reason))))
 }
 

@@ -7,6 +7,7 @@ import os
 import pickle
 import random
 import threading
+import warnings
 
 import datasets
 import numpy as np
@@ -19,6 +20,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import ferrow
+from ferrow._dataset.randomness import Generators
 
 pytestmark = pytest.mark.filterwarnings("error::ferrow.CacheWarning")
 
@@ -353,6 +355,30 @@ def test_a_single_random_row_is_left_out_and_draws_what_it_would_have():
         assert train.__getitems__([12, 13, 14]) == [12, random.Random(5).random(), 14]
     assert train[13] != train[13]
     assert [index in train.cache for index in (12, 13, 14)] == [True, False, True]
+
+
+def test_the_generators_are_compared_once_a_batch_and_not_once_a_row(monkeypatch):
+    train, looks = ferrow.cached(Calls(abs)), []
+    monkeypatch.setattr(Generators, "moved_since", lambda *_: looks.append(None))
+    assert train.__getitems__(range(len(train))) == list(range(len(train)))
+    # A batch that takes long is put, and so checked, in parts.
+    assert 0 < len(looks) < len(train) // 4
+
+
+@pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
+def test_a_failure_after_a_random_row_passes_through_and_freezes_nothing(error):
+    failures = [error] * (1 if error is KeyboardInterrupt else 2)
+
+    def row(index):
+        if index == 14 and failures:
+            raise failures.pop()
+        return random.random() if index == 13 else index
+
+    train = ferrow.cached(Calls(row), "rows", version="1")
+    with warnings.catch_warnings(), pytest.raises(error):
+        warnings.simplefilter("ignore", ferrow.CacheWarning)
+        train.__getitems__([12, 13, 14])
+    assert 13 not in train.cache
 
 
 def test_randomness_may_be_allowed_and_probes_move_no_generator():

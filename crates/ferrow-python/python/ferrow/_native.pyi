@@ -81,7 +81,10 @@ class Cache:
     def __contains__(self, id: object, /) -> bool: ...
 
 def get_or_compute(
-    cache: Cache, ids: _Ids, compute: Callable[[int], object]
+    cache: Cache,
+    ids: _Ids,
+    compute: Callable[[int], object],
+    check: Callable[[], object] | None = None,
 ) -> tuple[list[Any], CacheError | None]:
     """A private copy of each id's row, and what kept any of them from being stored.
 
@@ -89,6 +92,8 @@ def get_or_compute(
     are complete whatever happens to the server: `ServerGone`, `CacheFull`, `CacheDropped` and
     `RowConflict` are returned, not raised. What `compute` raises passes through, as does
     `UnsupportedRow`; that row is not stored, and those computed before it are.
+
+    `check` is called before rows are stored. If it raises, those since its last call are not.
     """
 
 def get_present(cache: Cache, ids: _Ids) -> dict[int, Any]:

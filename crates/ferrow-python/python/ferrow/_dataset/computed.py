@@ -9,7 +9,7 @@ from typing import Any
 
 from ferrow import _native
 from ferrow._dataset.copies import private_copy
-from ferrow._dataset.guard import UNREPEATABLE, Guard
+from ferrow._dataset.guard import UNREPEATABLE, Guard, SomeRowDrew
 from ferrow._dataset.notices import Notices
 from ferrow._dataset.pipeline import PROBES, Fingerprint, Handover, Pipeline
 from ferrow._dataset.pool import Pool
@@ -62,7 +62,7 @@ class Computed:
 
     def rows(self, ids: Sequence[int]) -> list[Any]:
         pipeline = self._current()
-        compute = Guard(pipeline, self._request.allow_random)
+        compute = Guard(pipeline, self._request.allow_random, wary=bool(self._random_ids))
         stored = None
         try:
             while stored is None and self._cache is not None:
@@ -81,11 +81,13 @@ class Computed:
                 pipeline.watch.accept()
 
     def _fetch(self, cache: Cache, ids: Sequence[int], compute: Guard) -> list[Any] | None:
-        """The rows that are not known to be random, or `None` if one more has turned out to be."""
+        """The rows that are not known to be random, or `None` if more have turned out to be."""
         if self._random_ids:
             ids = [id for id in ids if id not in self._random_ids]
         try:
-            rows, problem = _native.get_or_compute(cache, ids, compute)
+            rows, problem = _native.get_or_compute(cache, ids, compute, compute.check)
+        except SomeRowDrew:
+            return None
         except RandomRow as cause:
             # A few are the usual answer to a broken file, which is to give another row at random.
             self._random_ids.add(compute.latest_id)
@@ -188,9 +190,9 @@ class Computed:
             return
         with suppress(CacheError):
             for member in cache.stats()["members"]:
-                if member["problem"]:
+                if member["error"]:
                     self._has_lost_member = True
-                    cause = f"{member['address']}: {member['problem']}"
+                    cause = f"{member['address']}: {member['error']}"
                     self._warn("lost", f"goes on by computing the rows of the server {cause}")
 
     def _bypass(self, cause: str) -> None:

@@ -10,11 +10,19 @@ from ferrow._native import row_digest
 UNREPEATABLE = "came out differently when it was computed twice"
 
 
-class Guard:
-    """Serves one batch. Nothing else may draw random numbers between its calls."""
+class SomeRowDrew(Exception):
+    """The generators are as they were before the batch. Computing it again finds the row."""
 
-    def __init__(self, pipeline: Pipeline, allow_random: bool) -> None:
-        self._pipeline, self._allow_random = pipeline, allow_random
+
+class Guard:
+    """Serves one batch. Nothing else may draw random numbers between its calls.
+
+    Looking at the generators costs as much as a cheap row. So unless it is `wary`, it looks only in
+    `check`, until that has found something.
+    """
+
+    def __init__(self, pipeline: Pipeline, allow_random: bool, *, wary: bool = True) -> None:
+        self._pipeline, self._allow_random, self._wary = pipeline, allow_random, wary
         self._state: State | None = None
         #: The digest of each probe row, or `None` if the data set cannot give it.
         self.probes: dict[int, bytes | None] = {}
@@ -28,13 +36,21 @@ class Guard:
             return dataset[id]
         state = self._state = self._state or generators.state()
         row = dataset[id]
-        if generator := generators.moved_since(state):
+        if self._wary and (generator := generators.moved_since(state)):
             generators.restore(state)
             user = generators.find_user(lambda: dataset[id]) or f"computing row {id}"
             raise RandomRow(f"{user} draws from {generator}")
         if id in self.probes and self.probes[id] != row_digest(row):
             raise RandomRow(f"row {id} {UNREPEATABLE}")
         return row
+
+    def check(self) -> None:
+        """Raises `SomeRowDrew` if the rows so far must not be stored."""
+        generators = self._pipeline.generators
+        if not self._wary and self._state and generators.moved_since(self._state):
+            generators.restore(self._state)
+            self._wary = True
+            raise SomeRowDrew
 
     def probe(self, id: int) -> None:
         """Notes what the row is, and expects the same if it is computed again."""
