@@ -25,11 +25,42 @@ pub(crate) struct Dense<'py> {
 #[pyclass(frozen, module = "ferrow._native")]
 struct SharedPages(#[expect(dead_code, reason = "it is only held")] Row);
 
+/// Memory of NumPy's, on which one array after another may lie.
+pub(crate) struct Block(Py<PyUntypedArray>);
+
+impl Block {
+    pub(crate) fn new(py: Python<'_>, bytes: u64) -> PyResult<Self> {
+        Dense::empty(py, ElementType::U8, &[bytes]).map(|dense| Self(dense.array.unbind()))
+    }
+
+    /// Every array, tensor or buffer on it holds a reference to it, directly or through another.
+    pub(crate) fn is_unused(&self, _: Python<'_>) -> bool {
+        // SAFETY: it is a live object, and the GIL is held.
+        unsafe { pyo3::ffi::Py_REFCNT(self.0.as_ptr()) == 1 }
+    }
+}
+
 impl<'py> Dense<'py> {
     /// A new array, not yet filled.
     pub(crate) fn empty(py: Python<'py>, element: ElementType, shape: &[u64]) -> PyResult<Self> {
         // SAFETY: without data, NumPy allocates its own.
-        unsafe { Self::over(py, element, shape, ptr::null()) }
+        unsafe { Self::over(py, element, shape, (ptr::null(), 0)) }
+    }
+
+    /// Likewise, at the start of `block`, which is large enough.
+    pub(crate) fn within(
+        py: Python<'py>,
+        block: &Block,
+        element: ElementType,
+        shape: &[u64],
+    ) -> PyResult<Self> {
+        let whole = Self { array: block.0.bind(py).clone(), element: ElementType::U8 };
+        // SAFETY: the array is given the owner of that memory, and is not used if it overruns it.
+        let part = unsafe { Self::over(py, element, shape, (whole.data(), NPY_ARRAY_WRITEABLE)) }?;
+        if part.size() > whole.size() {
+            return Err(PyValueError::new_err("the base of an earlier batch has been changed"));
+        }
+        part.holding(whole.into_array())
     }
 
     /// A read-only array on `bytes`, which lie in `row`.
@@ -41,17 +72,10 @@ impl<'py> Dense<'py> {
         let (whole, part) = (row.bytes().as_ptr_range(), bytes.as_ptr_range());
         assert!(whole.start <= part.start && part.end <= whole.end);
         let pages = Bound::new(py, SharedPages(row.clone()))?;
-        // SAFETY: the array holds `pages` from the next statement on, and so keeps `bytes` alive.
-        let view = unsafe { Self::over(py, element, shape, bytes.as_ptr()) }?;
-        // SAFETY: both are live objects, and the call takes over the reference to `pages`.
-        let status = unsafe {
-            PY_ARRAY_API.PyArray_SetBaseObject(py, view.array.as_array_ptr(), pages.into_ptr())
-        };
-        if status != 0 {
-            return Err(PyErr::fetch(py));
-        }
+        // SAFETY: the array is given `pages`, which keep `bytes` alive.
+        let view = unsafe { Self::over(py, element, shape, (bytes.as_ptr(), 0)) }?;
         assert_eq!(view.size(), bytes.len());
-        Ok(view)
+        view.holding(pages.into_any())
     }
 
     /// `value` as it is if it is in C order, or else a copy. `None` for elements of other types.
@@ -119,7 +143,7 @@ impl<'py> Dense<'py> {
         unsafe { slice::from_raw_parts(self.data(), self.size()) }
     }
 
-    /// Only for an array from [`empty`](Self::empty) or [`of_destination`](Self::of_destination).
+    /// Only for an array that is new, or from [`of_destination`](Self::of_destination).
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `bytes`. Those arrays are writable, and any bytes are valid elements.
         unsafe { slice::from_raw_parts_mut(self.data(), self.size()) }
@@ -149,13 +173,23 @@ impl<'py> Dense<'py> {
         if data.is_null() { ptr::dangling_mut() } else { data.cast() }
     }
 
+    /// Has the array keep `owner` alive.
+    fn holding(self, owner: Bound<'py, PyAny>) -> PyResult<Self> {
+        let py = owner.py();
+        // SAFETY: both are live objects, and the call takes over the reference to `owner`.
+        let status = unsafe {
+            PY_ARRAY_API.PyArray_SetBaseObject(py, self.array.as_array_ptr(), owner.into_ptr())
+        };
+        if status == 0 { Ok(self) } else { Err(PyErr::fetch(py)) }
+    }
+
     /// # Safety
     /// Unless `data` is null, it holds these elements for as long as the array lives.
     unsafe fn over(
         py: Python<'py>,
         element: ElementType,
         shape: &[u64],
-        data: *const u8,
+        (data, flags): (*const u8, c_int),
     ) -> PyResult<Self> {
         let mut lengths: Vec<_> = shape.iter().map(|&length| length as npy_intp).collect();
         let descriptor = descriptor(py, element)?;
@@ -170,7 +204,7 @@ impl<'py> Dense<'py> {
                 lengths.as_mut_ptr(),
                 ptr::null_mut(),
                 data.cast_mut().cast(),
-                0,
+                flags,
                 ptr::null_mut(),
             );
             Bound::from_owned_ptr_or_err(py, array)?.cast_into_unchecked()

@@ -12,7 +12,7 @@ use crate::format::{Flavour, only_column};
 use crate::handles::Handle;
 use crate::imports;
 use crate::stack::{Batch, stack};
-use crate::waiting::{ask, detached};
+use crate::waiting::ask;
 
 /// Rows that had to be copied are put once they take this much.
 const PUT_BYTES: usize = 16 << 20;
@@ -38,25 +38,13 @@ pub(crate) fn get<'py>(
         return Ok(Dense::empty(py, ElementType::F64, &[0])?.into_array());
     };
     handle.expected = Some(first.layout().clone());
-    stack(py, (ids, &rows), out)
-}
-
-/// Why copying stopped.
-enum Stop {
-    Unexpected,
-    Failed(Error),
-}
-
-impl From<Error> for Stop {
-    fn from(error: Error) -> Self {
-        Self::Failed(error)
-    }
+    stack(py, (ids, &rows), out, &mut handle.spares)
 }
 
 /// Copies each row straight to its place, on the guess that they are arrays like the last ones.
 fn get_as_expected<'py>(
     py: Python<'py>,
-    Handle { cache, expected }: &mut Handle,
+    Handle { cache, expected, spares }: &mut Handle,
     ids: &[u64],
     out: Option<&Bound<'py, PyAny>>,
 ) -> PyResult<Option<Bound<'py, PyAny>>> {
@@ -64,26 +52,17 @@ fn get_as_expected<'py>(
     let Some(column) = only_column(layout) else { return Ok(None) };
     let (flavour, row_bytes) = (Flavour::of(column), layout.row_bytes());
     let batch = (flavour != Flavour::Bytes)
-        .then(|| Batch::new(py, ids.len(), (column.element(), column.shape()), out));
+        .then(|| Batch::new(py, ids.len(), (column.element(), column.shape()), out, spares));
     let Some(Ok(mut batch)) = batch else { return Ok(None) };
 
     let mut space = batch.dense.bytes_mut();
     for ids in ids.chunks((READ_BYTES / row_bytes.max(1)).max(1)) {
-        let copied = detached(py, || {
-            Ok(cache.for_each(ids, |_, row| {
-                if row.layout() != layout {
-                    return Err(Stop::Unexpected);
-                }
-                let place = space.split_off_mut(..row_bytes).ok_or(Stop::Unexpected)?;
-                place.copy_from_slice(row.bytes());
-                Ok(())
-            }))
-        });
-        match copied? {
-            Ok(()) => py.check_signals()?,
-            Err(Stop::Unexpected) => return Ok(None),
-            Err(Stop::Failed(error)) => return Err(Failure::from(error).into()),
+        let part = space.split_off_mut(..ids.len() * row_bytes).expect("it was made for them");
+        match ask(py, || cache.gather_rows(ids, layout, part)) {
+            Err(Failure::Cache(Error::OtherLayout { .. })) => return Ok(None),
+            copied => copied?,
         }
+        py.check_signals()?;
     }
     batch.finish(flavour).map(Some)
 }

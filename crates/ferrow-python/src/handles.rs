@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 use crate::location::Location;
+use crate::spares::Spares;
 use crate::waiting::ask;
 
 /// What one thread at a time reads through.
@@ -13,6 +14,7 @@ pub(crate) struct Handle {
     pub(crate) cache: Cache,
     /// The layout that the next batch will probably have.
     pub(crate) expected: Option<Layout>,
+    pub(crate) spares: Spares,
 }
 
 pub(crate) struct Handles {
@@ -55,7 +57,7 @@ impl Handles {
             Some(handle) => handle,
             None => {
                 let cache = self.opened(py)?.1.clone();
-                Handle { expected: cache.info().layout.clone(), cache }
+                Handle { expected: cache.info().layout.clone(), cache, spares: Spares::default() }
             }
         };
         let outcome = work(&mut handle);

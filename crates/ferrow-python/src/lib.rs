@@ -22,6 +22,7 @@ mod ids;
 mod imports;
 mod location;
 mod restore;
+mod spares;
 mod stack;
 mod start;
 mod stats;

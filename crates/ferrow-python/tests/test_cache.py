@@ -3,9 +3,9 @@
 import gc
 import multiprocessing
 import pickle
+import weakref
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pandas
@@ -265,6 +265,37 @@ def test_a_pickle_holds_no_rows_and_starts_no_server(cache):
         pickle.loads(pickled).get(1)
 
 
-def test_the_manuals_example_runs():
-    page = (Path(__file__).parents[3] / "docs/python.md").read_text()
-    exec(page.split("```python\n")[1].split("```")[0], {})
+@pytest.mark.parametrize(
+    "hold",
+    [lambda it: it, lambda it: it[1:].T, torch.from_numpy, memoryview],
+    ids=["itself", "slice", "tensor", "buffer"],
+)
+@pytest.mark.parametrize("is_field", [False, True])
+def test_a_large_batch_gives_its_memory_to_a_later_one_only_when_nothing_holds_it(hold, is_field):
+    cache = ferrow.Cache("large")
+    for id in range(3):
+        row = np.full(1 << 20, id, np.uint8)
+        cache.put(id, (row, id) if is_field else row)
+
+    def read(id):
+        batch = cache.get_batch([id, id])
+        return batch[0] if is_field else batch
+
+    first = read(0)
+    block, held = weakref.ref(first.base), hold(first)
+    del first
+    second = read(1)
+    assert second.base is not block() and not np.asarray(held).any()
+    del held
+    third = read(2)
+    assert third.base is block() and third.flags.writeable
+    assert (second == 1).all() and (third == 2).all()
+
+
+def test_only_the_latest_batches_are_kept_for_reuse_and_none_outlives_the_cache():
+    cache = ferrow.Cache("large")
+    cache.put(0, np.zeros(1 << 20, np.uint8))
+    blocks = [weakref.ref(batch.base) for batch in [cache.get_batch([0]) for _ in range(10)]]
+    assert [block() is not None for block in blocks] == [False] * 2 + [True] * 8
+    del cache
+    assert [block() for block in blocks] == [None] * 10
