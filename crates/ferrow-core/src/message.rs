@@ -12,8 +12,7 @@ use bytes::Bytes;
 #[derive(Clone, Debug, Default)]
 pub struct Message {
     tag: u64,
-    /// Most messages have none, and then there is nothing to fill in or to drop.
-    metadata: Option<Bytes>,
+    metadata: Bytes,
     payload: Bytes,
     descriptors: Option<Arc<[OwnedFd]>>,
 }
@@ -27,7 +26,7 @@ impl Message {
     /// A message with tag 0 and no metadata.
     #[inline]
     pub fn new(payload: impl Into<Bytes>) -> Self {
-        Self { tag: 0, metadata: None, payload: payload.into(), descriptors: None }
+        Self { tag: 0, metadata: Bytes::new(), payload: payload.into(), descriptors: None }
     }
 
     /// Sets the tag, a number that means nothing to the transport.
@@ -40,7 +39,7 @@ impl Message {
     /// Sets the metadata.
     #[inline]
     pub fn with_metadata(mut self, metadata: impl Into<Bytes>) -> Self {
-        self.metadata = Some(metadata.into());
+        self.metadata = metadata.into();
         self
     }
 
@@ -60,8 +59,7 @@ impl Message {
     /// The metadata.
     #[inline]
     pub fn metadata(&self) -> &Bytes {
-        static EMPTY: Bytes = Bytes::new();
-        self.metadata.as_ref().unwrap_or(&EMPTY)
+        &self.metadata
     }
 
     /// The payload.
@@ -79,13 +77,13 @@ impl Message {
     /// The bytes that the message counts for in a bounded queue. An empty one counts too.
     #[inline]
     pub fn footprint(&self) -> usize {
-        size_of::<Self>() + self.metadata().len() + self.payload.len()
+        size_of::<Self>() + self.metadata.len() + self.payload.len()
     }
 
     /// Borrows the tag, metadata and payload.
     #[inline]
     pub fn borrowed(&self) -> MessageRef<'_> {
-        MessageRef { tag: self.tag, metadata: self.metadata(), payload: &self.payload }
+        MessageRef { tag: self.tag, metadata: &self.metadata, payload: &self.payload }
     }
 }
 

@@ -3,5 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod hosts;
+#[cfg(doctest)]
+mod manual;
 
 pub use hosts::Hosts;

@@ -48,12 +48,3 @@ pub use ferrow_socket as socket;
 pub use job::{Job, JobError};
 #[cfg(feature = "socket")]
 pub use transports::Transports;
-
-/// Runs the README's example as a test.
-#[cfg(doctest)]
-#[doc = include_str!("../../../README.md")]
-struct Readme;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/rma.md")]
-struct RmaPage;

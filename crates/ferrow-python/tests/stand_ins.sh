@@ -1,0 +1,58 @@
+# What the manual's shell examples run after, in namespaces of their own. `ferrow` and `mpiexec` are
+# the real programs. Each function stands for a command that would build for minutes, or needs what
+# CI lacks, and does the most that it can.
+#
+# REPOSITORY is the checkout, and BUILT holds the programs of its debug build.
+set -euo pipefail
+trap 'echo "failed: $BASH_COMMAND" >&2' ERR
+PATH=$PATH:/usr/sbin:/sbin
+
+# Every node is this one.
+ip link set lo up
+echo "127.0.0.1 localhost $HOSTNAME node-1 node-2 node-3" >hosts
+mount --bind hosts /etc/hosts
+mpiexec() { mpiexec.hydra -launcher fork "$@" </dev/null; }
+
+# The real program reads these flags, and then stops at --help.
+parse() { (cd "$REPOSITORY" && command "$@" --help >/dev/null); }
+
+# The value of the flag $1 among the other arguments.
+value_of() {
+    local flag=$1
+    while shift && (($# > 1)); do [[ $1 != "$flag" ]] || echo "$2"; done
+}
+
+cargo() {
+    local package example
+    package=$(value_of -p "$@")
+    example=$(value_of --example "$@")
+    case $* in
+    "run --release -- "*) ferrow "${@:4}" ;;
+    "xtask scenarios "*) "$BUILT/ferrow-trials" "${@:2}" ;;
+    "xtask bench"*) parse "$BUILT/ferrow-bench" "${@:3}" ;;
+    "build --release "*)
+        parse cargo "$@"
+        test -f "$REPOSITORY/crates/${package:-ferrow-cli}/examples/$example.rs"
+        mkdir -p target/release/examples
+        ln -s "$BUILT/examples/$example" target/release/examples
+        ;;
+    "install "*)
+        parse cargo "$@"
+        test -f "$REPOSITORY/$(value_of --path "$@")/src/main.rs"
+        ;;
+    "test -p "* | "bench -p "*)
+        parse cargo "$@"
+        grep -qx "name = \"$package\"" "$REPOSITORY/Cargo.lock"
+        ;;
+    *) echo "there is no stand-in for: cargo $*" >&2 && false ;;
+    esac
+}
+
+# ci/python.sh has installed the package, and test_torchrun.py runs a job of two nodes.
+pip() { parse python -m pip "$@"; }
+torchrun() { python -c 'import torch.distributed.run as run; run.parse_args(None)' "$@"; }
+
+# These run this very test.
+for script in test python-checks release; do
+    eval "ci/$script.sh() { test -x \"\$REPOSITORY/ci/$script.sh\"; bash -n \"\$_\"; }"
+done

@@ -1,0 +1,113 @@
+"""Runs the manual's examples on generated data, and checks its links.
+
+The blocks of a page run in order, and later ones may use what earlier ones made. Those in Rust are
+doctests of `ferrow-trials`.
+"""
+
+import gzip
+import os
+import re
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from manual import PAGES, ROOT, blocks, pages_with, prose
+
+RUST = ("rust", "rust,standalone_crate", "rust,no_run")
+
+
+@pytest.fixture
+def workplace(photos, monkeypatch):
+    """The working directory, with every file that an example reads."""
+    images = np.random.default_rng(0).integers(0, 256, (100, 28, 28), np.uint8)
+    monkeypatch.chdir(photos.parent)
+    np.save("images.npy", images)
+    idx = struct.pack(">4I", 0x803, *images.shape) + images.tobytes()
+    Path("train-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx))
+    return photos.parent
+
+
+@pytest.fixture(scope="session")
+def built():
+    """With examples the features are those of `cargo test`, so little is left to build."""
+    build = ["cargo", "build", "--quiet", "--locked", "--workspace", "--bins", "--examples"]
+    subprocess.run(build, cwd=ROOT, check=True)
+    return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug"
+
+
+@pytest.mark.parametrize("page", pages_with("sh"))
+def test_the_shell_examples_succeed(page, workplace, built):
+    script = Path(__file__).with_name("stand_ins.sh").read_text()
+    script += "".join(block.code for block in blocks(page, "sh"))
+    # The examples' ports are free in these namespaces, and what they leave running ends with them.
+    alone = ["unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
+    alone += ["--map-root-user"] if os.geteuid() else []
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "REPOSITORY": str(ROOT), "BUILT": str(built)}
+    Path("page.sh").write_text(script)
+    line = [*alone, "bash", "page.sh"]
+    subprocess.run(line, env=environment, stdin=subprocess.DEVNULL, check=True, timeout=300)
+
+
+@pytest.mark.filterwarnings("error::ferrow.CacheWarning")
+@pytest.mark.parametrize("page", pages_with("python"))
+def test_the_python_examples_run_and_fill_their_caches(page, workplace, monkeypatch):
+    import datasets
+    from torch.utils.data import DataLoader
+
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", workplace / "hugging-face")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    for name, value in (alone | {"GLOO_SOCKET_IFNAME": "lo"}).items():
+        monkeypatch.setenv(name, value)
+    notebook = {}
+    for block in blocks(page, "python"):
+        exec(compile("\n" * block.line + block.code, ROOT / page, "exec"), notebook)
+        if (train := notebook.get("train")) is not None:
+            (batch,) = notebook.pop("loader", None) or DataLoader(train, batch_size=12)
+            images = batch["pixels"] if isinstance(batch, dict) else batch[0]
+            assert images.shape[:2] == (len(train), 3) and images.shape[2] in (224, 256)
+            assert len(getattr(train, "cache", None) or train.dataset.cache) >= len(train)
+    if "dist" in notebook:
+        notebook["dist"].destroy_process_group()
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_block_is_run_or_is_no_example(page):
+    assert not re.search(r"```|~~~|\n\n {4}", prose(page)), "a block is unclosed, or indented"
+    doctests = (ROOT / "crates/ferrow-trials/src/manual.rs").read_text()
+    examples = {path.stem: path.read_text() for path in ROOT.glob("crates/*/examples/*.rs")}
+    commands = "".join(block.code for block in blocks(page, "sh"))
+    for kind, code, line in blocks(page):
+        where = f"{page}:{line}"
+        assert kind in (*RUST, "python", "sh", "text"), f"{where}: nothing runs {kind!r}"
+        if kind in RUST:
+            assert f'"{page}"' in doctests, f"{where}: add the page to manual.rs"
+            assert "fn main" in code, f"{where}: it is not a whole program"
+        if kind == "rust,no_run":
+            run = [text for name, text in examples.items() if f"examples/{name}\n" in commands]
+            assert code in run, f"{where}: it is not an example that the page's commands run"
+        if kind == "text":
+            is_code = re.search(
+                r"^(\$|cargo|ferrow|pip|python|import|use|let|fn) (?!.*─)", code, re.M
+            )
+            assert not is_code, f"{where}: it looks like an example"
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_somewhere(page):
+    for link in re.findall(r"\]\((?!https://)([^)]+)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        target = (ROOT / page).parent.joinpath(path).resolve() if path else ROOT / page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            anchors = [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings]
+            assert anchor in anchors, link
+
+
+def test_the_readme_lists_every_page():
+    assert [page for page in PAGES if f"({page})" not in PAGES["README.md"]] == ["README.md"]
