@@ -59,7 +59,7 @@ pub enum SendError {
     /// A part of the message is over this side's limit, or the peer's.
     #[error("the message's {part} is too large: {size}, where the limit is {limit}")]
     TooLarge {
-        /// Which part, with its unit.
+        /// Which part, with its unit, in words for a person.
         part: &'static str,
         /// Its size.
         size: usize,

@@ -74,7 +74,8 @@ impl Message {
         self.descriptors.as_deref().unwrap_or_default()
     }
 
-    /// The bytes that the message counts for in a bounded queue. An empty one counts too.
+    /// The bytes that the message counts for in a bounded queue. An empty one counts too, by an
+    /// amount that may differ between releases.
     #[inline]
     pub fn footprint(&self) -> usize {
         size_of::<Self>() + self.metadata.len() + self.payload.len()

@@ -13,6 +13,11 @@ use crate::{
 /// **The delivery promise.** On an open, reliable connection messages arrive once and in order,
 /// across any number of broken sockets. Every send that is taken has one
 /// [`Outcome`](crate::Outcome). Nothing moves, heartbeats included, unless the owner polls.
+///
+/// **To implement it**, run the conformance suite of `ferrow-testkit`. A transport that is dropped
+/// ends its peers' connections, and not as if they had been closed. One that carries the cache
+/// reports its peers as [authenticated](PeerInfo::authenticated). Any method that a later release
+/// adds will have a default.
 pub trait Transport: Send {
     /// Starts to take requests at `address`, and returns the address as bound: port 0 becomes
     /// the port chosen. A transport may listen at several. As a step of setting up, this one call
@@ -26,7 +31,8 @@ pub trait Transport: Send {
     /// meanwhile are queued.
     ///
     /// # Errors
-    /// Only for what can be told at once, such as [`Error::UnsupportedScheme`].
+    /// Only for what can be told at once, such as [`Error::UnsupportedScheme`], or
+    /// [`Error::Limit`] for a payload over [`ConnectOptions::MAX_PAYLOAD_BYTES`].
     fn connect(
         &mut self,
         address: &Address,
@@ -51,7 +57,8 @@ pub trait Transport: Send {
     /// [`Error::UnknownConnection`] when the request has expired.
     fn accept(&mut self, connection: ConnectionId) -> Result<(), Error>;
 
-    /// Turns down a [requested](Event::Requested) connection, and tells the peer why.
+    /// Turns down a [requested](Event::Requested) connection, and tells the peer why. Both sides
+    /// then get [`Event::Ended`].
     ///
     /// # Errors
     /// [`Error::UnknownConnection`] when the request has expired.
@@ -65,6 +72,7 @@ pub trait Transport: Send {
     ///
     /// # Errors
     /// [`SendError::Full`] when the peer is behind; try again after [`Event::Writable`].
+    /// [`SendError::Closed`] once either side has begun to close.
     fn send(
         &mut self,
         connection: ConnectionId,
@@ -124,6 +132,8 @@ pub trait Transport: Send {
 }
 
 /// What the owner of a [`Transport`] does when it has nothing else to do.
+///
+/// Any event loop can wait for the descriptor. Without one, use the `Sleeper` of `ferrow-runtime`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Wait {
     /// There is work now.

@@ -84,14 +84,6 @@ impl Endpoint {
         Self::builder().build(transport)
     }
 
-    /// An endpoint that is [driven by its caller](EndpointBuilder::caller_driven).
-    ///
-    /// # Errors
-    /// When the process is out of descriptors.
-    pub fn caller_driven(transport: Box<dyn Transport>) -> Result<Self, Error> {
-        Self::builder().caller_driven().build(transport)
-    }
-
     /// Starts from the default settings.
     pub fn builder() -> EndpointBuilder {
         EndpointBuilder::default()

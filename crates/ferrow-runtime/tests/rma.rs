@@ -80,7 +80,7 @@ async fn a_deregistered_region_is_its_owners_alone() {
 
 #[test]
 fn a_wait_and_a_close_give_up_on_an_owner_that_does_not_poll() {
-    let owner = Endpoint::caller_driven(sockets()).unwrap();
+    let owner = Endpoint::builder().caller_driven().build(sockets()).unwrap();
     let address = owner.listen(&"tcp://127.0.0.1:0".parse().unwrap()).unwrap();
     let user = Endpoint::new(sockets()).unwrap();
     let accepting = std::thread::spawn(move || owner.accept());

@@ -13,7 +13,7 @@ async fn pair() -> (Connection, Connection) {
     let builder = SocketTransport::builder()
         .settings(Settings::default().keepalive(None).send_queue_bytes(4096));
     let client = Endpoint::new(builder.create().unwrap()).unwrap();
-    let server = Endpoint::caller_driven(builder.create().unwrap()).unwrap();
+    let server = Endpoint::builder().caller_driven().build(builder.create().unwrap()).unwrap();
     let (address, options) =
         (server.listen(&"tcp://127.0.0.1:0".parse().unwrap()).unwrap(), ConnectOptions::default());
     let (near, request) = tokio::join!(client.connect_async(&address, &options), async {

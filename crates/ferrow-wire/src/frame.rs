@@ -48,7 +48,7 @@ pub enum LinkError {
     /// There is no memory for an arriving message.
     #[error("there is no memory for a message of {0} bytes")]
     OutOfMemory(usize),
-    /// The peer gave up, for the reason given.
+    /// The peer gave up, for the reason given in words for a person.
     #[error("{0}")]
     PeerAborted(&'static str),
 }
