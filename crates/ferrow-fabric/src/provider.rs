@@ -63,7 +63,7 @@ pub(crate) struct Provider {
     name: CString,
     pub(crate) kind: Kind,
     pub(crate) uses_ip: bool,
-    /// Whether its queues go without descriptors, which cost system calls for each completion.
+    /// Whether its queues go without descriptors, which the kernel would notify of each packet.
     spins: bool,
 }
 
@@ -128,7 +128,7 @@ impl Provider {
         self.name() == b"shm"
     }
 
-    /// Whether nothing moves unless both queues are read: no descriptor signals what arrives, and
+    /// Whether nothing moves unless the queue is read: no descriptor signals what arrives, and
     /// an injected send stays where it is.
     pub(crate) fn must_be_polled(&self) -> bool {
         self.name() == b"sockets"

@@ -136,8 +136,8 @@ impl Channel {
         self.lifeline.as_ref().map(Lifeline::descriptor).or(self.endpoint.event_descriptor())
     }
 
-    pub(crate) fn completion_descriptors(&self) -> Option<[RawFd; 2]> {
-        self.endpoint.completion_descriptors()
+    pub(crate) fn completion_descriptor(&self) -> Option<RawFd> {
+        self.endpoint.completion_descriptor()
     }
 
     pub(crate) fn has_lifeline(&self) -> bool {
@@ -267,9 +267,6 @@ impl Channel {
 
     /// Does what should not wait for the next wake-up, and says whether the owner may sleep.
     pub(crate) fn rest(&mut self, now: Instant) -> Rest {
-        if self.is_working() {
-            self.endpoint.read_sends().unwrap_or_else(|fault| self.handle_fault(fault));
-        }
         self.progress(now);
         if self.is_working() {
             self.repay();
@@ -282,7 +279,7 @@ impl Channel {
         if !self.is_working() {
             return Rest::Asleep;
         }
-        if self.completion_descriptors().is_none() || self.endpoint.has_unposted() {
+        if self.completion_descriptor().is_none() || self.endpoint.has_unposted() {
             return Rest::Restless;
         }
         match self.endpoint.may_wait() {

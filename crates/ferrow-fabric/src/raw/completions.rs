@@ -1,4 +1,7 @@
-//! Completion queues.
+//! The completion queue, which serves both directions.
+//!
+//! A second one would double what a poll costs. On tcp it would also take a third of a megabyte,
+//! and be notified of every packet.
 
 use std::ffi::c_int;
 use std::os::fd::RawFd;
@@ -8,6 +11,7 @@ use libfabric_sys::*;
 
 use super::info::QUEUE_DEPTH;
 use super::object::{Fabric, Object, TRY_AGAIN, check, explain, text};
+use super::slab::{RECEIVES, Slab};
 
 /// The most completions in one read.
 const BATCH: usize = 32;
@@ -24,7 +28,6 @@ pub(crate) struct Fault {
 pub(super) struct CompletionQueue {
     pub(super) object: Object<fid_cq>,
     pub(super) descriptor: Option<RawFd>,
-    receives: bool,
     batch: Box<Batch>,
 }
 
@@ -40,11 +43,7 @@ impl CompletionQueue {
     ///
     /// # Safety
     /// `domain` must outlive the queue.
-    pub(super) unsafe fn open(
-        domain: &Object<fid_domain>,
-        receives: bool,
-        wanted: bool,
-    ) -> io::Result<Self> {
+    pub(super) unsafe fn open(domain: &Object<fid_domain>, wanted: bool) -> io::Result<Self> {
         let open = |wait_obj| {
             let (size, format) = (QUEUE_DEPTH, FI_CQ_FORMAT_DATA);
             let mut attributes = fi_cq_attr { size, format, wait_obj, ..Default::default() };
@@ -59,56 +58,56 @@ impl CompletionQueue {
             let object = open(FI_WAIT_FD)?;
             // SAFETY: it was just opened with `FI_WAIT_FD`.
             let descriptor = Some(unsafe { object.descriptor() }?);
-            Ok(Self { object, descriptor, receives, batch: Box::default() })
+            Ok(Self { object, descriptor, batch: Box::default() })
         };
         let is_unsupported = |error: &io::Error| {
             matches!(error.kind(), io::ErrorKind::Unsupported | io::ErrorKind::InvalidInput)
         };
         match wanted.then(with_descriptor) {
             Some(result) if !result.as_ref().is_err_and(is_unsupported) => result,
-            _ => Ok(Self {
-                object: open(FI_WAIT_NONE)?,
-                descriptor: None,
-                receives,
-                batch: Box::default(),
-            }),
+            _ => Ok(Self { object: open(FI_WAIT_NONE)?, descriptor: None, batch: Box::default() }),
         }
     }
 
-    /// Makes the provider work, and hands one batch of completions to `handle`.
+    /// Makes the provider work, and hands one batch of completions to `handle`, each with the
+    /// number of its operation in `slab`.
     #[inline]
-    pub(super) fn read(&mut self, handle: impl FnMut(&fi_cq_data_entry)) -> Result<(), Fault> {
+    pub(super) fn read(
+        &mut self,
+        slab: &Slab,
+        mut handle: impl FnMut(usize, &fi_cq_data_entry),
+    ) -> Result<(), Fault> {
         let batch = &mut self.batch.0;
         // SAFETY: the queue is open, and `batch` holds that many entries of its format.
         match unsafe { call!(self.object.get(), ops.read(batch.as_mut_ptr().cast(), BATCH)) } {
             TRY_AGAIN => Ok(()),
-            code @ ..0 => Err(self.fault(code)),
+            code @ ..0 => self.read_error(slab, code),
             count => {
-                let _span = tracing::trace_span!("completions", self.receives, count).entered();
-                batch[..count as usize].iter().for_each(handle);
+                let _span = tracing::trace_span!("completions", count).entered();
+                for entry in &batch[..count as usize] {
+                    handle(slab.operation(entry.op_context), entry);
+                }
                 Ok(())
             }
         }
     }
 
+    /// An operation's error blocks the queue until it is read.
     #[cold]
-    fn fault(&mut self, code: isize) -> Fault {
-        let read = match code == -(FI_EAVAIL as isize) {
-            true => self.read_error(),
-            false => check("fi_cq_read", code).map(|_| None),
-        };
-        Fault { cause: read.unwrap_or_else(Some), on_receive: self.receives }
-    }
-
-    /// An error blocks its queue until it is read from that same queue.
-    fn read_error(&mut self) -> io::Result<Option<io::Error>> {
+    fn read_error(&mut self, slab: &Slab, code: isize) -> Result<(), Fault> {
+        let broken = |cause| Fault { cause: Some(cause), on_receive: true };
+        if code != -(FI_EAVAIL as isize) {
+            return check("fi_cq_read", code).map(drop).map_err(broken);
+        }
         let (queue, mut entry) = (self.object.get(), fi_cq_err_entry::default());
         // SAFETY: the queue is open. With no buffer given, `err_data` comes back pointing to the
         // provider's own, which lasts until the next read.
-        check("fi_cq_readerr", unsafe { call!(queue, ops.readerr(&mut entry, 0)) })?;
-        let fi_cq_err_entry { err, prov_errno, err_data, .. } = entry;
+        let code = unsafe { call!(queue, ops.readerr(&mut entry, 0)) };
+        check("fi_cq_readerr", code).map_err(broken)?;
+        let fi_cq_err_entry { op_context, err, prov_errno, err_data, .. } = entry;
+        let on_receive = slab.operation(op_context) < RECEIVES;
         if err.saturating_abs() == FI_ECANCELED as c_int {
-            return Ok(None);
+            return Err(Fault { cause: None, on_receive });
         }
         let mut room = [0; 256];
         // SAFETY: the arguments are from the entry just read. The text is in `room`, whose last
@@ -117,8 +116,9 @@ impl CompletionQueue {
             let describe = (*(*queue).ops).strerror.filter(|_| prov_errno != 0);
             describe.map(|say| text(say(queue, prov_errno, err_data, room.as_mut_ptr(), 255)))
         };
-        let subject = if self.receives { "the receive queue" } else { "the send queue" };
-        Ok(Some(explain(subject, err.saturating_abs(), &detail.unwrap_or_default())))
+        let subject = if on_receive { "a receive" } else { "a send or a transfer" };
+        let cause = explain(subject, err.saturating_abs(), &detail.unwrap_or_default());
+        Err(Fault { cause: Some(cause), on_receive })
     }
 
     /// Whether the descriptor will signal the next completion.
@@ -141,7 +141,7 @@ mod tests {
     use crate::raw::{BUFFER_BYTES, Endpoint};
 
     #[test]
-    fn a_receive_error_is_read_from_the_receive_queue_and_has_the_providers_text() {
+    fn a_receive_error_is_known_as_one_and_has_the_providers_text() {
         let provider = Provider::of(&"ofi+sockets+rdm://127.0.0.1:0".parse().unwrap()).unwrap();
         let too_long = vec![0u8; BUFFER_BYTES + 1];
         let [mut sender, mut receiver] = [(); 2].map(|()| {
@@ -159,16 +159,13 @@ mod tests {
         let deadline = Instant::now() + Duration::from_secs(60);
         let fault = loop {
             assert!(Instant::now() < deadline, "no error came");
-            _ = sender.read_sends().and(sender.progress());
+            _ = sender.progress();
             if let Err(fault) = receiver.progress() {
                 break fault;
             }
         };
         let text = fault.cause.unwrap().to_string();
-        assert!(
-            fault.on_receive && text.starts_with("the receive queue: Truncation error"),
-            "{text}"
-        );
+        assert!(fault.on_receive && text.starts_with("a receive: Truncation error"), "{text}");
         assert!(receiver.progress().is_ok(), "the error still blocks its queue");
     }
 }

@@ -17,8 +17,7 @@ use super::{Fabric, Info, Kind};
 ///
 /// The fields are in the order in which they close.
 pub(crate) struct Domain {
-    pub(super) sends: CompletionQueue,
-    pub(super) receives: CompletionQueue,
+    pub(super) completions: CompletionQueue,
     /// Only for a connectionless endpoint.
     pub(super) addresses: Option<Object<fid_av>>,
     pub(super) object: Object<fid_domain>,
@@ -43,7 +42,7 @@ impl Registration {
 }
 
 impl Domain {
-    /// `sleeps` asks for completion queues with descriptors.
+    /// `sleeps` asks for a completion queue with a descriptor.
     pub(crate) fn open(fabric: Arc<Fabric>, info: &Info, sleeps: bool) -> io::Result<Self> {
         let is_connected = info.kind() == Kind::Connected;
         let events = is_connected.then(|| EventQueue::open(fabric.clone())).transpose()?;
@@ -58,8 +57,7 @@ impl Domain {
             let addresses = (!is_connected).then(|| Object::open("fi_av_open", open_table));
             Ok(Self {
                 addresses: addresses.transpose()?,
-                sends: CompletionQueue::open(&object, false, sleeps)?,
-                receives: CompletionQueue::open(&object, true, sleeps)?,
+                completions: CompletionQueue::open(&object, sleeps)?,
                 object,
                 events,
                 fabric,

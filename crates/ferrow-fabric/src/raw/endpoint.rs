@@ -21,8 +21,6 @@ use super::{Change, Domain, Exposure, Fault, Info};
 
 /// The longest name of an endpoint, which is shm's.
 pub(crate) const MAX_NAME_BYTES: usize = 256;
-/// An injected send has no completion to wait for, but may need the send queue to be read.
-const READ_SENDS_EVERY: u8 = 64;
 
 /// An endpoint with one peer. Whatever is asked of it has a tag `T`, which comes back once.
 pub(crate) struct Endpoint<T> {
@@ -42,7 +40,6 @@ pub(crate) struct Endpoint<T> {
     pub(super) retiring: Vec<Loan<T>>,
     /// The tags that have come back, each with what was read under it.
     pub(crate) finished: VecDeque<(T, Option<BytesMut>)>,
-    polls_since_sends: u8,
     pub(super) domain: Domain,
     /// The sockets provider goes on using it.
     _info: Info,
@@ -58,8 +55,7 @@ impl<T> Endpoint<T> {
                 call!(domain.object.get(), ops.endpoint(info.as_ptr(), endpoint, ptr::null_mut()))
             })
         }?;
-        object.bind(&domain.sends.object, FI_TRANSMIT)?;
-        object.bind(&domain.receives.object, FI_RECV)?;
+        object.bind(&domain.completions.object, FI_TRANSMIT | FI_RECV)?;
         domain.events.iter().try_for_each(|events| object.bind(&events.object, 0))?;
         domain.addresses.iter().try_for_each(|addresses| object.bind(addresses, 0))?;
         object.enable()?;
@@ -79,7 +75,6 @@ impl<T> Endpoint<T> {
             exposed: SlotMap::with_key(),
             retiring: Vec::new(),
             finished: VecDeque::new(),
-            polls_since_sends: 0,
             domain,
             _info: info,
         };
@@ -134,8 +129,8 @@ impl<T> Endpoint<T> {
         self.domain.events.as_ref().map(|events| events.descriptor)
     }
 
-    pub(crate) fn completion_descriptors(&self) -> Option<[RawFd; 2]> {
-        Some([self.domain.sends.descriptor?, self.domain.receives.descriptor?])
+    pub(crate) fn completion_descriptor(&self) -> Option<RawFd> {
+        self.domain.completions.descriptor
     }
 
     /// The next change to the connection.
@@ -149,19 +144,14 @@ impl<T> Endpoint<T> {
         self.free_sends.len() + self.free_transfers.len() < OPERATIONS - RECEIVES
     }
 
-    /// Reads a batch from each queue. What has completed is then in `finished`, or is a
+    /// Reads a batch of completions. What has completed is then in `finished`, or is a
     /// [packet](Self::next_packet). What has failed keeps its memory until the endpoint closes.
     #[inline]
     pub(crate) fn progress(&mut self) -> Result<(), Fault> {
-        let Self { domain, slab, receives, .. } = self;
-        domain.receives.read(|entry| receives.complete(slab.operation(entry.op_context), entry))?;
-        self.polls_since_sends = (self.polls_since_sends + 1) % READ_SENDS_EVERY;
-        if self.is_sending() || self.polls_since_sends == 0 { self.read_sends() } else { Ok(()) }
-    }
-
-    pub(crate) fn read_sends(&mut self) -> Result<(), Fault> {
-        self.domain.sends.read(|entry| {
-            let operation = self.slab.operation(entry.op_context);
+        self.domain.completions.read(&self.slab, |operation, entry| {
+            if operation < RECEIVES {
+                return self.receives.complete(operation, entry);
+            }
             let Some(loans) = self.under_way.get_mut(operation).and_then(Option::take) else {
                 return;
             };
@@ -173,11 +163,10 @@ impl<T> Endpoint<T> {
         })
     }
 
-    /// Whether the completion descriptors will signal whatever comes next.
+    /// Whether the completion descriptor will signal whatever comes next.
     pub(crate) fn may_wait(&mut self) -> io::Result<bool> {
-        let Domain { sends, receives, fabric, .. } = &self.domain;
-        // SAFETY: both queues are of that fabric.
-        unsafe { Ok(sends.may_wait(fabric)? && receives.may_wait(fabric)?) }
+        // SAFETY: the queue is of that fabric.
+        unsafe { self.domain.completions.may_wait(&self.domain.fabric) }
     }
 
     fn loans(&mut self) -> impl Iterator<Item = &mut Loan<T>> {

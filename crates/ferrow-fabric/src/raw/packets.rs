@@ -51,11 +51,9 @@ impl Default for Receives {
 impl Receives {
     #[inline]
     pub(super) fn complete(&mut self, operation: usize, entry: &fi_cq_data_entry) {
-        if let Some(state) = self.states.get_mut(operation) {
-            let has_data = entry.flags & u64::from(FI_REMOTE_CQ_DATA) != 0;
-            let immediate = has_data.then_some(entry.data as u32);
-            *state = State::Filled { length: entry.len.min(BUFFER_BYTES), immediate };
-        }
+        let has_data = entry.flags & u64::from(FI_REMOTE_CQ_DATA) != 0;
+        let immediate = has_data.then_some(entry.data as u32);
+        self.states[operation] = State::Filled { length: entry.len.min(BUFFER_BYTES), immediate };
     }
 
     /// Ends this endpoint's view of a buffer, and returns the length of its packet.

@@ -13,6 +13,7 @@ use std::time::Instant;
 use std::{fmt, vec};
 
 use bytes::Bytes;
+use ferrow_core::internal::Timers;
 use ferrow_core::{Address, Error};
 use ferrow_os::{Bell, CloseOnFork, Process, Resolver};
 use slotmap::SlotMap;
@@ -55,7 +56,7 @@ struct Entry {
     /// Whether it is in `active`, and whether it has done anything since that was last thinned.
     is_active: bool,
     was_busy: bool,
-    /// Whether the descriptors of its completion queues are in the poller.
+    /// Whether the descriptor of its completion queue is in the poller.
     is_watched: bool,
 }
 
@@ -70,7 +71,7 @@ pub struct Reactor {
     active: Vec<EntryId>,
     readable: Vec<EntryId>,
     pub(crate) news: Vec<(EntryId, News)>,
-    timers: BTreeMap<EntryId, Instant>,
+    timers: Timers<EntryId>,
     /// The calls that have yet to open, oldest first.
     callers: Vec<EntryId>,
     poller: Poller,
@@ -96,7 +97,7 @@ impl Reactor {
             active: Vec::new(),
             readable: Vec::new(),
             news: Vec::new(),
-            timers: BTreeMap::new(),
+            timers: Timers::default(),
             callers: Vec::new(),
             poller: Poller::new(&bell)?,
             bell,

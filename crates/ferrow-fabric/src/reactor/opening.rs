@@ -140,7 +140,7 @@ impl Reactor {
             };
             let provider = entry.provider.clone();
             self.uninstall(id);
-            self.timers.insert(id, Instant::now() + OPEN_WITHIN);
+            self.timers.set(id, Instant::now() + OPEN_WITHIN);
             let started = match provider.kind {
                 Kind::Connected => {
                     Channel::connect(&provider, place, &self.bell).map(Thing::Channel)
@@ -162,12 +162,12 @@ impl Reactor {
                 Ok(None) => return,
                 Err(cause) => {
                     tracing::warn!(%cause, "a call was not taken");
-                    self.timers.insert(id, now + PAUSE);
+                    self.timers.set(id, now + PAUSE);
                     return;
                 }
             }
         }
-        self.timers.insert(id, now);
+        self.timers.set(id, now);
     }
 
     fn next_call(&mut self, id: EntryId) -> io::Result<Option<Thing>> {
@@ -201,7 +201,7 @@ impl Reactor {
         }
         let id = self.insert(&self.entries[listener].provider.clone());
         self.callers.push(id);
-        self.timers.insert(id, now + OPEN_WITHIN);
+        self.timers.set(id, now + OPEN_WITHIN);
         self.install(id, thing).unwrap_or_else(|cause| self.give_up(id, cause));
     }
 
@@ -231,7 +231,7 @@ impl Reactor {
         channel.tend()?;
         if was_opening && !channel.is_opening() {
             self.entries[id].untried = None;
-            self.timers.remove(&id);
+            self.timers.cancel(id);
             self.callers.retain(|caller| *caller != id);
             self.entries[id].is_known = true;
         }
@@ -241,7 +241,7 @@ impl Reactor {
     /// Closes a channel, or drops whatever else `id` stands for.
     pub(super) fn end(&mut self, id: EntryId, now: Instant) {
         self.callers.retain(|caller| *caller != id);
-        self.timers.remove(&id);
+        self.timers.cancel(id);
         if let Ok(channel) = self.channel(id) {
             channel.close(now);
             if !channel.may_be_dropped() {

@@ -4,6 +4,7 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
+use ferrow_core::internal::earliest;
 use ferrow_core::{Error, Wait};
 use ferrow_os::{Bell, Interest, WaitSet};
 use slotmap::{Key, KeyData};
@@ -57,12 +58,9 @@ impl Poller {
         thing.descriptor().map_or(Ok(()), |it| self.set.watch(it, id.data().as_ffi(), interest))
     }
 
-    fn watch_completions(&self, id: EntryId, queues: Option<[RawFd; 2]>) -> io::Result<()> {
+    fn watch_completions(&self, id: EntryId, queue: Option<RawFd>) -> io::Result<()> {
         let token = id.data().as_ffi() | COMPLETIONS;
-        queues
-            .into_iter()
-            .flatten()
-            .try_for_each(|it| self.set.watch(it, token, Interest::Readable))
+        queue.map_or(Ok(()), |it| self.set.watch(it, token, Interest::Readable))
     }
 
     /// What it finds stays in `ready`, for the next poll.
@@ -72,9 +70,8 @@ impl Poller {
 
     /// Closing would not be enough: a child process may have inherited the descriptors.
     pub(super) fn unwatch(&self, thing: &Thing) {
-        let queues =
-            if let Thing::Channel(it) = thing { it.completion_descriptors() } else { None };
-        queues.into_iter().flatten().chain(thing.descriptor()).for_each(|it| self.set.remove(it));
+        let queue = if let Thing::Channel(it) = thing { it.completion_descriptor() } else { None };
+        queue.into_iter().chain(thing.descriptor()).for_each(|it| self.set.remove(it));
     }
 }
 
@@ -127,13 +124,13 @@ impl Reactor {
                         self.news.extend(channel.news.drain(..).map(|news| (id, news)));
                     }
                     if !stays && !entry.is_watched && !channel.is_opening() {
-                        let queues = channel.completion_descriptors();
-                        entry.is_watched = self.poller.watch_completions(id, queues).is_ok();
+                        let queue = channel.completion_descriptor();
+                        entry.is_watched = self.poller.watch_completions(id, queue).is_ok();
                         stays = !entry.is_watched;
                     }
                     entry.is_active = stays;
                     if !stays && let Some(due) = channel.deadline() {
-                        self.timers.insert(id, due);
+                        self.timers.set(id, due);
                     }
                     if channel.is_quiet() && channel.may_be_dropped() {
                         self.remove(id);
@@ -157,7 +154,7 @@ impl Reactor {
         if let Thing::Channel(channel) = self.uninstall(id) {
             self.news.extend(channel.into_news().into_iter().map(|news| (id, news)));
         }
-        self.timers.remove(&id);
+        self.timers.cancel(id);
         if let Some(Entry { is_known: true, fault, .. }) = self.entries.remove(id) {
             self.news.push((id, News::Gone(fault)));
         }
@@ -178,8 +175,8 @@ impl Reactor {
             }
         }
         self.poller.ready = ready;
-        let due = self.timers.extract_if(.., |_, due| *due <= now).collect::<Vec<_>>();
-        for (id, _) in due {
+        // A listener with more calls waiting is due again at once, which is for the next poll.
+        for id in Vec::from_iter(std::iter::from_fn(|| self.timers.pop_due(now))) {
             match self.entries.get(id).map(|entry| &entry.thing) {
                 Some(Thing::Channel(channel)) if !channel.is_opening() => _ = self.channel(id),
                 Some(Thing::Listener(_) | Thing::LifelineListener(_)) => {
@@ -220,9 +217,9 @@ impl Reactor {
             if let Some(Entry { thing: Thing::Channel(channel), is_watched, .. }) =
                 self.entries.get_mut(*id)
                 && std::mem::take(is_watched)
+                && let Some(queue) = channel.completion_descriptor()
             {
-                let queues = channel.completion_descriptors().into_iter().flatten();
-                queues.for_each(|queue| self.poller.set.remove(queue));
+                self.poller.set.remove(queue);
             }
         }
     }
@@ -255,11 +252,11 @@ impl Reactor {
             let Thing::Channel(channel) = &mut entry.thing else { return false };
             let rest = channel.rest(now);
             is_busy |= matches!(rest, Rest::Busy);
-            soonest = soonest.into_iter().chain(channel.deadline()).min();
+            soonest = earliest(soonest, channel.deadline());
             !matches!(rest, Rest::Asleep)
         });
         self.poller.ask_at = None;
-        let deadline = self.timers.values().copied().chain(soonest).min();
+        let deadline = earliest(self.timers.next(), soonest);
         // `fi_trywait` may leave a descriptor readable, as tcp does between two RMA writes, and an
         // owner with an edge-triggered loop is not woken for that.
         if is_busy || !self.news.is_empty() || self.poller.has_ready() {
