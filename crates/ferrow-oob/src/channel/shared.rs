@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use std::{io, mem, thread};
 
 use ferrow_core::Wait;
+use ferrow_core::internal::earliest;
 use ferrow_os::{Bell, Process, WaitSet};
 use parking_lot::{Mutex, MutexGuard};
 
@@ -98,7 +99,7 @@ impl Shared {
                 None => own_bell.insert(Arc::new(Bell::new().map_err(failed)?)),
             };
             guarded.sleepers.push(bell.clone());
-            let until = timer.into_iter().chain(deadline).min();
+            let until = earliest(timer, deadline);
             let slept = MutexGuard::unlocked(&mut guarded, || bell.wait(Some(descriptor), until));
             guarded.sleepers.retain(|other| !Arc::ptr_eq(other, bell));
             slept.map_err(failed)?;

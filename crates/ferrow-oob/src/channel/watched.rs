@@ -5,8 +5,8 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use ferrow_core::{
-    Address, ConnectOptions, ConnectionId, Counters, EndReason, Error, Event, Message, MessageRef,
-    PeerInfo, Rma, SendError, Token, Transport, Wait,
+    Address, ConnectOptions, ConnectionId, EndReason, Error, Event, Transport, Wait,
+    forward_transport,
 };
 
 use super::Channel;
@@ -99,9 +99,8 @@ impl Watched {
 }
 
 impl Transport for Watched {
-    fn listen(&mut self, address: &Address) -> Result<Address, Error> {
-        self.inner.listen(address)
-    }
+    forward_transport!(inner: listen, accept, reject, send, send_owned, flush, set_paused, close,
+        peer_info, counters, rma);
 
     fn connect(&mut self, to: &Address, options: &ConnectOptions) -> Result<ConnectionId, Error> {
         self.dial(|inner| inner.connect(to, options))
@@ -109,44 +108,6 @@ impl Transport for Watched {
 
     fn peer(&mut self, to: &Address, options: &ConnectOptions) -> Result<ConnectionId, Error> {
         self.dial(|inner| inner.peer(to, options))
-    }
-
-    fn accept(&mut self, id: ConnectionId) -> Result<(), Error> {
-        self.inner.accept(id)
-    }
-
-    fn reject(&mut self, id: ConnectionId, reason: &str) -> Result<(), Error> {
-        self.inner.reject(id, reason)
-    }
-
-    fn send(
-        &mut self,
-        id: ConnectionId,
-        message: MessageRef<'_>,
-        token: Option<Token>,
-    ) -> Result<(), SendError> {
-        self.inner.send(id, message, token)
-    }
-
-    fn send_owned(
-        &mut self,
-        id: ConnectionId,
-        message: &Message,
-        token: Option<Token>,
-    ) -> Result<(), SendError> {
-        self.inner.send_owned(id, message, token)
-    }
-
-    fn flush(&mut self) {
-        self.inner.flush();
-    }
-
-    fn set_paused(&mut self, id: ConnectionId, paused: bool) -> Result<(), Error> {
-        self.inner.set_paused(id, paused)
-    }
-
-    fn close(&mut self, id: ConnectionId, timeout: Duration) -> Result<(), Error> {
-        self.inner.close(id, timeout)
     }
 
     fn poll(&mut self, events: &mut Vec<Event>) {
@@ -173,22 +134,7 @@ impl Transport for Watched {
         if self.announced {
             return Wait::NoDescriptor { deadline: None };
         }
-        let mut wait = self.inner.prepare_wait();
-        if let Wait::Sleep { deadline, .. } | Wait::NoDescriptor { deadline } = &mut wait {
-            *deadline = deadline.iter().chain(self.held.front().map(|(due, _)| due)).min().copied();
-        }
+        let wait = self.inner.prepare_wait().until(self.held.front().map(|(due, _)| *due));
         if self.channel.shared().has_failed() { Wait::PollAgain } else { wait }
-    }
-
-    fn peer_info(&self, id: ConnectionId) -> Option<PeerInfo> {
-        self.inner.peer_info(id)
-    }
-
-    fn counters(&self, id: ConnectionId) -> Option<Counters> {
-        self.inner.counters(id)
-    }
-
-    fn rma(&mut self) -> Option<&mut dyn Rma> {
-        self.inner.rma()
     }
 }

@@ -16,6 +16,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ferrow_core::internal::earliest;
 use ferrow_core::{Address, Wait};
 use ferrow_os::Bell;
 use parking_lot::Mutex;
@@ -144,15 +145,15 @@ fn sleep(bell: &Bell, waits: [Option<Wait>; 2]) -> std::io::Result<()> {
     // poll(2) skips a negative descriptor.
     let (mut descriptors, mut until) = ([-1, -1, bell.as_fd().as_raw_fd()], None);
     for (wait, place) in waits.into_iter().flatten().zip(&mut descriptors) {
-        let timers = match wait {
+        let deadline = match wait {
             Wait::PollAgain => return Ok(()),
             Wait::Sleep { descriptor, deadline } => {
                 *place = descriptor;
-                [deadline, until, None]
+                deadline
             }
-            Wait::NoDescriptor { deadline } => [deadline, until, Some(Instant::now() + NAP)],
+            Wait::NoDescriptor { deadline } => earliest(deadline, Some(Instant::now() + NAP)),
         };
-        until = timers.into_iter().flatten().min();
+        until = earliest(until, deadline);
     }
     if let [.., true] = ferrow_os::wait_readable(descriptors, until)? {
         bell.wait(None, Some(Instant::now()))?;

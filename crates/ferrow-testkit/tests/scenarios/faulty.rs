@@ -2,10 +2,7 @@
 
 use std::time::Duration;
 
-use ferrow_core::{
-    Address, ConnectOptions, ConnectionId, Counters, EndReason, Error, Event, Message, MessageRef,
-    Outcome, PeerInfo, Rma, SendError, Token, Transport, Wait,
-};
+use ferrow_core::{EndReason, Event, Message, Outcome, Transport};
 use ferrow_testkit::scenario::{Driver, Script};
 
 /// Adds what the owner is told in place of an event.
@@ -13,40 +10,14 @@ type Fault = fn(Event, &mut Vec<Event>);
 
 struct Faulty(Box<dyn Transport>, Fault);
 
-macro_rules! forward {
-    ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
-        $(fn $name(&mut self, $($argument: $type),*) -> $result { self.0.$name($($argument),*) })*
-    };
-}
-
 impl Transport for Faulty {
-    forward! {
-        listen(at: &Address) -> Result<Address, Error>;
-        connect(to: &Address, how: &ConnectOptions) -> Result<ConnectionId, Error>;
-        peer(to: &Address, how: &ConnectOptions) -> Result<ConnectionId, Error>;
-        accept(id: ConnectionId) -> Result<(), Error>;
-        reject(id: ConnectionId, reason: &str) -> Result<(), Error>;
-        send(id: ConnectionId, it: MessageRef<'_>, token: Option<Token>) -> Result<(), SendError>;
-        send_owned(id: ConnectionId, it: &Message, token: Option<Token>) -> Result<(), SendError>;
-        flush() -> ();
-        set_paused(id: ConnectionId, paused: bool) -> Result<(), Error>;
-        close(id: ConnectionId, timeout: Duration) -> Result<(), Error>;
-        prepare_wait() -> Wait;
-        rma() -> Option<&mut dyn Rma>;
-    }
+    ferrow_core::forward_transport!(0: listen, connect, peer, accept, reject, send, send_owned,
+        flush, set_paused, close, prepare_wait, peer_info, counters, rma);
 
     fn poll(&mut self, events: &mut Vec<Event>) {
         let mut truth = Vec::new();
         self.0.poll(&mut truth);
         truth.into_iter().for_each(|event| self.1(event, events));
-    }
-
-    fn peer_info(&self, id: ConnectionId) -> Option<PeerInfo> {
-        self.0.peer_info(id)
-    }
-
-    fn counters(&self, id: ConnectionId) -> Option<Counters> {
-        self.0.counters(id)
     }
 }
 
