@@ -10,7 +10,7 @@ use ferrow_os::Bell;
 use super::{Arrivals, Channel, Credits, News, Phase, Revocations, Shelf, Tag, Transfers, lost};
 use crate::lifeline::{Hello, Lifeline, mismatch};
 use crate::provider::Provider;
-use crate::raw::{Change, Domain, Endpoint, Fabric, Info, SharedMemory, socket_address};
+use crate::raw::{Change, Endpoint, Fabric, Info, PassiveEndpoint, SharedMemory, socket_address};
 
 /// One for each channel that a killed process can have been opening, with room to spare.
 const MAX_FILES_IN_THE_WAY: usize = 1024;
@@ -40,7 +40,7 @@ fn open_endpoint(
     let open = || {
         let info = provider.info(source, destination)?;
         let domain = provider.domain(Fabric::open(&info)?, &info)?;
-        Endpoint::open(domain, info, bell.clone())
+        Endpoint::open(domain, info, bell.clone(), drop)
     };
     if !provider.shares_memory() {
         return open();
@@ -99,15 +99,22 @@ impl Channel {
         Ok(Self::new(endpoint, provider))
     }
 
-    /// Accepts the `request` of a connected endpoint.
+    /// Accepts a `request` of `listener`, or else rejects it.
     pub(crate) fn accept(
         provider: &Arc<Provider>,
-        domain: Domain,
+        listener: &mut PassiveEndpoint,
         request: Info,
         bell: &Arc<Bell>,
     ) -> io::Result<Box<Self>> {
         let caller = request.destination().unwrap_or(([0; 4], 0).into());
-        let mut channel = Self::new(Endpoint::open(domain, request, bell.clone())?, provider);
+        let endpoint = match provider.domain(listener.fabric(), &request) {
+            Ok(domain) => Endpoint::open(domain, request, bell.clone(), |it| listener.reject(it))?,
+            Err(cause) => {
+                listener.reject(request);
+                return Err(cause);
+            }
+        };
+        let mut channel = Self::new(endpoint, provider);
         channel.caller = Some(caller);
         channel.endpoint.accept()?;
         Ok(channel)

@@ -46,15 +46,27 @@ pub(crate) struct Endpoint<T> {
 }
 
 impl<T> Endpoint<T> {
-    /// `bell` is rung when a kept buffer is let go.
-    pub(crate) fn open(domain: Domain, info: Info, bell: Arc<Bell>) -> io::Result<Self> {
-        let slab = Slab::new(bell)?;
+    /// `bell` is rung when a kept buffer is let go. If no endpoint comes to own the request that
+    /// `info` may stand for, `reject` gets it. One that does own it ends it by closing.
+    pub(crate) fn open(
+        domain: Domain,
+        info: Info,
+        bell: Arc<Bell>,
+        reject: impl FnOnce(Info),
+    ) -> io::Result<Self> {
         // SAFETY: the endpoint is dropped before its domain, here and as a field.
-        let object = unsafe {
+        let open = || unsafe {
             Object::open("fi_endpoint", |endpoint| {
                 call!(domain.object.get(), ops.endpoint(info.as_ptr(), endpoint, ptr::null_mut()))
             })
-        }?;
+        };
+        let (slab, object) = match Slab::new(bell).and_then(|slab| Ok((slab, open()?))) {
+            Ok(opened) => opened,
+            Err(cause) => {
+                reject(info);
+                return Err(cause);
+            }
+        };
         object.bind(&domain.completions.object, FI_TRANSMIT | FI_RECV)?;
         domain.events.iter().try_for_each(|events| object.bind(&events.object, 0))?;
         domain.addresses.iter().try_for_each(|addresses| object.bind(addresses, 0))?;

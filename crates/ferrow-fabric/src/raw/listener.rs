@@ -60,7 +60,7 @@ impl PassiveEndpoint {
 
     pub(crate) fn reject(&mut self, request: Info) {
         let handle = request.get().handle;
-        // SAFETY: an endpoint would have taken `request` by value, so its handle is still unused.
+        // SAFETY: an endpoint would have kept `request`, so its handle is still unused.
         _ = unsafe { call!(self.object.get(), cm.reject(handle, ptr::null(), 0)) };
     }
 }

@@ -177,14 +177,11 @@ impl Reactor {
         match thing {
             Thing::Listener(listener) => {
                 let Some(request) = listener.next_request()? else { return Ok(None) };
-                match has_room.then(|| provider.domain(listener.fabric(), &request)) {
-                    Some(Ok(domain)) => Channel::accept(provider, domain, request, &self.bell)
-                        .map(|channel| Some(Thing::Channel(channel))),
-                    refused => {
-                        listener.reject(request);
-                        Err(refused.and_then(Result::err).unwrap_or_else(is_full))
-                    }
+                if !has_room {
+                    listener.reject(request);
+                    return Err(is_full());
                 }
+                Ok(Some(Thing::Channel(Channel::accept(provider, listener, request, &self.bell)?)))
             }
             Thing::LifelineListener(listener) => match Lifeline::accept(listener) {
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => Ok(None),

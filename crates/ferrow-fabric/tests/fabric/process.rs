@@ -12,6 +12,8 @@ use ferrow_core::{
 use ferrow_fabric::{FabricBuilder, Settings};
 use ferrow_testkit::{RealTime, Stage};
 use nix::libc;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::unistd::{SysconfVar, sysconf};
 
 use crate::addresses::sockets_and_fabric;
 use crate::reactor::{Side, until};
@@ -140,6 +142,28 @@ fn cycles_of_connect_and_close_leak_nothing(address: &Address) {
         assert!(after[2] <= before[2] + 8, "mappings");
         assert!(after[3] <= before[3] + (64 << 10), "memory");
         assert!(message.is_unique());
+    });
+}
+
+#[test]
+fn on_tcp_a_call_for_which_there_is_no_memory_is_refused_and_leaves_nothing() {
+    alone(&[], || {
+        let mut sides = [Side::new(), Side::new()];
+        let bound = sides[1].reactor.listen(&"ofi+tcp://127.0.0.1:0".parse().unwrap()).unwrap();
+        let descriptors = holdings()[0];
+        sides[0].reactor.connect(&bound).unwrap();
+        let pages = fs::read_to_string("/proc/self/statm").unwrap();
+        let pages: u64 = pages.split(' ').next().unwrap().parse().unwrap();
+        let page_bytes = sysconf(SysconfVar::PAGE_SIZE).unwrap().unwrap() as u64;
+        // An endpoint's buffers take twice as much as this leaves.
+        let (soft, hard) = getrlimit(Resource::RLIMIT_AS).unwrap();
+        setrlimit(Resource::RLIMIT_AS, pages * page_bytes + MIB as u64, hard).unwrap();
+        until(&mut sides, |sides| sides[0].closed.is_some());
+        setrlimit(Resource::RLIMIT_AS, soft, hard).unwrap();
+
+        let fault = sides[0].closed.take().flatten().unwrap();
+        assert_eq!(fault.kind(), std::io::ErrorKind::ConnectionRefused, "{fault}");
+        assert_eq!(holdings()[0], descriptors);
     });
 }
 
