@@ -6,6 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 
 use nix::libc;
 
+use crate::fork_delay::{before_fork, forget_other_threads, resume_parent};
+
 /// Linux's default ceiling on descriptors. One above it stays open in a child.
 const TRACKED_DESCRIPTORS: usize = 1 << 20;
 
@@ -70,19 +72,22 @@ impl<T: AsRawFd + Into<OwnedFd>> Deref for CloseOnFork<T> {
     }
 }
 
-fn watch_forks() {
+pub(crate) fn watch_forks() {
     // Not a `Once`: a fork during its first call would leave it locked in the child. Threads that
-    // race here register the handler twice, which does no harm.
+    // race here register the handlers twice, which does no harm.
     static WATCHING: AtomicBool = AtomicBool::new(false);
     if !WATCHING.load(Relaxed) {
-        // SAFETY: the handler uses only atomics and async-signal-safe calls.
-        let failed = unsafe { libc::pthread_atfork(None, None, Some(enter_child)) };
+        // SAFETY: the handlers use only atomics, a plain thread-local and async-signal-safe calls.
+        let failed = unsafe {
+            libc::pthread_atfork(Some(before_fork), Some(resume_parent), Some(enter_child))
+        };
         WATCHING.store(failed == 0, Relaxed);
     }
 }
 
 extern "C" fn enter_child() {
     FORKS.fetch_add(1, Relaxed);
+    forget_other_threads();
     let mut inert = None;
     for (index, word) in MARKED.iter().take(WORDS_IN_USE.load(Relaxed)).enumerate() {
         let marks = word.swap(0, Relaxed);

@@ -21,6 +21,7 @@ mod clock;
 mod credentials;
 mod directory;
 mod fork;
+mod fork_delay;
 mod inherited;
 mod memory;
 mod reap;
@@ -38,6 +39,7 @@ pub use {
     clock::{Clock, coarse_tick},
     credentials::{own_groups, peer_groups},
     directory::{default_directory, ensure_private_directory, local_directory},
+    fork_delay::ForkDelay,
     inherited::inherited_socket,
     memory::proportional_memory,
     reap::{Reaped, reap},

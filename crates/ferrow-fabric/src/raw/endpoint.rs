@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::{io, mem, ptr};
 
 use bytes::BytesMut;
-use ferrow_os::Bell;
+use ferrow_os::{Bell, ForkDelay};
 use libfabric_sys::*;
 use slotmap::SlotMap;
 use socket2::SockAddr;
@@ -128,6 +128,7 @@ impl<T> Endpoint<T> {
         zerocopy::IntoBytes::as_mut_bytes(&mut aligned)[..name.len() - 1]
             .copy_from_slice(&name[..name.len() - 1]);
         let (name, peer) = (aligned.as_ptr().cast(), &raw mut self.peer);
+        let _delay = ForkDelay::begin();
         // SAFETY: no format is longer than the buffer, and a string ends within it. shm takes the
         // string itself, though fi_av(3) speaks of a pointer to one.
         let code = unsafe { call!(table.get(), ops.insert(name, 1, peer, 0, ptr::null_mut())) };

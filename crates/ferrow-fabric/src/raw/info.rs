@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_int};
 use std::net::SocketAddr;
 use std::{io, iter, ptr};
 
+use ferrow_os::ForkDelay;
 use libfabric_sys::*;
 use socket2::SockAddr;
 
@@ -80,6 +81,7 @@ impl Info {
             fabric_attr: &raw mut fabric,
             ..Default::default()
         };
+        let _delay = ForkDelay::begin();
         let (find, mut list) = (library()?.fi_getinfo, ptr::null_mut());
         // SAFETY: the hints and all they point to outlive the call, which only reads them.
         let code = unsafe { find(API_VERSION, ptr::null(), ptr::null(), 0, &hints, &mut list) };

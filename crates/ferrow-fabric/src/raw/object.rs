@@ -1,11 +1,14 @@
 //! Owning libfabric's objects, and reading its return codes.
+//!
+//! The calls that find, open and close objects take locks of the whole process, so each of them
+//! runs under a [`ForkDelay`].
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::{io, ptr};
 
-use ferrow_os::Process;
+use ferrow_os::{ForkDelay, Process};
 use libfabric_sys::{FI_EAGAIN, FI_GETWAIT, Library, call, fid, fid_fabric};
 
 use super::Info;
@@ -13,6 +16,7 @@ use super::Info;
 pub(super) const TRY_AGAIN: isize = -(FI_EAGAIN as isize);
 
 pub(crate) fn library() -> io::Result<&'static Library> {
+    let _delay = ForkDelay::begin();
     Library::load().map_err(|missing| io::Error::new(io::ErrorKind::Unsupported, missing))
 }
 
@@ -70,6 +74,7 @@ impl<T> Object<T> {
         function: &str,
         open: impl FnOnce(*mut *mut T) -> isize,
     ) -> io::Result<Self> {
+        let _delay = ForkDelay::begin();
         let mut pointer = ptr::null_mut();
         check(function, open(&raw mut pointer))?;
         Ok(Self { pointer, process: Process::current() })
@@ -92,6 +97,7 @@ impl<T> Object<T> {
     }
 
     pub(super) fn enable(&self) -> io::Result<()> {
+        let _delay = ForkDelay::begin();
         let command = libfabric_sys::FI_ENABLE as c_int;
         // SAFETY: the object is open, and the command takes no argument.
         check("fi_enable", unsafe { call!(self.fid(), ops.control(command, ptr::null_mut())) })
@@ -113,6 +119,7 @@ impl<T> Object<T> {
     /// # Safety
     /// Once it is, only `close` and `drop` may be called.
     pub(super) unsafe fn close(&mut self) -> bool {
+        let _delay = ForkDelay::begin();
         // SAFETY: a pointer that is not null is open, in the process that opened it.
         let close = || unsafe { call!(self.fid(), ops.close()) };
         if !self.pointer.is_null() && self.process.is_current() && close() == 0 {

@@ -4,6 +4,8 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
+use ferrow_os::ForkDelay;
+
 use super::{Reactor, Thing};
 use crate::channel::Channel;
 
@@ -18,6 +20,7 @@ static GRAVES: Mutex<Vec<Box<Channel>>> = Mutex::new(Vec::new());
 
 /// Drops the channels whose peers have let go since.
 pub(super) fn sweep() {
+    let _delay = ForkDelay::begin();
     if let Ok(mut graves) = GRAVES.try_lock() {
         graves.retain_mut(|channel| !channel.may_be_dropped());
     }
@@ -45,6 +48,7 @@ impl Drop for Reactor {
             if let Thing::Channel(mut channel) = entry.thing {
                 channel.fall_quiet();
                 if !channel.may_be_dropped() {
+                    let _delay = ForkDelay::begin();
                     GRAVES.lock().unwrap_or_else(PoisonError::into_inner).push(channel);
                 }
             }

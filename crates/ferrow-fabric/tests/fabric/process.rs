@@ -241,3 +241,32 @@ fn a_forked_child_leaves_tcp_and_shm_connections_alone_and_makes_its_own() {
         }
     });
 }
+
+#[test]
+fn a_child_that_is_forked_while_another_thread_dials_can_use_tcp_and_shm() {
+    alone(&[], || {
+        let join = || {
+            for scheme in ["ofi+tcp", "ofi+shm"] {
+                let (mut stage, [client, server]) = pair(&FabricBuilder::new());
+                stage.join(client, server, &format!("{scheme}://127.0.0.1:0").parse().unwrap());
+            }
+        };
+        let fork = || {
+            // SAFETY: the child leaves by `_exit`, and the C library keeps its allocator usable.
+            let child = unsafe { libc::fork() };
+            if child == 0 {
+                nix::unistd::alarm::set(60);
+                // SAFETY: it only ends the process.
+                unsafe { libc::_exit(std::panic::catch_unwind(join).is_err().into()) }
+            }
+            nix::sys::wait::waitpid(nix::unistd::Pid::from_raw(child), None).unwrap()
+        };
+        // The first of these forks fall into the loading of the library.
+        let dialler = thread::spawn(move || (0..10).for_each(|_| join()));
+        while !dialler.is_finished() {
+            let status = fork();
+            assert!(matches!(status, nix::sys::wait::WaitStatus::Exited(_, 0)), "{status:?}");
+        }
+        dialler.join().unwrap();
+    });
+}
