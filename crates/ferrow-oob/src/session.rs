@@ -1,5 +1,7 @@
-use std::fs;
+use std::fs::{self, File};
+use std::io::ErrorKind;
 use std::os::unix::fs::FileTypeExt;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 
 use ferrow_core::Address;
@@ -59,6 +61,28 @@ impl Session {
             }
         }
         _ = fs::remove_dir(&self.0);
+    }
+
+    /// [Removes](Self::remove) the sessions under `root` whose daemons have died, of the jobs whose
+    /// names start with `prefix`. That must pick only this machine's, since a live socket of
+    /// another that shares the directory looks dead from here.
+    #[doc(hidden)]
+    pub fn remove_dead(root: &Path, prefix: &str) {
+        let start = format!("job-{prefix}");
+        let entries = fs::read_dir(root).into_iter().flatten().flatten();
+        for entry in entries.filter(|it| it.file_name().to_string_lossy().starts_with(&start)) {
+            let session = Self(entry.path());
+            // A listener holds this lock until its socket answers.
+            if let Ok(directory) = File::open(&session.0)
+                && directory.try_lock().is_ok()
+            {
+                let call = UnixStream::connect(session.0.join(RENDEZVOUS));
+                if call.is_err_and(|cause| cause.kind() == ErrorKind::ConnectionRefused) {
+                    session.remove();
+                }
+                _ = directory.unlock();
+            }
+        }
     }
 }
 

@@ -91,6 +91,21 @@ fn only_the_sessions_own_sockets_are_removed_with_it() {
 }
 
 #[test]
+fn a_sweep_removes_only_the_dead_sessions_with_its_prefix() {
+    let root = tempfile::tempdir().unwrap();
+    let sessions = ["here-live", "here-starting", "here-dead", "there-dead"]
+        .map(|name| Session::new(root.path(), &name.parse().unwrap()));
+    let _daemon = Daemon::builder(job(), 1).bind(&sessions[0]).unwrap();
+    sessions[1..].iter().for_each(|session| fs::create_dir(session.path()).unwrap());
+    for dead in &sessions[2..] {
+        drop(UnixListener::bind(dead.path().join("daemon.sock")).unwrap());
+        drop(UnixListener::bind(dead.socket_of(0)).unwrap());
+    }
+    Session::remove_dead(root.path(), "here");
+    assert_eq!(sessions.map(|session| session.path().exists()), [true, true, false, true]);
+}
+
+#[test]
 fn a_caller_that_breaks_the_protocol_is_cut_off() {
     let (host, mut stage) = (Host::new(8), stage());
     let breaches: [&[Message]; 5] = [

@@ -53,8 +53,12 @@ impl Hosted {
 
         let job: JobId = pmi.get("job")?;
         let own = neighbours(&mut pmi, &node)?;
+        if rank == own.start {
+            // Nothing of ours outlives a job that its launcher kills, so the next one tidies up.
+            Session::remove_dead(&root, &node);
+        }
         let mut hosted = Self {
-            session: Session::new(&root, &format!("{job}-{}", own.start).parse()?),
+            session: Session::new(&root, &format!("{node}-{job}-{}", own.start).parse()?),
             rank,
             node,
             spans_machines: own != (0..pmi.size),
