@@ -111,6 +111,13 @@ impl Lifeline {
         let read = (&**self.socket).take(missing as u64).read_to_end(&mut self.heard);
         let waits = read.is_err_and(|cause| cause.kind() == io::ErrorKind::WouldBlock);
         let expected = Hello::new(provider, 0, [0; _]);
+        if let Some([low, high, letters @ ..]) = self.heard.first_chunk::<8>()
+            && *letters == PREAMBLE[2..]
+            && let version @ (0 | 2..) = u16::from_le_bytes([*low, *high])
+        {
+            let problem = format!("the other side has version {version} of the packets, and not 1");
+            return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
+        }
         match Hello::read_from_bytes(&self.heard) {
             _ if self.heard.iter().zip(PREAMBLE).any(|(got, due)| *got != due) => Err(mismatch()),
             Ok(hello) if hello.provider == expected.provider => Ok(Some(hello)),

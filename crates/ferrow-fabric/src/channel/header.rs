@@ -9,7 +9,8 @@ pub(super) const VERSION: u8 = 1;
 pub(super) const DATA: u8 = 0;
 /// An [`Offer`] follows, and then any bytes that come before those offered.
 pub(super) const OFFER: u8 = 1;
-/// Only the counts matter.
+/// Only the counts matter. Whatever follows is ignored, so that a later release can say there
+/// which further kinds it understands.
 pub(super) const BARE: u8 = 2;
 /// The last packet. It takes no credit.
 pub(super) const GOODBYE: u8 = 3;

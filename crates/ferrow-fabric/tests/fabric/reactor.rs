@@ -182,3 +182,16 @@ fn on_tcp_a_message_over_the_limit_is_refused_and_an_idle_reactor_may_sleep() {
         _ => false,
     });
 }
+
+#[test]
+fn on_tcp_a_listener_of_another_version_is_named_as_that() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("ofi+tcp+rdm://{}", listener.local_addr().unwrap());
+    let mut sides = [Side::new()];
+    sides[0].reactor.connect(&address.parse().unwrap()).unwrap();
+    let (mut socket, _) = listener.accept().unwrap();
+    io::Write::write_all(&mut socket, b"\x02\x00FRWOFI").unwrap();
+    until(&mut sides, |sides| sides[0].closed.is_some());
+    let fault = sides[0].closed.take().flatten().unwrap();
+    assert!(fault.to_string().contains("version 2"), "{fault}");
+}
