@@ -14,7 +14,9 @@
 //! while received.is_none() {
 //!     reactor.poll(|_, event| match event {
 //!         ReactorEvent::Connected => is_open = true,
-//!         ReactorEvent::Received { data, immediate } => received = Some((data.to_vec(), immediate)),
+//!         ReactorEvent::Received { data, immediate, .. } => {
+//!             received = Some((data.to_vec(), immediate));
+//!         }
 //!         _ => {}
 //!     })?;
 //!     if std::mem::take(&mut is_open) {

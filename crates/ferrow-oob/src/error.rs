@@ -15,6 +15,7 @@ pub enum Error {
     LifelineLost(String),
     /// A rank died.
     #[error("communication failed: rank {rank} {how}")]
+    #[non_exhaustive]
     CommunicationFailed {
         /// The rank.
         rank: u32,
@@ -23,6 +24,7 @@ pub enum Error {
     },
     /// A rank has gone, in good order, without entering the fence.
     #[error("the fence cannot complete: rank {rank} {state}")]
+    #[non_exhaustive]
     FenceAbandoned {
         /// The rank.
         rank: u32,

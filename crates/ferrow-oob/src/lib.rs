@@ -51,5 +51,6 @@ pub use channel::{Channel, ChannelBuilder};
 pub use daemon::fuzz;
 pub use daemon::{Daemon, DaemonBuilder, DaemonHandle, News, Reach};
 pub use error::Error;
+pub use ferrow_wire::Settings;
 pub use name::{JobId, MAX_RANKS, PeerState, Role};
 pub use session::Session;

@@ -34,6 +34,7 @@ mod stage;
 
 pub use clock::{Clock, RealTime};
 pub use conformance::check_conformance;
+pub use ferrow_wire::Settings;
 pub use node::Node;
 pub use simulator::{Faults, Host, Simulator};
 pub use stage::{NodeId, Stage};

@@ -43,7 +43,7 @@ pub use ferrow_oob as oob;
 #[cfg(feature = "runtime")]
 pub use ferrow_runtime as runtime;
 #[cfg(feature = "socket")]
-pub use ferrow_socket as socket;
+pub use ferrow_socket::{self as socket, Settings};
 #[cfg(feature = "oob")]
 pub use job::{Job, JobError};
 #[cfg(feature = "socket")]

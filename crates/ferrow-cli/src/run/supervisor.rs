@@ -180,7 +180,7 @@ impl Supervisor {
                 self.any_joined = true
             }
             Notice::News(
-                News::Leaving { rank }
+                News::Leaving { rank, .. }
                 | News::Changed { rank, .. }
                 | News::CommunicationFailed { rank, .. },
             ) => self.ranks.note_departure(rank),

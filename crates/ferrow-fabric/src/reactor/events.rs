@@ -15,6 +15,7 @@ use crate::channel::{Channel, News, Next};
 #[non_exhaustive]
 pub enum ReactorEvent<'a> {
     /// A listener has a new channel, which is open.
+    #[non_exhaustive]
     Accepted {
         /// Where it came from.
         from: Address,
@@ -22,6 +23,7 @@ pub enum ReactorEvent<'a> {
     /// A channel that this side started is open.
     Connected,
     /// A message has arrived.
+    #[non_exhaustive]
     Received {
         /// The message.
         data: Data<'a>,
@@ -29,6 +31,7 @@ pub enum ReactorEvent<'a> {
         immediate: Option<u32>,
     },
     /// A send is over, and its buffer is released. Each key comes back once.
+    #[non_exhaustive]
     Sent {
         /// What the send was given.
         key: u64,
@@ -38,6 +41,7 @@ pub enum ReactorEvent<'a> {
     /// A send that answered `WouldBlock` may be tried again.
     Writable,
     /// The channel's last event. Every key has come back.
+    #[non_exhaustive]
     Closed {
         /// `None` if either side closed it. Operations that this cancelled are no fault.
         fault: Option<io::Error>,

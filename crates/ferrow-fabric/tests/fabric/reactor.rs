@@ -50,13 +50,13 @@ impl Side {
     fn poll(&mut self) {
         let handle = |channel, event: ReactorEvent<'_>| match event {
             ReactorEvent::Accepted { .. } | ReactorEvent::Connected => self.channel = Some(channel),
-            ReactorEvent::Received { data, immediate } => {
+            ReactorEvent::Received { data, immediate, .. } => {
                 let data = if self.keeps { data.keep() } else { Bytes::copy_from_slice(&data) };
                 self.received.push((data, immediate));
             }
-            ReactorEvent::Sent { key, completed } => self.sent.push((key, completed)),
+            ReactorEvent::Sent { key, completed, .. } => self.sent.push((key, completed)),
             ReactorEvent::Writable => self.is_writable = true,
-            ReactorEvent::Closed { fault } => self.closed = Some(fault),
+            ReactorEvent::Closed { fault, .. } => self.closed = Some(fault),
             other => panic!("{other:?}"),
         };
         self.reactor.poll(handle).unwrap();

@@ -54,6 +54,7 @@ struct Shared {
 #[non_exhaustive]
 pub enum News {
     /// A rank connected, left or exited.
+    #[non_exhaustive]
     Changed {
         /// The rank.
         rank: u32,
@@ -61,11 +62,13 @@ pub enum News {
         state: PeerState,
     },
     /// A rank is about to close its connections to the others, and leave.
+    #[non_exhaustive]
     Leaving {
         /// The rank.
         rank: u32,
     },
     /// A rank died. The other ranks have been told.
+    #[non_exhaustive]
     CommunicationFailed {
         /// The rank.
         rank: u32,
@@ -73,16 +76,19 @@ pub enum News {
         how: String,
     },
     /// Another daemon is linked.
+    #[non_exhaustive]
     Linked {
         /// The ranks that it serves.
         ranks: std::ops::Range<u32>,
     },
     /// A link could not be made.
+    #[non_exhaustive]
     LinkFailed {
         /// Why.
         reason: String,
     },
     /// A caller was refused or cut off.
+    #[non_exhaustive]
     TurnedAway {
         /// Why.
         reason: String,

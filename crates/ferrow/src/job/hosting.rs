@@ -105,9 +105,9 @@ impl Hosted {
         let (mut served, mut problem) = (own.len(), "no other has called".into());
         while served < self.pmi.size as usize {
             match news.recv_timeout(LINK_PATIENCE) {
-                Ok(News::Linked { ranks }) => served += ranks.len(),
-                Ok(News::TurnedAway { reason }) => problem = reason,
-                Ok(News::LinkFailed { reason }) => return Err(unlinked(&reason)),
+                Ok(News::Linked { ranks, .. }) => served += ranks.len(),
+                Ok(News::TurnedAway { reason, .. }) => problem = reason,
+                Ok(News::LinkFailed { reason, .. }) => return Err(unlinked(&reason)),
                 Ok(_) => {}
                 Err(_) => return Err(unlinked(&problem)),
             }

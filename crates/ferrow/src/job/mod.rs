@@ -58,6 +58,7 @@ pub enum JobError {
     Channel(#[from] ferrow_oob::Error),
     /// The connection to one rank has ended, or never opened.
     #[error("cannot talk to rank {rank}: {cause}")]
+    #[non_exhaustive]
     Peer {
         /// The rank.
         rank: u32,
