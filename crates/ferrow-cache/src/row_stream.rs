@@ -9,49 +9,63 @@ use std::ops::Range;
 use bytes::{Bytes, BytesMut};
 use ferrow_core::internal::BufferPool;
 
-use crate::protocol::{LIST_BYTES, Run};
+use crate::protocol::{LIST_BYTES, MAX_IDS, Run};
 use crate::{Error, Layout, RowRef};
 
 /// The most payload in a part. It is still in the processor's cache when it is copied out.
 pub(crate) const PART_BYTES: usize = 256 << 10;
-/// The most rows that begin in a part. This bounds the work that a part of empty rows causes.
-pub(crate) const PART_ROWS: usize = 64 << 10;
 /// At least what a run takes in a message, apart from its layout.
-pub(crate) const RUN_BYTES: usize = 16;
+const RUN_BYTES: usize = 16;
+
+/// The list of runs for one message, in either direction.
+#[derive(Debug, Default)]
+pub(crate) struct Runs {
+    runs: Vec<Run>,
+    list_bytes: usize,
+    rows: usize,
+}
+
+impl Runs {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.runs.is_empty()
+    }
+
+    /// How many more rows the message may list.
+    #[inline]
+    pub(crate) fn room(&self) -> usize {
+        if self.list_bytes < LIST_BYTES { MAX_IDS - self.rows } else { 0 }
+    }
+
+    /// Adds rows with the encoded `layout`, or misses.
+    #[inline]
+    pub(crate) fn push(&mut self, layout: Option<&[u8]>, rows: usize) {
+        self.rows += rows;
+        match self.runs.last_mut() {
+            Some(run) if run.layout.as_deref() == layout => run.rows += rows as u32,
+            _ => {
+                self.list_bytes += RUN_BYTES + layout.map_or(0, <[u8]>::len);
+                self.runs.push(Run { rows: rows as u32, layout: layout.map(Vec::from) });
+            }
+        }
+    }
+
+    pub(crate) fn take(&mut self) -> Vec<Run> {
+        std::mem::take(self).runs
+    }
+}
 
 /// Assembles parts.
 #[derive(Debug, Default)]
 pub(crate) struct Packer {
-    runs: Vec<Run>,
-    run_bytes: usize,
-    rows: usize,
+    pub(crate) runs: Runs,
     pub(crate) payload: BytesMut,
     pool: BufferPool,
 }
 
 impl Packer {
-    /// How many more rows may begin in this part, if their bytes fit.
-    #[inline]
-    pub(crate) fn room_for_rows(&self) -> usize {
-        if self.run_bytes < LIST_BYTES { PART_ROWS - self.rows } else { 0 }
-    }
-
     #[inline]
     pub(crate) fn room_for_bytes(&self) -> usize {
         PART_BYTES - self.payload.len()
-    }
-
-    /// Announces rows with the encoded `layout`, or misses. The caller adds their bytes.
-    #[inline]
-    pub(crate) fn begin(&mut self, layout: Option<&[u8]>, rows: usize) {
-        self.rows += rows;
-        match self.runs.last_mut() {
-            Some(run) if run.layout.as_deref() == layout => run.rows += rows as u32,
-            _ => {
-                self.run_bytes += RUN_BYTES + layout.map_or(0, <[u8]>::len);
-                self.runs.push(Run { rows: rows as u32, layout: layout.map(Vec::from) });
-            }
-        }
     }
 
     /// Takes the part, and starts the next.
@@ -67,8 +81,7 @@ impl Packer {
             self.pool.give_back(used, PART_BYTES);
             payload
         };
-        (self.rows, self.run_bytes) = (0, 0);
-        (std::mem::take(&mut self.runs), payload)
+        (self.runs.take(), payload)
     }
 }
 
@@ -112,7 +125,7 @@ impl Unpacker {
 
     /// The same for a part whose bytes the caller keeps, and finds by [`span`](Self::span).
     pub(crate) fn accept_elsewhere(&mut self, runs: Vec<Run>, bytes: usize) -> Result<(), Error> {
-        if runs.iter().map(|run| u64::from(run.rows)).sum::<u64>() > PART_ROWS as u64 {
+        if runs.iter().map(|run| u64::from(run.rows)).sum::<u64>() > MAX_IDS as u64 {
             return Err(malformed("one message holds too many rows"));
         }
         (self.runs, self.part_bytes, self.offset) = (runs.into_iter(), bytes, 0);

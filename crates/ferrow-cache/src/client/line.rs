@@ -117,10 +117,7 @@ impl Line {
         }
         let turn = in_parts(Duration::MAX, |part| self.state.try_lock_for(part))?;
         let turn = turn.unwrap_or_else(|| self.state.lock());
-        if self.is_silent.load(Relaxed) {
-            let (address, timeout) = (self.address.clone(), LATE + MEMBER_TIMEOUT);
-            return Err(Error::TimedOut { address, timeout });
-        }
+        self.check_not_silent()?;
         let state = turn.take().ok_or_else(called_from_a_visitor)?;
         Ok(Exchange { line: self, turn, state, key, timeout: REPLY_TIMEOUT })
     }
@@ -169,6 +166,21 @@ impl Line {
         }
     }
 
+    /// Asks a member of a pool for a sign of life. Without one, no call waits for it again.
+    pub(super) fn sound_out(&self) -> Result<(), Error> {
+        if !self.is_silent.load(Relaxed) && !self.is_alive()? {
+            self.is_silent.store(true, Relaxed);
+        }
+        self.check_not_silent()
+    }
+
+    fn check_not_silent(&self) -> Result<(), Error> {
+        if !self.is_silent.load(Relaxed) {
+            return Ok(());
+        }
+        Err(Error::TimedOut { address: self.address.clone(), timeout: LATE + MEMBER_TIMEOUT })
+    }
+
     /// A member of a pool gets all of `timeout` only while it shows signs of life.
     fn wait<T>(
         &self,
@@ -180,6 +192,7 @@ impl Line {
         }
         let start = Instant::now();
         loop {
+            self.check_not_silent()?;
             match self.wait_for(LATE, &mut call) {
                 Err(Error::TimedOut { .. }) if start.elapsed() < timeout && self.is_alive()? => {}
                 Err(Error::TimedOut { address, .. }) => {

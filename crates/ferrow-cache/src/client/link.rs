@@ -66,9 +66,14 @@ impl Link {
         Ok(line)
     }
 
-    /// This process's connection, if it is the one with this number.
+    /// This process's connection, if it has one.
+    pub(super) fn current_line(&self) -> Option<Arc<Line>> {
+        self.home.get().line.lock().clone()
+    }
+
+    /// The same, if it is the one with this number.
     pub(super) fn line_numbered(&self, number: u64) -> Option<Arc<Line>> {
-        self.home.get().line.lock().clone().filter(|line| line.number == number)
+        self.current_line().filter(|line| line.number == number)
     }
 
     /// Ends the connection, and with it this client's claims there.

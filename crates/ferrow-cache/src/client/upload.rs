@@ -4,10 +4,8 @@ use std::collections::VecDeque;
 
 use super::attachment::Attachment;
 use super::line::{Exchange, unexpected_reply};
-use crate::protocol::{
-    self, LIST_BYTES, MAX_IDS, Operation, PUT_BYTES, PUT_WINDOW, Put, PutRows, Reply, Run,
-};
-use crate::row_stream::RUN_BYTES;
+use crate::protocol::{self, MAX_IDS, Operation, PUT_BYTES, PUT_WINDOW, Put, PutRows, Reply, Run};
+use crate::row_stream::Runs;
 use crate::{Error, Layout, Stored};
 
 /// From this size on, rows that lie together are sent from where they lie.
@@ -16,9 +14,7 @@ const DIRECT_BYTES: usize = 64 << 10;
 /// Gathers small rows into puts and cuts long ones into pieces. A few puts travel at once.
 #[derive(Debug, Default)]
 pub(super) struct Upload {
-    runs: Vec<Run>,
-    run_bytes: usize,
-    rows: usize,
+    runs: Runs,
     ids: Vec<u64>,
     bytes: Vec<u8>,
     /// The numbers of the puts whose replies have not been waited for.
@@ -65,7 +61,8 @@ impl Upload {
                 }
             } else if these.len() >= DIRECT_BYTES {
                 self.send_gathered(outlet)?;
-                self.send(outlet, PutRows::Whole(vec![run(layout, count)]), these_ids, these)?;
+                let run = Run { rows: count as u32, layout: Some(layout.encoded().into()) };
+                self.send(outlet, PutRows::Whole(vec![run]), these_ids, these)?;
             } else {
                 self.gather(outlet, layout, (count, these_ids), these)?;
             }
@@ -114,22 +111,10 @@ impl Upload {
         (rows, ids): (usize, &[u64]),
         bytes: &[u8],
     ) -> Result<(), Error> {
-        if self.rows + rows > MAX_IDS
-            || self.bytes.len() + bytes.len() > PUT_BYTES
-            || self.run_bytes >= LIST_BYTES
-        {
+        if rows > self.runs.room() || self.bytes.len() + bytes.len() > PUT_BYTES {
             self.send_gathered(outlet)?;
         }
-        match self.runs.last_mut() {
-            Some(last) if last.layout.as_deref() == Some(layout.encoded()) => {
-                last.rows += rows as u32
-            }
-            _ => {
-                self.run_bytes += RUN_BYTES + layout.encoded().len();
-                self.runs.push(run(layout, rows));
-            }
-        }
-        self.rows += rows;
+        self.runs.push(Some(layout.encoded()), rows);
         self.ids.extend_from_slice(ids);
         self.bytes.extend_from_slice(bytes);
         Ok(())
@@ -139,8 +124,7 @@ impl Upload {
         if self.runs.is_empty() {
             return Ok(());
         }
-        (self.rows, self.run_bytes) = (0, 0);
-        let (runs, ids) = (std::mem::take(&mut self.runs), std::mem::take(&mut self.ids));
+        let (runs, ids) = (self.runs.take(), std::mem::take(&mut self.ids));
         let mut bytes = std::mem::take(&mut self.bytes);
         let sent = self.send(outlet, PutRows::Whole(runs), &ids, &bytes);
         bytes.clear();
@@ -168,11 +152,8 @@ impl Upload {
 
     fn wait_until(&mut self, outlet: &mut Outlet<'_, '_>, in_flight: usize) -> Result<(), Error> {
         while self.in_flight.len() > in_flight {
-            match self
-                .in_flight
-                .pop_front()
-                .map_or(Ok(None), |oldest| outlet.exchange.catch_up(oldest))?
-            {
+            let oldest = self.in_flight.pop_front().unwrap_or_default();
+            match outlet.exchange.catch_up(oldest)? {
                 Some(Reply::Stored(stored)) => self.stored.absorb(stored),
                 Some(_) => return Err(unexpected_reply()),
                 // Another caller passed it over, which happens only to a load. Its failure lasts.
@@ -181,8 +162,4 @@ impl Upload {
         }
         Ok(())
     }
-}
-
-fn run(layout: &Layout, rows: usize) -> Run {
-    Run { rows: rows as u32, layout: Some(layout.encoded().to_vec()) }
 }

@@ -156,6 +156,7 @@ impl<E: From<Error>, F: FnMut(u64, Option<RowRef<'_>>) -> Result<(), E>> Visitor
         self.assembled.get(0).map_or(Ok(()), |row| (self.visit)(id, Some(row)))
     }
 
+    /// Such a row is whole and aligned already.
     #[inline(always)]
     fn record(
         &mut self,

@@ -25,7 +25,7 @@ use crate::{
 /// What a client connects with: a version of two bytes, and the service. The server ignores
 /// whatever follows, where a later release says what more it understands.
 pub(crate) const GREETING: &[u8] = b"\x01\x00ferrow-cache";
-/// The most ids in one request.
+/// The most ids or rows in one message. This bounds the work that empty rows cause.
 pub(crate) const MAX_IDS: usize = 64 << 10;
 /// A reply to `Present` covers fewer than twice this many ids.
 pub(crate) const PRESENT_IDS: usize = 1 << 19;

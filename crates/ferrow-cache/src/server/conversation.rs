@@ -3,12 +3,15 @@
 use std::collections::{HashMap, HashSet};
 use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::Instant;
 
+use ferrow_core::internal::after;
 use ferrow_core::{Message, RegionHandle};
 use ferrow_shm::Staging;
 
 use super::StopHandle;
 use super::answer::{Answer, carrying};
+use super::attaching::Found;
 use super::catalog::page;
 use super::entry::Entry;
 use super::fetch::Fetch;
@@ -166,7 +169,8 @@ impl Conversation {
             Operation::Leave if self.loaders.contains(&id) => {
                 let entry = &handle?.entry;
                 if self.leave(id, entry)? == 0 {
-                    self.service.handovers.lock().begin(entry.generation);
+                    let due = after(Instant::now(), self.service.join_patience);
+                    self.service.handovers.lock().set(entry.generation, due);
                 }
                 Reply::Done.into()
             }
@@ -219,53 +223,14 @@ impl Conversation {
             )));
         }
         let mut catalog = self.service.catalog.lock();
-        let by_creator = |(entry, created): (Arc<Entry>, bool)| {
-            let is_loader = created && entry.state().is_loaded();
-            (entry, created, is_loader)
-        };
-        let (entry, created, is_loader) = match target {
-            Target::Existing(key) => (catalog.find(&key)?.clone(), false, false),
-            Target::Generation(generation) => {
-                (catalog.generation(generation)?.clone(), false, false)
-            }
-            Target::Load(key, cookie) => match catalog.find(&key)? {
-                entry
-                    if entry.cookie == cookie
-                        && !entry.is_share()
-                        && entry.state() == CacheState::Loading
-                        && !entry.status().is_finishing =>
-                {
-                    (entry.clone(), false, true)
-                }
-                _ => return Err(Refusal::WrongCookie),
-            },
-            Target::Created { mut key, options, is_loaded } => {
-                key.fingerprint.get_or_insert_default();
-                match catalog.find(&key).cloned() {
-                    Ok(entry) if entry.state().is_loaded() == is_loaded => (entry, false, false),
-                    Ok(_) => return Err(Refusal::WrongKind { is_loaded: !is_loaded }),
-                    Err(Refusal::NoSuchCache) => (
-                        self.service.create(&mut catalog, key, options, is_loaded, None)?,
-                        true,
-                        is_loaded,
-                    ),
-                    Err(refusal) => return Err(refusal),
-                }
-            }
-            Target::Founded { key, options, owners, after } => {
-                by_creator(self.service.found(&mut catalog, (key, options), owners, after)?)
-            }
-            Target::Share { key, options, share } => {
-                by_creator(self.service.join(&mut catalog, (key, options), share)?)
-            }
-        };
+        let Found { entry, created, is_loader } = self.service.find(&mut catalog, target)?;
         let handle = Handle::new(&entry);
         drop(catalog);
         self.handles.insert(id, handle.clone());
         if is_loader {
             self.loaders.insert(id);
             entry.status().loaders += 1;
-            self.service.handovers.lock().end(entry.generation);
+            self.service.handovers.lock().cancel(entry.generation);
         }
         let attached = move |entry: &Entry| Reply::Attached {
             info: entry.info().into(),

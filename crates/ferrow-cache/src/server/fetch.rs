@@ -103,10 +103,10 @@ impl Fetch {
                 true => packer.payload.is_empty(),
                 false => bytes.len() <= packer.room_for_bytes(),
             };
-            if !fits || packer.room_for_rows() == 0 {
+            if !fits || packer.runs.room() == 0 {
                 break;
             }
-            packer.begin(layout, 1);
+            packer.runs.push(layout, 1);
             *(if row.is_some() { &mut hits } else { &mut misses }) += 1;
             if in_place {
                 let row_bytes = bytes.len();

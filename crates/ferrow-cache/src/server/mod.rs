@@ -11,6 +11,7 @@
 //! ```
 
 mod answer;
+mod attaching;
 mod budget;
 mod builder;
 mod catalog;
@@ -23,7 +24,6 @@ mod fetch;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 mod handle;
-mod handovers;
 mod identity;
 mod jobs;
 mod landing;
@@ -34,7 +34,6 @@ mod restart;
 mod retirements;
 mod scrape;
 mod service;
-mod sharing;
 mod store;
 mod topology;
 mod workers;
@@ -199,7 +198,7 @@ impl Server {
             }
             if self.runnable.is_empty() {
                 let waits = self.stalled.iter().filter_map(|it| self.peers.get(it)?.waits_until);
-                let handover = self.service.handovers.lock().next_deadline();
+                let handover = self.service.handovers.lock().next();
                 let deadline = waits.chain(idle_end).chain(handover).min();
                 self.sleeper.sleep(self.transport.prepare_wait(), deadline);
             }
@@ -208,8 +207,8 @@ impl Server {
     }
 
     fn abandon_overdue_loads(&mut self) {
-        let overdue = self.service.handovers.lock().take_overdue();
-        for generation in overdue {
+        let overdue = || self.service.handovers.lock().pop_due(Instant::now());
+        for generation in std::iter::from_fn(overdue) {
             let entry = self.service.catalog.lock().generation(generation).cloned();
             self.chores.extend(entry.map(|entry| (0, jobs::abandon(&self.service, entry))));
         }

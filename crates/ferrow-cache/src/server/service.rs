@@ -4,13 +4,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use ferrow_core::internal::Timers;
 use parking_lot::Mutex;
 
 use super::budget::{Account, Budget, Resource};
 use super::catalog::Catalog;
 use super::disk::{Directory, Manifest};
 use super::entry::Entry;
-use super::handovers::Handovers;
 use super::topology::Placement;
 use crate::container::Container;
 use crate::protocol::{Refusal, Share};
@@ -27,7 +27,9 @@ pub(super) struct Service {
     pub(super) directory: Option<Arc<Directory>>,
     pub(super) placement: Placement,
     pub(super) claim_patience: Duration,
-    pub(super) handovers: Mutex<Handovers>,
+    pub(super) join_patience: Duration,
+    /// When each load that every loader has left is given up, by its generation.
+    pub(super) handovers: Mutex<Timers<u64>>,
     /// Pays for the files of caches that could not be restored.
     pub(super) left_out: Arc<Account>,
     pub(super) run: u64,
@@ -57,12 +59,13 @@ impl Service {
             let budget = Budget::new(limits, container, Box::new(reclaim));
             Self {
                 catalog: Mutex::new(Catalog::new()),
-                handovers: Mutex::new(Handovers::new(join_patience)),
+                handovers: Mutex::default(),
                 left_out: Account::new(&budget, None),
                 budget,
                 directory: directory.map(Arc::new),
                 placement,
                 claim_patience,
+                join_patience,
                 identity,
                 run: fastrand::u64(1..),
                 clients: AtomicU64::new(0),

@@ -1,9 +1,12 @@
 //! Several servers as one.
 
-use std::sync::Mutex;
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex, RwLock};
 use std::thread;
 
 use ferrow_cache::{Batch, Build, CacheOptions, Client, Error, Field, Schema, Servers};
+use ferrow_core::Address;
 
 use crate::fixture::{
     PATIENCE, Running, SECRET, bytes_layout, create, load, misses, noise, pool, put, row_of,
@@ -197,12 +200,12 @@ fn a_member_with_another_secret_is_named_unless_it_is_given_its_own_transports()
 
 #[test]
 fn a_member_of_another_protocol_version_is_named() {
-    let (ours, listener) = (Running::new(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
-    let newer = ferrow_core::Address::tcp(listener.local_addr().unwrap());
+    let (ours, listener) = (Running::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let newer = Address::tcp(listener.local_addr().unwrap());
     let greeter = std::thread::spawn(move || {
         let (mut caller, _) = listener.accept().unwrap();
         let hello = [&b"FERROW\x09\x00"[..], &[0; 40]].concat();
-        std::io::Write::write_all(&mut caller, &hello).unwrap();
+        caller.write_all(&hello).unwrap();
         caller
     });
     let servers = Servers::new([ours.tcp.clone(), newer.clone()]);
@@ -228,4 +231,67 @@ fn a_visitor_that_calls_its_pool_gets_an_error_and_the_next_read_is_unharmed() {
     let visited = cache.for_each(&Vec::from_iter(0..60), |_, _| client.list().map(drop));
     assert!(matches!(visited, Err(Error::Invalid(_))));
     assert_eq!(misses(&mut cache, 0..60, 300_000), []);
+}
+
+#[test]
+fn a_member_that_was_away_when_the_schema_was_set_gets_it_on_its_return() {
+    let mut servers = [Running::new(), Running::spilling(1 << 20)];
+    let cache = create(&pool(&servers), "rows");
+    servers[1].stop();
+    let schema = Schema::new([Field::new("data", ferrow_cache::ElementType::U8)]);
+    cache.set_schema(&schema).unwrap();
+    servers[1].start();
+    wait_until(|| cache.stat_whole().is_ok());
+    assert_eq!(servers[1].local().open("rows").unwrap().schema().unwrap(), Some(schema));
+}
+
+#[test]
+fn a_member_that_returns_empty_has_writing_switched_off_like_the_others() {
+    let mut servers = [(); 2].map(|()| Running::new());
+    let cache = create(&pool(&servers), "rows");
+    cache.set_writable(false).unwrap();
+    servers[1].restart();
+    wait_until(|| cache.stat_whole().is_ok());
+    assert_eq!(put(&cache, 0..50, 8).declined, 50);
+}
+
+#[test]
+fn members_that_fall_silent_together_are_given_up_together() {
+    let servers = [(); 4].map(|()| Running::new());
+    let gate = Arc::new(RwLock::new(()));
+    let gated = servers[1..].iter().map(|server| gated(&server.tcp, &gate));
+    let listed = Servers::new(gated.chain([servers[0].tcp.clone()]));
+    let client = Client::connect(transports(SECRET), listed).unwrap();
+    let mut cache = create(&client, "rows");
+    put(&cache, 0..200, 8);
+    let not_on_second = misses(&mut create(&servers[1].local(), "rows"), 0..200, 8);
+    let id = (0..200).find(|id| !not_on_second.contains(id)).unwrap();
+
+    let _closed = gate.write().unwrap();
+    assert_eq!(misses(&mut cache, id..id + 1, 8), [id]);
+    assert_eq!(client.members().iter().filter(|member| member.client.is_err()).count(), 3);
+    assert_eq!(misses(&mut cache, 0..200, 8).len() as u64, 200 - rows_on(&servers[0]));
+}
+
+/// Passes one connection on to `server`, except while `gate` is held for writing.
+fn gated(server: &Address, gate: &Arc<RwLock<()>>) -> Address {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = Address::tcp(listener.local_addr().unwrap());
+    let (far, gate) = (TcpStream::connect(server.host_and_port().unwrap()).unwrap(), gate.clone());
+    let pass = move |mut from: &TcpStream, mut to: &TcpStream| {
+        let mut buffer = [0; 4096];
+        while let Ok(bytes @ 1..) = from.read(&mut buffer) {
+            drop(gate.read());
+            _ = to.write_all(&buffer[..bytes]);
+        }
+        _ = to.shutdown(Shutdown::Both);
+    };
+    thread::spawn(move || {
+        let (near, _) = listener.accept().unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| pass(&near, &far));
+            pass(&far, &near);
+        });
+    });
+    address
 }

@@ -7,6 +7,7 @@
 //! Routes    who owns which row just now; made again when a member comes or goes
 //! ```
 
+mod failures;
 mod member;
 mod opening;
 mod owners;

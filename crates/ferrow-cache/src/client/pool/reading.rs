@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::failures::Failures;
 use super::routes::Routes;
-use super::shares::{Failures, ROUNDS};
+use super::shares::ROUNDS;
 use super::{Pool, Shares, VISITED};
 use crate::client::attachment::Attachment;
 use crate::client::incoming::{Fault, Incoming};
@@ -46,7 +47,7 @@ impl Shares {
                     if needs_all && round > 1 { self.fresh_routes()? } else { self.routes()? };
                 let mut read = Read {
                     routes: &routes,
-                    failures: Failures::new(),
+                    failures: Failures::new(&self.pool),
                     needs_all,
                     is_last: round == ROUNDS,
                 };
@@ -80,7 +81,7 @@ impl Shares {
 /// One round of a read.
 struct Read<'a> {
     routes: &'a Routes,
-    failures: Failures,
+    failures: Failures<'a>,
     needs_all: bool,
     is_last: bool,
 }
@@ -100,14 +101,15 @@ impl Read<'_> {
         let asked = || routes.attachments().filter(|&(seat, _)| !owned[seat].is_empty());
 
         let lines = asked().filter(|(_, attachment)| !attachment.is_local);
-        let lines: Vec<(_, _, Arc<Line>)> =
-            lines.filter_map(|(seat, it)| Some((seat, it, self.note(seat, it.line())?))).collect();
+        let lines: Vec<(_, _, Arc<Line>)> = lines
+            .filter_map(|(seat, it)| Some((seat, it, self.failures.note(seat, it.line())?)))
+            .collect();
         let mut feeds = Vec::from_iter(routes.seats.iter().map(|_| Feed::Lost));
         for &(seat, attachment, ref line) in &lines {
             let exchange = line.exchange(attachment.key());
             let incoming = exchange.and_then(|it| Incoming::request(it, attachment, &owned[seat]));
             feeds[seat] =
-                self.note(seat, incoming).map_or(Feed::Lost, |it| Feed::Remote(it.into()));
+                self.failures.note(seat, incoming).map_or(Feed::Lost, |it| Feed::Remote(it.into()));
         }
         if let Some(mapped) = &mut mapped {
             mapped.retain(|it| routes.attachments().any(|(_, attachment)| it.is_of(attachment)));
@@ -125,7 +127,7 @@ impl Read<'_> {
                     continue;
                 }
             };
-            if self.note(seat, is_ready).is_none() {
+            if self.failures.note(seat, is_ready).is_none() {
                 feeds[seat] = Feed::Lost;
             }
         }
@@ -147,7 +149,7 @@ impl Read<'_> {
                 Ok(()) => {}
                 Err(Fault::Visitor(error)) => return Err(error),
                 Err(Fault::Server(error)) => {
-                    self.failures.push((seat, error));
+                    self.failures.push(seat, error);
                     feeds[seat] = Feed::Lost;
                     if self.needs_all {
                         // Some of the row may have been visited, so there is no going on.
@@ -159,10 +161,6 @@ impl Read<'_> {
             }
         }
         Ok(ids.len())
-    }
-
-    fn note<T>(&mut self, seat: usize, outcome: Result<T, Error>) -> Option<T> {
-        outcome.map_err(|error| self.failures.push((seat, error))).ok()
     }
 }
 

@@ -82,6 +82,16 @@ pub(super) struct Routes {
 impl Routes {
     /// Keeps the handles of `earlier`, unless a member has come. It fails if the generation is over.
     pub(super) fn new(pool: &Pool, terms: &Terms, earlier: Option<&Self>) -> Result<Self, Error> {
+        Self::join(pool, terms, earlier, Vec::new())
+    }
+
+    /// `fresh` are the identities of the members whose shares were just made.
+    fn join(
+        pool: &Pool,
+        terms: &Terms,
+        earlier: Option<&Self>,
+        mut fresh: Vec<u64>,
+    ) -> Result<Self, Error> {
         let (roll_call, present) = (pool.roll_call().collect(), pool.present());
         let identities = match terms.is_loaded() {
             true => terms.share.owners.clone(),
@@ -107,11 +117,11 @@ impl Routes {
         let kept = seats.iter().filter(|seat| seat.attachment.is_ok()).count();
         let joined =
             in_parallel(&vacant, |(_, member)| terms.join(&member.link, !terms.is_loaded()));
-        let (mut fresh, mut retry_at) = (Vec::new(), None);
+        let mut retry_at = None;
         for ((position, member), joined) in vacant.into_iter().zip(joined) {
             seats[position].attachment = match joined {
                 Ok(Attached { attachment, created, .. }) => {
-                    fresh.extend(created.then_some(position));
+                    fresh.extend(created.then_some(identities[position]));
                     Ok(attachment.into())
                 }
                 Err(error @ (Error::Dropped(_) | Error::Interrupted)) => return Err(error),
@@ -123,11 +133,12 @@ impl Routes {
             };
         }
         let routes = Self { owners: Owners::new(&identities), seats, roll_call, retry_at };
-        // Should that fail, the new shares only take more than the others would.
-        _ = routes.pass_on_rules(&fresh);
         if kept > 0 && routes.attachments().count() > kept {
             // The others may know of a drop that it missed, and hold claims on rows that are now its.
-            return Self::new(pool, terms, None);
+            return Self::join(pool, terms, None, fresh);
+        } else if kept == 0 {
+            // Every handle is new, and so knows its share as it is now.
+            routes.pass_on_rules(&fresh);
         }
         Ok(routes)
     }
@@ -143,17 +154,22 @@ impl Routes {
         seats.filter_map(|(position, seat)| Some((position, seat.attachment.as_ref().ok()?)))
     }
 
-    /// Gives the shares that were just made the schema and the state of an older one.
-    fn pass_on_rules(&self, fresh: &[usize]) -> Result<(), Error> {
-        let older = self.attachments().find(|(position, _)| !fresh.contains(position));
-        let Some((_, older)) = older.filter(|_| !fresh.is_empty()) else { return Ok(()) };
-        let (schema, state) = (older.schema()?, older.stat()?.state);
-        for (_, share) in self.attachments().filter(|(position, _)| fresh.contains(position)) {
-            schema.iter().try_for_each(|it| share.order(Operation::SetSchema(it.clone()), &[]))?;
-            if state == CacheState::ReadOnly {
-                share.order(Operation::SetWritable(false), &[])?;
+    /// Gives the schema to the shares that lack it, as they were made later or were away when it was
+    /// set. Those that were just made, which are `fresh`, also have writing switched off if it is.
+    /// A share that refuses only takes more rows than the others would.
+    fn pass_on_rules(&self, fresh: &[u64]) {
+        let shares = || self.attachments().map(|(_, share)| share);
+        let lacking = || shares().filter(|share| !share.info.has_schema);
+        let holder = shares().find(|share| share.info.has_schema && lacking().next().is_some());
+        if let Some(Ok(Some(schema))) = holder.map(|share| share.schema()) {
+            lacking().for_each(|share| _ = share.order(Operation::SetSchema(schema.clone()), &[]));
+        }
+        if shares().any(|share| share.info.state == CacheState::ReadOnly) {
+            for (_, share) in
+                self.attachments().filter(|(at, _)| fresh.contains(&self.seats[*at].identity))
+            {
+                _ = share.order(Operation::SetWritable(false), &[]);
             }
         }
-        Ok(())
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
+use super::failures::Failures;
 use super::member::is_absence;
 use super::routes::{Routes, Seat, Terms};
 use super::{Pool, in_parallel, merge};
@@ -29,9 +30,6 @@ pub(in crate::client) struct Shares {
     routes: PerProcess<Mutex<Option<Arc<Routes>>>>,
     progress_shown: PerProcess<Mutex<Option<Instant>>>,
 }
-
-/// The seats at which a call failed. They are dealt with once it holds no turn on any connection.
-pub(super) type Failures = Vec<(usize, Error)>;
 
 impl Shares {
     pub(super) fn open(pool: &Arc<Pool>, terms: Terms) -> Result<Arc<Self>, Error> {
@@ -60,14 +58,14 @@ impl Shares {
     ) -> Result<Vec<T>, Error> {
         let mut answers = Vec::new();
         for _ in 0..ROUNDS {
-            let (routes, mut failures) = (self.fresh_routes()?, Failures::new());
+            let (routes, mut failures) = (self.fresh_routes()?, Failures::new(&self.pool));
             let shares = Vec::from_iter(routes.attachments());
             let outcomes = in_parallel(&shares, |&(seat, attachment)| {
                 call(attachment, &|id| routes.owners.of(id) == seat)
             });
             answers.clear();
             for ((seat, _), outcome) in shares.into_iter().zip(outcomes) {
-                outcome.map_or_else(|error| failures.push((seat, error)), |it| answers.push(it));
+                answers.extend(failures.note(seat, outcome));
             }
             if !self.recover(&routes, failures)? {
                 break;
@@ -88,35 +86,27 @@ impl Shares {
     ) -> Result<Vec<usize>, Error> {
         let mut left = Vec::from_iter(0..ids.len());
         for _ in 0..ROUNDS {
-            let (routes, mut failures) = (self.routes()?, Failures::new());
+            let (routes, mut failures) = (self.routes()?, Failures::new(&self.pool));
             let mut owned = routes.owners.split(ids, left);
             let asked = routes.attachments().filter(|&(seat, _)| !owned[seat].is_empty());
             let lines = Vec::from_iter(asked.filter_map(|(seat, attachment)| {
-                let line = attachment.line().map_err(|error| failures.push((seat, error)));
-                Some((seat, &**attachment, line.ok()?))
+                Some((seat, &**attachment, failures.note(seat, attachment.line())?))
             }));
             // Local connections come last, as they do for a read.
             let (local, remote): (Vec<_>, Vec<_>) = lines.iter().partition(|it| it.1.is_local);
             let mut started = Vec::new();
             for &(seat, attachment, ref line) in remote.into_iter().chain(local) {
-                let exchange = line.exchange(attachment.key());
-                let Ok(mut exchange) = exchange.map_err(|error| failures.push((seat, error)))
-                else {
-                    continue;
-                };
-                match start(&mut Outlet { attachment, exchange: &mut exchange }, &owned[seat]) {
-                    Ok(state) => started.push((seat, attachment, exchange, state)),
-                    Err(error) => failures.push((seat, error)),
-                }
+                let begun = line.exchange(attachment.key()).and_then(|mut exchange| {
+                    let state =
+                        start(&mut Outlet { attachment, exchange: &mut exchange }, &owned[seat])?;
+                    Ok((seat, attachment, exchange, state))
+                });
+                started.extend(failures.note(seat, begun));
             }
             for (seat, attachment, mut exchange, state) in started {
-                match finish(
-                    &mut Outlet { attachment, exchange: &mut exchange },
-                    &owned[seat],
-                    state,
-                ) {
-                    Ok(()) => owned[seat].clear(),
-                    Err(error) => failures.push((seat, error)),
+                let outlet = &mut Outlet { attachment, exchange: &mut exchange };
+                if failures.note(seat, finish(outlet, &owned[seat], state)).is_some() {
+                    owned[seat].clear();
                 }
             }
             left = owned.concat();
@@ -190,9 +180,10 @@ impl Shares {
 
     /// Gives up the members and handles that failed, and says whether there were any. An error
     /// that is about the call itself is returned.
-    pub(super) fn recover(&self, routes: &Routes, failures: Failures) -> Result<bool, Error> {
+    pub(super) fn recover(&self, routes: &Routes, failures: Failures<'_>) -> Result<bool, Error> {
         let mut outcome = Ok(!failures.is_empty());
-        for (seat, error) in failures {
+        failures.silent.iter().flatten().for_each(|(member, error)| self.pool.lose(member, error));
+        for (seat, error) in failures.by_seat {
             let Seat { member: Some(member), is_spent, .. } = &routes.seats[seat] else { continue };
             match error {
                 // Joining again dials once more, and tells a drop from a restart.

@@ -1,0 +1,123 @@
+//! Finding or creating the cache that a client attaches to, which may be a share of a pool's. The
+//! server knows no other member of a pool: clients bring it all that it learns.
+
+use std::sync::Arc;
+
+use super::catalog::Catalog;
+use super::entry::Entry;
+use super::service::Service;
+use crate::protocol::{LAST_GENERATION, MAX_MEMBERS, Refusal, Share, Target};
+use crate::{CacheOptions, CacheState, Key};
+
+pub(super) struct Found {
+    pub(super) entry: Arc<Entry>,
+    pub(super) created: bool,
+    /// Whether the client has created a load, or has shown its cookie.
+    pub(super) is_loader: bool,
+}
+
+impl Found {
+    fn existing(entry: &Arc<Entry>) -> Self {
+        Self { entry: entry.clone(), created: false, is_loader: false }
+    }
+
+    fn of_kind(entry: &Arc<Entry>, is_loaded: bool) -> Result<Self, Refusal> {
+        if entry.state().is_loaded() == is_loaded {
+            Ok(Self::existing(entry))
+        } else {
+            Err(Refusal::WrongKind { is_loaded: !is_loaded })
+        }
+    }
+
+    fn created(entry: Arc<Entry>) -> Self {
+        Self { is_loader: entry.state().is_loaded(), created: true, entry }
+    }
+}
+
+impl Service {
+    pub(super) fn find(&self, catalog: &mut Catalog, target: Target) -> Result<Found, Refusal> {
+        match target {
+            Target::Existing(key) => catalog.find(&key).map(Found::existing),
+            Target::Generation(generation) => catalog.generation(generation).map(Found::existing),
+            Target::Load(key, cookie) => {
+                let entry = catalog.find(&key)?;
+                let may_join = entry.cookie == cookie
+                    && !entry.is_share()
+                    && entry.state() == CacheState::Loading
+                    && !entry.status().is_finishing;
+                let joined = Found { is_loader: true, ..Found::existing(entry) };
+                may_join.then_some(joined).ok_or(Refusal::WrongCookie)
+            }
+            Target::Created { mut key, options, is_loaded } => {
+                key.fingerprint.get_or_insert_default();
+                match catalog.find(&key) {
+                    Err(Refusal::NoSuchCache) => {
+                        self.create(catalog, key, options, is_loaded, None).map(Found::created)
+                    }
+                    entry => Found::of_kind(entry?, is_loaded),
+                }
+            }
+            Target::Founded { key, options, owners, after } => {
+                self.found(catalog, (key, options), owners, after)
+            }
+            Target::Share { key, options, share } => self.join(catalog, (key, options), share),
+        }
+    }
+
+    /// The cache `key`, which starts a generation later than `after` if there is none.
+    fn found(
+        &self,
+        catalog: &mut Catalog,
+        (key, options): (Key, CacheOptions),
+        owners: Vec<u64>,
+        after: u64,
+    ) -> Result<Found, Refusal> {
+        match catalog.get(&key) {
+            Some(entry) if entry.pool_generation() <= after => Err(Refusal::OtherGeneration),
+            Some(entry) => Found::of_kind(entry, !owners.is_empty()),
+            None => {
+                let generation = catalog.next_generation(&key).max(after.saturating_add(1));
+                self.create_share(catalog, key, options, Share { generation, owners, rows: 0 })
+            }
+        }
+    }
+
+    /// This server's share of one generation of `key`, which is made if there are `options`.
+    fn join(
+        &self,
+        catalog: &mut Catalog,
+        (key, options): (Key, Option<CacheOptions>),
+        share: Share,
+    ) -> Result<Found, Refusal> {
+        if share.generation <= catalog.retirements.of_key(&key) {
+            return Err(Refusal::Dropped);
+        }
+        match (catalog.get(&key), options) {
+            (Some(entry), _) if entry.pool_generation() == share.generation => {
+                Found::of_kind(entry, !share.owners.is_empty())
+            }
+            (Some(_), _) => Err(Refusal::OtherGeneration),
+            (None, Some(options)) => self.create_share(catalog, key, options, share),
+            (None, None) => Err(Refusal::NoSuchCache),
+        }
+    }
+
+    fn create_share(
+        &self,
+        catalog: &mut Catalog,
+        key: Key,
+        options: CacheOptions,
+        share: Share,
+    ) -> Result<Found, Refusal> {
+        key.check()?;
+        if key.fingerprint.is_none()
+            || share.generation > LAST_GENERATION
+            || share.owners.len() > MAX_MEMBERS
+        {
+            return Err(Refusal::invalid("a share's key, generation or owners are out of range"));
+        }
+        catalog.create_session(key.session().into())?;
+        let is_loaded = !share.owners.is_empty();
+        self.create(catalog, key, options, is_loaded, Some(share)).map(Found::created)
+    }
+}
