@@ -217,7 +217,7 @@ pub enum Error {
     #[non_exhaustive]
     Io {
         /// What was being done.
-        action: &'static str,
+        action: String,
         /// What the system said.
         cause: io::Error,
     },
@@ -257,7 +257,7 @@ impl Error {
     }
 
     pub(crate) fn io(action: &'static str) -> impl FnOnce(io::Error) -> Self {
-        move |cause| Self::Io { action, cause }
+        move |cause| Self::Io { action: action.into(), cause }
     }
 }
 

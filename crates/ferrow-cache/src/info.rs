@@ -1,6 +1,7 @@
 //! What a server reports.
 
 use std::fmt;
+use std::time::Duration;
 
 use crate::human::{printable, size};
 use crate::protocol::Share;
@@ -54,7 +55,7 @@ pub struct CacheInfo {
     /// Whether the server may drop it to make room.
     pub recomputable: bool,
     /// The most memory that it may take, if it has a limit of its own.
-    pub memory_limit: Option<u64>,
+    pub memory_limit_bytes: Option<u64>,
     /// How many rows it holds.
     pub rows: u64,
     /// How many of them are in the memory of each NUMA node, in the order of the nodes.
@@ -137,11 +138,11 @@ pub struct ServerInfo {
     /// The version of its library.
     pub version: String,
     /// How long it has run.
-    pub uptime_seconds: u64,
+    pub uptime: Duration,
     /// The most shared memory that it will hold.
-    pub budget_bytes: u64,
+    pub memory_budget_bytes: u64,
     /// What it holds, with dropped caches that local clients still have open.
-    pub used_bytes: u64,
+    pub memory_used_bytes: u64,
     /// Its spill directory, if it has one.
     pub disk: Option<DiskInfo>,
     /// How many caches it has.

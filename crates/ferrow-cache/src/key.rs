@@ -85,6 +85,12 @@ impl<T: AsRef<str> + ?Sized> From<&T> for Key {
     }
 }
 
+impl From<String> for Key {
+    fn from(name: String) -> Self {
+        Self::new(name)
+    }
+}
+
 impl From<&Self> for Key {
     fn from(key: &Self) -> Self {
         key.clone()

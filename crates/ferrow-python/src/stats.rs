@@ -59,8 +59,8 @@ fn member<'py>(
         address: address.to_string(),
         error: error.map(Error::to_string),
         pid: server.map_or(0, |server| server.process),
-        memory_budget_bytes: server.map_or(0, |server| server.budget_bytes),
-        memory_bytes: server.map_or(0, |server| server.used_bytes),
+        memory_budget_bytes: server.map_or(0, |server| server.memory_budget_bytes),
+        memory_bytes: server.map_or(0, |server| server.memory_used_bytes),
         disk_budget_bytes: disk.map_or(0, |disk| disk.budget_bytes),
         disk_bytes: disk.map_or(0, |disk| disk.used_bytes),
     })
@@ -77,9 +77,10 @@ pub(crate) fn room_bytes(py: Python<'_>, cache: &Cache) -> PyResult<u64> {
     let room = |budget: u64, used: u64, held: fn(&CacheInfo) -> u64| {
         budget.saturating_sub(used) + held(&own) + evictable.clone().map(held).sum::<u64>()
     };
-    let in_memory = room(server.budget_bytes, server.used_bytes, |it| it.memory_bytes);
+    let in_memory =
+        room(server.memory_budget_bytes, server.memory_used_bytes, |it| it.memory_bytes);
     let disk = server.disk.filter(|_| own.spills);
     let on_disk =
         disk.map_or(0, |disk| room(disk.budget_bytes, disk.used_bytes, |it| it.disk_bytes));
-    Ok(in_memory.min(own.memory_limit.unwrap_or(u64::MAX)).max(on_disk))
+    Ok(in_memory.min(own.memory_limit_bytes.unwrap_or(u64::MAX)).max(on_disk))
 }

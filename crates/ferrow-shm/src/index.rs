@@ -13,7 +13,11 @@ use crate::prefetch::prefetch;
 
 const FORMAT: Format =
     Format { name: c"ferrow-index", signature: *b"\x01\x00FRWIDX", writers: Writers::Creator };
+/// The header's word that holds the state, and its values.
 const STATE_WORD: usize = 1;
+const LIVE: u64 = 0;
+const SUPERSEDED: u64 = 1;
+const DROPPED: u64 = 2;
 const FEWEST_SLOTS: usize = 128;
 /// 2^64 divided by the golden ratio.
 const GOLDEN: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -26,11 +30,11 @@ type Slot = [AtomicU64; 2];
 #[non_exhaustive]
 pub enum IndexState {
     /// New entries appear here.
-    Live = 0,
+    Live,
     /// Its entries still hold, but new ones go to a larger table.
-    Superseded = 1,
+    Superseded,
     /// Its writer has withdrawn it.
-    Dropped = 2,
+    Dropped,
 }
 
 /// A reader's view of a table from any 64-bit key to a value. Clones share one mapping.
@@ -83,8 +87,8 @@ impl Index {
     #[inline]
     pub fn state(&self) -> IndexState {
         match self.mapping.words()[STATE_WORD].load(Relaxed) {
-            0 => IndexState::Live,
-            1 => IndexState::Superseded,
+            LIVE => IndexState::Live,
+            SUPERSEDED => IndexState::Superseded,
             _ => IndexState::Dropped,
         }
     }
@@ -263,17 +267,17 @@ impl IndexWriter {
     #[doc(hidden)]
     pub fn move_to(&mut self, mut larger: Self) {
         self.index.entries().for_each(|(key, value)| _ = larger.insert(key, value));
-        std::mem::replace(self, larger).retire(IndexState::Superseded);
+        std::mem::replace(self, larger).retire(SUPERSEDED);
     }
 
     /// Tells readers that the table is [dropped](IndexState::Dropped). A writer that just goes
     /// away leaves it live.
     pub fn withdraw(self) {
-        self.retire(IndexState::Dropped);
+        self.retire(DROPPED);
     }
 
-    fn retire(self, state: IndexState) {
-        self.index.mapping.words()[STATE_WORD].store(state as u64, Release);
+    fn retire(self, state: u64) {
+        self.index.mapping.words()[STATE_WORD].store(state, Release);
     }
 }
 

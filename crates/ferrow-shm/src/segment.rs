@@ -19,7 +19,8 @@ const END_WORD: usize = 1;
 pub struct Segment(Arc<Mapping>);
 
 impl Segment {
-    /// The offset of the first byte appended. It is aligned to a cache line.
+    /// The offset of the first byte appended. It is aligned to a cache line, and may differ in
+    /// another release.
     pub const START: usize = HEADER_BYTES;
 
     /// Maps the segment behind [`SegmentWriter::descriptor`], which may then be closed.

@@ -142,8 +142,10 @@ impl Client {
     pub fn server_info(&self) -> Result<ServerInfo, Error> {
         let servers = self.on_each(Link::describe)?.into_iter();
         let whole = servers.reduce(|mut whole, other| {
-            whole.budget_bytes = whole.budget_bytes.saturating_add(other.budget_bytes);
-            whole.used_bytes = whole.used_bytes.saturating_add(other.used_bytes);
+            whole.memory_budget_bytes =
+                whole.memory_budget_bytes.saturating_add(other.memory_budget_bytes);
+            whole.memory_used_bytes =
+                whole.memory_used_bytes.saturating_add(other.memory_used_bytes);
             whole.disk = whole.disk.into_iter().chain(other.disk).reduce(|mut disk, other| {
                 disk.budget_bytes = disk.budget_bytes.saturating_add(other.budget_bytes);
                 disk.used_bytes = disk.used_bytes.saturating_add(other.used_bytes);

@@ -10,7 +10,7 @@ use crate::{Error, local_address};
 
 const RMA_BYTES: usize = 4 << 20;
 
-/// One server, or the members of a pool in any order. An `&Address` is one server.
+/// One server, or the members of a pool in any order. An `Address` is one server.
 ///
 /// ```
 /// let pool: ferrow_cache::Servers = "tcp://node-1:7000, tcp://node-2:7000,".parse()?;
@@ -92,9 +92,15 @@ fn distinct(addresses: impl IntoIterator<Item = Address>) -> Vec<Address> {
     addresses
 }
 
+impl From<Address> for Servers {
+    fn from(address: Address) -> Self {
+        Self::new([address])
+    }
+}
+
 impl From<&Address> for Servers {
     fn from(address: &Address) -> Self {
-        Self::new([address.clone()])
+        address.clone().into()
     }
 }
 

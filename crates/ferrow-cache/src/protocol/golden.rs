@@ -1,6 +1,7 @@
 //! The bytes of every message, which never change within a version.
 
 use std::fmt::Debug;
+use std::time::Duration;
 
 use super::*;
 use crate::{CacheState, Column, Decline, DiskInfo, ElementType, Field};
@@ -44,7 +45,7 @@ fn cache() -> (Box<CacheInfo>, Vec<u8>) {
         state: CacheState::Writable,
         spills: false,
         recomputable: true,
-        memory_limit: Some(9),
+        memory_limit_bytes: Some(9),
         rows: 11,
         rows_by_node: vec![12],
         data_bytes: 13,
@@ -146,9 +147,9 @@ fn replies_keep_their_bytes() {
         run: 4,
         process: 5,
         version: "v".into(),
-        uptime_seconds: 6,
-        budget_bytes: 7,
-        used_bytes: 8,
+        uptime: Duration::new(6, 99),
+        memory_budget_bytes: 7,
+        memory_used_bytes: 8,
         disk: Some(disk),
         caches: 12,
         clients: 13,
@@ -156,7 +157,8 @@ fn replies_keep_their_bytes() {
         nodes: 15,
         preferred_cpus: vec![16],
     };
-    let bytes = [2, 3, 4, 5, 1, b'v', 6, 7, 8, 1, 1, b'd', 9, 10, 11, 0, 12, 13, 14, 15, 1, 16, 0];
+    let bytes =
+        [2, 3, 4, 5, 1, b'v', 6, 99, 7, 8, 1, 1, b'd', 9, 10, 11, 0, 12, 13, 14, 15, 1, 16, 0];
     keeps(Reply::Server(server.into()), &[&bytes]);
     keeps(Reply::Created(true), &[&[3, 1]]);
     let session = SessionInfo { name: "s".into(), caches: 2 };

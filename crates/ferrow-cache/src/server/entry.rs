@@ -194,7 +194,7 @@ impl Entry {
             state: status.manifest.state,
             spills: self.spills(),
             recomputable: self.options.recomputable,
-            memory_limit: self.options.memory_limit,
+            memory_limit_bytes: self.options.memory_limit,
             rows: status.tally.rows,
             rows_by_node: status.tally.rows_by_node.clone(),
             data_bytes: status.tally.data_bytes,

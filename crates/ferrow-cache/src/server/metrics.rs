@@ -28,15 +28,19 @@ pub(super) fn render(service: &Service) -> String {
     let [disk_budget, disk_used, disk_failures] = disk.unwrap_or_default();
     let mut page = String::new();
     for (name, help, value) in [
-        ("memory_budget_bytes", "The most shared memory that it will hold.", server.budget_bytes),
-        ("memory_bytes", "Shared memory held.", server.used_bytes),
+        (
+            "memory_budget_bytes",
+            "The most shared memory that it will hold.",
+            server.memory_budget_bytes,
+        ),
+        ("memory_bytes", "Shared memory held.", server.memory_used_bytes),
         ("disk_budget_bytes", "The most that it will keep on disk.", disk_budget),
         ("disk_bytes", "Space held in the spill directory.", disk_used),
         ("disk_failures_total", "Writes that failed.", disk_failures),
         ("evictions_total", "Caches dropped to make room.", service.evictions.load(Relaxed)),
         ("caches", "Caches held.", server.caches),
         ("clients", "Clients connected.", server.clients),
-        ("uptime_seconds", "How long it has run.", server.uptime_seconds),
+        ("uptime_seconds", "How long it has run.", server.uptime.as_secs()),
     ] {
         family(&mut page, &format!("ferrow_server_{name}"), help, [("", value)]);
     }

@@ -85,7 +85,7 @@ fn a_directory_of_format_1_gives_back_its_caches_with_their_rows_and_rules() {
         let field = Field::new("data", ElementType::U8).with_shape([None]);
         assert_eq!(mixed.schema().unwrap(), Some(Schema::new([field])));
         let info = mixed.stat().unwrap();
-        assert_eq!((info.state, info.memory_limit), (CacheState::ReadOnly, Some(1 << 20)));
+        assert_eq!((info.state, info.memory_limit_bytes), (CacheState::ReadOnly, Some(1 << 20)));
         assert!(info.recomputable && info.damaged_rows == 0);
     }
 }

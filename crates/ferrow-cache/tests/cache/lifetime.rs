@@ -23,11 +23,11 @@ fn a_dropped_cache_counts_until_its_last_row_is_let_go() {
     for mut cache in caches {
         assert!(matches!(cache.get(0), Err(Error::Dropped(_))));
     }
-    let used_bytes = || local.server_info().unwrap().used_bytes;
+    let used_bytes = || local.server_info().unwrap().memory_used_bytes;
     assert_eq!(row.bytes(), b"old");
     assert_eq!(used_bytes(), info.memory_bytes + successor.memory_bytes);
     drop(row);
-    wait_until(|| remote.server_info().unwrap().used_bytes == successor.memory_bytes);
+    wait_until(|| remote.server_info().unwrap().memory_used_bytes == successor.memory_bytes);
 }
 
 #[test]
@@ -50,7 +50,7 @@ fn an_abandoned_load_frees_its_name_and_its_memory() {
     let mut loader = loading.load("rows").unwrap();
     loader.push_rows(&bytes_layout(1024), 1024, &noise(1 << 20)).unwrap();
     drop(loader);
-    wait_until(|| other.server_info().unwrap().used_bytes == 0);
+    wait_until(|| other.server_info().unwrap().memory_used_bytes == 0);
     load(&other, "rows", 3, b"row").unwrap();
 }
 
@@ -79,7 +79,7 @@ fn a_killed_loader_leaves_nothing_and_nobody_waiting() {
     loader.wait().unwrap();
     assert!(matches!(waiter.wait_ready(PATIENCE), Err(Error::Dropped(_))));
     assert_eq!(client.list().unwrap(), []);
-    wait_until(|| client.server_info().unwrap().used_bytes == 0);
+    wait_until(|| client.server_info().unwrap().memory_used_bytes == 0);
 }
 
 #[test]

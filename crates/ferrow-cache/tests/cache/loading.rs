@@ -37,7 +37,7 @@ fn reaching_the_budget_says_after_how_many_rows_and_keeps_nothing() {
         let said = r#"cannot load "big": the memory budget of 5 MiB was reached after 4 rows"#;
         assert_eq!(error.to_string(), said);
         assert!(client.list().unwrap().iter().map(|cache| &cache.key).eq([&kept.key]));
-        assert_eq!(client.server_info().unwrap().used_bytes, kept.memory_bytes);
+        assert_eq!(client.server_info().unwrap().memory_used_bytes, kept.memory_bytes);
     }
 }
 

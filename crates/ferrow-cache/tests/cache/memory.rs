@@ -29,7 +29,7 @@ fn ten_times_the_capacity_fills_the_budget_and_no_more_and_what_was_kept_stays()
         let stored = put(&cache, 0..rows, row_bytes);
         assert_eq!(stored.reason, Some(Decline::MemoryBudget(8 << 20)));
         assert!(stored.added >= (8 << 20) / (row_bytes as u64 + 64) - 1, "{stored:?}");
-        assert!(client.server_info().unwrap().used_bytes <= 8 << 20);
+        assert!(client.server_info().unwrap().memory_used_bytes <= 8 << 20);
         assert_eq!(misses(&mut cache, 0..rows, row_bytes).len() as u64, stored.declined);
     }
 }
@@ -129,7 +129,7 @@ fn the_budget_is_half_of_the_container_and_growth_stops_when_that_is_nearly_full
         builder.system_root(root)
     });
     let (client, root) = (server.local(), server.spill_directory());
-    assert_eq!(client.server_info().unwrap().budget_bytes, 50_000_000);
+    assert_eq!(client.server_info().unwrap().memory_budget_bytes, 50_000_000);
     let cache = create(&client, "rows");
     assert_eq!(put(&cache, 0..10, 100_000).added, 10);
 
@@ -205,6 +205,10 @@ fn the_budget_counts_what_the_kernel_counts() {
         };
         let held: u64 =
             files.filter(is_shared).map(|it| it.metadata().unwrap().blocks() * 512).sum();
-        assert_eq!(client.server_info().unwrap().used_bytes, held, "rows of {row_bytes} bytes");
+        assert_eq!(
+            client.server_info().unwrap().memory_used_bytes,
+            held,
+            "rows of {row_bytes} bytes"
+        );
     }
 }

@@ -27,7 +27,8 @@ fn rows_and_an_index_that_outgrow_memory_are_read_from_disk() {
         let data = noise(rows * row_bytes);
         let info = load(&server.local(), name, row_bytes, &data).unwrap();
         assert!(
-            info.rows_on_disk() > 0 && server.local().server_info().unwrap().used_bytes <= 1 << 20
+            info.rows_on_disk() > 0
+                && server.local().server_info().unwrap().memory_used_bytes <= 1 << 20
         );
         for _ in 0..2 {
             for client in server.both() {

@@ -41,9 +41,9 @@ impl Info {
             ("address", address.to_string()),
             ("identity", format!("{:016x}", server.identity)),
             ("version", server.version),
-            ("process", format!("{}, up {} s", server.process, server.uptime_seconds)),
+            ("process", format!("{}, up {} s", server.process, server.uptime.as_secs())),
             ("heartbeat", format!("{heartbeat:.0?}")),
-            ("memory", share(server.used_bytes, server.budget_bytes)),
+            ("memory", share(server.memory_used_bytes, server.memory_budget_bytes)),
             ("disk", disk),
             ("caches", server.caches.to_string()),
             ("clients", server.clients.to_string()),
@@ -106,7 +106,8 @@ impl List {
             let heading = ["NAME", "STATE", "ROWS", "MEMORY", "DISK", "SESSION", "FINGERPRINT"];
             output::table([heading.map(String::from)].into_iter().chain(rows))?;
         }
-        let (used, budget) = (HumanBytes(server.used_bytes), HumanBytes(server.budget_bytes));
+        let (used, budget) =
+            (HumanBytes(server.memory_used_bytes), HumanBytes(server.memory_budget_bytes));
         let caches = output::count(caches.len() as u64, "cache");
         output::note(format_args!("{caches}; {used} of the budget of {budget} is in use"));
         Ok(())
@@ -147,7 +148,7 @@ impl Stat {
         let [data, average, memory, disk] =
             [cache.data_bytes, cache.average_row_bytes(), cache.memory_bytes, cache.disk_bytes]
                 .map(HumanBytes);
-        let limit = cache.memory_limit.map(|limit| format!(" of {}", HumanBytes(limit)));
+        let limit = cache.memory_limit_bytes.map(|limit| format!(" of {}", HumanBytes(limit)));
         let nodes: Vec<_> =
             cache.rows_by_node.iter().map(|&rows| HumanCount(rows).to_string()).collect();
         let which = if cache.uniform { "each row" } else { "first row" };
@@ -206,7 +207,7 @@ pub(super) fn to_json(cache: &CacheInfo) -> Value {
         "data_bytes": cache.data_bytes,
         "average_row_bytes": cache.average_row_bytes(),
         "memory_bytes": cache.memory_bytes,
-        "memory_limit_bytes": cache.memory_limit,
+        "memory_limit_bytes": cache.memory_limit_bytes,
         "disk_bytes": cache.disk_bytes,
         "clients": cache.clients,
         "hits": cache.hits,

@@ -63,10 +63,10 @@ impl Servers {
                 "identity": format!("{:016x}", server.identity),
                 "version": server.version,
                 "pid": server.process,
-                "uptime_seconds": server.uptime_seconds,
+                "uptime_seconds": server.uptime.as_secs(),
                 "heartbeat_us": heartbeat.as_micros() as u64,
-                "memory_budget_bytes": server.budget_bytes,
-                "memory_bytes": server.used_bytes,
+                "memory_budget_bytes": server.memory_budget_bytes,
+                "memory_bytes": server.memory_used_bytes,
                 "spill_directory": disk.map(|disk| disk.directory.clone()),
                 "disk_budget_bytes": disk.map_or(0, |disk| disk.budget_bytes),
                 "disk_bytes": disk.map_or(0, |disk| disk.used_bytes),
@@ -89,8 +89,8 @@ impl Servers {
     pub(super) fn print(&self) -> Result<()> {
         let heading = ["IDENTITY", "MEMORY", "BUDGET", "CLIENTS", "HEARTBEAT"];
         print(&self.0, heading, |(server, heartbeat)| {
-            let [used, budget] =
-                [server.used_bytes, server.budget_bytes].map(|it| HumanBytes(it).to_string());
+            let [used, budget] = [server.memory_used_bytes, server.memory_budget_bytes]
+                .map(|it| HumanBytes(it).to_string());
             let identity = format!("{:016x}", server.identity);
             [identity, used, budget, server.clients.to_string(), format!("{heartbeat:.0?}")]
         })
