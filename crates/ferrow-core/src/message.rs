@@ -12,7 +12,8 @@ use bytes::Bytes;
 #[derive(Clone, Debug, Default)]
 pub struct Message {
     tag: u64,
-    metadata: Bytes,
+    /// Most messages have none, and then there is nothing to fill in or to drop.
+    metadata: Option<Bytes>,
     payload: Bytes,
     descriptors: Option<Arc<[OwnedFd]>>,
 }
@@ -26,7 +27,7 @@ impl Message {
     /// A message with tag 0 and no metadata.
     #[inline]
     pub fn new(payload: impl Into<Bytes>) -> Self {
-        Self { tag: 0, metadata: Bytes::new(), payload: payload.into(), descriptors: None }
+        Self { tag: 0, metadata: None, payload: payload.into(), descriptors: None }
     }
 
     /// Sets the tag, a number that means nothing to the transport.
@@ -39,7 +40,7 @@ impl Message {
     /// Sets the metadata.
     #[inline]
     pub fn with_metadata(mut self, metadata: impl Into<Bytes>) -> Self {
-        self.metadata = metadata.into();
+        self.metadata = Some(metadata.into());
         self
     }
 
@@ -59,7 +60,8 @@ impl Message {
     /// The metadata.
     #[inline]
     pub fn metadata(&self) -> &Bytes {
-        &self.metadata
+        static EMPTY: Bytes = Bytes::new();
+        self.metadata.as_ref().unwrap_or(&EMPTY)
     }
 
     /// The payload.
@@ -78,13 +80,13 @@ impl Message {
     /// amount that may differ between releases.
     #[inline]
     pub fn footprint(&self) -> usize {
-        size_of::<Self>() + self.metadata.len() + self.payload.len()
+        size_of::<Self>() + self.metadata().len() + self.payload.len()
     }
 
     /// Borrows the tag, metadata and payload.
     #[inline]
     pub fn borrowed(&self) -> MessageRef<'_> {
-        MessageRef { tag: self.tag, metadata: &self.metadata, payload: &self.payload }
+        MessageRef { tag: self.tag, metadata: self.metadata(), payload: &self.payload }
     }
 }
 

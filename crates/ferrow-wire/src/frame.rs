@@ -149,14 +149,14 @@ pub(crate) enum MessageKind {
     Notice = 2,
 }
 
-#[derive(Clone, Copy, Debug, FromBytes)]
-#[repr(C)]
+/// Two words, which stay in registers. Written to memory field by field and then read whole, a
+/// header would stall the processor for as long as the rest of a small message takes.
+#[derive(Clone, Copy, Debug)]
 pub(crate) struct MessageHeader {
-    tag: U64,
-    payload_bytes: U32,
-    metadata_bytes: U16,
-    descriptors: u8,
-    kind: u8,
+    tag: u64,
+    /// From the low end: the payload's length in four bytes, the metadata's in two, the number of
+    /// descriptors, and the kind.
+    shape: u64,
 }
 
 impl MessageHeader {
@@ -166,13 +166,12 @@ impl MessageHeader {
         kind: MessageKind,
         message: MessageRef<'_>,
         descriptors: usize,
-    ) -> [u8; MESSAGE_HEADER_BYTES] {
-        // Packed in registers. Field by field in memory, the copy that follows would stall.
-        let sizes = message.payload.len() as u64
+    ) -> [u64; 2] {
+        let shape = message.payload.len() as u64
             | (message.metadata.len() as u64) << 32
             | (descriptors as u64) << 48
             | (kind as u64) << 56;
-        (u128::from(message.tag) | u128::from(sizes) << 64).to_le_bytes()
+        [message.tag, shape]
     }
 
     #[inline]
@@ -180,46 +179,61 @@ impl MessageHeader {
         bytes: [u8; MESSAGE_HEADER_BYTES],
         max_payload_bytes: usize,
     ) -> Result<Self, LinkError> {
-        let header: Self = transmute!(bytes);
-        let max_payload_bytes = match (header.kind, header.descriptors()) {
+        let header = Self::unchecked(bytes);
+        let max_payload_bytes = match (header.shape >> 56, header.descriptors()) {
             (0, ..=Message::MAX_DESCRIPTORS) | (2, 0) => max_payload_bytes,
             (1, 0) => PIECE_BYTES,
             _ => return Err(LinkError::Malformed),
         };
-        if header.payload_bytes.get() as usize > max_payload_bytes {
-            return Err(LinkError::PayloadTooLarge(header.payload_bytes.get()));
+        if header.payload_bytes() > max_payload_bytes {
+            return Err(LinkError::PayloadTooLarge(header.payload_bytes() as u32));
         }
         Ok(header)
     }
 
-    pub(crate) fn tag(&self) -> u64 {
-        self.tag.get()
+    /// The tag and the length of a send that has only a payload, within the limit.
+    #[inline]
+    pub(crate) fn decode_plain(
+        bytes: [u8; MESSAGE_HEADER_BYTES],
+        max_payload_bytes: usize,
+    ) -> Option<(u64, usize)> {
+        let Self { tag, shape } = Self::unchecked(bytes);
+        (shape <= max_payload_bytes.min(u32::MAX as usize) as u64).then_some((tag, shape as usize))
     }
 
-    pub(crate) fn metadata_bytes(&self) -> usize {
-        self.metadata_bytes.get().into()
+    #[inline]
+    fn unchecked(bytes: [u8; MESSAGE_HEADER_BYTES]) -> Self {
+        let words = u128::from_le_bytes(bytes);
+        Self { tag: words as u64, shape: (words >> 64) as u64 }
+    }
+
+    pub(crate) fn tag(self) -> u64 {
+        self.tag
+    }
+
+    fn payload_bytes(self) -> usize {
+        self.shape as u32 as usize
+    }
+
+    pub(crate) fn metadata_bytes(self) -> usize {
+        ((self.shape >> 32) as u16).into()
     }
 
     /// The metadata and the payload together.
-    pub(crate) fn body_bytes(&self) -> usize {
-        self.metadata_bytes() + self.payload_bytes.get() as usize
+    pub(crate) fn body_bytes(self) -> usize {
+        self.metadata_bytes() + self.payload_bytes()
     }
 
-    pub(crate) fn kind(&self) -> MessageKind {
-        match self.kind {
+    pub(crate) fn descriptors(self) -> usize {
+        ((self.shape >> 48) as u8).into()
+    }
+
+    pub(crate) fn kind(self) -> MessageKind {
+        match self.shape >> 56 {
             0 => MessageKind::Send,
             1 => MessageKind::Record,
             _ => MessageKind::Notice,
         }
-    }
-
-    /// Whether the message is a send with only a payload.
-    pub(crate) fn is_plain(&self) -> bool {
-        self.metadata_bytes() == 0 && self.descriptors == 0 && self.kind == 0
-    }
-
-    pub(crate) fn descriptors(&self) -> usize {
-        self.descriptors.into()
     }
 }
 

@@ -250,13 +250,21 @@ impl Sockets {
     }
 
     #[inline]
+    fn has_only_rings_to_poll(&self, now: Instant) -> bool {
+        matches!(self.favourite, (Source::Rings, FAVOURITE_READS..))
+            && self.epoll_due.is_some_and(|due| now < due)
+            && self.readable.is_empty()
+            && self.reports.is_empty()
+    }
+
+    #[inline(always)]
     fn poll_rings(&mut self, events: &mut Vec<StreamEvent>) {
         let was_asleep = std::mem::take(&mut self.asleep);
-        self.with_rings.retain(|id| {
+        for id in &self.with_rings {
             let Some(Entry::Stream(Stream { rings: Some(rings), readable, awaits_room, .. })) =
                 self.entries.get_mut(slot(*id))
             else {
-                return false;
+                continue;
             };
             if was_asleep {
                 rings.stay_awake();
@@ -268,8 +276,7 @@ impl Sockets {
                 *awaits_room = false;
                 events.push(StreamEvent::Writable(*id));
             }
-            true
-        });
+        }
     }
 
     fn rings_may_sleep(&mut self) -> bool {
@@ -342,13 +349,19 @@ impl Network for Sockets {
 
     fn close(&mut self, id: StreamId) {
         // Closing the descriptor takes it out of epoll.
-        self.entries.remove(slot(id));
+        if let Some(Entry::Stream(Stream { rings: Some(_), .. })) = self.entries.remove(slot(id)) {
+            self.with_rings.retain(|other| *other != id);
+        }
         self.timers.cancel(id);
     }
 
     #[inline]
     fn poll(&mut self, now: Instant, events: &mut Vec<StreamEvent>) -> io::Result<()> {
         self.check_process().map_err(io::Error::other)?;
+        if self.has_only_rings_to_poll(now) {
+            self.poll_rings(events);
+            return Ok(());
+        }
         self.prune_readable();
         match self.favourite {
             (Source::Socket(id), UNWATCH_READS..) if self.unwatched.is_none() => {

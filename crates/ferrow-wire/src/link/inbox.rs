@@ -72,7 +72,12 @@ impl Inbox {
             self.handle(context, &adopted, &adopted)?;
         }
         while !input.is_empty() {
-            if self.assembling.is_some() {
+            if self.is_between_messages() && !self.padding.is_excessive() {
+                input = self.take_plain(&mut context.events, read, input);
+            }
+            if input.is_empty() {
+                break;
+            } else if self.assembling.is_some() {
                 let taken = self.make_room()?.min(input.len());
                 self.assembly.buffer.extend_from_slice(&input[..taken]);
                 input.advance(taken);
@@ -85,15 +90,36 @@ impl Inbox {
                     continue;
                 }
                 match input.split_off(..header.body_bytes()) {
-                    Some(body) if header.is_plain() => {
-                        self.emit(context, header, Message::new(read.slice_ref(body)))
-                    }
                     Some(body) => self.deliver(context, header, read.slice_ref(body))?,
                     None => self.begin_assembly(&mut context.pool, header),
                 }
             }
         }
         Ok(())
+    }
+
+    /// Delivers the whole sends with only a payload that `input` starts with, and returns the rest.
+    /// Most messages are such, and a loop that knows no others takes half the time.
+    #[inline]
+    fn take_plain<'a>(
+        &mut self,
+        events: &mut Vec<Event>,
+        read: &Bytes,
+        input: &'a [u8],
+    ) -> &'a [u8] {
+        let (connection, limit, before) = (self.connection, self.max_payload_bytes, events.len());
+        let mut rest = input;
+        while let Some((header, body)) = rest.split_first_chunk()
+            && let Some((tag, bytes)) = MessageHeader::decode_plain(*header, limit)
+            && let Some((payload, after)) = body.split_at_checked(bytes)
+        {
+            let start = payload.as_ptr().addr() - read.as_ptr().addr();
+            let message = Message::new(read.slice(start..start + bytes)).with_tag(tag);
+            events.push(Event::Message { connection, message });
+            rest = after;
+        }
+        self.delivered += (events.len() - before) as u64;
+        rest
     }
 
     #[inline]
@@ -179,31 +205,25 @@ impl Inbox {
             return Err(LinkError::DescriptorMismatch);
         }
         let descriptors = self.descriptors.drain(..header.descriptors()).collect();
-        let message = Message::new(body).with_metadata(metadata).with_descriptors(descriptors);
+        let message = Message::new(body)
+            .with_tag(header.tag())
+            .with_metadata(metadata)
+            .with_descriptors(descriptors);
         match header.kind() {
-            MessageKind::Send => self.emit(context, header, message),
+            MessageKind::Send => {
+                context.events.push(Event::Message { connection: self.connection, message })
+            }
             _ if !self.expects_controls => return Err(LinkError::Malformed),
             kind => {
-                self.delivered += 1;
                 self.controls_delivered += 1;
                 if kind == MessageKind::Record {
                     self.padding.add_record(MESSAGE_HEADER_BYTES + header.body_bytes());
                 }
-                self.controls.push_back((kind, message.with_tag(header.tag())));
+                self.controls.push_back((kind, message));
             }
         }
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn emit(&mut self, context: &mut Context, header: MessageHeader, message: Message) {
         self.delivered += 1;
-        let event = || Event::Message {
-            connection: self.connection,
-            message: message.with_tag(header.tag()),
-        };
-        // Unlike `push`, this builds the event in its place, which is a fifth of a small message's cost.
-        context.events.extend(std::iter::once_with(event));
+        Ok(())
     }
 
     /// Forgets a message of which only a part has arrived.

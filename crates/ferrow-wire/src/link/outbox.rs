@@ -101,7 +101,7 @@ impl Outbox {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn push_front_matter(
         &mut self,
         pool: &mut BufferPool,
@@ -109,7 +109,7 @@ impl Outbox {
         message: MessageRef<'_>,
         descriptors: usize,
     ) {
-        self.bytes.copy(pool, &MessageHeader::encode(kind, message, descriptors));
+        self.bytes.copy_words(pool, MessageHeader::encode(kind, message, descriptors));
         if !message.metadata.is_empty() {
             self.bytes.copy(pool, message.metadata);
         }
@@ -125,9 +125,15 @@ impl Outbox {
 
     /// Gives `outcome` to every send that ends at or before `offset`, and reports their tokens.
     pub(super) fn settle(&mut self, offset: u64, outcome: Outcome, mut report: impl FnMut(Token)) {
-        let count = self.ends.partition_point(|end| *end <= offset);
-        self.last_settled_end =
-            self.ends.drain(..count).next_back().unwrap_or(self.last_settled_end);
+        let mut count = self.ends.len();
+        if let Some(&last) = self.ends.back().filter(|last| **last <= offset) {
+            self.last_settled_end = last;
+            self.ends.clear();
+        } else {
+            count = self.ends.partition_point(|end| *end <= offset);
+            self.last_settled_end =
+                self.ends.drain(..count).next_back().unwrap_or(self.last_settled_end);
+        }
         *match outcome {
             Outcome::Acknowledged => &mut self.outcomes.acknowledged,
             Outcome::Unknown => &mut self.outcomes.unknown,

@@ -92,15 +92,23 @@ impl Link {
         };
         let writer = &mut stream.writer;
 
-        let mut parts = [IoSlice::new(&[]); MAX_PARTS];
-        parts[0] = IoSlice::new(&writer.header[FRAME_HEADER_BYTES - writer.header_left..]);
+        let header = IoSlice::new(&writer.header[FRAME_HEADER_BYTES - writer.header_left..]);
         let body = writer.cursor..writer.cursor + writer.body_left as u64;
-        let (used, held) = self.outbox.bytes.gather(body.clone(), &mut parts[1..]);
         let attached = self.outbox.with_descriptors.front().filter(|(at, _)| body.contains(at));
         let descriptors = attached.map_or(&[][..], |(_, message)| message.descriptors());
-        let held = held.filter(|_| attached.is_none());
-        let held = held.map(|held| Held { index: 1 + held.index, ..held });
-        let taken = write(&parts[..1 + used], descriptors, held)?;
+        let (few, mut many);
+        let (parts, held) = match self.outbox.bytes.in_tail(body.clone()) {
+            Some(bytes) => {
+                few = [header, IoSlice::new(bytes)];
+                (&few[..], None)
+            }
+            None => {
+                many = [header; MAX_PARTS];
+                let (used, held) = self.outbox.bytes.gather(body, &mut many[1..]);
+                (&many[..1 + used], held.map(|held| Held { index: 1 + held.index, ..held }))
+            }
+        };
+        let taken = write(parts, descriptors, held.filter(|_| attached.is_none()))?;
 
         let of_body = taken.saturating_sub(writer.header_left);
         writer.header_left -= taken - of_body;
@@ -118,8 +126,9 @@ impl Link {
         Ok(true)
     }
 
+    #[inline]
     fn record_written(&mut self, context: &Context, cursor: u64) {
-        if self.round_trip.timing.is_none() {
+        if self.round_trip.wants_sample(context.now) {
             let finished = self.outbox.last_end_before(cursor).filter(|end| *end > self.written);
             self.round_trip.timing = finished.map(|end| (end, context.now));
         }
@@ -131,6 +140,7 @@ impl Link {
     }
 
     /// The frame to begin now, if the last is done and another is due.
+    #[inline]
     fn next_frame(&self) -> Option<FrameKind> {
         let writer =
             &self.stream.as_ref().filter(|stream| stream.writer.is_between_frames())?.writer;

@@ -39,6 +39,18 @@ impl ReplayBuffer {
         }
     }
 
+    /// As [`copy`](Self::copy), but the words go from registers straight to their place.
+    #[inline(always)]
+    pub(super) fn copy_words(&mut self, pool: &mut BufferPool, [low, high]: [u64; 2]) {
+        let bytes = || (u128::from(low) | u128::from(high) << 64).to_le_bytes();
+        if size_of::<u128>() <= self.tail.room() {
+            self.tail.buffer.extend_from_slice(&bytes());
+            self.end += size_of::<u128>() as u64;
+        } else {
+            self.copy_across_buffers(pool, &bytes());
+        }
+    }
+
     #[cold]
     fn copy_across_buffers(&mut self, pool: &mut BufferPool, mut bytes: &[u8]) {
         while bytes.len() > self.tail.room() {
@@ -66,6 +78,13 @@ impl ReplayBuffer {
         }
     }
 
+    /// The bytes of `range`, if they were all copied since the last piece.
+    #[inline]
+    pub(super) fn in_tail(&self, range: Range<u64>) -> Option<&[u8]> {
+        let start = range.start.checked_sub(self.end - self.tail.buffer.len() as u64)? as usize;
+        self.tail.buffer.get(start..start + (range.end - range.start) as usize)
+    }
+
     /// Fills `parts` with the start of `range`. Returns how many it used, and the first of those
     /// that lies in a large piece.
     pub(super) fn gather<'a>(
@@ -90,6 +109,7 @@ impl ReplayBuffer {
     }
 
     /// Lets go of the pieces that end at or before `offset`.
+    #[inline]
     pub(super) fn release(&mut self, offset: u64) {
         while self.pieces.front().is_some_and(|(end, _)| *end <= offset) {
             self.pieces.pop_front();

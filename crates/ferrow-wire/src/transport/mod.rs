@@ -262,7 +262,9 @@ impl<N: Network> Transport for StreamTransport<N> {
     fn poll(&mut self, events: &mut Vec<Event>) {
         self.context.now = self.network.now();
         // Links write straight into the caller's vector.
-        events.append(&mut self.context.events);
+        if !self.context.events.is_empty() {
+            events.append(&mut self.context.events);
+        }
         mem::swap(events, &mut self.context.events);
         if self.failure.is_none() {
             self.write_dirty();
