@@ -39,7 +39,7 @@ pub fn check(input: &[u8]) -> bool {
     let is_shut = matches!((&origin, secret), (Origin::Remote, Some(_)) | (Origin::Stranger(_), _));
     rig.world().origin = origin;
 
-    let mut dialled = Vec::new();
+    let (mut dialled, mut called) = (Vec::new(), Vec::new());
     for (action, bytes) in steps(input).take(64) {
         let (back, options) = (usize::from(action / ACTIONS), ConnectOptions::default());
         let mut requests = rig.events.iter().filter_map(|event| match event {
@@ -53,7 +53,10 @@ pub fn check(input: &[u8]) -> bool {
                     stream.has_ended |= action == HANG_UP;
                 }
             }
-            (CALL, _) => rig.call(),
+            (CALL, _) => {
+                called.push(rig.world().streams.len());
+                rig.call();
+            }
             (CONNECT, _) => dialled.extend(rig.transport.connect(&address(back as u8), &options)),
             (PEER, _) => dialled.extend(rig.transport.peer(&address(back as u8), &options)),
             (ACCEPT, Some(request)) => _ = rig.transport.accept(request),
@@ -61,6 +64,16 @@ pub fn check(input: &[u8]) -> bool {
             _ => rig.world().now += Duration::from_millis(1 << (back / 2)),
         }
         rig.settle();
+    }
+    // Passing the listener's hello on to a dial is what a real path to itself does. That connection
+    // has no peer to prove anything, or to die.
+    let arrived: Vec<u8> = steps(input).flat_map(|(_, bytes)| bytes).copied().collect();
+    let was_passed_on = |hello: &[u8]| arrived.windows(32).any(|bytes| bytes == hello);
+    if called
+        .iter()
+        .any(|at| rig.world().streams[*at].written.get(16..48).is_some_and(was_passed_on))
+    {
+        return true;
     }
     rig.finish();
 
@@ -105,4 +118,18 @@ pub fn samples() -> Vec<Vec<u8>> {
 #[test]
 fn every_handshake_ends_and_none_lets_a_stranger_in() {
     ferrow_testkit::check_mutants(&samples(), 2000, check);
+}
+
+#[test]
+fn an_echo_of_a_dials_own_hello_is_not_taken_for_a_connection_to_itself() {
+    let mut rig = Rig::new(Settings::default(), Some(&Secret::new("secret").unwrap()));
+    rig.transport.peer(&address(1), &ConnectOptions::default()).unwrap();
+    rig.settle();
+    let hello = rig.world().streams[0].written.clone();
+    rig.world().streams[0].unread.extend(hello);
+    rig.settle();
+    rig.world().now += Duration::from_secs(60);
+    rig.settle();
+    let [Event::Ended { reason, .. }] = &rig.events[..] else { panic!("{:?}", rig.events) };
+    assert!(reason.to_string().contains("echo"), "{reason}");
 }

@@ -88,6 +88,11 @@ impl Handshake {
         self.key.is_some()
     }
 
+    /// Whether this is a listener's side, whose own hello is `hello`.
+    pub(crate) fn answers_with(&self, hello: &Hello) -> bool {
+        !self.dialled && self.own == *hello
+    }
+
     /// How many bytes to read next. Reading no more leaves the first frame in the stream.
     pub(crate) fn wanted(&self) -> usize {
         let length = self.announced_length();

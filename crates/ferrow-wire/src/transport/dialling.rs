@@ -10,7 +10,7 @@ use super::StreamTransport;
 use super::backoff::Backoff;
 use super::connection::{Connection, Dialler, Phase};
 use super::opening::Role;
-use crate::handshake::{Incarnation, Intent, LinkKey, Request, Verdict};
+use crate::handshake::{Hello, Intent, LinkKey, Request, Verdict};
 use crate::{Link, Network, Origin, StreamId};
 
 impl<N: Network> StreamTransport<N> {
@@ -106,7 +106,15 @@ impl<N: Network> StreamTransport<N> {
         self.arm(id);
     }
 
-    pub(super) fn handle_hello(&mut self, id: ConnectionId, stream: StreamId, peer: Incarnation) {
+    pub(super) fn handle_hello(&mut self, id: ConnectionId, stream: StreamId, hello: &Hello) {
+        let peer = hello.incarnation;
+        // A dial that reaches this very transport needs no proof, and anyone can repeat a hello.
+        if peer == self.incarnation
+            && !self.openings.values().any(|opening| opening.handshake.answers_with(hello))
+        {
+            let echo = "it answered in this side's own name, as an echo service would";
+            return self.handle_failed_attempt(id, EndReason::PeerLost(echo.into()));
+        }
         let Some(connection) = self.connections.get(id) else { return };
         let intent = match connection.phase {
             Phase::Connecting if connection.names.is_some() => Intent::Shared,

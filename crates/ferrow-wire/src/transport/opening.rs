@@ -140,7 +140,7 @@ impl<N: Network> StreamTransport<N> {
             (Ok(Some(Heard::Hello(hello))), role) => {
                 opening.peer = Some(hello.incarnation);
                 if let Role::Dialled(id) = role {
-                    self.handle_hello(id, stream, hello.incarnation);
+                    self.handle_hello(id, stream, &hello);
                 }
             }
             (Ok(Some(Heard::Request(request))), Role::Unknown(from)) => {
