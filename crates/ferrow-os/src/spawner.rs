@@ -20,8 +20,8 @@ use nix::unistd::{Pid, getpid, getppid, setpgid};
 /// Beyond a copy of the arguments' pointers, which `execvpe` makes for a script.
 const STACK_BYTES: usize = 128 << 10;
 
-/// Starts one command again and again, each time as [`die_with_parent`](crate::die_with_parent)
-/// would, and with the same caveats. The caller [reaps](crate::reap) the processes.
+/// Starts one command again and again, each time as `die_with_parent` would, and with the same
+/// caveats. The caller reaps the processes.
 #[derive(Debug)]
 pub struct Spawner {
     arguments: Vec<CString>,
