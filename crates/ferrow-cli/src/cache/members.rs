@@ -10,8 +10,11 @@ use serde_json::{Value, json};
 
 use crate::output;
 
+/// What one member said, or why it did not.
+type Answer<T> = (Address, Result<T, Error>);
+
 /// Each member's part of one cache.
-pub(super) struct Shares(Vec<(Address, Result<CacheInfo, Error>)>);
+pub(super) struct Shares(Vec<Answer<CacheInfo>>);
 
 impl Shares {
     pub(super) fn of(client: &Client, key: &Key) -> Self {
@@ -48,7 +51,7 @@ impl Shares {
 }
 
 /// Each member, with how long it took to answer a heartbeat.
-pub(super) struct Servers(Vec<(Address, Result<(ServerInfo, Duration), Error>)>);
+pub(super) struct Servers(Vec<Answer<(ServerInfo, Duration)>>);
 
 impl Servers {
     pub(super) fn of(members: Vec<Member>) -> Self {
@@ -97,18 +100,12 @@ impl Servers {
     }
 }
 
-fn ask<T>(
-    members: Vec<Member>,
-    call: impl Fn(Client) -> Result<T, Error>,
-) -> Vec<(Address, Result<T, Error>)> {
+fn ask<T>(members: Vec<Member>, call: impl Fn(Client) -> Result<T, Error>) -> Vec<Answer<T>> {
     members.into_iter().map(|member| (member.address, member.client.and_then(&call))).collect()
 }
 
-fn to_json<T>(
-    answers: &[(Address, Result<T, Error>)],
-    describe: impl Fn(&T) -> Value,
-) -> Vec<Value> {
-    let member = |(address, answer): &(Address, Result<T, Error>)| {
+fn to_json<T>(answers: &[Answer<T>], describe: impl Fn(&T) -> Value) -> Vec<Value> {
+    let member = |(address, answer): &Answer<T>| {
         let mut json =
             answer.as_ref().map_or_else(|it| json!({ "error": it.to_string() }), &describe);
         json["address"] = address.to_string().into();
@@ -118,7 +115,7 @@ fn to_json<T>(
 }
 
 fn print<T>(
-    answers: &[(Address, Result<T, Error>)],
+    answers: &[Answer<T>],
     heading: [&str; 5],
     cells: impl Fn(&T) -> [String; 5],
 ) -> Result<()> {
