@@ -58,7 +58,7 @@ impl<'py> Dense<'py> {
         // SAFETY: the array is given the owner of that memory, and is not used if it overruns it.
         let part = unsafe { Self::over(py, element, shape, (whole.data(), NPY_ARRAY_WRITEABLE)) }?;
         if part.size() > whole.size() {
-            return Err(PyValueError::new_err("the base of an earlier batch has been changed"));
+            return Err(PyValueError::new_err("the base of an earlier array has been changed"));
         }
         part.holding(whole.into_array())
     }

@@ -38,13 +38,13 @@ pub(crate) fn get<'py>(
         return Ok(Dense::empty(py, ElementType::F64, &[0])?.into_array());
     };
     handle.expected = Some(first.layout().clone());
-    stack(py, (ids, &rows), out, &mut handle.spares)
+    stack(py, (ids, &rows), out)
 }
 
 /// Copies each row straight to its place, on the guess that they are arrays like the last ones.
 fn get_as_expected<'py>(
     py: Python<'py>,
-    Handle { cache, expected, spares }: &mut Handle,
+    Handle { cache, expected }: &mut Handle,
     ids: &[u64],
     out: Option<&Bound<'py, PyAny>>,
 ) -> PyResult<Option<Bound<'py, PyAny>>> {
@@ -52,7 +52,7 @@ fn get_as_expected<'py>(
     let Some(column) = only_column(layout) else { return Ok(None) };
     let (flavour, row_bytes) = (Flavour::of(column), layout.row_bytes());
     let batch = (flavour != Flavour::Bytes)
-        .then(|| Batch::new(py, ids.len(), (column.element(), column.shape()), out, spares));
+        .then(|| Batch::new(py, ids.len(), (column.element(), column.shape()), out));
     let Some(Ok(mut batch)) = batch else { return Ok(None) };
 
     let mut space = batch.dense.bytes_mut();

@@ -47,9 +47,9 @@ pub(crate) fn get_or_compute<'py>(
             outcome => outcome?,
         },
     };
-    // Each computed row is freed as it is copied, so the next copy has pages that are faulted in.
-    drop(maker);
-    let copies = rows.into_iter().map(|row| restore(py, &row, Mode::Copy));
+    let copies = ids.iter().zip(rows).map(|(id, row)| {
+        restore(py, &row, maker.made.remove(id).map_or(Mode::Copy, |_| Mode::Move))
+    });
     Ok((copies.collect::<PyResult<_>>()?, trouble))
 }
 

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 use crate::location::Location;
-use crate::spares::Spares;
+use crate::spares;
 use crate::waiting::ask;
 
 /// What one thread at a time reads through.
@@ -14,7 +14,6 @@ pub(crate) struct Handle {
     pub(crate) cache: Cache,
     /// The layout that the next batch will probably have.
     pub(crate) expected: Option<Layout>,
-    pub(crate) spares: Spares,
 }
 
 pub(crate) struct Handles {
@@ -57,7 +56,7 @@ impl Handles {
             Some(handle) => handle,
             None => {
                 let cache = self.opened(py)?.1.clone();
-                Handle { expected: cache.info().layout.clone(), cache, spares: Spares::default() }
+                Handle { expected: cache.info().layout.clone(), cache }
             }
         };
         let outcome = work(&mut handle);
@@ -80,6 +79,9 @@ impl Drop for Handles {
     /// Closing waits for a server that is behind.
     fn drop(&mut self) {
         let open = (self.opened.take(), std::mem::take(self.idle.get_mut()));
-        Python::try_attach(|py| py.detach(|| drop(open)));
+        Python::try_attach(|py| {
+            spares::clear(py);
+            py.detach(|| drop(open));
+        });
     }
 }

@@ -8,11 +8,13 @@ use pyo3::types::{PyBytes, PyDict, PyList, PyMemoryView, PyTuple};
 
 use crate::array::Dense;
 use crate::format::{Elements, Flavour, Reader, Token};
-use crate::{imports, waiting};
+use crate::{imports, spares, waiting};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Mode {
     Copy,
+    /// A copy of a row that is freed next, so `malloc` has the pages of the one before at hand.
+    Move,
     /// Arrays, tensors and `bytes` are read-only, and stay where they are.
     View,
 }
@@ -48,7 +50,7 @@ pub(crate) fn value_from<'py>(
         Token::Float(value) => value.into_bound_py_any(py),
         Token::Text(text) => text.into_bound_py_any(py),
         Token::Elements(elements) if mode == Mode::View => view(py, row, &elements),
-        Token::Elements(elements) => copy(py, &elements),
+        Token::Elements(elements) => copy(py, &elements, mode),
         Token::Tuple(length) => Ok(PyTuple::new(py, items(length)?)?.into_any()),
         Token::List(length) => Ok(PyList::new(py, items(length)?)?.into_any()),
         Token::Dict(length) => {
@@ -67,7 +69,7 @@ pub(crate) fn dressed(dense: Dense<'_>, flavour: Flavour) -> PyResult<Bound<'_, 
     if flavour == Flavour::Tensor { dense.into_tensor() } else { Ok(dense.into_array()) }
 }
 
-fn copy<'py>(py: Python<'py>, elements: &Elements<'_>) -> PyResult<Bound<'py, PyAny>> {
+fn copy<'py>(py: Python<'py>, elements: &Elements<'_>, mode: Mode) -> PyResult<Bound<'py, PyAny>> {
     let Elements { flavour, element, ref shape, bytes } = *elements;
     let fill = |out: &mut [u8]| waiting::sized(py, bytes.len(), || out.copy_from_slice(bytes));
     if flavour == Flavour::Bytes {
@@ -77,7 +79,8 @@ fn copy<'py>(py: Python<'py>, elements: &Elements<'_>) -> PyResult<Bound<'py, Py
         };
         return Ok(PyBytes::new_with(py, bytes.len(), fill)?.into_any());
     }
-    let mut dense = Dense::empty(py, element, shape)?;
+    let new = if mode == Mode::Move { Dense::empty } else { spares::array };
+    let mut dense = new(py, element, shape)?;
     fill(dense.bytes_mut());
     match flavour {
         Flavour::Scalar => dense.into_array().get_item(()),
@@ -95,6 +98,6 @@ fn view<'py>(py: Python<'py>, row: &Row, elements: &Elements<'_>) -> PyResult<Bo
     match flavour {
         Flavour::Array | Flavour::Tensor => array(),
         Flavour::Bytes => Ok(PyMemoryView::from(&array()?)?.into_any()),
-        Flavour::Scalar => copy(py, elements),
+        Flavour::Scalar => copy(py, elements, Mode::Copy),
     }
 }

@@ -1,48 +1,78 @@
-//! The memory of large batches, which is used again once Python has let go of it.
+//! The memory of large rows and batches, which is used again once Python has let go of it.
 //!
-//! `malloc` maps a large block afresh each time, and the kernel then takes as long to clear its
-//! pages as we take to copy the rows.
+//! `malloc` gives that much back to the kernel after each batch, and faulting it in again takes
+//! longer than copying the rows.
 
 use std::collections::VecDeque;
+use std::mem;
 
 use ferrow::cache::ElementType;
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::array::{Block, Dense};
 
-/// `malloc` reuses smaller blocks by itself.
-const SMALLEST_BYTES: u64 = 1 << 20;
+/// Batches of smaller rows stay within what `malloc` keeps.
+const SMALLEST_BYTES: u64 = 64 << 10;
 const MOST_BYTES: u64 = 512 << 20;
-/// A loop holds one batch while it reads the next, and each may have several fields.
-const MOST_BLOCKS: usize = 8;
+const MOST_BLOCKS: usize = 1024;
 
-/// The blocks of the latest batches, oldest first, each with its size.
+/// Locked only under the GIL, which a fork holds too, and never while Python's code may run.
+static SPARES: Mutex<Spares> = Mutex::new(Spares { blocks: VecDeque::new(), bytes: 0 });
+
 #[derive(Default)]
-pub(crate) struct Spares(VecDeque<(u64, Block)>);
+struct Spares {
+    /// Those of the latest arrays, oldest first, each with its size.
+    blocks: VecDeque<(u64, Block)>,
+    bytes: u64,
+}
+
+/// A new array, not yet filled.
+pub(crate) fn array<'py>(
+    py: Python<'py>,
+    element: ElementType,
+    shape: &[u64],
+) -> PyResult<Dense<'py>> {
+    let bytes = shape.iter().fold(element.bytes() as u64, |size, &n| size.saturating_mul(n));
+    if !(SMALLEST_BYTES..=MOST_BYTES / 2).contains(&bytes) {
+        return Dense::empty(py, element, shape);
+    }
+    let spare = SPARES.lock().take(py, bytes);
+    let (size, block) = match spare {
+        Some(spare) => spare,
+        None => (bytes, Block::new(py, bytes)?),
+    };
+    let array = Dense::within(py, &block, element, shape)?;
+    let _oldest = SPARES.lock().keep(size, block);
+    Ok(array)
+}
+
+/// Lets go of every block. Those that arrays lie on are freed with them.
+pub(crate) fn clear(_: Python<'_>) {
+    let _all = mem::take(&mut *SPARES.lock());
+}
 
 impl Spares {
-    /// A new array, not yet filled.
-    pub(crate) fn array<'py>(
-        &mut self,
-        py: Python<'py>,
-        element: ElementType,
-        shape: &[u64],
-    ) -> PyResult<Dense<'py>> {
-        let bytes = shape.iter().fold(element.bytes() as u64, |size, &n| size.saturating_mul(n));
-        if !(SMALLEST_BYTES..=MOST_BYTES / 2).contains(&bytes) {
-            return Dense::empty(py, element, shape);
-        }
+    /// The newest that fits, so that a loop touches no more memory than it holds at once.
+    fn take(&mut self, py: Python<'_>, bytes: u64) -> Option<(u64, Block)> {
         let fits =
             |(size, block): &(u64, Block)| (bytes..2 * bytes).contains(size) && block.is_unused(py);
-        let (size, block) = match self.0.iter().position(fits).and_then(|at| self.0.remove(at)) {
-            Some(spare) => spare,
-            None => (bytes, Block::new(py, bytes)?),
-        };
-        let array = Dense::within(py, &block, element, shape)?;
-        self.0.push_back((size, block));
-        while self.0.len() > MOST_BLOCKS || self.0.iter().map(|it| it.0).sum::<u64>() > MOST_BYTES {
-            self.0.pop_front();
+        let spare = self.blocks.remove(self.blocks.iter().rposition(fits)?)?;
+        self.bytes -= spare.0;
+        Some(spare)
+    }
+
+    /// Returns those that are then past the limits, to be dropped outside the lock.
+    fn keep(&mut self, size: u64, block: Block) -> Vec<Block> {
+        self.blocks.push_back((size, block));
+        self.bytes += size;
+        let mut oldest = Vec::new();
+        while (self.blocks.len() > MOST_BLOCKS || self.bytes > MOST_BYTES)
+            && let Some((size, block)) = self.blocks.pop_front()
+        {
+            self.bytes -= size;
+            oldest.push(block);
         }
-        Ok(array)
+        oldest
     }
 }

@@ -9,8 +9,7 @@ use crate::array::Dense;
 use crate::capture::{Step, field_name};
 use crate::format::{Elements, Flavour, Reader, Token};
 use crate::restore::{Mode, dressed, next_value, value_from};
-use crate::spares::Spares;
-use crate::{imports, waiting};
+use crate::{imports, spares, waiting};
 
 /// Stacks `rows`, of which there is at least one, and whose ids are `ids`.
 ///
@@ -20,10 +19,9 @@ pub(crate) fn stack<'py>(
     py: Python<'py>,
     (ids, rows): (&[u64], &[Row]),
     out: Option<&Bound<'py, PyAny>>,
-    spares: &mut Spares,
 ) -> PyResult<Bound<'py, PyAny>> {
     let readers = rows.iter().map(Reader::new).collect::<PyResult<_>>()?;
-    Stack { py, ids, readers, path: Vec::new(), spares }.field(out, 0)
+    Stack { py, ids, readers, path: Vec::new() }.field(out, 0)
 }
 
 /// Reads all the rows in step.
@@ -32,7 +30,6 @@ struct Stack<'a, 'py> {
     ids: &'a [u64],
     readers: Vec<Reader<'a>>,
     path: Vec<Step<'py>>,
-    spares: &'a mut Spares,
 }
 
 impl<'a, 'py> Stack<'a, 'py> {
@@ -79,13 +76,12 @@ impl<'a, 'py> Stack<'a, 'py> {
     }
 
     fn elements(
-        &mut self,
+        &self,
         first: &Elements<'_>,
         tokens: &[Token<'_>],
         out: Option<&Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let row = (first.element, &*first.shape);
-        let mut batch = Batch::new(self.py, tokens.len(), row, out, self.spares)?;
+        let mut batch = Batch::new(self.py, tokens.len(), (first.element, &first.shape), out)?;
         let mut space = batch.dense.bytes_mut();
         waiting::sized(self.py, space.len(), || {
             for token in tokens {
@@ -181,12 +177,11 @@ impl<'a, 'py> Batch<'a, 'py> {
         rows: usize,
         (element, row_shape): (ElementType, &[u64]),
         out: Option<&'a Bound<'py, PyAny>>,
-        spares: &mut Spares,
     ) -> PyResult<Self> {
         let shape = [&[rows as u64], row_shape].concat();
         let dense = match out {
             Some(out) => Dense::of_destination(out, element, &shape),
-            None => spares.array(py, element, &shape),
+            None => spares::array(py, element, &shape),
         };
         dense.map(|dense| Self { dense, out })
     }

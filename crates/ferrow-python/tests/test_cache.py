@@ -270,16 +270,19 @@ def test_a_pickle_holds_no_rows_and_starts_no_server(cache):
     [lambda it: it, lambda it: it[1:].T, torch.from_numpy, memoryview],
     ids=["itself", "slice", "tensor", "buffer"],
 )
+@pytest.mark.parametrize("call", ["get", "get_batch"])
 @pytest.mark.parametrize("is_field", [False, True])
-def test_a_large_batch_gives_its_memory_to_a_later_one_only_when_nothing_holds_it(hold, is_field):
+def test_a_large_array_gives_its_memory_to_another_only_when_nothing_holds_it(hold, call, is_field):
+    # A cache that is collected in the middle would let go of the memory.
+    gc.collect()
     cache = ferrow.Cache("large")
     for id in range(3):
         row = np.full(1 << 20, id, np.uint8)
         cache.put(id, (row, id) if is_field else row)
 
     def read(id):
-        batch = cache.get_batch([id, id])
-        return batch[0] if is_field else batch
+        found = cache.get(id) if call == "get" else cache.get_batch([id, id])
+        return found[0] if is_field else found
 
     first = read(0)
     block, held = weakref.ref(first.base), hold(first)
@@ -292,10 +295,11 @@ def test_a_large_batch_gives_its_memory_to_a_later_one_only_when_nothing_holds_i
     assert (second == 1).all() and (third == 2).all()
 
 
-def test_only_the_latest_batches_are_kept_for_reuse_and_none_outlives_the_cache():
+def test_only_the_latest_arrays_are_kept_for_reuse_and_none_outlives_the_cache():
+    gc.collect()
     cache = ferrow.Cache("large")
-    cache.put(0, np.zeros(1 << 20, np.uint8))
-    blocks = [weakref.ref(batch.base) for batch in [cache.get_batch([0]) for _ in range(10)]]
-    assert [block() is not None for block in blocks] == [False] * 2 + [True] * 8
+    cache.put(0, np.zeros(64 << 10, np.uint8))
+    blocks = [weakref.ref(row.base) for row in [cache.get(0) for _ in range(1030)]]
+    assert [block() is not None for block in blocks] == [False] * 6 + [True] * 1024
     del cache
-    assert [block() for block in blocks] == [None] * 10
+    assert all(block() is None for block in blocks)
