@@ -11,6 +11,7 @@ PATH=$PATH:/usr/sbin:/sbin
 ip link set lo up
 echo "127.0.0.1 localhost $HOSTNAME node-1 node-2 node-3" >hosts
 mount --bind hosts /etc/hosts
+unset http_proxy all_proxy ALL_PROXY
 mpiexec() { mpiexec.hydra -launcher fork "$@" </dev/null; }
 
 # The real program reads these flags, and then stops at --help.
@@ -46,6 +47,12 @@ cargo() {
         ;;
     *) echo "there is no stand-in for: cargo $*" >&2 && false ;;
     esac
+}
+
+# MPICH's launcher speaks the same PMI-1.
+srun() {
+    [[ $1 == --mpi=pmi2 ]]
+    mpiexec -n "$(value_of -n "$@")" "${@: -1}"
 }
 
 # ci/python.sh has installed the package, and test_torchrun.py runs a job of two nodes.
