@@ -115,7 +115,7 @@ fn cat_fails_if_a_member_is_cut_off_while_it_writes() {
 
 /// Servers on loopback that are told to listen, as under torchrun.
 fn told_to_listen(sandbox: &Sandbox) -> (Address, Secret) {
-    let local = Client::connect(Transports::new(), &Address::unix(sandbox.path("run/cache.sock")));
+    let local = Client::connect(Transports::new(), Address::unix(sandbox.path("run/cache.sock")));
     local.unwrap().listen(&"tcp://127.0.0.1:0".parse().unwrap()).unwrap()
 }
 

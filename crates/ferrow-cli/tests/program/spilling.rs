@@ -16,7 +16,7 @@ const SPILL: &[&str] = &["--memory", "1MiB", "--spill-dir", "spill"];
 const ROW_BYTES: usize = 40_000;
 
 fn create(sandbox: &Sandbox) -> Cache {
-    let client = Client::connect(Transports::new(), &Address::unix(sandbox.path("run/cache.sock")));
+    let client = Client::connect(Transports::new(), Address::unix(sandbox.path("run/cache.sock")));
     client.unwrap().create("rows", CacheOptions::new()).unwrap().0
 }
 
