@@ -1,5 +1,6 @@
 use std::fs::{self, File};
 use std::io::ErrorKind;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
@@ -76,7 +77,9 @@ impl Session {
             if let Ok(directory) = File::open(&session.0)
                 && directory.try_lock().is_ok()
             {
-                let call = UnixStream::connect(session.0.join(RENDEZVOUS));
+                // A socket address holds only 107 bytes.
+                let short = format!("/proc/self/fd/{}/{RENDEZVOUS}", directory.as_raw_fd());
+                let call = UnixStream::connect(short);
                 if call.is_err_and(|cause| cause.kind() == ErrorKind::ConnectionRefused) {
                     session.remove();
                 }

@@ -101,7 +101,10 @@ fn a_sweep_removes_only_the_dead_sessions_with_its_prefix() {
         drop(UnixListener::bind(dead.path().join("daemon.sock")).unwrap());
         drop(UnixListener::bind(dead.socket_of(0)).unwrap());
     }
-    Session::remove_dead(root.path(), "here");
+    // By this name their paths are too long for a socket address.
+    let long = root.path().join("x".repeat(120));
+    std::os::unix::fs::symlink(root.path(), &long).unwrap();
+    Session::remove_dead(&long, "here");
     assert_eq!(sessions.map(|session| session.path().exists()), [true, true, false, true]);
 }
 
