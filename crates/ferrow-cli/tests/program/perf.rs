@@ -23,7 +23,7 @@ fn ask(address: &str, plan: &str) -> Result<Connection, Error> {
 }
 
 fn plan(test: &str, size: u64, api: &str) -> String {
-    serde_json::json!({ "test": test, "size": size, "api": api }).to_string()
+    serde_json::json!({ "test": test, "size_bytes": size, "api": api }).to_string()
 }
 
 #[test]
@@ -72,7 +72,7 @@ fn a_request_beyond_the_limits_is_rejected_with_the_reason() {
     for (plan, reason) in [
         (&*plan("stream", u64::MAX, "polled"), "largest size"),
         (&*plan("other", 1, "polled"), "not known"),
-        (r#"{"test": "stream", "size": 1, "api": "blocking", "spin_us": 9000000}"#, "spin"),
+        (r#"{"test": "stream", "size_bytes": 1, "api": "blocking", "spin_us": 9000000}"#, "spin"),
         ("", "not known"),
     ] {
         assert!(ask(&address, plan).unwrap_err().to_string().contains(reason), "{plan}");
