@@ -17,7 +17,7 @@ const MOST_TIME: Duration = Duration::from_secs(5 * 60);
 const PEERS: [(&str, &[&str]); 3] = [
     ("ucx_perftest", &["socket", "--filter=round trip"]),
     ("fi_pingpong", &["fabric", "--filter=round trip"]),
-    ("redis-server", &["cache", "--filter=fill"]),
+    ("redis-server", &["cache", "--filter=fill, 784"]),
 ];
 
 #[derive(Deserialize)]

@@ -139,6 +139,9 @@ impl ChannelTransport {
         is_shared: bool,
     ) -> Result<ConnectionId, Error> {
         check_scheme(address)?;
+        if options.payload.len() > ConnectOptions::MAX_PAYLOAD_BYTES {
+            return Err(Error::Limit("the payload of the request is too large".into()));
+        }
         let hub = self.hub.clone();
         let listeners = hub.lock();
         if is_shared {
