@@ -1,7 +1,5 @@
 //! The libraries and programs compile with the oldest supported Rust, and for aarch64.
 
-use std::env::consts::ARCH;
-
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
@@ -29,7 +27,7 @@ pub(crate) fn build_for_aarch64() -> Result<()> {
     .env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", AARCH64_COMPILER)
     .env("CC_aarch64_unknown_linux_gnu", AARCH64_COMPILER)
     .run()?;
-    println!("the workspace builds for {AARCH64}, on {ARCH}");
+    println!("the workspace builds for {AARCH64}");
     Ok(())
 }
 

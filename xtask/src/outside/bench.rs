@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::env;
 use std::os::unix::fs::symlink;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -73,7 +74,7 @@ fn advice(json: &str) -> Result<BTreeSet<String>> {
 }
 
 /// Makes `folder` the whole path, with a link to every program but the peers'.
-fn hide_peers(shell: &Shell, folder: &std::path::Path) -> Result<()> {
+fn hide_peers(shell: &Shell, folder: &Path) -> Result<()> {
     shell.create_dir(folder)?;
     let mut seen = BTreeSet::from(PEERS.map(|(program, _)| program.into()));
     let path = shell.var_os("PATH").unwrap_or_default();
