@@ -357,6 +357,22 @@ def test_a_single_random_row_is_left_out_and_draws_what_it_would_have():
     assert [index in train.cache for index in (12, 13, 14)] == [True, False, True]
 
 
+@pytest.mark.parametrize("beside_a_plainly_random_row", [False, True])
+def test_a_draw_that_the_data_set_remembers_is_not_stored(beside_a_plainly_random_row):
+    remembered = functools.cache(lambda _: random.random())
+
+    def row(index):
+        if index == 12 and beside_a_plainly_random_row:
+            random.random()
+        return remembered(index) if index == 13 else index
+
+    train = ferrow.cached(Calls(row), "rows", version="1")
+    with pytest.warns(ferrow.CacheWarning, match="Python's generator"):
+        assert train.__getitems__([12, 13, 14]) == [12, remembered(13), 14]
+    assert list(train)[13] == remembered(13)
+    assert 13 not in train.cache and 15 in train.cache
+
+
 def test_the_generators_are_compared_once_a_batch_and_not_once_a_row(monkeypatch):
     train, looks = ferrow.cached(Calls(abs)), []
     monkeypatch.setattr(Generators, "moved_since", lambda *_: looks.append(None))
@@ -367,7 +383,7 @@ def test_the_generators_are_compared_once_a_batch_and_not_once_a_row(monkeypatch
 
 @pytest.mark.parametrize("error", [OSError, KeyboardInterrupt])
 def test_a_failure_after_a_random_row_passes_through_and_freezes_nothing(error):
-    failures = [error] * (1 if error is KeyboardInterrupt else 2)
+    failures = [error] * (1 if error is KeyboardInterrupt else 100)
 
     def row(index):
         if index == 14 and failures:

@@ -86,14 +86,18 @@ class Computed:
             ids = [id for id in ids if id not in self._random_ids]
         try:
             rows, problem = _native.get_or_compute(cache, ids, compute, compute.check)
-        except SomeRowDrew:
+        except SomeRowDrew as drawn:
+            if drawn.suspects:
+                self._random_ids.update(drawn.suspects)
+                self._bystanders += len(drawn.suspects) - 1
+                self._warn_of_rows(f"one row of a batch drew from {drawn.generator}")
             return None
         except RandomRow as cause:
             # A few are the usual answer to a broken file, which is to give another row at random.
             self._random_ids.add(compute.latest_id)
-            if len(self._random_ids) > max(len(self) // 100, PROBES):
+            if len(self._random_ids) - self._bystanders > max(len(self) // 100, PROBES):
                 self._cache = None
-            self._warn("random", f"has random rows, which are not cached: {cause}. {_ON_RANDOM}")
+            self._warn_of_rows(str(cause))
             return None
         if compute.latest_id is not None and time.monotonic() >= self._next_roll_call:
             self._call_roll(cache)
@@ -124,6 +128,8 @@ class Computed:
         length = len(self._dataset)
         self._cache, self._pipeline = None, Pipeline(self._dataset)
         self._random_ids: set[int | None] = set()
+        #: How many of those were only computed together with a random row.
+        self._bystanders = 0
         ids = sorted({(length - 1) * step // (PROBES - 1) for step in range(PROBES) if length})
         compute = Guard(self._pipeline, self._request.allow_random)
         with self._pipeline.trial():
@@ -194,6 +200,9 @@ class Computed:
                     self._has_lost_member = True
                     cause = f"{member['address']}: {member['error']}"
                     self._warn("lost", f"goes on by computing the rows of the server {cause}")
+
+    def _warn_of_rows(self, cause: str) -> None:
+        self._warn("random", f"has random rows, which are not cached: {cause}. {_ON_RANDOM}")
 
     def _bypass(self, cause: str) -> None:
         self._cache = None

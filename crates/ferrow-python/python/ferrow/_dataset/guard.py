@@ -1,6 +1,6 @@
 """Computes rows for the cache, and refuses those that must not be stored."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from ferrow._dataset.pipeline import Pipeline
@@ -11,7 +11,10 @@ UNREPEATABLE = "came out differently when it was computed twice"
 
 
 class SomeRowDrew(Exception):
-    """The generators are as they were before the batch. Computing it again finds the row."""
+    """Computing the batch again finds the row, unless it is one of the `suspects`."""
+
+    def __init__(self, generator: str, suspects: list[int]) -> None:
+        self.generator, self.suspects = generator, suspects
 
 
 class Guard:
@@ -24,6 +27,7 @@ class Guard:
     def __init__(self, pipeline: Pipeline, allow_random: bool, *, wary: bool = True) -> None:
         self._pipeline, self._allow_random, self._wary = pipeline, allow_random, wary
         self._state: State | None = None
+        self._unchecked: list[int] = []
         #: The digest of each probe row, or `None` if the data set cannot give it.
         self.probes: dict[int, bytes | None] = {}
         self.latest_id: int | None = None
@@ -35,6 +39,7 @@ class Guard:
         if self._allow_random:
             return dataset[id]
         state = self._state = self._state or generators.state()
+        self._unchecked.append(id)
         row = dataset[id]
         if self._wary and (generator := generators.moved_since(state)):
             generators.restore(state)
@@ -46,11 +51,19 @@ class Guard:
 
     def check(self) -> None:
         """Raises `SomeRowDrew` if the rows so far must not be stored."""
-        generators = self._pipeline.generators
-        if not self._wary and self._state and generators.moved_since(self._state):
-            generators.restore(self._state)
-            self._wary = True
-            raise SomeRowDrew
+        dataset, generators = self._pipeline.dataset, self._pipeline.generators
+        ids, self._unchecked, before = self._unchecked, [], self._state
+        if self._wary or not before or not (generator := generators.moved_since(before)):
+            return
+        self._wary, self._state, after = True, None, generators.state()
+        generators.restore(before)
+        for id in ids:
+            with suppress(Exception):
+                dataset[id]
+        # A data set that remembers what it drew does not draw again, and so hides the row.
+        is_hidden = generators.moved_since(after)
+        generators.restore(after if is_hidden else before)
+        raise SomeRowDrew(generator, ids if is_hidden else [])
 
     def probe(self, id: int) -> None:
         """Notes what the row is, and expects the same if it is computed again."""
