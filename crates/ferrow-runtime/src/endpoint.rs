@@ -236,7 +236,7 @@ impl Endpoint {
             let Some((id, message)) = guarded.state.take_any_message() else {
                 return failure(guarded);
             };
-            Some(Ok((Connection::new(&self.0, guarded, id), message)))
+            Some(Ok((Connection { owner: self.0.clone(), id }, message)))
         }
     }
 }

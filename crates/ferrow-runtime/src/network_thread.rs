@@ -34,10 +34,15 @@ fn run(shared: &Shared) {
             return;
         }
         let (called, driven) = (std::mem::take(&mut locked.called), locked.driver != Driver::None);
-        if !driven || locked.state.unflushed {
+        if called && !driven && locked.state.polled && locked.state.waiting == 0 {
+            // Reading ahead of a caller that keeps up only piles messages up, outside the cache.
+            locked.state.bursts += 1;
+            locked.state.transport.flush();
+        } else if !driven || locked.state.unflushed {
             locked.state.turn();
             locked.disturbs = true;
         }
+        locked.state.polled = false;
         if called && (driven || locked.state.waiting == 0) {
             locked.helper = Helper::Napping;
             drop(locked);

@@ -119,7 +119,10 @@ impl Drop for Locked<'_> {
         let wake_driver = guard.driver == Driver::Asleep
             && (self.disturbs || guard.helper == Helper::NotStarted && guard.state.unflushed);
         let wake_helper = match guard.helper {
-            Helper::Asleep => guard.called,
+            // A driver that only woke for an acknowledgement needs no help.
+            Helper::Asleep => {
+                guard.called && (guard.driver == Driver::None || guard.state.unflushed)
+            }
             Helper::Napping => guard.driver == Driver::None && guard.state.waiting > 0,
             _ => false,
         };

@@ -29,6 +29,8 @@ pub(crate) struct State {
     /// Counts the pauses in sending: a burst lasts until somebody waits, or a tick passes.
     pub(crate) bursts: u64,
     pub(crate) bytes_since_poll: usize,
+    /// Whether a caller has polled since the network thread last looked.
+    pub(crate) polled: bool,
     /// Whether the transport may have something to write.
     pub(crate) unflushed: bool,
     /// How many wakers are registered.
@@ -57,6 +59,7 @@ impl State {
             deregistering: BTreeSet::new(),
             bursts: 0,
             bytes_since_poll: 0,
+            polled: false,
             orphaned_bytes: 0,
             unflushed: false,
             waiting: 0,
@@ -78,7 +81,7 @@ impl State {
     pub(crate) fn poll(&mut self) {
         let mut events = std::mem::take(&mut self.events);
         self.transport.poll(&mut events);
-        self.bytes_since_poll = 0;
+        (self.bytes_since_poll, self.polled) = (0, true);
         self.unflushed = !events.is_empty();
         for event in events.drain(..) {
             self.handle(event);
@@ -225,37 +228,49 @@ impl State {
     pub(crate) fn take_message(&mut self, id: ConnectionId) -> Option<Message> {
         let mailbox = self.mailboxes.get_mut(&id)?;
         let message = mailbox.pop()?;
-        if let Some(paused) = mailbox.pressure_change() {
-            _ = self.transport.set_paused(id, paused);
-            self.transport.flush();
-            self.unflushed = true;
-        }
+        let paused = mailbox.pressure_change();
+        self.relieve(id, paused);
         Some(message)
     }
 
-    /// A message from whichever connection's turn it is.
+    /// A message from whichever connection's turn it is, and the count of a handle to go with it.
+    #[inline]
     pub(crate) fn take_any_message(&mut self) -> Option<(ConnectionId, Message)> {
         while let Some(id) = self.round.pop_front() {
-            let message = self.take_message(id);
             let Some(mailbox) = self.mailboxes.get_mut(&id) else { continue };
+            let message = mailbox.pop();
             mailbox.in_round = !mailbox.is_empty();
-            if mailbox.in_round {
-                self.round.push_back(id);
-            }
+            self.round.extend(mailbox.in_round.then_some(id));
             if let Some(message) = message {
+                mailbox.handles += 1;
+                let paused = mailbox.pressure_change();
+                self.relieve(id, paused);
                 return Some((id, message));
             }
         }
         None
     }
 
+    /// Passes on a change in back-pressure that taking a message has made.
+    #[inline]
+    fn relieve(&mut self, id: ConnectionId, paused: Option<bool>) {
+        if let Some(paused) = paused {
+            _ = self.transport.set_paused(id, paused);
+            self.transport.flush();
+            self.unflushed = true;
+        }
+    }
+
     /// Notes that a handle was dropped. With the last, a private connection is closed.
+    #[inline]
     pub(crate) fn release(&mut self, id: ConnectionId, linger: Duration) {
         let Some(mailbox) = self.mailboxes.get_mut(&id) else { return };
         mailbox.handles -= 1;
         if !mailbox.is_wanted() {
             self.abandon(id, linger);
             self.unflushed = true;
+        } else if !mailbox.is_over() {
+            return;
         }
         self.sweep(id);
     }

@@ -38,8 +38,9 @@ use crate::handshake::{Incarnation, LinkKey, ProofKey};
 use crate::rma::Regions;
 use crate::{Context, Network, Settings, StreamEvent, StreamId};
 
-/// A poll reads no further stream once it has this many events.
+/// A poll reads no further stream once it has this many events, or bytes.
 const EVENTS_PER_POLL: usize = 1024;
+const BYTES_PER_POLL: usize = 1 << 20;
 
 /// A whole [`Transport`] over any [`Network`]. Real sockets and the simulator run this same code.
 pub struct StreamTransport<N: Network> {
@@ -143,6 +144,7 @@ impl<N: Network> StreamTransport<N> {
             self.backlog.reverse();
             self.backlog_as_of = self.context.now;
         }
+        let mut bytes = 0;
         while let Some(event) = self.backlog.pop() {
             match event {
                 StreamEvent::Accepted { stream, from, origin } => {
@@ -151,7 +153,7 @@ impl<N: Network> StreamTransport<N> {
                 StreamEvent::Connected { stream, origin } => self.handle_connected(stream, origin),
                 StreamEvent::Failed { stream, cause } => self.handle_failed_dial(stream, &cause),
                 StreamEvent::Readable(stream) => match self.carriers.get(&stream) {
-                    Some(&id) => self.read(id, stream),
+                    Some(&id) => bytes += self.read(id, stream),
                     None => self.read_handshake(stream),
                 },
                 StreamEvent::Writable(stream) => match self.carriers.get(&stream) {
@@ -165,7 +167,9 @@ impl<N: Network> StreamTransport<N> {
                     self.regions.handle_withdrawn(ticket, &mut self.context.events)
                 }
             }
-            if self.context.events.len() >= EVENTS_PER_POLL && !self.backlog.is_empty() {
+            let has_enough =
+                self.context.events.len() >= EVENTS_PER_POLL || bytes >= BYTES_PER_POLL;
+            if has_enough && !self.backlog.is_empty() {
                 return;
             }
         }

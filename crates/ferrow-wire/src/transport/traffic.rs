@@ -11,6 +11,9 @@ use crate::{Context, Held, LinkError, Network, StreamId};
 
 /// With this much queued, waiting for more would save nothing.
 pub(super) const WRITE_AT_BYTES: u64 = 64 << 10;
+/// A stream is read again while reads bring at least this much and at most one message, up to a turn.
+const LARGE_READ_BYTES: usize = 32 << 10;
+const TURN_BYTES: usize = 512 << 10;
 
 impl<N: Network> StreamTransport<N> {
     /// Lets `queue` put a message into the connection's link.
@@ -96,8 +99,26 @@ impl<N: Network> StreamTransport<N> {
         }
     }
 
-    pub(super) fn read(&mut self, id: ConnectionId, stream: StreamId) {
-        let Some(connection) = self.connections.get_mut(id) else { return };
+    /// Gives the stream its turn, and returns how many bytes it had.
+    pub(super) fn read(&mut self, id: ConnectionId, stream: StreamId) -> usize {
+        let mut total = 0;
+        loop {
+            let before = self.context.events.len();
+            let bytes = self.read_once(id, stream).unwrap_or(0);
+            total += bytes;
+            // Large messages come one to a read, and each turn's acknowledgement wakes the sender.
+            if bytes < LARGE_READ_BYTES
+                || self.context.events.len() > before + 1
+                || total >= TURN_BYTES
+                || !self.carriers.contains_key(&stream)
+            {
+                return total;
+            }
+        }
+    }
+
+    fn read_once(&mut self, id: ConnectionId, stream: StreamId) -> Option<usize> {
+        let connection = self.connections.get_mut(id)?;
         let received = match self.network.read_held(stream) {
             Some(held) => connection.link.receive_held(&mut self.context, held).map(Ok),
             None => connection.link.receive(&mut self.context, |buffers, descriptors| {
@@ -112,18 +133,21 @@ impl<N: Network> StreamTransport<N> {
         if has_rma_news {
             self.handle_controls(id);
         }
-        let cause = match received {
-            Ok(Ok(0)) => "its socket was closed".into(),
-            // The acknowledgement waits for the next flush, so that it can ride on a reply.
-            Ok(Ok(_)) => return self.mark_dirty(id),
-            Ok(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => return,
-            Ok(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
-                return self.end(id, EndReason::Protocol(error.to_string()));
+        match received {
+            Ok(Ok(0)) => self.lose_stream(id, EndReason::PeerLost("its socket was closed".into())),
+            Ok(Ok(bytes)) => {
+                // The acknowledgement waits for the next flush, so that it can ride on a reply.
+                self.mark_dirty(id);
+                return Some(bytes);
             }
-            Ok(Err(error)) => error.to_string(),
-            Err(error) => return self.fail_link(id, error),
-        };
-        self.lose_stream(id, EndReason::PeerLost(cause));
+            Ok(Err(error)) => match error.kind() {
+                io::ErrorKind::WouldBlock => {}
+                io::ErrorKind::InvalidData => self.end(id, EndReason::Protocol(error.to_string())),
+                _ => self.lose_stream(id, EndReason::PeerLost(error.to_string())),
+            },
+            Err(error) => self.fail_link(id, error),
+        }
+        None
     }
 
     pub(super) fn unblock(&mut self, id: ConnectionId) {
