@@ -2,7 +2,7 @@
 //!
 //! The input is a byte of options and then [`steps`].
 
-use std::collections::VecDeque;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use ferrow_core::{
@@ -41,15 +41,22 @@ pub fn check(input: &[u8]) -> bool {
     let is_open = peer.rig.transport.counters(peer.connection).is_some();
     peer.rig.finish();
 
-    let [mut sends, _, mut notices] = messages(&sequence(&peer.sent));
+    let [sends, _, notices] = messages(&sequence(&peer.sent));
+    // How many sends and notices have passed. A send and a notice may look alike, so this keeps
+    // every reading that fits. Only notices may be left out.
+    let mut readings = BTreeSet::from([(0, 0)]);
     let mut is_sound = true;
     for event in &peer.rig.events {
         match event {
             Event::Message { message, .. } => {
-                let is_it = |it: &mut Message| it.borrowed() == message.borrowed();
-                let found = sends.pop_front_if(is_it).is_some()
-                    || std::iter::from_fn(|| notices.pop_front()).any(|mut it| is_it(&mut it));
-                assert!(found, "{message:?} was not sent, or not next");
+                let is_it = |it: &Message| it.borrowed() == message.borrowed();
+                let onward = |&(sent, noticed): &(usize, usize)| {
+                    let as_send = sends.get(sent).is_some_and(is_it).then_some((sent + 1, noticed));
+                    let skipped = notices[noticed..].iter().position(is_it);
+                    as_send.into_iter().chain(skipped.map(|skipped| (sent, noticed + skipped + 1)))
+                };
+                readings = readings.iter().flat_map(onward).collect();
+                assert!(!readings.is_empty(), "{message:?} was not sent, or not next");
             }
             Event::Completed { token, .. } => _ = peer.tokens[token.0 as usize].take().unwrap(),
             Event::Transferred { token, result, .. } => {
@@ -60,7 +67,8 @@ pub fn check(input: &[u8]) -> bool {
             _ => {}
         }
     }
-    assert!(!is_open || sends.is_empty(), "{sends:?} never came");
+    let all_came = readings.iter().any(|(sent, _)| *sent == sends.len());
+    assert!(!is_open || all_came, "some of {sends:?} never came");
     assert!(peer.tokens.iter().all(Option::is_none), "a token never came back");
 
     let mut read_only = [0; PRIVATE.len()];
@@ -244,15 +252,15 @@ fn sequence(streams: &[Vec<u8>]) -> Vec<u8> {
 }
 
 /// The sends, the records and the notices.
-fn messages(mut sequence: &[u8]) -> [VecDeque<Message>; 3] {
-    let mut kinds: [VecDeque<_>; 3] = Default::default();
+fn messages(mut sequence: &[u8]) -> [Vec<Message>; 3] {
+    let mut kinds: [Vec<_>; 3] = Default::default();
     while let Some(header) = sequence.split_off(..16)
         && let Some(metadata) = sequence.split_off(..number(&header[12..14]))
         && let Some(payload) = sequence.split_off(..number(&header[8..12]))
         && let Some(kind) = kinds.get_mut(usize::from(header[15]))
     {
         let message = Message::new(payload.to_vec()).with_metadata(metadata.to_vec());
-        kind.push_back(message.with_tag(number(&header[..8]) as u64));
+        kind.push(message.with_tag(number(&header[..8]) as u64));
     }
     kinds
 }

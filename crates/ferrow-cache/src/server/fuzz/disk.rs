@@ -66,8 +66,12 @@ pub fn check(input: &[u8]) -> bool {
     if visit.fill() {
         assert_eq!(visit.read(), [true; IDS.len()], "a row that was put again is missing");
         drop(visit);
-        let found = Visit::begin(directory.path(), memory_bytes).unwrap().read();
-        assert_eq!(found, [true; IDS.len()], "a row that was put again did not last");
+        let later = Visit::begin(directory.path(), memory_bytes).unwrap().read();
+        for (number, (was_there, is_there)) in found.iter().zip(later).enumerate() {
+            // A forged extent past the file's end takes its row's place once the file has grown.
+            let may_go = *was_there && options & FORGES != 0;
+            assert!(is_there || may_go, "row {number} did not last");
+        }
     } else {
         assert!(options & FORGES != 0, "a lost row could not be put again");
     }
