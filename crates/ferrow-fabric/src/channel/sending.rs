@@ -97,32 +97,13 @@ impl Channel {
         if self.revocations.is_busy() {
             self.advance_revocations();
         }
-        if (self.credits.are_due() || self.owes_report() || self.owes_release())
+        if (self.credits.are_due() || self.arrivals.unreported() > 0 || self.endpoint.needs_send())
             && self.credits.allow_bare()
             && self.doubt.is_none()
             && !matches!(self.phase, Phase::Closing { said_goodbye: true, .. })
         {
             self.knock();
         }
-    }
-
-    /// Whether word of what has been pulled needs a packet of its own. While the owner has more to
-    /// take, its answer may yet carry that.
-    #[inline]
-    fn owes_report(&self) -> bool {
-        match usize::from(self.arrivals.unreported()) {
-            0 => false,
-            pulls => pulls >= MAX_OFFERS / 4 || !self.is_readable(),
-        }
-    }
-
-    /// Whether memory that waits for a send needs one of its own. In a stream of offers the next
-    /// will do, unless somebody waits to hear that the memory is free.
-    #[inline]
-    fn owes_release(&self) -> bool {
-        self.endpoint
-            .retiring()
-            .any(|tag| self.offers.is_empty() || !matches!(tag, Tag::Send(None)))
     }
 
     /// Sends only the counts. If they do not go now, they are still due on the next poll.

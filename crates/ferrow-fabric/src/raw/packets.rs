@@ -157,10 +157,10 @@ impl<T> Endpoint<T> {
         !self.free_sends.is_empty()
     }
 
-    /// The tags of the memory that waits for a send before it can be given back.
+    /// Whether memory waits for a send before it can be given back.
     #[inline]
-    pub(crate) fn retiring(&self) -> impl Iterator<Item = &T> {
-        self.retiring.iter().map(|loan| &loan.tag)
+    pub(crate) fn needs_send(&self) -> bool {
+        !self.retiring.is_empty()
     }
 
     /// Sends what `fill` puts at the start of a buffer; it returns how much that is. Returns false
@@ -183,10 +183,7 @@ impl<T> Endpoint<T> {
         assert!(length <= BUFFER_BYTES);
         let _span = tracing::trace_span!("send", length).entered();
         let (endpoint, start, peer) = (self.object.get(), buffer.cast_const().cast(), self.peer);
-        if length <= self.inject_bytes
-            && tag.is_none()
-            && immediate.is_none()
-            && self.retiring.is_empty()
+        if length <= self.inject_bytes && tag.is_none() && immediate.is_none() && !self.needs_send()
         {
             // SAFETY: an injected buffer is free again when the call returns.
             return taken("fi_inject", unsafe { call!(endpoint, msg.inject(start, length, peer)) });
