@@ -41,6 +41,7 @@ mod protocol;
 mod row;
 mod row_stream;
 mod schema;
+mod sequence;
 mod server;
 mod spilled;
 mod view;

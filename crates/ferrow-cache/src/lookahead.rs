@@ -6,7 +6,7 @@ use crate::Layout;
 use crate::view::{Place, View};
 
 /// How far ahead of the caller a row is looked up. Its slot is asked for twice as far ahead.
-const AHEAD_ROWS: usize = 16;
+pub(crate) const AHEAD_ROWS: usize = 16;
 /// The most cache lines of a row that are asked for. From there the processor follows by itself.
 const MOST_LINES: usize = AHEAD_ROWS - 1;
 
@@ -70,7 +70,7 @@ impl Iterator for Lookahead<'_> {
 }
 
 /// How many cache lines to ask for, of rows that lie end to end from the start of one.
-fn lines_spanned(row_bytes: usize) -> usize {
+pub(crate) fn lines_spanned(row_bytes: usize) -> usize {
     let alignment = 1 << row_bytes.trailing_zeros().min(CACHE_LINE_BYTES.ilog2());
     (row_bytes + CACHE_LINE_BYTES - alignment).div_ceil(CACHE_LINE_BYTES).clamp(1, MOST_LINES)
 }

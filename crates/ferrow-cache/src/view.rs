@@ -9,6 +9,7 @@ use std::num::NonZeroU64;
 use bytes::Buf;
 use ferrow_shm::{Index, Segment};
 
+use crate::protocol::{Decode, Encode};
 use crate::spilled::{Scratch, SpilledRows};
 use crate::{Error, Layout, RowRef};
 
@@ -19,7 +20,7 @@ const ON_DISK: u64 = 1 << 56;
 const HAS_PREAMBLE: u64 = 1 << 57;
 
 /// Where a row is. The low 56 bits are an offset in the log, or 40 of offset and 16 of segment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Encode, Decode)]
 pub(crate) struct Place(pub(crate) NonZeroU64);
 
 impl Place {
@@ -146,6 +147,15 @@ impl View {
             (common.encoded(), start, common.row_bytes())
         };
         Some(Record { bytes: segment.get(offset, row_bytes)?, encoded_layout, segment, offset })
+    }
+
+    /// The row at `place`, if it is in memory and has the common layout, which takes `row_bytes`.
+    #[inline(always)]
+    pub(crate) fn read_bare(&self, place: Place, row_bytes: usize) -> Option<&[u8]> {
+        if place.has_preamble() {
+            return None;
+        }
+        self.segments.get(place.segment())?.get(place.offset(), row_bytes)
     }
 
     /// Reads the row at `place` from disk. It is `None` if it is damaged, or is not there.

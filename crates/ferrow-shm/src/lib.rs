@@ -19,9 +19,6 @@
 //!
 //! Seals protect the writer from its readers. Readers trust the writer to use this crate, and so
 //! never to change a byte that it has published.
-//!
-//! A [`RingWriter`] and a [`RingReader`] stream bytes between two processes, and neither trusts
-//! the other.
 
 mod index;
 mod mapping;
@@ -32,14 +29,15 @@ mod staging;
 
 pub use index::{Index, IndexState, IndexWriter};
 #[cfg(any(test, fuzzing))]
+#[doc(hidden)]
 pub use ring::fuzz;
-pub use ring::{RingReader, RingWriter};
 pub use segment::{Segment, SegmentWriter};
 
-// For Ferrow's own cache and benchmarks.
+// For Ferrow's own cache, transports and benchmarks.
 #[doc(hidden)]
 pub use {
     mapping::{HUGE_PAGE_BYTES, page_bytes},
     prefetch::{CACHE_LINE_BYTES, prefetch},
+    ring::{RingReader, RingWriter},
     staging::{Staging, StagingWriter},
 };

@@ -149,6 +149,24 @@ impl SegmentWriter {
         self.publish(self.end + bytes.len());
     }
 
+    /// Lends `fill` the next `bytes` bytes to write, and publishes them if it returns true.
+    ///
+    /// # Panics
+    /// When they would pass the [capacity](Self::capacity).
+    #[doc(hidden)]
+    pub fn append_with(&mut self, bytes: usize, fill: impl FnOnce(&mut [u8]) -> bool) -> bool {
+        assert!(bytes <= self.capacity() - self.end, "the segment is full");
+        // SAFETY: the range is inside the writable mapping. It is not published, so no other slice
+        // covers it, and this one ends with the call.
+        let space =
+            unsafe { std::slice::from_raw_parts_mut(self.segment.0.base().add(self.end), bytes) };
+        let is_filled = fill(space);
+        if is_filled {
+            self.publish(self.end + bytes);
+        }
+        is_filled
+    }
+
     #[inline]
     fn publish(&mut self, end: usize) {
         self.end = end;

@@ -43,6 +43,18 @@ fn only_published_bytes_can_be_read_and_they_outlive_the_writer() {
 }
 
 #[test]
+fn bytes_that_are_written_in_place_are_published_only_if_their_writer_says_so() {
+    let mut writer = SegmentWriter::create(4096).unwrap();
+    for (bytes, is_good) in [(b"bad", false), (b"row", true)] {
+        writer.append_with(3, |space| {
+            space.copy_from_slice(bytes);
+            is_good
+        });
+        assert_eq!(writer.reader().get(Segment::START, 3), is_good.then_some(&bytes[..]));
+    }
+}
+
+#[test]
 fn a_segment_takes_only_the_memory_that_was_committed() {
     let mut writer = SegmentWriter::create(1 << 30).unwrap();
     writer.append(b"kept");

@@ -156,7 +156,8 @@ impl Attachment {
     pub(super) fn fetch<V: Visitor>(&self, ids: &[u64], visitor: &mut V) -> Result<(), V::Error> {
         ids.chunks(MAX_IDS).try_for_each(|ids| {
             self.persist(|line| {
-                let mut incoming = Incoming::request(line.exchange(self.key())?, self, ids)?;
+                let mut incoming =
+                    Incoming::request(line.exchange(self.key())?, self, ids, usize::MAX)?;
                 // Up to here nothing has been visited, so the fetch can be made again.
                 incoming.wait()?;
                 Ok(ids.iter().try_for_each(|&id| incoming.visit(id, visitor)))

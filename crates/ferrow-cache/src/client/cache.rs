@@ -189,8 +189,8 @@ impl Cache {
         self.reader.read(&self.source, ids, &mut keep).map(|()| keep.rows)
     }
 
-    /// Copies the rows into `out`, end to end, and returns how many bytes they took. This is the
-    /// fastest way to read. Rows may differ in size, and ids may repeat.
+    /// Copies the rows into `out`, end to end, and returns how many bytes they took. No read that
+    /// copies is faster. Rows may differ in size, and ids may repeat.
     ///
     /// # Errors
     /// [`Error::NoSuchRow`], [`Error::BufferTooSmall`]. Some of `out` may have been written.

@@ -1,5 +1,6 @@
 //! Rows on their way from a server.
 
+use std::slice::Chunks;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::attachment::Attachment;
@@ -10,15 +11,30 @@ use crate::Error;
 use crate::protocol::{self, Operation, Reply, Request};
 use crate::row_stream::{Piece, Unpacker};
 
-/// One fetch, which is given up if it is dropped before its last row.
+/// The rows of some ids, which are given up if this is dropped before the last.
 pub(super) struct Incoming<'a> {
     exchange: Exchange<'a>,
     attachment: &'a Attachment,
-    number: u64,
+    /// The fetch that is being read, and the one that has been sent to follow it.
+    current: Step,
+    next: Option<Step>,
+    /// The ids of later fetches.
+    unasked: Chunks<'a, u64>,
     /// Where the parts are, if they come by RMA.
     landing: Option<Landing>,
     unpacker: Unpacker,
+}
+
+struct Step {
+    number: u64,
     rows_left: usize,
+}
+
+impl Step {
+    fn send(exchange: &mut Exchange<'_>, request: &Request, ids: &[u64]) -> Result<Self, Error> {
+        let number = exchange.send(request, protocol::pack_ids(ids).into())?;
+        Ok(Self { number, rows_left: ids.len() })
+    }
 }
 
 /// Whose fault it is that a row was not visited.
@@ -43,18 +59,34 @@ impl<E: From<Error>> Fault<E> {
 }
 
 impl<'a> Incoming<'a> {
-    /// Asks for the rows of `ids`, of which there must be some.
+    /// Asks for the rows of `ids`, of which there must be some, in fetches of about `step_bytes`.
     pub(super) fn request(
         mut exchange: Exchange<'a>,
         attachment: &'a Attachment,
-        ids: &[u64],
+        ids: &'a [u64],
+        step_bytes: usize,
     ) -> Result<Self, Error> {
-        let region = exchange.region_for(ids.len(), attachment.row_bytes.load(Relaxed));
+        let row_bytes = attachment.row_bytes.load(Relaxed);
+        let region = exchange.region_for(ids.len(), row_bytes);
+        // The slots of a region bound what is on its way already.
+        let step_rows = step_bytes.checked_div(row_bytes).filter(|_| region.is_none());
+        let mut unasked = ids.chunks(step_rows.unwrap_or(usize::MAX).max(1));
         let handle = region.as_ref().map(|region| region.handle().to_bytes());
         let request = attachment.request(handle.map_or(Operation::Fetch, Operation::FetchInto));
-        let number = exchange.send(&request, protocol::pack_ids(ids).into())?;
+        let current = Step::send(&mut exchange, &request, unasked.next().unwrap_or_default())?;
         let (landing, unpacker) = (region.map(Landing::new), Unpacker::default());
-        Ok(Self { exchange, attachment, number, landing, unpacker, rows_left: ids.len() })
+        let mut incoming =
+            Self { exchange, attachment, current, next: None, unasked, landing, unpacker };
+        incoming.ask_ahead().map(|()| incoming)
+    }
+
+    #[inline]
+    fn ask_ahead(&mut self) -> Result<(), Error> {
+        if let Some(ids) = self.unasked.next() {
+            let request = self.attachment.request(Operation::Fetch);
+            self.next = Some(Step::send(&mut self.exchange, &request, ids)?);
+        }
+        Ok(())
     }
 
     /// Waits until some of the next row is here.
@@ -73,10 +105,18 @@ impl<'a> Incoming<'a> {
         id: u64,
         visitor: &mut V,
     ) -> Result<(), Fault<V::Error>> {
+        if self.next.is_none() {
+            self.ask_ahead()?;
+        }
         loop {
             self.wait()?;
             if self.visit_piece(id, visitor)? {
-                self.rows_left -= 1;
+                self.current.rows_left -= 1;
+                if self.current.rows_left == 0
+                    && let Some(next) = self.next.take()
+                {
+                    self.current = next;
+                }
                 return Ok(());
             }
         }
@@ -109,12 +149,12 @@ impl<'a> Incoming<'a> {
 
     fn receive(&mut self) -> Result<(), Error> {
         if let Some(landing) = &mut self.landing {
-            return match landing.next(&mut self.exchange, self.number)? {
+            return match landing.next(&mut self.exchange, self.current.number)? {
                 (Reply::Rows(runs), bytes) => self.unpacker.accept_elsewhere(runs, bytes),
                 _ => Err(unexpected_reply()),
             };
         }
-        match self.exchange.receive(self.number)? {
+        match self.exchange.receive(self.current.number)? {
             (Reply::Rows(runs), message) => self.unpacker.accept(runs, message.payload().clone()),
             _ => Err(unexpected_reply()),
         }
@@ -123,8 +163,9 @@ impl<'a> Incoming<'a> {
 
 impl Drop for Incoming<'_> {
     fn drop(&mut self) {
-        if self.rows_left > 0 {
-            self.exchange.notify(&Request::Cancel, self.number);
+        if self.current.rows_left > 0 {
+            self.exchange
+                .notify(&Request::Cancel, self.next.as_ref().unwrap_or(&self.current).number);
         }
         self.unpacker.row_bytes().inspect(|&it| self.attachment.row_bytes.store(it, Relaxed));
     }

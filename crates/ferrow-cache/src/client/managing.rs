@@ -158,7 +158,7 @@ impl Client {
     }
 
     /// A heartbeat: returns how long the server, or the slowest member of a pool, took to answer.
-    /// No other client's write delays it.
+    /// It does not wait behind other clients' writes.
     ///
     /// # Errors
     /// Only those of the connection.

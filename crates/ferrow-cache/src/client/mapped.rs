@@ -12,6 +12,7 @@ use super::visitors::Visitor;
 use crate::Error;
 use crate::lookahead::Lookahead;
 use crate::protocol::{Operation, Reply};
+use crate::sequence::Sequence;
 use crate::spilled::{Scratch, SpilledRows};
 use crate::view::{Place, View};
 
@@ -22,6 +23,8 @@ const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 /// One thread's mappings of a cache, and its counts that the server has not heard yet.
 pub(super) struct Mapped {
     view: View,
+    /// As it was when the view was made.
+    sequence: Sequence,
     /// The server's run that the view is of, and the connection on which that was last known.
     run: u64,
     line: u64,
@@ -63,15 +66,19 @@ impl Mapped {
 
     #[cold]
     fn new(attachment: &Arc<Attachment>) -> Result<Self, Error> {
-        let (view, run) = map(attachment, None)?;
-        Ok(Self::over(attachment, view, run, attachment.line_number()))
+        Ok(Self::over(attachment, map(attachment, None)?, attachment.line_number()))
     }
 
-    fn over(attachment: &Arc<Attachment>, view: View, run: u64, line: u64) -> Self {
+    fn over(
+        attachment: &Arc<Attachment>,
+        (view, sequence, run): (View, Sequence, u64),
+        line: u64,
+    ) -> Self {
         let (attachment, scratch, reported) =
             (attachment.clone(), Scratch::default(), Instant::now());
         Self {
             view,
+            sequence,
             run,
             line,
             scratch,
@@ -101,7 +108,9 @@ impl Mapped {
         visitor: &mut V,
     ) -> Result<(), V::Error> {
         self.current()?;
-        let (mut done, mut remapped_at) = (0, None);
+        let (mut done, mut remapped_at) =
+            (visitor.take_first(&self.view, &self.sequence, ids), None);
+        self.hits += done as u64;
         while let Some((position, obstacle)) = self.pass(&ids[done..], visitor)? {
             done += position;
             match obstacle {
@@ -180,7 +189,7 @@ impl Mapped {
     fn remap(&mut self) -> Result<(), Error> {
         let mapped = map(&self.attachment, Some((&self.view, self.run)));
         self.line = self.attachment.line_number();
-        (self.view, self.run) = mapped?;
+        (self.view, self.sequence, self.run) = mapped?;
         Ok(())
     }
 
@@ -199,7 +208,11 @@ impl Mapped {
 
 impl Clone for Mapped {
     fn clone(&self) -> Self {
-        Self::over(&self.attachment, self.view.clone(), self.run, self.line)
+        Self::over(
+            &self.attachment,
+            (self.view.clone(), self.sequence.clone(), self.run),
+            self.line,
+        )
     }
 }
 
@@ -232,7 +245,10 @@ fn from_disk<V: Visitor>(
 }
 
 /// Maps the index, and every segment that is not `known` from the same run of the server.
-fn map(attachment: &Attachment, known: Option<(&View, u64)>) -> Result<(View, u64), Error> {
+fn map(
+    attachment: &Attachment,
+    known: Option<(&View, u64)>,
+) -> Result<(View, Sequence, u64), Error> {
     let (mut segments, mut run) =
         known.map_or((vec![], 0), |(view, run)| (view.segments.clone(), run));
     loop {
@@ -253,7 +269,11 @@ fn map(attachment: &Attachment, known: Option<(&View, u64)>) -> Result<(View, u6
             let spilled = spilled.first().map(OwnedFd::try_clone).transpose();
             let spilled = spilled.map_err(Error::io("open a cache's rows on disk"))?;
             let spilled = spilled.map(|file| SpilledRows::new(file, attachment.info.generation));
-            return Ok((View { index, segments, common: mapped.common, spilled }, run));
+            return Ok((
+                View { index, segments, common: mapped.common, spilled },
+                mapped.sequence,
+                run,
+            ));
         } else if more.is_empty() {
             return Err(unexpected_reply());
         }

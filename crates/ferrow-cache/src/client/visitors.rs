@@ -7,6 +7,7 @@ use bytes::Bytes;
 use super::attachment::Attachment;
 use super::batch::Batch;
 use crate::row_stream::Piece;
+use crate::sequence::Sequence;
 use crate::view::{Pinned, Record, View};
 use crate::{Error, Key, Layout, Row, RowRef};
 
@@ -30,6 +31,11 @@ pub(super) trait Visitor {
             id,
             Some(RowRef { layout: &*view.layout_of(&record)?, bytes: record.bytes }.into()),
         )
+    }
+
+    /// May take the rows of the first few `ids` from shared memory together. Says how many.
+    fn take_first(&mut self, _view: &View, _sequence: &Sequence, _ids: &[u64]) -> usize {
+        0
     }
 
     /// May have `read` put the next bytes of a row straight where they go. Says whether it did.
@@ -89,6 +95,16 @@ impl Visitor for Gather<'_> {
         }
         self.append(bytes);
         Ok(())
+    }
+
+    fn take_first(&mut self, view: &View, sequence: &Sequence, ids: &[u64]) -> usize {
+        let Some(common) = view.common.as_ref().filter(|common| self.takes(common)) else {
+            return 0;
+        };
+        let out = self.out.get_mut(self.end..).unwrap_or_default();
+        let rows = sequence.gather(view, ids, common.row_bytes(), out);
+        self.end += rows * common.row_bytes();
+        rows
     }
 
     /// Unlike the default, this decodes no layout that nobody looks at.

@@ -4,6 +4,7 @@ use std::fmt::Debug;
 use std::time::Duration;
 
 use super::*;
+use crate::view::Place;
 use crate::{CacheState, Column, Decline, DiskInfo, ElementType, Field};
 
 const KEY: &[u8] = b"\x01s\x01a\0";
@@ -168,6 +169,8 @@ fn replies_keep_their_bytes() {
     keeps(Reply::Cache(info.clone()), &[&[7], &cache]);
     let attached = Reply::Attached { info, created: false, cookie: Some(Cookie(7)) };
     keeps(attached, &[&[8], &cache, &[0, 1, 7]]);
+    let mut sequence = Sequence::default();
+    sequence.extend(&[5, 6], Place::in_memory(0, 64, false), 1);
     let mapped = Mapped {
         run: 2,
         first_segment: 3,
@@ -175,8 +178,9 @@ fn replies_keep_their_bytes() {
         index_is_on_disk: false,
         spills: true,
         common: Some(layout()),
+        sequence,
     };
-    keeps(Reply::Mapped(mapped), &[&[9, 2, 3, 4, 0, 1, 1], LAYOUT]);
+    keeps(Reply::Mapped(mapped), &[&[9, 2, 3, 4, 0, 1, 1], LAYOUT, &[5, 2, 1, 0, 64]]);
     keeps(Reply::Rows(vec![Run { rows: 2, layout: None }]), &[&[10, 1, 2, 0]]);
     let stored = Stored { added: 1, present: 2, declined: 3, reason: Some(Decline::WritingOff) };
     keeps(Reply::Stored(stored), &[&[11, 1, 2, 3, 1, 7]]);

@@ -18,6 +18,7 @@ use ferrow_core::RegionHandle;
 pub(crate) use self::codec::{decode, decode_request, encode, pack_ids, unpack_ids};
 pub(crate) use self::refusal::Refusal;
 pub(crate) use self::share::{LAST_GENERATION, MAX_MEMBERS, Scope, Share, generation_now};
+use crate::sequence::Sequence;
 use crate::{
     CacheInfo, CacheOptions, Cookie, Key, Layout, Schema, ServerInfo, SessionInfo, Stored,
 };
@@ -69,7 +70,7 @@ pub(crate) enum Request {
     Attach(HandleId, Target),
     /// Offers the staging block whose descriptor it carries. Answered by `Done`.
     Stage,
-    /// Gives up the `Fetch` that has the same number. Not answered.
+    /// Gives up the `Fetch` that has the same number, and those before it. Not answered.
     Cancel,
     /// Something about the cache that the handle is attached to.
     On(HandleId, Operation),
@@ -248,6 +249,7 @@ pub(crate) struct Mapped {
     pub(crate) index_is_on_disk: bool,
     pub(crate) spills: bool,
     pub(crate) common: Option<Layout>,
+    pub(crate) sequence: Sequence,
 }
 
 /// How a claimed row stands.

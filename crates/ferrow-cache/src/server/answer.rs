@@ -4,6 +4,7 @@ use bytes::Bytes;
 use ferrow_core::Message;
 
 use super::fetch::Fetch;
+use super::put::Delivery;
 use super::workers::{Job, Worker};
 use crate::protocol::{self, Refusal, Reply};
 
@@ -11,6 +12,8 @@ pub(super) enum Answer {
     Now(Message),
     /// By a worker. The client's later requests wait for it.
     Later(Job),
+    /// At once if that is only a copy, and otherwise by a worker.
+    Storing(Delivery),
     InParts(Fetch),
     /// By this, unless asking again soon gives a better answer.
     Provisional(Message),
@@ -23,10 +26,14 @@ impl Answer {
     pub(super) fn later(
         work: impl FnOnce(&mut Worker) -> Result<Reply, Refusal> + Send + 'static,
     ) -> Self {
-        Self::Later(Box::new(|worker| {
-            Message::from(work(worker).unwrap_or_else(Reply::Refused)).into()
-        }))
+        Self::Later(job(work))
     }
+}
+
+pub(super) fn job(
+    work: impl FnOnce(&mut Worker) -> Result<Reply, Refusal> + Send + 'static,
+) -> Job {
+    Box::new(|worker| Message::from(work(worker).unwrap_or_else(Reply::Refused)).into())
 }
 
 impl From<Reply> for Answer {

@@ -276,16 +276,10 @@ impl Conversation {
         message: &Message,
     ) -> Answer {
         let (staging, payload) = (self.staging.clone(), message.payload().clone());
-        Answer::later(move |worker| {
-            let entry = handle.clone()?.entry.clone();
-            let stored = Delivery { handle: handle?, is_load, staging, put, payload }.store(worker);
-            if let Err(refusal) = &stored
-                && is_load
-            {
-                worker.service.fail_load(&entry, refusal);
-            }
-            stored.map(Reply::Stored)
-        })
+        match handle {
+            Ok(handle) => Answer::Storing(Delivery { handle, is_load, staging, put, payload }),
+            Err(refusal) => Answer::later(|_| Err(refusal)),
+        }
     }
 
     fn finish(&mut self, id: HandleId, handle: Arc<Handle>, rows: u64) -> Result<Answer, Refusal> {

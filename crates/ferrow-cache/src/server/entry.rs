@@ -22,15 +22,15 @@ pub(super) struct Entry {
     directory: Option<Arc<Directory>>,
     status: Mutex<Status>,
     window: Window,
-    /// Held across copies and disk writes, so the network thread never takes it. It is empty
-    /// until a worker has made the store, and again once the cache is gone.
+    /// Held across copies and disk writes, so the network thread never waits for it. It is
+    /// empty until a worker has made the store, and again once the cache is gone.
     store: Mutex<Option<Store>>,
 }
 
 /// Never held for long.
 pub(super) struct Status {
     pub(super) manifest: Manifest,
-    tally: Tally,
+    pub(super) tally: Tally,
     is_prepared: bool,
     /// Why the cache is gone, once it is.
     pub(super) end: Option<Refusal>,
@@ -157,6 +157,13 @@ impl Entry {
         let outcome = work(store);
         drop(self.note(store));
         outcome
+    }
+
+    /// Like [`with_store`](Self::with_store), unless that would mean waiting.
+    pub(super) fn try_store<T>(&self, work: impl FnOnce(&mut Store) -> Option<T>) -> Option<T> {
+        let mut store = self.store.try_lock()?;
+        let store = store.as_mut().filter(|_| self.check().is_ok())?;
+        work(store).inspect(|_| drop(self.note(store)))
     }
 
     /// On a worker: makes `id` a miss if its row is on disk and cannot be read.

@@ -37,6 +37,8 @@ impl Handle {
 
     /// The descriptors that a client lacks, who has `known` segments from the server's `run`.
     pub(super) fn map(&self, service: &Service, run: u64, known: u32) -> Result<Message, Refusal> {
+        // First, so that the snapshot has all its segments.
+        let sequence = self.entry.status().tally.sequence.clone();
         let snapshot = self.entry.snapshot()?;
         self.mapped.get_or_init(|| snapshot.account.clone());
         let first_segment = if run == service.run { known } else { 0 };
@@ -52,6 +54,7 @@ impl Handle {
             index_is_on_disk: snapshot.index_is_on_disk,
             spills: spilled.is_some(),
             common: snapshot.view.common.clone(),
+            sequence,
         };
         Ok(Message::from(Reply::Mapped(mapped))
             .with_descriptors(copies.map_err(Error::io("share a cache"))?))

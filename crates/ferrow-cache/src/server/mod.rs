@@ -1,8 +1,8 @@
-//! The server. One thread owns the transport and gives clients turns. Whatever copies rows or
-//! waits for the disk is a job for a worker.
+//! The server. One thread owns the transport and gives clients turns. Whatever takes more than a
+//! short copy, or may wait, is a job for a worker.
 //!
 //! ```text
-//! network thread   transport ─▶ Peer ─▶ Conversation ─▶ Catalog, Claims, Fetch from memory
+//! network thread   transport ─▶ Peer ─▶ Conversation ─▶ Catalog, Claims, Fetch from memory, a short put
 //!                                ▲           │
 //!                                └─ replies  ▼ jobs, on bounded queues
 //! workers                        Delivery ─▶ Store ─▶ Log ───────────▶ spill directory ─┐ local

@@ -41,6 +41,7 @@ pub(super) struct Peer {
     fetch: Option<Fetch>,
     /// While there is one, the replies in the outbox are its parts.
     landing: Option<Landing>,
+    /// The fetches up to this number have been given up.
     cancelled: Option<u64>,
     /// A job for which its worker had no room.
     unsubmitted: Option<Job>,
@@ -155,7 +156,7 @@ impl Peer {
     /// Moves the outbox to the landing, if there is one, and ends that after its last part.
     fn land(&mut self, transport: &mut dyn Transport) -> Result<(), RmaError> {
         let Some(landing) = &mut self.landing else { return Ok(()) };
-        if self.cancelled == Some(landing.number) {
+        if self.cancelled >= Some(landing.number) {
             self.fetch = None;
             self.outbox.clear();
             landing.discard();
@@ -195,7 +196,7 @@ impl Peer {
             self.unsubmitted = turn.workers.submit(self.worker, Some(self.connection), job).err();
             return self.unsubmitted.is_none();
         }
-        if let Some(fetch) = self.fetch.take().filter(|it| Some(it.number) != self.cancelled) {
+        if let Some(fetch) = self.fetch.take().filter(|it| Some(it.number) > self.cancelled) {
             self.continue_fetch(fetch, turn.packer);
             return true;
         }
@@ -217,6 +218,15 @@ impl Peer {
                 self.outbox.push_back(reply.with_tag(message.tag()))
             }
             Answer::Later(job) => self.begin(message.tag(), job),
+            Answer::Storing(put) => {
+                let is_next = self.in_flight.is_empty();
+                match is_next.then(|| put.store_at_once(self.conversation.node)).flatten() {
+                    Some(stored) => self
+                        .outbox
+                        .push_back(Message::from(Reply::Stored(stored)).with_tag(message.tag())),
+                    None => self.begin(message.tag(), put.into_job()),
+                }
+            }
             Answer::InParts(fetch) => {
                 self.landing = fetch.region.map(|region| Landing::new(fetch.number, region));
                 self.fetch = Some(fetch);

@@ -1,4 +1,4 @@
-//! The threads that copy rows and wait for the disk, so that the network thread never does.
+//! The threads that store rows and wait for memory and the disk, so that the network thread never waits.
 
 use std::io;
 use std::sync::Arc;

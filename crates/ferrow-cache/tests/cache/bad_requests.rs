@@ -150,6 +150,22 @@ fn a_staging_block_is_not_trusted_to_be_sealed_large_enough_or_unchanged() {
 }
 
 #[test]
+fn a_changed_staging_block_leaves_no_trace_among_the_rows() {
+    let server = Running::new();
+    let raw = RawClient::attached(&server.unix, false);
+    let mut block = StagingWriter::create(4096).unwrap();
+    block.write(0, b"not what");
+    assert_eq!(raw.stage(block.descriptor()), DONE);
+    let put = |staged, payload| raw.ask(&whole(EIGHT_BYTES, staged), payload);
+    assert_eq!(put(None, b"\0\0\0\0\0\0\0\0earliest"), "\x0b\x01\0\0\0");
+    assert_eq!(put(Some((0, 8)), b"\x01\0\0\0\0\0\0\0"), "\0\x0f");
+    assert_eq!(put(None, b"\x01\0\0\0\0\0\0\0the next"), "\x0b\x01\0\0\0");
+    let mut out = [0; 16];
+    server.local().open("rows").unwrap().gather(&[0, 1], &mut out).unwrap();
+    assert_eq!(&out, b"earliestthe next");
+}
+
+#[test]
 fn random_requests_get_answers_and_harm_no_row() {
     let server = Running::spilling(1 << 20);
     let mut cache = create(&server.local(), "rows");

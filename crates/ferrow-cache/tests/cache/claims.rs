@@ -84,7 +84,9 @@ fn a_claimant_that_stalls_is_overtaken() {
 fn a_killed_claimant_is_replaced_at_once() {
     const ADDRESS: &str = "FERROW_TEST_CLAIM_FROM";
     if let Ok(address) = env::var(ADDRESS) {
-        let client = Client::connect(transports(None), &address.parse().unwrap()).unwrap();
+        let client =
+            Client::connect(transports(None), address.parse::<ferrow_cache::Servers>().unwrap())
+                .unwrap();
         let cache = create(&client, "rows");
         cache.claim(&[0, 1]).unwrap();
         put(&cache, 0..1, 8);

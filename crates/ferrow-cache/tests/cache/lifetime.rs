@@ -59,7 +59,9 @@ fn an_abandoned_load_frees_its_name_and_its_memory() {
 fn a_killed_loader_leaves_nothing_and_nobody_waiting() {
     const ADDRESS: &str = "FERROW_TEST_LOAD_INTO";
     if let Ok(address) = std::env::var(ADDRESS) {
-        let client = Client::connect(transports(None), &address.parse().unwrap()).unwrap();
+        let client =
+            Client::connect(transports(None), address.parse::<ferrow_cache::Servers>().unwrap())
+                .unwrap();
         let stalling = io::repeat(1).take(16 << 20).chain(io::stdin());
         _ = client.load("rows").unwrap().push_from(&bytes_layout(100), 1 << 20, stalling);
         return;

@@ -2,7 +2,7 @@ use std::io::{self, Read};
 
 use ferrow_cache::{Batch, Column, ElementType, Error, Layout};
 
-use crate::fixture::{Running, bytes_layout, create, load, noise};
+use crate::fixture::{Running, bytes_layout, create, load, noise, put, row_of};
 
 fn shuffled(rows: usize) -> Vec<u64> {
     let mut ids: Vec<u64> = (0..rows as u64).collect();
@@ -184,5 +184,29 @@ fn rows_that_are_gathered_by_layout_must_all_have_it() {
             assert!(matches!(error(&[1, 51], &layout), Error::NoSuchRow { id: 51, .. }));
             assert!(matches!(error(&[1], &layout), Error::Invalid(_)));
         }
+    }
+}
+
+#[test]
+fn rows_that_come_in_order_are_found_across_segments_and_among_others() {
+    let server = Running::new();
+    let cache = create(&server.local(), "rows");
+    for ids in [10..3000, 9000..9010, 3000..6000, 0..10] {
+        put(&cache, ids, 1000);
+    }
+    put(&cache, 6000..6001, 999);
+    put(&cache, 6001..6100, 1000);
+    for client in server.both() {
+        let mut cache = client.open("rows").unwrap();
+        // Nearly all are in order, and those that are not include one of another size.
+        let ids = Vec::from_iter(shuffled(6100).into_iter().chain(9000..9010));
+        let row = |&id| row_of(id, if id == 6000 { 999 } else { 1000 }).bytes().to_vec();
+        let (due, mut out) = (Vec::from_iter(ids.iter().map(row)).concat(), vec![0; 7 << 20]);
+        assert_eq!(cache.gather(&ids, &mut out).unwrap(), due.len());
+        assert!(out.starts_with(&due));
+        let error = cache.gather(&ids[..2000], &mut out[..1_500_500]).unwrap_err();
+        assert!(matches!(error, Error::BufferTooSmall { .. }));
+        let error = cache.gather(&Vec::from_iter((10..99).chain([7000])), &mut out).unwrap_err();
+        assert!(matches!(error, Error::NoSuchRow { id: 7000, .. }));
     }
 }

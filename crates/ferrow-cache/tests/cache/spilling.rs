@@ -86,7 +86,7 @@ fn a_dropped_or_unfinished_cache_leaves_no_file_and_a_stale_handle_no_rows() {
     assert!(server.files(".rows").is_empty());
     create(&client, "../x");
     let mut loader = client.load("unfinished").unwrap();
-    loader.push_rows(&bytes_layout(1), 8 << 20, &noise(8 << 20)[..]).unwrap();
+    loader.push_rows(&bytes_layout(1 << 10), 12 << 10, &noise(12 << 20)).unwrap();
     server.restart();
 
     assert!(matches!(loader.finish(), Err(Error::Disconnected { .. })));

@@ -1,12 +1,12 @@
 //! A batch from all its owners at once, put back in order as it arrives.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::failures::Failures;
 use super::routes::Routes;
 use super::shares::ROUNDS;
 use super::{Pool, Shares, VISITED};
+use crate::Layout;
 use crate::client::attachment::Attachment;
 use crate::client::incoming::{Fault, Incoming};
 use crate::client::line::Line;
@@ -15,10 +15,11 @@ use crate::client::visitors::Visitor;
 use crate::protocol::MAX_IDS;
 use crate::row_stream::Piece;
 use crate::view::{Record, View};
-use crate::{Error, Layout};
 
-/// About how much each owner is asked for at a time. Both 320 KiB and 4 MiB measure slower.
-const OWNER_BYTES: usize = 1 << 20;
+/// About how much each owner is asked for at a time over TCP, with two such fetches on their way.
+/// Rows that arrive far ahead of their turn leave the processor's cache. Half and twice as much both
+/// measure slower.
+const STEP_BYTES: usize = 600 << 10;
 
 /// Where one owner's rows come from.
 enum Feed<'a> {
@@ -39,7 +40,7 @@ impl Shares {
     ) -> Result<(), V::Error> {
         // A row that was loaded cannot be computed again, so its caller should hear why it is gone.
         let needs_all = self.terms.is_loaded() && !V::TAKES_MISSES;
-        for mut ids in ids.chunks(self.rows_at_once()?) {
+        for mut ids in ids.chunks(MAX_IDS) {
             let mut round = 0;
             while !ids.is_empty() {
                 round += 1;
@@ -65,16 +66,6 @@ impl Shares {
             }
         }
         Ok(())
-    }
-
-    /// Over TCP, rows that arrive ahead of their turn wait in memory and leave the processor's
-    /// cache. On a fabric the slots of each region bound them.
-    fn rows_at_once(&self) -> Result<usize, Error> {
-        let routes = self.routes()?;
-        let over_tcp = routes.attachments().filter(|(_, it)| it.link.address.scheme() == "tcp");
-        let row_bytes = over_tcp.map(|(_, it)| it.row_bytes.load(Relaxed)).fold(1, usize::max);
-        let owners = routes.seats.len();
-        Ok((owners * OWNER_BYTES / row_bytes).max(owners).min(MAX_IDS))
     }
 }
 
@@ -107,7 +98,10 @@ impl Read<'_> {
         let mut feeds = Vec::from_iter(routes.seats.iter().map(|_| Feed::Lost));
         for &(seat, attachment, ref line) in &lines {
             let exchange = line.exchange(attachment.key());
-            let incoming = exchange.and_then(|it| Incoming::request(it, attachment, &owned[seat]));
+            let step =
+                if attachment.link.address.scheme() == "tcp" { STEP_BYTES } else { usize::MAX };
+            let incoming =
+                exchange.and_then(|it| Incoming::request(it, attachment, &owned[seat], step));
             feeds[seat] =
                 self.failures.note(seat, incoming).map_or(Feed::Lost, |it| Feed::Remote(it.into()));
         }

@@ -65,6 +65,10 @@ impl InlineServer {
         match answer.unwrap_or_else(|refusal| Reply::Refused(refusal).into()) {
             Answer::Now(reply) | Answer::Provisional(reply) => replies.push(reply),
             Answer::Later(job) => replies.extend(self.run(job)),
+            Answer::Storing(put) => replies.extend(match put.store_at_once(0) {
+                Some(stored) => Some(Reply::Stored(stored).into()),
+                None => self.run(put.into_job()),
+            }),
             Answer::InParts(fetch) => {
                 let mut left = Some(fetch);
                 while let Some(fetch) = left {

@@ -1,5 +1,6 @@
 //! Storing rows that have arrived whole.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
 
 use super::arena::Space;
@@ -25,9 +26,8 @@ impl Store {
         stored: &mut Stored,
     ) -> Result<(), Refusal> {
         self.admit(layout)?;
-        let next = self.manifest.loaded_rows;
-        let assigned: Vec<u64> = if ids.is_none() { (next..).take(rows).collect() } else { vec![] };
-        let (mut left, mut bytes) = (ids.unwrap_or(&assigned), bytes);
+        let all = self.or_next_ids(ids, rows);
+        let (mut left, mut bytes) = (&all[..], bytes);
         while let Some(&id) = left.first() {
             let fresh = if ids.is_some() { self.count_fresh(left) } else { left.len() };
             let done = if fresh == 0 {
@@ -45,6 +45,11 @@ impl Store {
             (left, bytes) = (&left[done..], &bytes[done * layout.row_bytes()..]);
         }
         Ok(())
+    }
+
+    /// The ids that rows came with, or else the load's next ones.
+    pub(super) fn or_next_ids<'a>(&self, ids: Option<&'a [u64]>, rows: usize) -> Cow<'a, [u64]> {
+        ids.map_or_else(|| (self.manifest.loaded_rows..).take(rows).collect(), Cow::Borrowed)
     }
 
     /// Checks that rows of `layout` are of the kind that this cache takes.
@@ -149,6 +154,9 @@ impl Store {
             self.table.writer.insert(id, place(row).0);
         }
         self.tally.keep_on(space.node, ids.len());
+        if !space.place.has_preamble() {
+            self.tally.sequence.extend(ids, space.place, space.stride);
+        }
     }
 
     /// Counts rows that readers can now find.
@@ -182,7 +190,7 @@ impl Store {
     }
 
     /// How many of `ids`, from the first on, have no row and do not repeat.
-    fn count_fresh(&self, ids: &[u64]) -> usize {
+    pub(super) fn count_fresh(&self, ids: &[u64]) -> usize {
         let absent = ids.iter().take_while(|&&id| self.snapshot.view.place(id).is_none());
         let (mut seen, mut count) = (HashSet::new(), 0);
         for &id in absent {

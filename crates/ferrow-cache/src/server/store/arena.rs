@@ -30,6 +30,11 @@ struct Lane {
 }
 
 impl Lane {
+    /// Where the next row would start.
+    fn start(&self, alignment: usize) -> usize {
+        self.writer.end().next_multiple_of(alignment)
+    }
+
     fn pay(&mut self, account: &Account, end: usize, need: Need) -> Result<(), Decline> {
         if end > self.paid {
             account.add(Resource::Memory, (end - self.paid) as u64, need)?;
@@ -77,14 +82,11 @@ impl Arena {
         let alignment =
             if preamble.is_empty() { layout.alignment() } else { Layout::MAX_ALIGNMENT };
         let stride = (preamble.len() + layout.row_bytes()).next_multiple_of(alignment);
-        let start = |lane: &Lane| lane.writer.end().next_multiple_of(alignment);
-        let is_free = |lane: &Lane| lane.node == node && Arc::strong_count(&lane.lease) == 1;
-        let has_room = |lane: &Lane| start(lane) + stride <= lane.writer.capacity();
-        let number = match self.lanes.iter().rposition(|lane| is_free(lane) && has_room(lane)) {
+        let number = match self.lane_for(alignment, stride, node) {
             Some(number) => number,
             None => self.add_lane(stride, node, need)?,
         };
-        let offset = start(&self.lanes[number]);
+        let offset = self.lanes[number].start(alignment);
         let fitting = (self.lanes[number].writer.capacity() - offset).checked_div(stride);
         let wanted = wanted.min(fitting.unwrap_or(wanted));
         let (rows, ()) =
@@ -93,6 +95,22 @@ impl Arena {
         writer.append(&[0; Layout::MAX_ALIGNMENT][..offset - writer.end()]);
         let place = Place::in_memory(number as u16, offset, !preamble.is_empty());
         Ok(Space { rows, node, place, stride, lane: number, _lease: lease.clone() })
+    }
+
+    /// Whether `bytes` of rows without preambles fit in memory that has been provided already.
+    pub(super) fn has_ready(&self, layout: &Layout, bytes: usize, node: usize) -> bool {
+        let lane = self.lane_for(layout.alignment(), layout.row_bytes(), node);
+        let lane = lane.map(|number| &self.lanes[number]);
+        lane.is_some_and(|lane| lane.start(layout.alignment()) + bytes <= lane.writer.committed())
+    }
+
+    /// Has `fill` write the whole of `space`. Unless it returns true, nothing is kept.
+    pub(super) fn write_with(
+        &mut self,
+        space: &Space,
+        fill: impl FnOnce(&mut [u8]) -> bool,
+    ) -> bool {
+        self.lanes[space.lane].writer.append_with(space.rows * space.stride, fill)
     }
 
     /// Adds `bytes` to what has been written in `space`.
@@ -111,6 +129,15 @@ impl Arena {
                 self.write(space, part);
             }
         }
+    }
+
+    /// The latest on `node` that nobody is writing, and that has room for a row.
+    fn lane_for(&self, alignment: usize, stride: usize, node: usize) -> Option<usize> {
+        self.lanes.iter().rposition(|lane| {
+            lane.node == node
+                && Arc::strong_count(&lane.lease) == 1
+                && lane.start(alignment) + stride <= lane.writer.capacity()
+        })
     }
 
     fn add_lane(&mut self, stride: usize, node: usize, need: Need) -> Result<usize, Decline> {

@@ -1,4 +1,4 @@
-//! The write path of one cache. Only workers enter it, one at a time.
+//! The write path of one cache. One thread enters it at a time.
 //!
 //! In a cache that spills, a row goes to the log first, and then to memory if there is room. It
 //! enters the index last, and until then no reader can find it.
@@ -7,6 +7,7 @@ mod adding;
 mod arena;
 mod long_row;
 mod restoring;
+mod straight;
 mod table;
 mod tally;
 
@@ -17,6 +18,7 @@ use parking_lot::Mutex;
 
 use self::arena::{Arena, Errand};
 pub(super) use self::long_row::LongRow;
+pub(super) use self::straight::Offer;
 use self::table::Table;
 pub(super) use self::tally::Tally;
 use super::budget::{Account, Need, Resource};

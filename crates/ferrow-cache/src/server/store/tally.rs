@@ -1,5 +1,7 @@
 //! The counts of a cache's rows.
 
+use crate::sequence::Sequence;
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Tally {
     pub(crate) rows: u64,
@@ -9,6 +11,7 @@ pub(crate) struct Tally {
     /// Whether some row has a layout of its own.
     pub(crate) is_mixed: bool,
     pub(crate) damaged_rows: u64,
+    pub(crate) sequence: Sequence,
 }
 
 impl Tally {
