@@ -221,6 +221,7 @@ impl Server {
             workers: &mut self.workers,
             packer: &mut self.packer,
             entrances: &mut self.entrances,
+            has_stored: false,
         };
         let (runnable, stalled) = (mem::take(&mut self.runnable), mem::take(&mut self.stalled));
         for &connection in runnable.difference(&stalled).chain(&stalled) {
@@ -230,6 +231,9 @@ impl Server {
             } else if peer.is_stalled() {
                 self.stalled.insert(connection);
             }
+        }
+        if turn.has_stored {
+            self.runnable.extend(&self.stalled);
         }
     }
 

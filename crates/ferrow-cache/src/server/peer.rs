@@ -28,6 +28,8 @@ pub(super) struct Turn<'a> {
     pub(super) workers: &'a mut Workers,
     pub(super) packer: &'a mut Packer,
     pub(super) entrances: &'a mut Entrances,
+    /// Whether a put was stored without a worker, whose news would have ended the next sleep.
+    pub(super) has_stored: bool,
 }
 
 pub(super) struct Peer {
@@ -221,9 +223,12 @@ impl Peer {
             Answer::Storing(put) => {
                 let is_next = self.in_flight.is_empty();
                 match is_next.then(|| put.store_at_once(self.conversation.node)).flatten() {
-                    Some(stored) => self
-                        .outbox
-                        .push_back(Message::from(Reply::Stored(stored)).with_tag(message.tag())),
+                    Some(stored) => {
+                        turn.has_stored = true;
+                        self.outbox.push_back(
+                            Message::from(Reply::Stored(stored)).with_tag(message.tag()),
+                        );
+                    }
                     None => self.begin(message.tag(), put.into_job()),
                 }
             }

@@ -31,7 +31,7 @@ impl Delivery {
     pub(super) fn store_at_once(&self, node: usize) -> Option<Stored> {
         let (ids, inline) = self.split().ok()?;
         let offer = self.offer(&ids, inline, node)?;
-        if offer.bytes + size_of_val(&ids[..]) > AT_ONCE_BYTES {
+        if offer.bytes.saturating_add(offer.rows.saturating_mul(size_of::<u64>())) > AT_ONCE_BYTES {
             return None;
         }
         let stored = self.handle.entry.try_store(|store| {
