@@ -29,7 +29,7 @@ struct Arguments {
     /// Run only the work whose name contains this, in any case
     #[arg(long, value_name = "TEXT")]
     filter: Option<String>,
-    /// How many turns each contender gets [default: 7, or 3 with --quick]
+    /// How many turns each contender gets [default: 7, or 2 with --quick]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     rounds: Option<u16>,
     #[arg(long, hide = true, requires = "suite")]
@@ -49,7 +49,7 @@ pub fn main() -> Result<()> {
     }
 
     let effort = if arguments.quick { Effort::Quick } else { Effort::Full };
-    let rounds = arguments.rounds.unwrap_or(effort.pick(3, 7)).into();
+    let rounds = arguments.rounds.unwrap_or(effort.pick(2, 7)).into();
     let filter = arguments.filter.as_deref().unwrap_or_default().to_lowercase();
     let mut reports = Vec::new();
     save(&arguments, &reports)?;
