@@ -70,7 +70,11 @@ pub(super) fn service(place: &Place) -> Result<()> {
 /// A shell in an empty directory, and the program installed there.
 fn install(place: &Place, name: &str) -> Result<(Shell, PathBuf)> {
     let (shell, url) = (place.enter(name)?, &place.url);
-    cmd!(shell, "cargo install --debug --root installed --git {url} ferrow-cli").run()?;
+    // Unless the commit is named, Cargo takes what it built from an earlier one for fresh.
+    let clone = &place.clone;
+    let commit = cmd!(shell, "git -C {clone} rev-parse HEAD").read()?;
+    cmd!(shell, "cargo install --debug --root installed --git {url} --rev {commit} ferrow-cli")
+        .run()?;
     let program = shell.current_dir().join("installed/bin/ferrow");
     Ok((shell, program))
 }
