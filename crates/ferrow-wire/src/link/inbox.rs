@@ -99,7 +99,7 @@ impl Inbox {
     }
 
     /// Delivers the whole sends with only a payload that `input` starts with, and returns the rest.
-    /// Most messages are such, and a loop that knows no others takes half the time.
+    /// Most messages are such, and a loop that knows no others has less to check.
     #[inline]
     fn take_plain<'a>(
         &mut self,
