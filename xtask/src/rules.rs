@@ -6,7 +6,7 @@ const EDGES: &[(&str, &[&str])] = &[
     ("core", &[]),
     ("wire", &["core"]),
     ("os", &[]),
-    ("shm", &["os"]),
+    ("shm", &["core", "os"]),
     ("socket", &["core", "wire", "os", "shm"]),
     ("oob", &["core", "wire", "os", "socket"]),
     ("libfabric-sys", &["os"]),

@@ -3,6 +3,7 @@
 //! The index has them too. But under shuffled reads a slot of it is one more miss of every cache
 //! of the processor, which is a quarter of the cost of a row of 784 bytes.
 
+use ferrow_core::internal;
 use ferrow_shm::{CACHE_LINE_BYTES, prefetch};
 
 use crate::lookahead::{AHEAD_ROWS, lines_spanned};
@@ -98,7 +99,7 @@ fn copy(rows: &[&[u8]], row_bytes: usize, out: &mut [u8]) {
         if let Some(row) = rows.get(step.wrapping_sub(AHEAD_ROWS))
             && let Some(place) = places.next()
         {
-            place.copy_from_slice(row);
+            internal::copy(place, row);
         }
     }
 }

@@ -10,6 +10,7 @@ use std::path::Path;
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use ferrow_core::internal::copy_step;
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, OFlag, SealFlag, fcntl, open, posix_fallocate};
 use nix::libc;
@@ -193,6 +194,29 @@ impl Drop for Mapping {
     fn drop(&mut self) {
         // SAFETY: this is the range that `map` reserved, and every view of it borrowed `self`.
         _ = unsafe { munmap(self.reservation, self.bytes + HUGE_PAGE_BYTES) };
+    }
+}
+
+/// Copies to or from a mapping, which no reference may cover while a peer can write it.
+///
+/// # Safety
+/// As for [`std::ptr::copy_nonoverlapping`].
+#[inline(always)]
+pub(crate) unsafe fn copy(to: *mut u8, from: *const u8, bytes: usize) {
+    #[cold]
+    unsafe fn in_steps(to: *mut u8, from: *const u8, bytes: usize, step: usize) {
+        for done in (0..bytes).step_by(step) {
+            let step = step.min(bytes - done);
+            // SAFETY: the step lies within the `bytes` that the caller vouches for.
+            unsafe { to.add(done).copy_from_nonoverlapping(from.add(done), step) };
+        }
+    }
+    // SAFETY: as the caller vouches.
+    unsafe {
+        match copy_step(to, from, bytes) {
+            None => to.copy_from_nonoverlapping(from, bytes),
+            Some(step) => in_steps(to, from, bytes, step),
+        }
     }
 }
 

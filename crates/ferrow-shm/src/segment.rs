@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::fence;
 
-use crate::mapping::{Format, HEADER_BYTES, Mapping, Writers};
+use crate::mapping::{Format, HEADER_BYTES, Mapping, Writers, copy};
 
 const FORMAT: Format =
     Format { name: c"ferrow-segment", signature: *b"\x01\x00FRWSEG", writers: Writers::Creator };
@@ -119,6 +119,7 @@ impl SegmentWriter {
     ///
     /// # Errors
     /// When the system is out of memory.
+    #[doc(hidden)]
     pub fn commit(&mut self, offset: usize) -> io::Result<()> {
         self.segment.0.commit(self.committed..offset)?;
         self.committed = offset.clamp(self.committed, self.capacity());
@@ -142,10 +143,7 @@ impl SegmentWriter {
         assert!(bytes.len() <= self.capacity() - self.end, "the segment is full");
         // SAFETY: the range is inside the writable mapping. It is not published, so no slice
         // covers it, `bytes` included.
-        unsafe {
-            let end = self.segment.0.base().add(self.end);
-            end.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
-        }
+        unsafe { copy(self.segment.0.base().add(self.end), bytes.as_ptr(), bytes.len()) };
         self.publish(self.end + bytes.len());
     }
 

@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use crate::mapping::{Format, HEADER_BYTES, Mapping, Writers};
+use crate::mapping::{Format, HEADER_BYTES, Mapping, Writers, copy};
 
 const FORMAT: Format =
     Format { name: c"ferrow-staging", signature: *b"\x01\x00FRWSTG", writers: Writers::Creator };
@@ -45,7 +45,7 @@ impl Staging {
         let Some(start) = self.address(offset, out.len()) else { return false };
         // SAFETY: the range is inside the mapping, which the seals keep from shrinking. No
         // reference to it exists, so a write from the other process can only tear the copy.
-        unsafe { start.copy_to_nonoverlapping(out.as_mut_ptr(), out.len()) };
+        unsafe { copy(out.as_mut_ptr(), start, out.len()) };
         true
     }
 
@@ -84,6 +84,6 @@ impl StagingWriter {
     pub fn write(&mut self, offset: usize, bytes: &[u8]) {
         let start = self.block.address(offset, bytes.len()).expect("the bytes fit in the block");
         // SAFETY: the range is inside the writable mapping, which no slice covers.
-        unsafe { start.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+        unsafe { copy(start, bytes.as_ptr(), bytes.len()) };
     }
 }

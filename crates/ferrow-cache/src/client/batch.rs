@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use ferrow_core::internal::copy;
 use zerocopy::IntoBytes;
 
 use crate::row_stream::Piece;
@@ -66,7 +67,7 @@ impl Batch {
         if self.end > self.buffer.as_bytes().len() {
             self.buffer.resize(self.end.div_ceil(size_of::<u128>()), 0);
         }
-        self.buffer.as_mut_bytes()[start..self.end].copy_from_slice(bytes);
+        copy(&mut self.buffer.as_mut_bytes()[start..self.end], bytes);
         if is_last {
             if self.layouts.last() != Some(layout) {
                 self.layouts.push(layout.clone());

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use ferrow_core::internal::copy;
 
 use super::attachment::Attachment;
 use super::batch::Batch;
@@ -72,7 +73,7 @@ impl Gather<'_> {
     #[inline]
     fn append(&mut self, bytes: &[u8]) {
         if let Some(space) = self.out.get_mut(self.end..self.end + bytes.len()) {
-            space.copy_from_slice(bytes);
+            copy(space, bytes);
         }
         self.end += bytes.len();
     }

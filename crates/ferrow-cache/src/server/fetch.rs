@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use ferrow_core::internal::append;
 use ferrow_core::{Message, RegionHandle};
 
 use super::answer::carrying;
@@ -115,7 +116,7 @@ impl Fetch {
                     pinned.or_else(|| Some(scratch?.take_row(row_bytes))).unwrap_or_default();
                 break;
             }
-            packer.payload.extend_from_slice(bytes);
+            append(&mut packer.payload, bytes);
         }
         self.begun += (hits + misses) as usize;
         self.entry.status().count_reads(hits, misses);

@@ -15,7 +15,7 @@ use std::sync::atomic::AtomicU64;
 use bytes::BytesMut;
 
 use self::cursor::Cursor;
-use crate::mapping::{Format, Mapping, Writers, invalid};
+use crate::mapping::{Format, Mapping, Writers, copy, invalid};
 use crate::prefetch;
 
 const FORMAT: Format =
@@ -107,7 +107,7 @@ impl RingWriter {
                 }
                 // SAFETY: `piece` is inside the writable mapping, which no reference covers. A
                 // peer that writes there too only garbles what it will read.
-                unsafe { place.copy_from_nonoverlapping(left.as_ptr(), bytes) };
+                unsafe { copy(place, left.as_ptr(), bytes) };
                 left = &left[bytes..];
                 self.written = self.written.wrapping_add(bytes as u64);
                 if self.written.wrapping_sub(announced) >= PIECE_BYTES as u64 {
@@ -183,8 +183,7 @@ impl RingReader {
             // the copy initialises. If the peer changes the bytes meanwhile, the copy is garbled,
             // but it is ours and does not change again.
             unsafe {
-                place
-                    .copy_to_nonoverlapping(buffer.spare_capacity_mut().as_mut_ptr().cast(), bytes);
+                copy(buffer.spare_capacity_mut().as_mut_ptr().cast(), place, bytes);
                 buffer.set_len(buffer.len() + bytes);
             }
             left -= bytes;

@@ -2,7 +2,7 @@ use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 
 use bytes::{Buf, Bytes, BytesMut};
-use ferrow_core::internal::BufferPool;
+use ferrow_core::internal::{BufferPool, append};
 use ferrow_core::{ConnectionId, Event, Message};
 
 use super::Context;
@@ -79,7 +79,7 @@ impl Inbox {
                 break;
             } else if self.assembling.is_some() {
                 let taken = self.make_room()?.min(input.len());
-                self.assembly.buffer.extend_from_slice(&input[..taken]);
+                append(&mut self.assembly.buffer, &input[..taken]);
                 input.advance(taken);
                 self.finish_assembly(context)?;
             } else if let Some(bytes) = self.header.fill(&mut input) {

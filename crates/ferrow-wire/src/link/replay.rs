@@ -3,7 +3,7 @@ use std::io::IoSlice;
 use std::ops::Range;
 
 use bytes::Bytes;
-use ferrow_core::internal::BufferPool;
+use ferrow_core::internal::{BufferPool, append};
 
 use super::lease::{LARGE_BUFFER_BYTES, Lease, SMALL_BUFFER_BYTES};
 use crate::Held;
@@ -32,7 +32,7 @@ impl ReplayBuffer {
     #[inline(always)]
     pub(super) fn copy(&mut self, pool: &mut BufferPool, bytes: &[u8]) {
         if bytes.len() <= self.tail.room() {
-            self.tail.buffer.extend_from_slice(bytes);
+            append(&mut self.tail.buffer, bytes);
             self.end += bytes.len() as u64;
         } else {
             self.copy_across_buffers(pool, bytes);
