@@ -9,10 +9,13 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
 use crate::rma::PIECE_BYTES;
 
-pub(crate) const FRAME_HEADER_BYTES: usize = 24;
+/// Eight bytes are filler. With 24, a payload from malloc would lie 24 bytes further into the
+/// kernel's page than into its own, where some processors copy twenty times more slowly.
+pub(crate) const FRAME_HEADER_BYTES: usize = 32;
 pub(crate) const MESSAGE_HEADER_BYTES: usize = 16;
 /// Nothing can interrupt a frame, so this bounds how long an acknowledgement waits behind data.
-pub(crate) const MAX_FRAME_BYTES: usize = 1 << 20;
+/// A payload of 1 MiB fits with its header and any metadata.
+pub(crate) const MAX_FRAME_BYTES: usize = (1 << 20) + (128 << 10);
 
 /// Why a [`Link`](crate::Link) cannot go on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -91,6 +94,7 @@ struct RawFrameHeader {
     length: U32,
     acknowledged: U64,
     credit: U64,
+    filler: U64,
 }
 
 impl FrameHeader {
@@ -107,12 +111,14 @@ impl FrameHeader {
             length: length.into(),
             acknowledged: self.acknowledged.into(),
             credit: self.credit.into(),
+            filler: U64::ZERO,
         })
     }
 
     pub(crate) fn decode(bytes: [u8; FRAME_HEADER_BYTES]) -> Result<Self, LinkError> {
         let raw: RawFrameHeader = transmute!(bytes);
-        let kind = match (raw.kind, raw.code, raw.zero.get(), raw.length.get()) {
+        let zeros = u64::from(raw.zero.get()) | raw.filler.get();
+        let kind = match (raw.kind, raw.code, zeros, raw.length.get()) {
             (1, 0, 0, length) if length as usize <= MAX_FRAME_BYTES => {
                 FrameKind::Data(length as usize)
             }

@@ -90,7 +90,21 @@ fn an_acknowledgement_rides_on_the_reply() {
     pair.server.send("pong");
     let reply = pair.server.output();
     pair.client.input(&reply).unwrap();
-    assert_eq!((reply.len(), pair.client.link.counters().messages_acknowledged), (24 + 16 + 4, 1));
+    assert_eq!((reply.len(), pair.client.link.counters().messages_acknowledged), (32 + 16 + 4, 1));
+}
+
+#[test]
+fn a_long_frame_ends_with_a_message_unless_that_would_halve_it() {
+    let mut pair = Pair::connected(&Settings::default());
+    pair.exchange();
+    let sizes = [1 << 20, 1 << 20, 200 << 10, 2 << 20];
+    sizes.iter().for_each(|size| pair.client.send(&"x".repeat(*size)));
+    let Side { link, context } = &mut pair.client;
+    let frames = Vec::from_iter(std::iter::from_fn(|| link.poll_output(context)));
+    let lengths = Vec::from_iter(frames.iter().map(|frame| frame.len() - 32));
+    assert_eq!(lengths[..3], [16 + (1 << 20), 16 + (1 << 20), 1_179_648]);
+    pair.server.input(&frames.concat()).unwrap();
+    assert!(pair.server.received().iter().map(|payload| payload.len()).eq(sizes));
 }
 
 #[test]
@@ -127,7 +141,7 @@ fn a_header_that_claims_the_largest_message_allocates_only_for_what_arrives() {
     let mut pair = Pair::connected(&Settings::default());
     pair.client.send("row");
     let mut data = pair.client.output();
-    data[24 + 8..][..4].copy_from_slice(&(2_u32 << 30).to_le_bytes());
+    data[32 + 8..][..4].copy_from_slice(&(2_u32 << 30).to_le_bytes());
     let region = Region::new(ALLOCATOR);
     pair.server.input(&data).unwrap();
     // Other tests allocate meanwhile, but nothing near this.

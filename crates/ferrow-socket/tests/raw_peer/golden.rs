@@ -11,7 +11,10 @@ fn example_message() -> MessageRef<'static> {
 
 /// The next frame, passing over heartbeats, which repeat `last`.
 fn hear_frame(server: &mut Server, peer: &mut RawPeer, last: &[u8]) -> Vec<u8> {
-    std::iter::repeat_with(|| server.hear(peer, 24)).take(100).find(|frame| frame != last).unwrap()
+    std::iter::repeat_with(|| server.hear(peer, FRAME_HEADER))
+        .take(100)
+        .find(|frame| frame != last)
+        .unwrap()
 }
 
 #[test]
@@ -53,7 +56,7 @@ fn a_dialler_writes_the_documented_bytes() {
     }
     assert_eq!((request, side.hear(&mut peer, 32)), (expected, vec![0; 32]));
     peer.say(&[documented("verdict"), vec![0; 32]].concat());
-    assert_eq!(side.hear(&mut peer, 44), documented("data"));
+    assert_eq!(side.hear(&mut peer, FRAME_HEADER + 20), documented("data"));
     peer.say(&documented("ack"));
     assert_eq!(hear_frame(&mut side, &mut peer, &documented("first")), documented("end"));
 }
@@ -63,16 +66,16 @@ fn a_resumed_stream_goes_on_in_the_middle_of_a_message() {
     let mut server = Server::start(Settings::default(), Some("secret"));
     let (mut old, connection) = server.open();
     let data = documented("data");
-    old.say(&data[..24 + 9]);
+    old.say(&data[..FRAME_HEADER + 9]);
     server.stage.until("they arrive", |stage| {
         stage[server.node].transport.counters(connection).unwrap().bytes_received == 9
     });
 
     let mut new = server.ask(&resume_request(2));
-    assert_eq!(server.hear(&mut new, 24)[8], 9);
-    let mut header = data[..24].to_vec();
+    assert_eq!(server.hear(&mut new, FRAME_HEADER)[8], 9);
+    let mut header = data[..FRAME_HEADER].to_vec();
     header[4] = 11;
-    new.say(&[&documented("first"), &header, &data[24 + 9..]].concat());
+    new.say(&[&documented("first"), &header, &data[FRAME_HEADER + 9..]].concat());
     server.stage.until("it arrives", |stage| !stage[server.node].received(connection).is_empty());
     assert_eq!(server.stage[server.node].received(connection)[0].borrowed(), example_message());
 }

@@ -89,10 +89,11 @@ fn a_frame_that_breaks_the_protocol_ends_that_connection_with_the_reason() {
             (changed(0, &[9]), "malformed"),
             (changed(4, &[0xff; 4]), "a frame claims 4294967295 bytes"),
             (changed(8, &[1]), "never sent"),
-            (changed(24 + 8, &[0xff; 4]), "a payload of 4294967295 bytes"),
-            (changed(24 + 14, &[1]), "descriptors"),
+            (changed(FRAME_HEADER - 1, &[1]), "malformed"),
+            (changed(FRAME_HEADER + 8, &[0xff; 4]), "a payload of 4294967295 bytes"),
+            (changed(FRAME_HEADER + 14, &[1]), "descriptors"),
             (
-                [changed(24 + 8, &[4]), documented("end")].concat(),
+                [changed(FRAME_HEADER + 8, &[4]), documented("end")].concat(),
                 "does not follow its last message",
             ),
         ] {
@@ -104,7 +105,7 @@ fn a_frame_that_breaks_the_protocol_ends_that_connection_with_the_reason() {
                 "{reason:?}"
             );
             assert_eq!(
-                server.hear(&mut peer, 1000).chunks(24).last().unwrap()[0],
+                server.hear(&mut peer, 1000).chunks(FRAME_HEADER).last().unwrap()[0],
                 3,
                 "the peer is told"
             );

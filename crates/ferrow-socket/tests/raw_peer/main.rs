@@ -12,6 +12,8 @@ use ferrow_core::{Address, ConnectionId, Secret};
 use ferrow_socket::{Settings, SocketTransport};
 use ferrow_testkit::{NodeId, RealTime, Stage};
 
+const FRAME_HEADER: usize = 32;
+
 /// The bytes of the line of the protocol page's example that starts with `name`.
 fn documented(name: &str) -> Vec<u8> {
     let page =
@@ -105,7 +107,7 @@ impl Server {
 
     fn open(&mut self) -> (RawPeer, ConnectionId) {
         let mut peer = self.ask(&documented("request"));
-        assert_eq!(self.hear(&mut peer, 24), documented("first"));
+        assert_eq!(self.hear(&mut peer, FRAME_HEADER), documented("first"));
         peer.say(&documented("first"));
         (peer, *self.stage[self.node].requests().last().unwrap())
     }

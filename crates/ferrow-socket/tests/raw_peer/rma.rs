@@ -32,7 +32,8 @@ impl Server {
     /// The body of the next frame that has one.
     fn hear_data(&mut self, peer: &mut RawPeer) -> Vec<u8> {
         let length = |header: Vec<u8>| u32::from_le_bytes(header[4..8].try_into().unwrap());
-        let mut lengths = std::iter::repeat_with(|| length(self.hear(peer, 24))).take(100);
+        let mut lengths =
+            std::iter::repeat_with(|| length(self.hear(peer, FRAME_HEADER))).take(100);
         let length = lengths.find(|length| *length > 0).unwrap();
         self.hear(peer, length as usize)
     }

@@ -233,7 +233,9 @@ fn stand_in(region: u8) -> Vec<u8> {
 }
 
 fn frame_header(kind: u8, length: usize, acknowledged: u64) -> Vec<u8> {
-    [u64::from(kind) | (length as u64) << 32, acknowledged, 1 << 20].map(u64::to_le_bytes).concat()
+    [u64::from(kind) | (length as u64) << 32, acknowledged, 1 << 20, 0]
+        .map(u64::to_le_bytes)
+        .concat()
 }
 
 fn number(bytes: &[u8]) -> usize {
@@ -244,7 +246,7 @@ fn number(bytes: &[u8]) -> usize {
 fn sequence(streams: &[Vec<u8>]) -> Vec<u8> {
     let mut sequence = Vec::new();
     for mut stream in streams.iter().map(Vec::as_slice) {
-        while let Some(header) = stream.split_off(..24) {
+        while let Some(header) = stream.split_off(..32) {
             sequence.extend(stream.split_off(..number(&header[4..8]).min(stream.len())).unwrap());
         }
     }

@@ -147,13 +147,24 @@ impl Link {
         // Descriptors travel with the first byte of a frame, so their message starts one.
         let mut starts = self.outbox.with_descriptors.iter().map(|(at, _)| *at);
         let room = starts.find(|at| *at > writer.cursor).map_or(u64::MAX, |at| at - writer.cursor);
-        let length = self.sendable_bytes().min(room).min(MAX_FRAME_BYTES as u64) as usize;
+        let mut length = self.sendable_bytes().min(room) as usize;
+        if length > MAX_FRAME_BYTES {
+            length = self.long_frame_bytes(writer.cursor);
+        }
         let owes_credit = self.credit_to_grant() - self.granted > self.window_bytes / 4;
         if self.is_flushed() && !writer.end_started {
             Some(FrameKind::End)
         } else {
             (length > 0 || writer.owes_frame || owes_credit).then_some(FrameKind::Data(length))
         }
+    }
+
+    /// The length of a frame at `start` that cannot take all there is. It ends with a message if
+    /// it can, which the peer then reads in one piece.
+    fn long_frame_bytes(&self, start: u64) -> usize {
+        let end = self.outbox.last_end_before(start + MAX_FRAME_BYTES as u64);
+        let bytes = end.map_or(0, |end| end.saturating_sub(start) as usize);
+        if bytes >= MAX_FRAME_BYTES / 2 { bytes } else { MAX_FRAME_BYTES }
     }
 
     fn credit_to_grant(&self) -> u64 {
