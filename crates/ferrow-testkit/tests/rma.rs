@@ -22,11 +22,12 @@ struct Pair {
 }
 
 impl Pair {
-    fn new(seed: u64, direct: bool, settings: Settings, faults: Faults, class: Class) -> Self {
+    /// `direct` says for the initiator and the target whether its network has RMA.
+    fn new(seed: u64, direct: [bool; 2], settings: Settings, faults: Faults, class: Class) -> Self {
         let simulator = Simulator::new(seed);
         simulator.set_faults(faults);
         let mut stage = Stage::new(simulator.clone());
-        let [initiator, target] = [(); 2].map(|()| {
+        let [initiator, target] = direct.map(|direct| {
             let host = if direct { simulator.host().with_direct_rma() } else { simulator.host() };
             stage.add(host.transport(settings.clone(), None).unwrap())
         });
@@ -41,7 +42,7 @@ impl Pair {
     /// A pair whose initiator has a window on the region.
     fn with_window() -> Self {
         let faults = Faults::default().delay(Duration::from_millis(1));
-        let mut pair = Self::new(0, true, Settings::default(), faults, Class::ReliableOrdered);
+        let mut pair = Self::new(0, [true; 2], Settings::default(), faults, Class::ReliableOrdered);
         pair.start(&pair.write(1), 0).unwrap();
         pair.finish(0).unwrap();
         pair
@@ -70,7 +71,7 @@ fn emulated_transfers_survive_cuts_and_each_notice_arrives_once() {
         let settings = Settings::default().max_payload_bytes(10).send_queue_bytes(1);
         let faults =
             Faults::default().delay(Duration::from_micros(500)).partial_io().cut_every(1..200_000);
-        let mut pair = Pair::new(seed, false, settings, faults, Class::ReliableOrdered);
+        let mut pair = Pair::new(seed, [false; 2], settings, faults, Class::ReliableOrdered);
         for round in 1..=3 {
             pair.start(&pair.write(round), round.into()).unwrap();
             pair.finish(round.into()).unwrap();
@@ -101,6 +102,32 @@ fn a_direct_transfer_bypasses_the_stream_and_is_interrupted_with_it() {
 }
 
 #[test]
+fn a_region_without_a_window_is_looked_up_once() {
+    let mut pair =
+        Pair::new(0, [true, false], Settings::default(), Faults::default(), Class::ReliableOrdered);
+    let [first, second, third] = [0, 1, 2].map(|token| {
+        pair.start(&Transfer::read(pair.region.handle(), 0, 8), token).unwrap();
+        pair.finish(token).unwrap();
+        pair.stage[pair.initiator].transport.counters(pair.outgoing).unwrap().bytes_sent
+    });
+    // A lookup is as long as a request to read.
+    assert_eq!((second - first, third - second), (first / 2, first / 2));
+}
+
+#[test]
+fn a_region_that_is_registered_late_gets_its_window() {
+    let mut pair = Pair::with_window();
+    pair.region = Region::new(SIZE, Access::ReadWrite).unwrap();
+    pair.start(&Transfer::read(pair.region.handle(), 0, 8), 1).unwrap();
+    pair.finish(1).unwrap_err();
+    pair.stage[pair.target].transport.rma().unwrap().register(&pair.region).unwrap();
+    pair.start(&pair.write(2), 2).unwrap();
+    pair.finish(2).unwrap();
+    let counters = pair.stage[pair.initiator].transport.counters(pair.outgoing).unwrap();
+    assert!(counters.bytes_sent < 1000);
+}
+
+#[test]
 fn a_peer_that_keeps_its_window_loses_its_connection() {
     let mut pair = Pair::with_window();
     let (target, handle) = (pair.target, pair.region.handle());
@@ -124,7 +151,8 @@ fn a_peer_that_keeps_its_window_loses_its_connection() {
 fn two_sides_that_close_with_transfers_under_way_do_not_wait_for_each_other() {
     for direct in [false, true] {
         let faults = Faults::default().delay(Duration::from_millis(1));
-        let mut pair = Pair::new(1, direct, Settings::default(), faults, Class::ReliableOrdered);
+        let mut pair =
+            Pair::new(1, [direct; 2], Settings::default(), faults, Class::ReliableOrdered);
         let write = pair.write(1);
         let ends = [(pair.initiator, pair.outgoing), (pair.target, pair.incoming)];
         for (node, connection) in ends {
@@ -143,13 +171,14 @@ fn two_sides_that_close_with_transfers_under_way_do_not_wait_for_each_other() {
 #[test]
 fn what_can_be_told_at_once_is_refused_at_once() {
     let small = Settings::default().max_payload_bytes(4);
-    let mut pair = Pair::new(0, false, small.clone(), Faults::default(), Class::ReliableOrdered);
+    let mut pair =
+        Pair::new(0, [false; 2], small.clone(), Faults::default(), Class::ReliableOrdered);
     let handle = pair.region.handle();
     let huge = pair.start(&Transfer::read(handle, 0, usize::MAX), 0);
     assert!(matches!(huge, Err(RmaError::Limit(why)) if why.contains("limit is 2147483648")));
     let wordy = pair.start(&Transfer::read(handle, 0, 1).with_notice(Message::new("wordy")), 0);
     assert!(matches!(wordy, Err(RmaError::Notice(_))));
 
-    let mut pair = Pair::new(0, false, small, Faults::default(), Class::Unreliable);
+    let mut pair = Pair::new(0, [false; 2], small, Faults::default(), Class::Unreliable);
     assert_eq!(pair.start(&pair.write(1), 0), Err(RmaError::Unsupported));
 }

@@ -1,6 +1,6 @@
 //! The side that starts transfers.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use bytes::Bytes;
 use ferrow_core::{Access, Event, RegionHandle, RmaError, Token, Transfer};
@@ -13,6 +13,8 @@ use crate::{LinkError, StreamId};
 
 /// The most transfers under way on one connection.
 const MAX_JOBS: usize = 4096;
+/// Past this many regions without a window, all are forgotten and asked about again.
+const MAX_WINDOWLESS: usize = 4096;
 
 #[derive(Debug, Default)]
 pub(crate) struct Initiator {
@@ -27,6 +29,8 @@ pub(crate) struct Initiator {
     unanswered: VecDeque<Unanswered>,
     unanswered_bytes: u64,
     windows: BTreeMap<RegionHandle, Held>,
+    /// The regions for which the peer gave no window. A lookup holds up every later transfer.
+    windowless: BTreeSet<RegionHandle>,
     /// The stream on which the latest lookup was made.
     asked_on: Option<StreamId>,
 }
@@ -125,11 +129,11 @@ impl Initiator {
             {
                 held.transfers += 1;
                 job.hand_over(*direct, stream, held.window, ticket);
-                self.waiting.pop_front();
             }
             (Some(held), ..) if held.revoked || held.stream == wire.stream => {
                 job.stage = Stage::Cutting;
             }
+            _ if self.windowless.contains(&piece.region) => job.stage = Stage::Cutting,
             _ => {
                 self.asked_on = wire.stream;
                 job.stage = Stage::Asking;
@@ -171,9 +175,20 @@ impl Initiator {
         data: Bytes,
     ) -> Result<(), LinkError> {
         let (ticket, request, job) = self.answered(wire)?;
+        let region = job.piece().region;
         match (request, refusal) {
-            (Request::Lookup, _) => job.stage = Stage::Cutting,
-            (_, Some(refusal)) => job.fail(refusal.into()),
+            (Request::Lookup, _) => {
+                job.stage = Stage::Cutting;
+                if self.windowless.len() == MAX_WINDOWLESS {
+                    self.windowless.clear();
+                }
+                self.windowless.insert(region);
+            }
+            (_, Some(refusal)) => {
+                job.fail(refusal.into());
+                // It may have had no window only because it is not registered yet.
+                self.windowless.remove(&region);
+            }
             (Request::Work(bytes), None) if bytes != data.len() => return Err(LinkError::Unasked),
             (_, None) => job.collect(&mut wire.context.pool, data),
         }
@@ -241,6 +256,7 @@ impl Initiator {
 
     /// The network's own transfers do not outlive their stream.
     pub(crate) fn handle_lost_stream(&mut self, wire: &mut Wire<'_>) {
+        self.windowless.clear();
         let direct = self.jobs.iter().filter(|(_, job)| job.stage == Stage::Direct);
         for ticket in direct.map(|(ticket, _)| *ticket).collect::<Vec<_>>() {
             let error = RmaError::Interrupted("the path to the peer was closed".into());
