@@ -250,14 +250,6 @@ impl Sockets {
     }
 
     #[inline]
-    fn has_only_rings_to_poll(&self, now: Instant) -> bool {
-        matches!(self.favourite, (Source::Rings, FAVOURITE_READS..))
-            && self.epoll_due.is_some_and(|due| now < due)
-            && self.readable.is_empty()
-            && self.reports.is_empty()
-    }
-
-    #[inline(always)]
     fn poll_rings(&mut self, events: &mut Vec<StreamEvent>) {
         let was_asleep = std::mem::take(&mut self.asleep);
         for id in &self.with_rings {
@@ -358,10 +350,6 @@ impl Network for Sockets {
     #[inline]
     fn poll(&mut self, now: Instant, events: &mut Vec<StreamEvent>) -> io::Result<()> {
         self.check_process().map_err(io::Error::other)?;
-        if self.has_only_rings_to_poll(now) {
-            self.poll_rings(events);
-            return Ok(());
-        }
         self.prune_readable();
         match self.favourite {
             (Source::Socket(id), UNWATCH_READS..) if self.unwatched.is_none() => {

@@ -265,10 +265,8 @@ impl<N: Network> Transport for StreamTransport<N> {
 
     fn poll(&mut self, events: &mut Vec<Event>) {
         self.context.now = self.network.now();
+        events.append(&mut self.context.events);
         // Links write straight into the caller's vector.
-        if !self.context.events.is_empty() {
-            events.append(&mut self.context.events);
-        }
         mem::swap(events, &mut self.context.events);
         if self.failure.is_none() {
             self.write_dirty();

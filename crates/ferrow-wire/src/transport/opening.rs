@@ -34,6 +34,7 @@ pub(super) struct Opening {
     pub(super) peer: Option<Incarnation>,
     /// A new request up to this attempt may be one that its dialler has given up.
     pub(super) stale_up_to: Option<u64>,
+    /// Its place among the unknown, which outlasts a timer that has fired.
     deadline: Option<Instant>,
 }
 
