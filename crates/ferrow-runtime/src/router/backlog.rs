@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use ferrow_core::{
-    Class, ConnectionId, EndReason, Event, Message, Outcome, Outcomes, SendError, Token,
+    Bytes, Class, ConnectionId, EndReason, Event, Message, MessageRef, Outcome, Outcomes,
+    SendError, Token,
 };
 
 use super::{Router, Timer};
@@ -13,7 +14,7 @@ impl Router {
     pub(super) fn hold(
         &mut self,
         id: ConnectionId,
-        message: Message,
+        message: &Message,
         token: Option<Token>,
     ) -> Result<(), SendError> {
         let id = self.resolve(id);
@@ -31,7 +32,7 @@ impl Router {
         }
         match &routed.search {
             Some(_) if routed.backlog_bytes < self.backlog_limit_bytes => {
-                routed.hold(message, token)
+                routed.hold(message.clone(), token)
             }
             Some(search) if search.options.class == Class::Unreliable => {
                 routed.dropped += 1;
@@ -43,6 +44,18 @@ impl Router {
             }
         }
         Ok(())
+    }
+
+    #[cold]
+    pub(super) fn hold_copy(
+        &mut self,
+        id: ConnectionId,
+        message: MessageRef<'_>,
+        token: Option<Token>,
+    ) -> Result<(), SendError> {
+        let copy = Message::new(Bytes::copy_from_slice(message.payload))
+            .with_metadata(Bytes::copy_from_slice(message.metadata));
+        self.hold(id, &copy.with_tag(message.tag), token)
     }
 
     /// Hands the backlog to the leg, as far as it has room.

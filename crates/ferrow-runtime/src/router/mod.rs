@@ -15,8 +15,8 @@ use std::{fmt, io};
 
 use ferrow_core::internal::{Connections, Timers, after};
 use ferrow_core::{
-    Address, Bytes, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef,
-    PeerInfo, Rma, SendError, Token, Transport, Wait,
+    Address, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef, PeerInfo,
+    Rma, SendError, Token, Transport, Wait,
 };
 use ferrow_os::WaitSet;
 
@@ -145,6 +145,11 @@ impl Router {
         self.connections.get(self.resolve(id)).ok_or(Error::UnknownConnection(id))
     }
 
+    #[cold]
+    fn find_merged(&self, id: ConnectionId) -> Option<&Routed> {
+        self.find(id).ok()
+    }
+
     fn insert(&mut self, routed: Routed) -> ConnectionId {
         self.connections.insert(|_| routed)
     }
@@ -191,12 +196,12 @@ impl Router {
     }
 
     /// The transport that takes the connection's sends now, and its id there.
-    #[inline]
+    #[inline(always)]
     fn direct(
         &mut self,
         id: ConnectionId,
     ) -> Option<(&mut (dyn Transport + 'static), ConnectionId)> {
-        let leg = self.connections.get(id).or_else(|| self.find(id).ok())?.direct?;
+        let leg = self.connections.get(id).or_else(|| self.find_merged(id))?.direct?;
         let lane = &mut self.lanes[leg.lane];
         lane.warmth = WARM_POLLS;
         Some((lane.transport()?, leg.id))
@@ -248,12 +253,10 @@ impl Transport for Router {
         message: MessageRef<'_>,
         token: Option<Token>,
     ) -> Result<(), SendError> {
-        if let Some((transport, inner)) = self.direct(connection) {
-            return transport.send(inner, message, token);
+        match self.direct(connection) {
+            Some((transport, inner)) => transport.send(inner, message, token),
+            None => self.hold_copy(connection, message, token),
         }
-        let copy = Message::new(Bytes::copy_from_slice(message.payload))
-            .with_metadata(Bytes::copy_from_slice(message.metadata));
-        self.hold(connection, copy.with_tag(message.tag), token)
     }
 
     fn send_owned(
@@ -264,7 +267,7 @@ impl Transport for Router {
     ) -> Result<(), SendError> {
         match self.direct(connection) {
             Some((transport, inner)) => transport.send_owned(inner, message, token),
-            None => self.hold(connection, message.clone(), token),
+            None => self.hold(connection, message, token),
         }
     }
 

@@ -40,6 +40,11 @@ impl Router {
                 return;
             }
         }
+        self.poll_cold_lanes(events);
+    }
+
+    #[inline(never)]
+    fn poll_cold_lanes(&mut self, events: &mut Vec<Event>) {
         (self.polls_until_cold, self.tick) = (COLD_EVERY_POLLS, ferrow_os::coarse_tick());
         for index in 0..self.lanes.len() {
             if self.lanes[index].warmth == 0 {
@@ -48,7 +53,7 @@ impl Router {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll_lane(&mut self, index: usize, events: &mut Vec<Event>) {
         let start = events.len();
         if let Some(transport) = self.lanes[index].transport() {
@@ -76,11 +81,16 @@ impl Router {
             lane.warmth = WARM_POLLS;
         }
         if start + plain < events.len() {
-            events.drain(start + plain..).for_each(|event| self.handle(index, event));
-            events.append(&mut self.pending);
-            // Accepting, dialling and draining leave work on any lane.
-            self.wake_lanes();
+            self.handle_rest(index, events, start + plain);
         }
+    }
+
+    #[inline(never)]
+    fn handle_rest(&mut self, index: usize, events: &mut Vec<Event>, start: usize) {
+        events.drain(start..).for_each(|event| self.handle(index, event));
+        events.append(&mut self.pending);
+        // Accepting, dialling and draining leave work on any lane.
+        self.wake_lanes();
     }
 
     fn handle(&mut self, index: usize, mut event: Event) {
