@@ -40,6 +40,7 @@ pub enum Error {
     },
     /// The caller broke off a wait, as Python does on Ctrl-C.
     #[error("the wait for the cache server was interrupted")]
+    #[doc(hidden)]
     Interrupted,
     /// The loader belongs to the parent of this forked process.
     #[error("this load was inherited across a fork")]
@@ -106,13 +107,13 @@ pub enum Error {
     #[error("the cache {0} was dropped")]
     Dropped(Key),
     /// The call is for the other kind of cache.
-    #[error("the cache {key} {}", kind(*.is_loaded))]
+    #[error("the cache {key} {}", kind(*.assigns_ids))]
     #[non_exhaustive]
     WrongKind {
         /// The cache.
         key: Key,
         /// Whether it is of the kind whose ids the server assigns.
-        is_loaded: bool,
+        assigns_ids: bool,
     },
     /// Only the holder of a load's cookie may add to it or end it.
     #[error("the cookie is not that of a load of {0} in progress")]
@@ -267,8 +268,8 @@ fn cause(address: &Address, reason: &EndReason) -> String {
     reason.split_once(&format!("{address}: ")).map_or(&*reason, |(_, cause)| cause).into()
 }
 
-fn kind(is_loaded: bool) -> &'static str {
-    if is_loaded { "takes rows only from its load" } else { "takes rows by id, not from a load" }
+fn kind(assigns_ids: bool) -> &'static str {
+    if assigns_ids { "takes rows only from its load" } else { "takes rows by id, not from a load" }
 }
 
 fn holders(largest: &[(Key, u64)]) -> String {

@@ -23,7 +23,7 @@ pub enum CacheState {
 
 impl CacheState {
     /// Whether the cache is of the kind whose ids the server assigns.
-    pub fn is_loaded(self) -> bool {
+    pub fn assigns_ids(self) -> bool {
         matches!(self, Self::Loading | Self::Ready)
     }
 }
@@ -59,7 +59,7 @@ pub struct CacheInfo {
     /// How many rows it holds.
     pub rows: u64,
     /// How many of them are in the memory of each NUMA node, in the order of the nodes.
-    pub rows_by_node: Vec<u64>,
+    pub rows_by_numa_node: Vec<u64>,
     /// The sum of their sizes.
     pub data_bytes: u64,
     /// What it counts against the memory budget, with its index.
@@ -95,12 +95,12 @@ impl CacheInfo {
 
     /// Whether it was made on its server alone, with rows that a pool has no right to replace.
     pub(crate) fn is_own(&self) -> bool {
-        self.share.is_none() && (!self.recomputable || self.state.is_loaded())
+        self.share.is_none() && (!self.recomputable || self.state.assigns_ids())
     }
 
     /// How many rows are in memory.
     pub fn rows_in_memory(&self) -> u64 {
-        self.rows_by_node.iter().sum()
+        self.rows_by_numa_node.iter().sum()
     }
 
     /// How many rows are only on disk.
@@ -134,7 +134,7 @@ pub struct ServerInfo {
     #[doc(hidden)]
     pub run: u64,
     /// Its process id, on its own machine.
-    pub process: u32,
+    pub pid: u32,
     /// The version of its library.
     pub version: String,
     /// How long it has run.
@@ -152,7 +152,7 @@ pub struct ServerInfo {
     /// How many worker threads it has.
     pub workers: u32,
     /// How many NUMA nodes they are spread over.
-    pub nodes: u32,
+    pub numa_nodes: u32,
     /// The CPUs of the node that holds the rows which this client puts. A local client does best
     /// to run on them.
     pub preferred_cpus: Vec<u32>,

@@ -44,7 +44,7 @@ impl Cache {
         secret: Option<Secrets>,
     ) -> PyResult<Self> {
         let key = Key::new(name).in_session(session.unwrap_or(DEFAULT_SESSION));
-        let key = fingerprint.into_iter().fold(key, Key::with_fingerprint);
+        let key = key.with_fingerprint(fingerprint.unwrap_or_default());
         let options = CacheOptions::new();
         let options = if recomputable { options.recomputable() } else { options };
         let location = Location::new(server, secret)?;
@@ -121,7 +121,7 @@ impl Cache {
     fn __len__(&self, py: Python<'_>) -> PyResult<usize> {
         let info = self.call(py, cache::Cache::stat)?;
         // A loaded cache is as long as ever while a member of its pool is away.
-        let loaded = info.id_bounds.filter(|_| info.state.is_loaded());
+        let loaded = info.id_bounds.filter(|_| info.state.assigns_ids());
         Ok(loaded.map_or(info.rows, |(_, last)| last.saturating_add(1)) as usize)
     }
 

@@ -146,7 +146,7 @@ fn start(py: Python<'_>, secret: Option<&str>) -> PyResult<String> {
 
 fn announce(py: Python<'_>, client: &Client, idle_timeout: &str) -> PyResult<()> {
     let server = crate::waiting::ask(py, || client.server_info())?;
-    let (process, memory) = (server.process, indicatif::HumanBytes(server.memory_budget_bytes));
+    let (process, memory) = (server.pid, indicatif::HumanBytes(server.memory_budget_bytes));
     let line = format!(
         "ferrow: started a cache server (process {process}, up to {memory} of memory). It exits \
          after {} without a client; `ferrow cache stop` ends it now.\n",

@@ -43,7 +43,7 @@ pub(crate) fn describe<'py>(
         misses: info.misses,
         declined_rows: info.declined_rows,
         damaged_rows: info.damaged_rows,
-        members: members.collect::<PyResult<Vec<_>>>()?,
+        servers: members.collect::<PyResult<Vec<_>>>()?,
     })
 }
 
@@ -58,7 +58,7 @@ fn member<'py>(
         py,
         address: address.to_string(),
         error: error.map(Error::to_string),
-        pid: server.map_or(0, |server| server.process),
+        pid: server.map_or(0, |server| server.pid),
         memory_budget_bytes: server.map_or(0, |server| server.memory_budget_bytes),
         memory_bytes: server.map_or(0, |server| server.memory_used_bytes),
         disk_budget_bytes: disk.map_or(0, |disk| disk.budget_bytes),
@@ -73,7 +73,7 @@ pub(crate) fn room_bytes(py: Python<'_>, cache: &Cache) -> PyResult<u64> {
     let (own, server, all) =
         ask(py, || Ok((client.stat(key)?, client.server_info()?, client.list()?)))?;
     let evictable =
-        all.iter().filter(|it| it.recomputable && it.clients == 0 && !it.state.is_loaded());
+        all.iter().filter(|it| it.recomputable && it.clients == 0 && !it.state.assigns_ids());
     let room = |budget: u64, used: u64, held: fn(&CacheInfo) -> u64| {
         budget.saturating_sub(used) + held(&own) + evictable.clone().map(held).sum::<u64>()
     };

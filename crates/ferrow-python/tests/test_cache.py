@@ -35,7 +35,7 @@ def test_a_second_handle_sees_the_rows_and_the_counts(cache):
     stats = other.stats()
     assert (stats["rows"], stats["data_bytes"], stats["hits"]) == (1000, ROWS.nbytes, 3)
     assert stats.keys() == ferrow.Stats.__annotations__.keys()
-    assert stats["members"][0].keys() == ferrow.ServerStats.__annotations__.keys()
+    assert stats["servers"][0].keys() == ferrow.ServerStats.__annotations__.keys()
 
 
 def test_fingerprints_and_sessions_keep_caches_apart():
@@ -230,6 +230,7 @@ def test_the_command_and_python_read_each_others_rows(tmp_path):
     ferrow.Cache("ours").put_batch([0, 1], [b"ab", np.frombuffer(b"cd", np.uint8)])
     command("cache", "load", "array", tmp_path / "rows.npy")
     command("cache", "load", "files", tmp_path / "folder")
+    ferrow.Cache("array", fingerprint="another").put(8, b"of the same name")
 
     assert command("cache", "cat", "ours").stdout == "abcd"
     assert (ferrow.Cache("array").get_batch([8, 1]) == ROWS[[8, 1]]).all()

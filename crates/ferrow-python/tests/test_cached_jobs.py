@@ -28,7 +28,7 @@ def kill(process):
 
 
 def server_of(train):
-    return train.cache.stats()["members"][0]["pid"]
+    return train.cache.stats()["servers"][0]["pid"]
 
 
 def run_jobs(count, job, *arguments):

@@ -26,7 +26,7 @@ def python(code, **options):
 
 
 def server_of(cache):
-    return cache.stats()["members"][0]
+    return cache.stats()["servers"][0]
 
 
 def start_on_tcp():
@@ -150,10 +150,10 @@ def test_a_pool_spreads_its_rows_and_names_a_member_that_is_lost(monkeypatch, ow
     cache.prefetch(range(999, 0, -3))
     assert (cache.get_batch(range(999, 0, -3)) == rows[999:0:-3]).all()
     assert (pickle.loads(pickle.dumps(cache)).get_batch(range(1000)) == rows).all()
-    assert [member["memory_bytes"] > 0 for member in cache.stats()["members"]] == [True, True]
+    assert [member["memory_bytes"] > 0 for member in cache.stats()["servers"]] == [True, True]
 
     command("cache", "stop", "--server", far)
-    problems = {member["address"]: member["error"] for member in cache.stats()["members"]}
+    problems = {member["address"]: member["error"] for member in cache.stats()["servers"]}
     assert problems[near] is None and far in problems[far]
     assert 0 < len(cache) < len(loaded) == 1000
     with pytest.raises(ferrow.ServerGone, match=far):

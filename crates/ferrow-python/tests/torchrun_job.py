@@ -76,7 +76,7 @@ def main(folder):
     reports, log = folder / "reports", Log(folder)
     is_restarted = reports.exists()
     photos = ferrow.cached(Photos(Path("photos"), log), transform=augment, pool=True)
-    servers = photos.cache.stats()["members"]
+    servers = photos.cache.stats()["servers"]
 
     def report(run, losses, **more):
         dist.barrier()

@@ -89,7 +89,7 @@ def job(photos: Photos, settings: dict[str, Any], report: Any, measured: Any) ->
     for _ in range(2):
         epoch(loader)
     workers = [worker.pid for worker in multiprocessing.active_children()]
-    report.put([os.getpid(), *workers, rows.cache.stats()["members"][0]["pid"]])
+    report.put([os.getpid(), *workers, rows.cache.stats()["servers"][0]["pid"]])
     measured.wait()
 
 

@@ -178,18 +178,18 @@ impl Client {
         &self,
         key: Key,
         options: CacheOptions,
-        is_loaded: bool,
+        assigns_ids: bool,
     ) -> Result<(Build, bool), Error> {
         let (source, created) = match &self.reach {
             Reach::Server(link) => {
-                let target = Target::Created { key: key.clone(), options, is_loaded };
+                let target = Target::Created { key: key.clone(), options, assigns_ids };
                 let attached = Attachment::open(link, &key, target)?;
                 if attached.cookie.is_some() {
                     return Ok((Build::Won(Loader::new(vec![attached], None)), true));
                 }
                 (Source::Server(attached.attachment.into()), attached.created)
             }
-            Reach::Pool(pool) => match pool.create(key, options, is_loaded)? {
+            Reach::Pool(pool) => match pool.create(key, options, assigns_ids)? {
                 Opened::Load(loader) => return Ok((Build::Won(loader), true)),
                 Opened::Cache { shares, created } => (Source::Pool(shares), created),
             },

@@ -48,7 +48,7 @@ fn cache() -> (Box<CacheInfo>, Vec<u8>) {
         recomputable: true,
         memory_limit_bytes: Some(9),
         rows: 11,
-        rows_by_node: vec![12],
+        rows_by_numa_node: vec![12],
         data_bytes: 13,
         memory_bytes: 14,
         disk_bytes: 15,
@@ -104,7 +104,7 @@ fn requests_keep_their_bytes() {
 fn targets_keep_their_bytes() {
     let options = options();
     keeps(Target::Existing(key()), &[&[0], KEY]);
-    keeps(Target::Created { key: key(), options, is_loaded: true }, &[&[1], KEY, OPTIONS, &[1]]);
+    keeps(Target::Created { key: key(), options, assigns_ids: true }, &[&[1], KEY, OPTIONS, &[1]]);
     keeps(Target::Load(key(), Cookie(7)), &[&[2], KEY, &[7]]);
     let founded = Target::Founded { key: key(), options, owners: vec![6], after: 7 };
     keeps(founded, &[&[4], KEY, OPTIONS, &[1, 6, 7]]);
@@ -146,7 +146,7 @@ fn replies_keep_their_bytes() {
     let server = ServerInfo {
         identity: 3,
         run: 4,
-        process: 5,
+        pid: 5,
         version: "v".into(),
         uptime: Duration::new(6, 99),
         memory_budget_bytes: 7,
@@ -155,7 +155,7 @@ fn replies_keep_their_bytes() {
         caches: 12,
         clients: 13,
         workers: 14,
-        nodes: 15,
+        numa_nodes: 15,
         preferred_cpus: vec![16],
     };
     let bytes =
@@ -202,7 +202,7 @@ fn refusals_keep_their_bytes() {
     keeps(Ambiguous(vec!["f".into()]), &[&[5, 1, 1, b'f']]);
     keeps(StillLoading, &[&[6]]);
     keeps(Dropped, &[&[7]]);
-    keeps(WrongKind { is_loaded: true }, &[&[8, 1]]);
+    keeps(WrongKind { assigns_ids: true }, &[&[8, 1]]);
     keeps(WrongCookie, &[&[9]]);
     keeps(NoSpillDirectory, &[&[10]]);
     let largest = vec![(key(), 7)];

@@ -93,7 +93,7 @@ pub(crate) enum Target {
     Created {
         key: Key,
         options: CacheOptions,
-        is_loaded: bool,
+        assigns_ids: bool,
     },
     /// A load in progress, to add to it.
     Load(Key, Cookie),

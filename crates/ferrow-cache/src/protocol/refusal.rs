@@ -15,7 +15,7 @@ pub(crate) enum Refusal {
     StillLoading,
     Dropped,
     WrongKind {
-        is_loaded: bool,
+        assigns_ids: bool,
     },
     WrongCookie,
     NoSpillDirectory,
@@ -59,7 +59,7 @@ impl Refusal {
             Self::Ambiguous(fingerprints) => Error::Ambiguous { key, fingerprints },
             Self::StillLoading => Error::StillLoading(key),
             Self::Dropped => Error::Dropped(key),
-            Self::WrongKind { is_loaded } => Error::WrongKind { key, is_loaded },
+            Self::WrongKind { assigns_ids } => Error::WrongKind { key, assigns_ids },
             Self::WrongCookie => Error::WrongCookie(key),
             Self::NoSpillDirectory => Error::NoSpillDirectory(key),
             Self::NoRoom { reason, largest } => Error::NoRoom { key, reason, largest },

@@ -91,11 +91,11 @@ fields!(Stored { added present declined reason });
 fields!(SessionInfo { name caches } Extension);
 fields!(DiskInfo { directory budget_bytes used_bytes failures } Extension);
 fields!(ServerInfo {
-    identity run process version uptime memory_budget_bytes memory_used_bytes disk caches clients
-    workers nodes preferred_cpus
+    identity run pid version uptime memory_budget_bytes memory_used_bytes disk caches clients
+    workers numa_nodes preferred_cpus
 } Extension);
 fields!(CacheInfo {
-    key generation state spills recomputable memory_limit_bytes rows rows_by_node data_bytes
+    key generation state spills recomputable memory_limit_bytes rows rows_by_numa_node data_bytes
     memory_bytes disk_bytes id_bounds layout uniform clients hits misses declined_rows damaged_rows
     options share has_schema
 } Extension);

@@ -21,16 +21,16 @@ impl Found {
         Self { entry: entry.clone(), created: false, is_loader: false }
     }
 
-    fn of_kind(entry: &Arc<Entry>, is_loaded: bool) -> Result<Self, Refusal> {
-        if entry.state().is_loaded() == is_loaded {
+    fn of_kind(entry: &Arc<Entry>, assigns_ids: bool) -> Result<Self, Refusal> {
+        if entry.state().assigns_ids() == assigns_ids {
             Ok(Self::existing(entry))
         } else {
-            Err(Refusal::WrongKind { is_loaded: !is_loaded })
+            Err(Refusal::WrongKind { assigns_ids: !assigns_ids })
         }
     }
 
     fn created(entry: Arc<Entry>) -> Self {
-        Self { is_loader: entry.state().is_loaded(), created: true, entry }
+        Self { is_loader: entry.state().assigns_ids(), created: true, entry }
     }
 }
 
@@ -48,13 +48,13 @@ impl Service {
                 let joined = Found { is_loader: true, ..Found::existing(entry) };
                 may_join.then_some(joined).ok_or(Refusal::WrongCookie)
             }
-            Target::Created { mut key, options, is_loaded } => {
+            Target::Created { mut key, options, assigns_ids } => {
                 key.fingerprint.get_or_insert_default();
                 match catalog.find(&key) {
                     Err(Refusal::NoSuchCache) => {
-                        self.create(catalog, key, options, is_loaded, None).map(Found::created)
+                        self.create(catalog, key, options, assigns_ids, None).map(Found::created)
                     }
-                    entry => Found::of_kind(entry?, is_loaded),
+                    entry => Found::of_kind(entry?, assigns_ids),
                 }
             }
             Target::Founded { key, options, owners, after } => {
@@ -117,7 +117,7 @@ impl Service {
             return Err(Refusal::invalid("a share's key, generation or owners are out of range"));
         }
         catalog.create_session(key.session().into())?;
-        let is_loaded = !share.owners.is_empty();
-        self.create(catalog, key, options, is_loaded, Some(share)).map(Found::created)
+        let assigns_ids = !share.owners.is_empty();
+        self.create(catalog, key, options, assigns_ids, Some(share)).map(Found::created)
     }
 }

@@ -162,7 +162,9 @@ impl Catalog {
     pub(super) fn expendable(&self) -> impl Iterator<Item = &Arc<Entry>> {
         self.entries().filter(|entry| {
             let status = entry.status();
-            entry.options.recomputable && status.handles == 0 && !status.manifest.state.is_loaded()
+            entry.options.recomputable
+                && status.handles == 0
+                && !status.manifest.state.assigns_ids()
         })
     }
 

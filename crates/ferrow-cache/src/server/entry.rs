@@ -203,7 +203,7 @@ impl Entry {
             recomputable: self.options.recomputable,
             memory_limit_bytes: self.options.memory_limit,
             rows: status.tally.rows,
-            rows_by_node: status.tally.rows_by_node.clone(),
+            rows_by_numa_node: status.tally.rows_by_numa_node.clone(),
             data_bytes: status.tally.data_bytes,
             memory_bytes,
             disk_bytes,

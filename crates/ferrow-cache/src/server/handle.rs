@@ -70,8 +70,8 @@ impl Handle {
             let status = self.entry.status();
             (status.manifest.state, status.is_declining)
         };
-        if state.is_loaded() {
-            return Err(Refusal::WrongKind { is_loaded: true });
+        if state.assigns_ids() {
+            return Err(Refusal::WrongKind { assigns_ids: true });
         }
         // A put ends its claims after it has published its rows, so with the claims held first
         // a row is seen as one or the other.

@@ -82,7 +82,7 @@ impl Service {
         catalog: &mut Catalog,
         key: Key,
         options: CacheOptions,
-        is_loaded: bool,
+        assigns_ids: bool,
         share: Option<Share>,
     ) -> Result<Arc<Entry>, Refusal> {
         let directory = self.directory.as_ref().filter(|_| options.spill != Some(false));
@@ -94,7 +94,7 @@ impl Service {
             let expendable: u64 = catalog.expendable().map(|it| it.held(Resource::Memory)).sum();
             let free =
                 limit.saturating_add(expendable).saturating_sub(self.budget.used(Resource::Memory));
-            let useful = if is_loaded { 0 } else { USEFUL_BYTES.min(limit / 16) };
+            let useful = if assigns_ids { 0 } else { USEFUL_BYTES.min(limit / 16) };
             if free < options.memory_limit.map_or(useful, |own| own.min(limit - limit / 16)) {
                 return Err(no_room(catalog, self.budget.shortage(Resource::Memory)));
             }
@@ -103,7 +103,7 @@ impl Service {
             generation: catalog.next_generation(&key),
             key,
             options,
-            state: if is_loaded { CacheState::Loading } else { CacheState::Writable },
+            state: if assigns_ids { CacheState::Loading } else { CacheState::Writable },
             common: None,
             schema: None,
             loaded_rows: 0,
@@ -189,7 +189,7 @@ impl Service {
         ServerInfo {
             identity: self.identity,
             run: self.run,
-            process: std::process::id(),
+            pid: std::process::id(),
             version: env!("CARGO_PKG_VERSION").into(),
             uptime: self.started.elapsed(),
             memory_budget_bytes: self.budget.limit(Resource::Memory),
@@ -198,7 +198,7 @@ impl Service {
             caches: self.catalog.lock().entries().len() as u64,
             clients: self.clients.load(Relaxed),
             workers: self.placement.workers as u32,
-            nodes: self.placement.nodes.len() as u32,
+            numa_nodes: self.placement.nodes.len() as u32,
             preferred_cpus: self.placement.nodes[node].clone(),
         }
     }

@@ -35,10 +35,10 @@ impl RawClient {
     }
 
     /// With the cache "rows" as its handle 1, and created if need be.
-    fn attached(address: &Address, is_loaded: bool) -> Self {
+    fn attached(address: &Address, assigns_ids: bool) -> Self {
         let raw = Self::greet(address, b"\x01\x00ferrow-cache").unwrap();
         let attach =
-            [&b"\x0a\x01\x01\x07default\x04rows\0\0\0\0"[..], &[is_loaded.into()]].concat();
+            [&b"\x0a\x01\x01\x07default\x04rows\0\0\0\0"[..], &[assigns_ids.into()]].concat();
         assert!(raw.ask(&attach, b"").starts_with('\x08'));
         raw
     }

@@ -162,7 +162,7 @@ fn only_the_cookie_lets_another_client_add_to_a_load() {
     cache.gather(&[0, 1, 2], &mut out).unwrap();
     assert_eq!(&out, b"abc");
     assert!(matches!(second.join_load("rows", cookie), Err(Error::WrongCookie(_))));
-    assert!(matches!(cache.put(3, row), Err(Error::WrongKind { is_loaded: true, .. })));
+    assert!(matches!(cache.put(3, row), Err(Error::WrongKind { assigns_ids: true, .. })));
 }
 
 #[test]

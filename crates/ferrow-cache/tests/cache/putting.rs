@@ -149,8 +149,8 @@ fn clients_are_spread_over_the_nodes_and_their_rows_follow_them() {
     });
     let [first, second] = server.both();
     let info = first.server_info().unwrap();
-    assert_eq!((info.nodes, info.workers, info.preferred_cpus.len()), (2, 4, 1));
+    assert_eq!((info.numa_nodes, info.workers, info.preferred_cpus.len()), (2, 4, 1));
     put(&create(&first, "rows"), 0..3, 8);
     put(&create(&second, "rows"), 3..8, 8);
-    assert_eq!(first.stat("rows").unwrap().rows_by_node, [3, 5]);
+    assert_eq!(first.stat("rows").unwrap().rows_by_numa_node, [3, 5]);
 }

@@ -83,7 +83,7 @@ impl Stop {
             count += u64::from(client.is_ok());
             // Seen from another machine or container, that number is some other process's.
             if let Some(client) = client.ok().filter(|_| address.path().is_some()) {
-                near.push(client.server_info()?.process);
+                near.push(client.server_info()?.pid);
             }
         }
         near.retain(|&process| is_server(process));

@@ -41,7 +41,7 @@ impl Info {
             ("address", address.to_string()),
             ("identity", format!("{:016x}", server.identity)),
             ("version", server.version),
-            ("process", format!("{}, up {} s", server.process, server.uptime.as_secs())),
+            ("process", format!("{}, up {} s", server.pid, server.uptime.as_secs())),
             ("heartbeat", format!("{heartbeat:.0?}")),
             ("memory", share(server.memory_used_bytes, server.memory_budget_bytes)),
             ("disk", disk),
@@ -52,7 +52,7 @@ impl Info {
                 format!(
                     "{} on {}",
                     server.workers,
-                    output::count(server.nodes.into(), "NUMA node")
+                    output::count(server.numa_nodes.into(), "NUMA node")
                 ),
             ),
         ])
@@ -150,7 +150,7 @@ impl Stat {
                 .map(HumanBytes);
         let limit = cache.memory_limit_bytes.map(|limit| format!(" of {}", HumanBytes(limit)));
         let nodes: Vec<_> =
-            cache.rows_by_node.iter().map(|&rows| HumanCount(rows).to_string()).collect();
+            cache.rows_by_numa_node.iter().map(|&rows| HumanCount(rows).to_string()).collect();
         let which = if cache.uniform { "each row" } else { "first row" };
         let lines = [
             ("name", cache.key.name().into()),
@@ -201,7 +201,7 @@ pub(super) fn to_json(cache: &CacheInfo) -> Value {
         "rows": cache.rows,
         "rows_in_memory": cache.rows_in_memory(),
         "rows_on_disk": cache.rows_on_disk(),
-        "rows_by_numa_node": cache.rows_by_node,
+        "rows_by_numa_node": cache.rows_by_numa_node,
         "lowest_id": cache.id_bounds.map(|(lowest, _)| lowest),
         "highest_id": cache.id_bounds.map(|(_, highest)| highest),
         "data_bytes": cache.data_bytes,

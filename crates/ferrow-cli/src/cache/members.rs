@@ -65,7 +65,7 @@ impl Servers {
             json!({
                 "identity": format!("{:016x}", server.identity),
                 "version": server.version,
-                "pid": server.process,
+                "pid": server.pid,
                 "uptime_seconds": server.uptime.as_secs(),
                 "heartbeat_us": heartbeat.as_micros() as u64,
                 "memory_budget_bytes": server.memory_budget_bytes,
@@ -77,7 +77,7 @@ impl Servers {
                 "caches": server.caches,
                 "clients": server.clients,
                 "workers": server.workers,
-                "numa_nodes": server.nodes,
+                "numa_nodes": server.numa_nodes,
                 "preferred_cpus": server.preferred_cpus,
             })
         });

@@ -34,4 +34,4 @@ class Stats(TypedDict):
     misses: int
     declined_rows: int
     damaged_rows: int
-    members: list[ServerStats]
+    servers: list[ServerStats]

@@ -34,27 +34,27 @@ impl Pool {
         self: &Arc<Self>,
         mut key: Key,
         options: CacheOptions,
-        is_loaded: bool,
+        assigns_ids: bool,
     ) -> Result<Opened, Error> {
         key.fingerprint.get_or_insert_default();
         let mut created = false;
         persist(|| {
             if let Some(found) = self.find(&key)? {
                 self.check_unrivalled(&found)?;
-                if found.info.state.is_loaded() != is_loaded {
-                    return Err(Error::WrongKind { key: key.clone(), is_loaded: !is_loaded });
+                if found.info.state.assigns_ids() != assigns_ids {
+                    return Err(Error::WrongKind { key: key.clone(), assigns_ids: !assigns_ids });
                 }
                 let shares =
                     Shares::open(self, Terms::new(&found.info, found.share, found.dropped))?;
                 return Ok(Opened::Cache { shares, created });
             }
             let after = self.dropped([&key].into_iter())?[0];
-            let (founder, first) = self.found(&key, options, is_loaded, after)?;
+            let (founder, first) = self.found(&key, options, assigns_ids, after)?;
             let info = &first.attachment.info;
             let terms = Terms::new(info, share_of(info, founder), after);
             created |= first.created;
             match first.cookie {
-                Some(_) if terms.is_loaded() => self.start_load(&terms, first).map(Opened::Load),
+                Some(_) if terms.assigns_ids() => self.start_load(&terms, first).map(Opened::Load),
                 _ => Ok(Opened::Cache { shares: Shares::open(self, terms)?, created }),
             }
         })
@@ -66,16 +66,16 @@ impl Pool {
         &self,
         key: &Key,
         options: CacheOptions,
-        is_loaded: bool,
+        assigns_ids: bool,
         after: u64,
     ) -> Result<(u64, Attached), Error> {
         let (present, mut failure) = (self.present(), None);
-        let owners = Vec::from_iter(present.keys().copied().filter(|_| is_loaded));
+        let owners = Vec::from_iter(present.keys().copied().filter(|_| assigns_ids));
         for (identity, member) in present {
             let target =
                 Target::Founded { key: key.clone(), options, owners: owners.clone(), after };
             match Attachment::open(&member.link, key, target) {
-                Err(error @ Error::NoRoom { .. }) if !is_loaded => failure = Some(error),
+                Err(error @ Error::NoRoom { .. }) if !assigns_ids => failure = Some(error),
                 Err(error) if is_absence(&error) => {
                     self.lose(member, &error);
                     return Err(error);

@@ -39,7 +39,7 @@ impl Shares {
         visitor: &mut V,
     ) -> Result<(), V::Error> {
         // A row that was loaded cannot be computed again, so its caller should hear why it is gone.
-        let needs_all = self.terms.is_loaded() && !V::TAKES_MISSES;
+        let needs_all = self.terms.assigns_ids() && !V::TAKES_MISSES;
         for mut ids in ids.chunks(MAX_IDS) {
             let mut round = 0;
             while !ids.is_empty() {

@@ -29,7 +29,7 @@ impl Terms {
         Self { key: info.key.clone(), options: info.options, share, dropped }
     }
 
-    pub(super) fn is_loaded(&self) -> bool {
+    pub(super) fn assigns_ids(&self) -> bool {
         !self.share.owners.is_empty()
     }
 
@@ -47,7 +47,7 @@ impl Terms {
         };
         if let Some(other) = other.filter(|it| it.pool_generation() != self.share.generation) {
             let through = other.pool_generation();
-            if through > self.dropped && (other.is_own() || other.state.is_loaded()) {
+            if through > self.dropped && (other.is_own() || other.state.assigns_ids()) {
                 return Err(Error::OwnCache { key: key.clone(), address: link.address.clone() });
             } else if through > self.share.generation {
                 return Err(Error::Dropped(key.clone()));
@@ -93,7 +93,7 @@ impl Routes {
         mut fresh: Vec<u64>,
     ) -> Result<Self, Error> {
         let (roll_call, present) = (pool.roll_call().collect(), pool.present());
-        let identities = match terms.is_loaded() {
+        let identities = match terms.assigns_ids() {
             true => terms.share.owners.clone(),
             false if present.is_empty() => vec![0],
             false => present.keys().copied().collect(),
@@ -116,7 +116,7 @@ impl Routes {
             Vec::from_iter(vacant.filter_map(|(at, seat)| Some((at, seat.member.clone()?))));
         let kept = seats.iter().filter(|seat| seat.attachment.is_ok()).count();
         let joined =
-            in_parallel(&vacant, |(_, member)| terms.join(&member.link, !terms.is_loaded()));
+            in_parallel(&vacant, |(_, member)| terms.join(&member.link, !terms.assigns_ids()));
         let mut retry_at = None;
         for ((position, member), joined) in vacant.into_iter().zip(joined) {
             seats[position].attachment = match joined {

@@ -134,10 +134,10 @@ impl Shares {
     pub(in crate::client) fn stat_whole(&self) -> Result<CacheInfo, Error> {
         let answers = self.on_each(|attachment, _| attachment.stat());
         let routes = self.routes()?;
-        if !self.terms.is_loaded() && self.pool.absences().next().is_some() {
+        if !self.terms.assigns_ids() && self.pool.absences().next().is_some() {
             return Err(self.incomplete_for(self.absences()));
         } else if let Some(seat) = routes.seats.iter().find(|it| it.attachment.is_err())
-            && self.terms.is_loaded()
+            && self.terms.assigns_ids()
         {
             return Err(self.incomplete(seat));
         }

@@ -157,7 +157,7 @@ fn newest(mut parts: Vec<(u64, CacheInfo)>, dropped: u64) -> Option<Found> {
 pub(super) fn share_of(info: &CacheInfo, holder: u64) -> Share {
     info.share.clone().unwrap_or_else(|| Share {
         generation: info.generation,
-        owners: Vec::from_iter(info.state.is_loaded().then_some(holder)),
+        owners: Vec::from_iter(info.state.assigns_ids().then_some(holder)),
         rows: 0,
     })
 }
@@ -178,8 +178,14 @@ pub(in crate::client) fn merge(parts: impl IntoIterator<Item = CacheInfo>) -> Op
         add(&mut whole.misses, part.misses);
         add(&mut whole.declined_rows, part.declined_rows);
         add(&mut whole.damaged_rows, part.damaged_rows);
-        whole.rows_by_node.resize(whole.rows_by_node.len().max(part.rows_by_node.len()), 0);
-        whole.rows_by_node.iter_mut().zip(part.rows_by_node).for_each(|(sum, rows)| add(sum, rows));
+        whole
+            .rows_by_numa_node
+            .resize(whole.rows_by_numa_node.len().max(part.rows_by_numa_node.len()), 0);
+        whole
+            .rows_by_numa_node
+            .iter_mut()
+            .zip(part.rows_by_numa_node)
+            .for_each(|(sum, rows)| add(sum, rows));
         let bounds = whole.id_bounds.into_iter().chain(part.id_bounds);
         whole.id_bounds = bounds.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
         let layouts = whole.layout.as_ref().zip(part.layout.as_ref());

@@ -129,7 +129,7 @@ impl Visit {
     fn begin(directory: &Path, memory_bytes: u64) -> Option<Self> {
         let mut server = InlineServer::start(memory_bytes, Some(directory)).ok()?;
         let (mut client, options) = (server.admit(false), CacheOptions::new());
-        let target = Target::Created { key: Key::new("a"), options, is_loaded: false };
+        let target = Target::Created { key: Key::new("a"), options, assigns_ids: false };
         let replies = server.ask(&mut client, Request::Attach(HANDLE, target), &[]);
         matches!(replies[0].0, Reply::Attached { .. }).then_some(Self(server, client))
     }

@@ -61,9 +61,9 @@ pub fn samples() -> Vec<Vec<u8>> {
         [&[0, metadata.len() as u8, payload.len() as u8], &metadata[..], payload].concat()
     };
     let on = |operation, payload: &[u8]| send(Request::On(handle, operation), payload);
-    let create = |is_loaded| {
+    let create = |assigns_ids| {
         let options = CacheOptions::new().memory_limit(60_000).recomputable();
-        send(Request::Attach(handle, Target::Created { key: key(), options, is_loaded }), b"")
+        send(Request::Attach(handle, Target::Created { key: key(), options, assigns_ids }), b"")
     };
     let piece = |offset| {
         let rows = PutRows::Piece { layout: bytes_layout(4), offset };

@@ -55,7 +55,7 @@ impl Store {
     /// Checks that rows of `layout` are of the kind that this cache takes.
     pub(super) fn admit(&self, layout: &Layout) -> Result<(), Refusal> {
         match (self.manifest.state, &self.manifest.schema) {
-            (CacheState::Ready, _) => Err(Refusal::WrongKind { is_loaded: true }),
+            (CacheState::Ready, _) => Err(Refusal::WrongKind { assigns_ids: true }),
             (_, Some(schema)) if !schema.admits(layout) => {
                 Err(mismatch(format!("a row of {layout} does not fit {schema}")))
             }

@@ -117,8 +117,8 @@ impl Store {
     }
 
     pub(super) fn set_writable(&mut self, is_writable: bool) -> Result<(), Refusal> {
-        if self.manifest.state.is_loaded() {
-            return Err(Refusal::WrongKind { is_loaded: true });
+        if self.manifest.state.assigns_ids() {
+            return Err(Refusal::WrongKind { assigns_ids: true });
         }
         let state = if is_writable { CacheState::Writable } else { CacheState::ReadOnly };
         self.amend(|manifest| manifest.state = state).map_err(disk_refusal)

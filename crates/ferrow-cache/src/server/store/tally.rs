@@ -5,7 +5,7 @@ use crate::sequence::Sequence;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Tally {
     pub(crate) rows: u64,
-    pub(crate) rows_by_node: Vec<u64>,
+    pub(crate) rows_by_numa_node: Vec<u64>,
     pub(crate) data_bytes: u64,
     pub(crate) id_bounds: Option<(u64, u64)>,
     /// Whether some row has a layout of its own.
@@ -28,8 +28,8 @@ impl Tally {
     }
 
     pub(super) fn keep_on(&mut self, node: usize, rows: usize) {
-        self.rows_by_node.resize(self.rows_by_node.len().max(node + 1), 0);
-        self.rows_by_node[node] += rows as u64;
+        self.rows_by_numa_node.resize(self.rows_by_numa_node.len().max(node + 1), 0);
+        self.rows_by_numa_node[node] += rows as u64;
     }
 
     /// Takes out a row. Its size may have gone with it, so it counts as an average one.

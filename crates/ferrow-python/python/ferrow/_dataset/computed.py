@@ -195,7 +195,7 @@ class Computed:
             self._next_roll_call = math.inf
             return
         with suppress(CacheError):
-            for member in cache.stats()["members"]:
+            for member in cache.stats()["servers"]:
                 if member["error"]:
                     self._has_lost_member = True
                     cause = f"{member['address']}: {member['error']}"
