@@ -39,7 +39,7 @@ pub(crate) struct Figures {
 impl Job {
     /// A round trip of 64 B, a stream of 64 B, and a stream of 1 MiB.
     pub(crate) fn all(effort: Effort) -> [Self; 3] {
-        let duration = Duration::from_millis(effort.pick(250, 1000));
+        let duration = Duration::from_millis(effort.pick(120, 1000));
         [(Test::Latency, 64), (Test::Stream, 64), (Test::Stream, 1 << 20)]
             .map(|(test, size)| Self { test, size, duration })
     }
