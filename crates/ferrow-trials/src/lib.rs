@@ -1,4 +1,4 @@
-//! What the trials share with other crates' tests, and with the benchmarks.
+//! What the trials share with other crates' tests.
 
 #![forbid(unsafe_code)]
 

@@ -1,11 +1,15 @@
 //! Other processes of this program, which play a part in a trial.
 
 use std::io::{self, BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
+use std::net::Ipv4Addr;
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::{env, process, thread};
 
 use anyhow::{Result, ensure};
 use ferrow::{Address, Secret, Transports};
+
+const SIGKILL: i32 = 9;
 
 /// A running process. It is killed when this is dropped, and leaves when its parent dies.
 pub(crate) struct Role {
@@ -39,16 +43,22 @@ impl Role {
         let status = self.child.try_wait()?;
         ensure!(status.is_none(), "process {} has ended by itself: {status:?}", self.id());
         self.child.kill()?;
-        self.wait()
+        let status = self.reap()?;
+        ensure!(status.signal() == Some(SIGKILL), "process {} ended with {status}", self.id());
+        Ok(())
     }
 
-    /// Waits for an end that it was asked to make.
+    /// Waits for an end that it was asked to make, and fails unless that is a success.
     pub(crate) fn wait(&mut self) -> Result<()> {
+        let status = self.reap()?;
+        ensure!(status.success(), "process {} ended with {status}", self.id());
+        Ok(())
+    }
+
+    fn reap(&mut self) -> io::Result<ExitStatus> {
         // `wait` would close its standard input, and so end it at once.
         let _lifeline = self.child.stdin.take();
-        let status = self.child.wait()?;
-        ensure!(status.code().is_none_or(|code| code == 0), "process {} failed", self.id());
-        Ok(())
+        self.child.wait()
     }
 }
 
@@ -65,6 +75,13 @@ pub(crate) fn announce(addresses: &[Address]) {
         _ = io::copy(&mut io::stdin(), &mut io::sink());
         process::exit(1);
     });
+}
+
+/// A loopback address of this process's own. Survivors go on dialling a killed role's port, and
+/// its successor listens there again, so no other program may be given that port meanwhile.
+pub(crate) fn own_loopback() -> Ipv4Addr {
+    // A process id has at most 22 bits.
+    Ipv4Addr::from_bits(0x7f40_0000 | process::id())
 }
 
 /// With the secret that all roles share. They listen only on loopback, or on hosts of their own.

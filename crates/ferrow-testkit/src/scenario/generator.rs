@@ -339,6 +339,8 @@ impl Generator {
             self.random.shuffle(&mut sides);
             let [initiator, target] = sides;
             let bytes = self.size(self.scale).min(Span::REGION_BYTES - offset);
+            // Spans in flight never overlap, so no check here depends on a fence. The conformance
+            // suite checks fences, as do the runtime's RMA tests and the soak.
             let span = Span { number: self.take_numbers(1), offset, bytes, fenced: self.one_in(4) };
             offset += bytes;
             if self.one_in(4) {

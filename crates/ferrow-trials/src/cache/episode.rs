@@ -34,7 +34,7 @@ impl Episode {
         let (mut episode, mut story) = (Self::begin(seed)?, Vec::new());
         for _ in 0..STEPS {
             let (name, client) = (NAMES[episode.random.usize(..3)], episode.random.usize(..2));
-            let (kind, outcome) = episode.step(name, client);
+            let (kind, outcome) = episode.step(name, client, tally);
             story.push(format!("{kind}: cache {name}, {} client", ["local", "remote"][client]));
             outcome
                 .with_context(|| format!("in the last of these steps:\n{}", story.join("\n")))?;
@@ -50,9 +50,7 @@ impl Episode {
 
     fn begin(seed: u64) -> Result<Self> {
         let (mut random, directory) = (Rng::with_seed(seed), tempfile::tempdir()?);
-        // On an address of its own, nobody takes the server's port while it is down.
-        let [.., high, low] = std::process::id().to_be_bytes();
-        let tcp = format!("tcp://127.77.{high}.{low}:0").parse()?;
+        let tcp = Address::tcp((role::own_loopback(), 0).into());
         let mut serve = Serve {
             spill_directory: directory.path().join("spill"),
             // With none at all, even the index is on disk.
@@ -66,8 +64,14 @@ impl Episode {
         Ok(Self { random, caches, clients, server, serve, held, _directory: directory })
     }
 
-    /// Takes a step that is possible now, and names its kind.
-    fn step(&mut self, name: &'static str, client: usize) -> (&'static str, Result<()>) {
+    /// Takes a step that is possible now, and names its kind. A fault that may miss adds to
+    /// `tally` what it did.
+    fn step(
+        &mut self,
+        name: &'static str,
+        client: usize,
+        tally: &mut Tally,
+    ) -> (&'static str, Result<()>) {
         let first = self.random.u64(IDS);
         let ids = match (self.random.bool(), self.random.usize(1..40)) {
             (true, count) => Vec::from_iter((first..IDS.end).take(count)),
@@ -87,15 +91,19 @@ impl Episode {
             (22..34, _) if is_writable => ("claim", model.claim(client, &ids)),
             (34..38, _) if is_writable => ("release", model.release(client, &ids)),
             (38..42, Some(&id)) if is_writable => ("conflict", model.contradict(client, id)),
-            (42..50, _) if is_writable => ("read during a put", self.race(name, client, false)),
-            (50..53, _) if is_writable => ("kill during a put", self.race(name, client, true)),
+            (42..50, _) if is_writable => {
+                ("read during a put", self.race(name, client, false, tally))
+            }
+            (50..53, _) if is_writable => {
+                ("kill during a put", self.race(name, client, true, tally))
+            }
             (53..58, _) => ("flush", self.flush(name, client)),
             (58..62, _) => ("reopen", self.reopen(name, client)),
             (62..67, _) => ("drop", self.drop_cache(name, client)),
             (67..69, _) => ("kill", self.kill()),
             (69..71, _) => ("stop", self.stop(client)),
             (71..74, _) => ("power cut", self.cut_power()),
-            (74..77, _) if model.spills => ("flipped bit", self.flip_bit(name)),
+            (74..77, _) if model.spills => ("damage", self.flip_bit(name, tally)),
             (90.., _) => ("gather", model.gather(client, &ids)),
             _ => {
                 let hold = |rows: Vec<Option<Row>>, contents| {

@@ -7,6 +7,7 @@ use std::{io, mem, thread};
 use anyhow::{Context, Result, ensure};
 use ferrow::cache::Error;
 
+use super::Tally;
 use super::episode::{Episode, LOCAL};
 use super::model::IDS;
 
@@ -48,8 +49,8 @@ impl Episode {
         self.names().into_iter().try_for_each(|name| self.note_durable(name))
     }
 
-    /// One bit of the file of rows changes, which may cost one row.
-    pub(super) fn flip_bit(&mut self, name: &str) -> Result<()> {
+    /// One bit of the file of rows changes, unless it is empty. That may cost one row.
+    pub(super) fn flip_bit(&mut self, name: &str, tally: &mut Tally) -> Result<()> {
         self.server.kill()?;
         let rows = &self.files(name)?[0];
         if let Some(last) = rows.metadata()?.len().checked_sub(1) {
@@ -57,6 +58,7 @@ impl Episode {
             let (at, mut byte) = (last - (self.random.u64(..=last) >> self.random.u8(..10)), [0]);
             rows.read_exact_at(&mut byte, at)?;
             rows.write_all_at(&[byte[0] ^ 1 << self.random.u8(..8)], at)?;
+            *tally.entry("flipped bit").or_default() += 1;
         }
         let model = self.model(name);
         let before = model.present.clone();
@@ -69,7 +71,13 @@ impl Episode {
     }
 
     /// The other client reads rows while they are being put. It must see them whole or not at all.
-    pub(super) fn race(&mut self, name: &str, client: usize, kills: bool) -> Result<()> {
+    pub(super) fn race(
+        &mut self,
+        name: &str,
+        client: usize,
+        kills: bool,
+        tally: &mut Tally,
+    ) -> Result<()> {
         let (first, reads_before_kill) = (self.random.u64(IDS), self.random.usize(..60));
         let ids = Vec::from_iter((first..IDS.end).take(50));
         let model = self.model(name);
@@ -87,7 +95,10 @@ impl Episode {
                     mem::take(&mut awaited).into_iter().map(|id| (id, reader.get_many(&[id])))
                 {
                     match &row?[0] {
-                        Some(row) => contents.check(id, row.borrowed())?,
+                        Some(row) => {
+                            contents.check(id, row.borrowed())?;
+                            *tally.entry("new row that a racing read saw").or_default() += 1;
+                        }
                         None => awaited.push(id),
                     }
                 }
@@ -106,6 +117,7 @@ impl Episode {
                 if kills =>
             {
                 model.unsure.extend(ids.iter().filter(|id| !model.present.contains(id)));
+                *tally.entry("put that a kill cut short").or_default() += 1;
             }
             Err(error) => return Err(error.into()),
         }

@@ -13,7 +13,7 @@ pub(crate) use self::episode::Episode;
 pub(crate) use self::model::{Contents, IDS};
 pub(crate) use self::server::Serve;
 
-/// How often each kind of step was taken.
+/// How often each kind of step was taken, and how often the faults that may miss did not.
 pub(crate) type Tally = BTreeMap<&'static str, u64>;
 
 #[derive(clap::Args)]

@@ -119,9 +119,10 @@ impl Model {
 
     /// Offers other bytes for a row that is there.
     pub(super) fn contradict(&mut self, client: usize, id: u64) -> Result<()> {
-        let outcome = Contents(self.contents.0.wrapping_add(1)).put(&self.handles[client], &[id]);
+        let other = Contents(self.contents.0.wrapping_add(1));
+        let outcome = other.put(&self.handles[client], &[id]);
         let is_refused = matches!(outcome, Err(Error::Conflict { .. }));
-        let is_same = self.contents.row(id) == self.contents.row(id + 1);
+        let is_same = self.contents.row(id) == other.row(id);
         ensure!(is_refused != is_same, "other bytes for row {id} met with {outcome:?}");
         Ok(())
     }

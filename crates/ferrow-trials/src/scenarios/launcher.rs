@@ -1,6 +1,5 @@
 //! Starting workers on each transport.
 
-use std::net::Ipv4Addr;
 use std::process::Command;
 use std::str::FromStr;
 use std::thread::{self, JoinHandle};
@@ -10,6 +9,8 @@ use anyhow::{Context, Result};
 use ferrow::oob::{Daemon, DaemonHandle, JobId, Session};
 use ferrow_testkit::scenario::{Driver, Launch, Processes};
 use tempfile::TempDir;
+
+use crate::role::own_loopback;
 
 /// A rank that has failed stays failed, so each restart takes another.
 const RANKS: u32 = 64;
@@ -77,13 +78,6 @@ struct Launcher {
     target: Target,
     job: Option<Job>,
     directory: TempDir,
-}
-
-/// A loopback address of this process's own. Survivors go on dialling a killed worker's port, and
-/// its successor listens there again, so no other program may be given that port meanwhile.
-fn own_loopback() -> Ipv4Addr {
-    // A process id has at most 22 bits.
-    Ipv4Addr::from_bits(0x7f40_0000 | std::process::id())
 }
 
 impl Launcher {

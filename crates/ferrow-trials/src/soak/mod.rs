@@ -20,7 +20,7 @@ use std::{mem, process, thread};
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use ferrow::socket::Settings;
-use ferrow::{Address, Transports, cache, runtime};
+use ferrow::{Address, EndReason, RmaError, SendError, Transports, cache, runtime};
 use ferrow_testkit::{Cut, Proxy, pattern};
 
 pub(crate) use self::echo::Echo;
@@ -129,11 +129,32 @@ fn round(seed: u64, load: &mut Load, addresses: &[Address], tally: &mut Tally) -
 
 fn is_lost_peer(error: &anyhow::Error) -> bool {
     use cache::Error::{Connect, Disconnected, TimedOut};
-    error.is::<runtime::Error>()
+    error.downcast_ref().is_some_and(is_lost_connection)
         || matches!(
             error.downcast_ref(),
             Some(Connect { .. } | Disconnected { .. } | TimedOut { .. })
         )
+}
+
+/// Whether a peer's silence or absence explains `error`.
+fn is_lost_connection(error: &runtime::Error) -> bool {
+    use runtime::Error::{Ended, Rma, Send, TimedOut};
+    match error {
+        Ended { reason, .. } => matches!(
+            reason,
+            EndReason::Aborted
+                | EndReason::PeerAborted(_)
+                | EndReason::Refused(_)
+                | EndReason::TimedOut
+                | EndReason::KeepaliveLapsed
+                | EndReason::PeerRestarted
+                | EndReason::PeerLost(_)
+        ),
+        TimedOut | Send(SendError::Closed) | Rma(RmaError::NotOpen | RmaError::Interrupted(_)) => {
+            true
+        }
+        _ => false,
+    }
 }
 
 /// What a killed client leaves behind is given up soon, so that it does not hide a leak.

@@ -217,6 +217,12 @@ impl Model {
         self.conditions.is_rough || link.silence >= PATIENCE / 20
     }
 
+    /// Whether both of its workers have dialled, as one that dials itself has.
+    fn is_mutual(&self, link: &Link) -> bool {
+        let diallers = || link.ends.iter().map(|end| &self.ends[*end]).filter(|end| end.dialled);
+        link.workers.iter().all(|worker| diallers().any(|end| end.worker == *worker))
+    }
+
     fn is_paused(&self, link: &Link) -> bool {
         link.ends.iter().any(|end| self.ends[*end].paused && self.ends[*end].is_live())
     }

@@ -75,11 +75,10 @@ impl Model {
 
     /// Whether every dial of the link will be accepted, and nothing gives it cause to fail.
     fn is_sound(&self, link: &Link) -> bool {
-        let diallers = || link.ends.iter().map(|end| &self.ends[*end]).filter(|end| end.dialled);
+        let mut diallers = link.ends.iter().map(|end| &self.ends[*end]).filter(|end| end.dialled);
         // Asking for a peer accepts its request.
-        let is_mutual = link.closed_by.is_empty()
-            && link.workers.iter().all(|worker| diallers().any(|end| end.worker == *worker));
-        let is_answered = diallers().all(|end| {
+        let is_mutual = link.closed_by.is_empty() && self.is_mutual(link);
+        let is_answered = diallers.all(|end| {
             end.opened
                 || !end.is_live()
                 || self.answer(link.other(end.worker), end.label.dial) == Answer::Accepted

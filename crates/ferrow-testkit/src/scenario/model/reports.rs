@@ -120,8 +120,9 @@ impl Model {
         let end = &self.ends[at];
         let link = &self.links[end.link];
         require!(!end.opened, IN_TURN, "it was open already");
-        let answer = self.answer(link.workers[1], end.label.dial);
-        let is_wanted = link.shared || link.killed || answer == Answer::Accepted;
+        // Asking for a peer accepts its request, and shared dials all open the same connection.
+        let is_accepted = |dial: &u32| self.answer(link.workers[1], *dial) == Answer::Accepted;
+        let is_wanted = link.killed || self.is_mutual(link) || link.dials.iter().any(is_accepted);
         require!(is_wanted, "only what is accepted opens", "the request was not");
         let is_rival = |other: &&End| other.worker == end.worker && other.opened;
         let rival = link.ends.iter().map(|other| &self.ends[*other]).find(is_rival);
@@ -231,5 +232,38 @@ impl Model {
             send.outcome = counted;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::scenario::model::{AMPLE, Conditions};
+    use crate::scenario::text::{Command, Dial, Verb};
+
+    #[test]
+    fn a_shared_dial_opens_only_if_its_target_accepts_or_dials_too() {
+        let (a, b) = (WorkerId(0), WorkerId(1));
+        let dial = Dial {
+            shared: true,
+            timeout: AMPLE,
+            class: Class::default(),
+            waits_for_listener: false,
+        };
+        let opens_after = |answer: Command<WorkerId>| {
+            let mut model = Model::new(Conditions {
+                has_rma: false,
+                short_timeouts: false,
+                is_rough: false,
+                notices_loss: true,
+            });
+            [a, b].into_iter().for_each(|worker| model.start(worker));
+            model.tell(a, &Command::Dial(Label::of(1), dial, b));
+            model.tell(b, &answer);
+            model.hear(a, &Report::Connected(Label::of(1))).map_err(|it| it.claim)
+        };
+        assert_eq!(opens_after(Command::On(Label::of(1), Verb::Accept)), Ok(()));
+        assert_eq!(opens_after(Command::Dial(Label::of(2), dial, a)), Ok(()));
+        assert_eq!(opens_after(Command::Sync), Err("only what is accepted opens"));
     }
 }
