@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import functools
 import logging
+import multiprocessing
 import os
 import pickle
 import re
@@ -29,7 +30,8 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
-from ferrow._dataset.pipeline import Pipeline
+import ferrow
+from ferrow._dataset.pipeline import PROBES, Pipeline
 
 
 def fingerprint(dataset):
@@ -128,6 +130,7 @@ MAKERS = {
     "operator": lambda n: (lambda x: x + 1) if n == 1 else (lambda x: x - 1),
     "partial": lambda n: functools.partial(scale, by=n),
     "bound method": lambda n: {"a": n}.get,
+    "method of an array": lambda n: np.array([0, n]).take,
     "memoised function": lambda n: functools.lru_cache(lambda x: x * n),
     "decorated function": lambda n: torch.no_grad()(lambda x: x * n),
     "library function": lambda n: torch.sin if n == 1 else torch.cos,
@@ -149,6 +152,7 @@ MAKERS = {
     "image": lambda n: Image.new("L", (2, 2), n),
     "frame": lambda n: pd.DataFrame({"name": ["a", "b"], "label": [0, n]}),
     "index of a frame": lambda n: pd.DataFrame({"label": [0, 0]}, index=[0, n]),
+    "index of a series": lambda n: pd.Series([0, 0], index=[0, n]),
     "categories": lambda n: pd.Series(pd.Categorical(["a"], ["a", "b"][:: 1 if n == 1 else -1])),
     "TensorDataset": lambda n: TensorDataset(torch.zeros(3), torch.tensor([0, n, 0])),
     "Subset": lambda n: Subset(range(9), [0, n]),
@@ -218,6 +222,8 @@ def test_an_argument_counts_only_if_the_code_can_read_it():
         "from knobs import resize\ndef dataset(x): return resize(x)",
         "def dataset(x):\n  from knobs import SIZE\n  return x * SIZE",
         "import knobs\ndef dataset(x): return getattr(knobs, 'size'.upper())",
+        "import knobs\ndataset = (x * knobs.SIZE for x in range(9))",
+        "def rows():\n  from knobs import SIZE\n  yield SIZE\ndataset = rows()",
     ],
 )
 def test_a_constant_in_an_imported_module_counts(cell, tmp_path, monkeypatch):
@@ -232,6 +238,79 @@ def test_a_constant_in_an_imported_module_counts(cell, tmp_path, monkeypatch):
             del sys.modules["knobs"]
 
     assert with_size(1) == with_size(1) != with_size(2)
+
+
+def test_a_module_of_the_users_may_be_called_datasets(monkeypatch):
+    own = types.ModuleType("datasets")
+    own.Dataset = torch.utils.data.Dataset
+    monkeypatch.setitem(sys.modules, "datasets", own)
+    assert fingerprint(Subset(range(9), [1])) != fingerprint(Subset(range(9), [2]))
+
+
+def test_a_generator_is_read_again_when_a_global_changes():
+    script = {}
+    exec("def rows(): yield from range(COUNT)", script)
+    for count in (20, 21):
+        script["COUNT"] = count
+        assert list(ferrow.cached(script["rows"]())) == list(range(count))
+
+
+def test_a_generator_may_count_its_rows_in_a_global():
+    script = {"done": 0}
+    exec("def rows():\n global done\n for row in range(20):\n  done += 1\n  yield row", script)
+    for _ in range(2):
+        assert list(ferrow.cached(script["rows"]())) == list(range(20))
+    assert script["done"] == 20 + PROBES
+
+
+def test_a_generator_that_draws_from_a_global_is_refused():
+    script = {"source": np.random.default_rng(0)}
+    exec("def rows(): yield from source.permutation(20)", script)
+    with pytest.raises(ValueError, match="it draws from"):
+        ferrow.cached(script["rows"]())
+
+
+def test_the_globals_of_a_librarys_generator_make_no_difference():
+    def with_memo(memo):
+        library = {"__file__": "/site-packages/library.py", "memo": memo}
+        exec("def rows(): yield memo", library)
+        return fingerprint(library["rows"]())
+
+    assert with_memo(1) == with_memo(2)
+
+
+def test_an_empty_dict_is_watched_through_its_method():
+    labels = {}
+    pipeline = Pipeline(Holds(labels.get))
+    labels["cat"] = 1
+    assert pipeline.has_changed(thorough=True)
+
+
+@pytest.fixture(scope="module")
+def manager():
+    with multiprocessing.get_context("spawn").Manager() as manager:
+        yield manager
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["Lock", "RLock", "Semaphore", "BoundedSemaphore", "Condition", "Event", "Queue"],
+)
+def test_a_managers_locks_and_queues_make_no_difference(manager, kind):
+    make = getattr(manager, kind)
+    assert fingerprint(Holds(make())) == fingerprint(Holds(make()))
+
+
+def test_a_managers_data_counts(manager):
+    for make in (
+        lambda n: manager.list([n]),
+        lambda n: manager.dict(label=n),
+        lambda n: manager.Value("i", n),
+        lambda n: manager.Array("i", [n]),
+        lambda n: manager.Namespace(label=n),
+    ):
+        first, again, other = Holds(make(1)), Holds(make(1)), Holds(make(2))
+        assert fingerprint(first) == fingerprint(again) != fingerprint(other)
 
 
 def test_locks_loggers_generators_and_pickling_make_no_difference():

@@ -1,4 +1,8 @@
-"""The contents of NumPy's arrays and torch's tensors, hashed in pieces so that none is copied."""
+"""The contents of NumPy's arrays and torch's tensors.
+
+They are hashed in pieces, so that a copy takes only a piece's room. A quantized tensor is the
+exception: it is dequantized whole.
+"""
 
 import functools
 import mmap

@@ -53,9 +53,14 @@ def is_library_class(kind: type) -> bool:
 
 
 def is_library_function(function: FunctionType) -> bool:
+    return is_library_code(function.__code__, function.__globals__)
+
+
+def is_library_code(code: CodeType, scope: dict[str, Any]) -> bool:
+    """`scope` holds the globals with which `code` runs."""
     # Code from `exec`, such as a dataclass's methods, has no file of its own.
-    path = function.__code__.co_filename
-    return is_library_file(function.__globals__.get("__file__") or path) or is_library_file(path)
+    path = code.co_filename
+    return is_library_file(scope.get("__file__") or path) or is_library_file(path)
 
 
 def is_published(function: Any) -> bool:
@@ -115,13 +120,13 @@ def references(code: CodeType) -> References:
     return References(tuple(dict.fromkeys(names)), tuple(dict.fromkeys(imports)))
 
 
-def imported_modules(function: FunctionType) -> list[ModuleType]:
-    """The user's modules that `function` imports when it runs, whether or not it has run yet."""
+def imported_modules(code: CodeType, scope: dict[str, Any]) -> list[ModuleType]:
+    """The user's modules that `code` imports when it runs, whether or not it has run yet."""
     modules = []
-    for name in references(function.__code__).imports:
+    for name in references(code).imports:
         # A member of a module is no module, and an import may be there to fail.
         with suppress(Exception):
-            name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
+            name = importlib.util.resolve_name(name, scope.get("__package__"))
             top = name.partition(".")[0]
             if _is_users(top):
                 modules.append(importlib.import_module(top))

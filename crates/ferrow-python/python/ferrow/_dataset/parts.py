@@ -15,11 +15,17 @@ from typing import Any
 
 import numpy as np
 
-#: Their objects steer or report a run. They hold process ids and clocks, and no data.
+#: Their objects steer or report a run. They hold process ids and clocks, so they are skipped, and
+#: with them any data in a queue or in shared memory, such as a `multiprocessing.Array`.
 _MACHINERY = frozenset(
     {"_multiprocessing", "_queue", "_thread", "concurrent", "multiprocessing", "queue", "threading"}
     | {"_abc", "_contextvars", "_weakrefset", "asyncio", "typing"}
     | {"logging", "loguru", "tqdm", "wandb"}
+)
+#: The same among a manager's objects, by the names under which it registers them.
+_MANAGED_MACHINERY = frozenset(
+    {"Barrier", "BoundedSemaphore", "Condition", "Event", "Lock", "RLock", "Semaphore"}
+    | {"JoinableQueue", "Pool", "Queue"}
 )
 
 
@@ -67,7 +73,8 @@ def callable_parts(value: Any) -> list[Any] | None:
     if kind is MethodType:
         return [value.__func__, value.__self__]
     if kind is BuiltinMethodType:
-        return [value.__qualname__, value.__self__ or value.__module__]
+        owner = value.__self__
+        return [value.__qualname__, value.__module__ if owner is None else owner]
     if kind in (staticmethod, classmethod):
         return [value.__func__]
     if kind is property:
@@ -83,7 +90,8 @@ def callable_parts(value: Any) -> list[Any] | None:
 
 def data_parts(value: Any) -> list[Any] | None:
     """The contents of a table or a sequence that keeps them in a form of its own."""
-    if is_a(value, "datasets", "Dataset"):
+    # Many projects have a `datasets` of their own, in which `Dataset` is torch's.
+    if is_a(value, "datasets.arrow_dataset", "Dataset"):
         # Its own fingerprint does not follow a transform into other modules.
         return [
             value._fingerprint,
@@ -92,20 +100,37 @@ def data_parts(value: Any) -> list[Any] | None:
             value._format_columns,
         ]
     if is_a(value, "pandas", "DataFrame"):
-        return [value.index, value.columns, *(column for _, column in value.items())]
-    if is_a(value, "pandas", "Series") or is_a(value, "pandas", "Index"):
-        categories = getattr(value.dtype, "categories", None)
-        return [str(value.dtype), value.name, categories, value.to_numpy()]
+        return [value.index, value.columns, *(_column_parts(it) for _, it in value.items())]
+    if is_a(value, "pandas", "Series"):
+        return [value.index, *_column_parts(value)]
+    if is_a(value, "pandas", "Index"):
+        return _column_parts(value)
     if is_a(value, "polars", "DataFrame"):
         return [str(value.schema), *(column.to_list() for column in value)]
     if is_a(value, "multiprocessing.managers", "BaseProxy"):
-        return [value._getvalue()]
+        return _proxy_parts(value)
     if is_a(value, "torch", "Tensor") and str(value.layout) != "torch.strided":
         sparse = value.to_sparse_coo().coalesce()
         return [tuple(value.shape), sparse.indices(), sparse.values()]
     if type(value) is GeneratorType and (frame := value.gi_frame):
         return [frame.f_code, frame.f_lasti, dict(frame.f_locals)]
     return None
+
+
+def _column_parts(column: Any) -> list[Any]:
+    """Without the index, which all the columns of a frame share."""
+    categories = getattr(column.dtype, "categories", None)
+    return [str(column.dtype), column.name, categories, column.to_numpy()]
+
+
+def _proxy_parts(proxy: Any) -> list[Any]:
+    """A copy of the data that a manager keeps for `proxy`."""
+    if proxy._token.typeid in _MANAGED_MACHINERY:
+        return []
+    held = proxy._getvalue()
+    # By their module, these two would be taken for machinery.
+    is_record = any(is_a(held, "multiprocessing.managers", it) for it in ("Namespace", "Value"))
+    return [vars(held) if is_record else held]
 
 
 def pickled_parts(value: Any) -> list[Any] | None:

@@ -14,6 +14,7 @@ from types import (
     BuiltinFunctionType,
     CodeType,
     FunctionType,
+    GeneratorType,
     MappingProxyType,
     MemberDescriptorType,
     ModuleType,
@@ -128,6 +129,9 @@ class Walk:
             return self._contents(field, value)
 
         self._follow("", [kind])
+        frame = value.gi_frame if kind is GeneratorType else None
+        if frame and not code.is_library_code(frame.f_code, frame.f_globals):
+            self._users_code(frame.f_code, frame.f_globals)
         if kind is MappingProxyType:
             self._follow(field, [dict(value)])
         elif parts.is_generator(value):
@@ -307,14 +311,16 @@ class Walk:
             if code.is_published(function):
                 return
         else:
-            names = code.references(function.__code__).globals
-            self._follow("", [function.__code__, *code.imported_modules(function)])
-            self._variables(
-                Variables(function.__globals__, [it for it in names if it != "__name__"])
-            )
+            self._users_code(function.__code__, function.__globals__)
         self._follow("", [function.__defaults__, function.__kwdefaults__, vars(function)])
         for cell in function.__closure__ or ():
             self._variables(Variables.of_cell(cell))
+
+    def _users_code(self, body: CodeType, scope: dict[str, Any]) -> None:
+        """Follows `body`, the modules that it imports and the globals in `scope` that it names."""
+        names = code.references(body).globals
+        self._follow("", [body, *code.imported_modules(body, scope)])
+        self._variables(Variables(scope, [it for it in names if it != "__name__"]))
 
     def _open_namespaces(self) -> None:
         """Follows those attributes of modules and of parsed arguments that the code mentions.
