@@ -175,25 +175,28 @@ impl Initiator {
         data: Bytes,
     ) -> Result<(), LinkError> {
         let (ticket, request, job) = self.answered(wire)?;
-        let region = job.piece().region;
         match (request, refusal) {
             (Request::Lookup, _) => {
                 job.stage = Stage::Cutting;
-                if self.windowless.len() == MAX_WINDOWLESS {
-                    self.windowless.clear();
+                let region = job.piece().region;
+                // An unknown region may yet be registered, and another stream may give a window.
+                if refusal.is_none() && self.asked_on == wire.stream {
+                    self.note_windowless(region);
                 }
-                self.windowless.insert(region);
             }
-            (_, Some(refusal)) => {
-                job.fail(refusal.into());
-                // It may have had no window only because it is not registered yet.
-                self.windowless.remove(&region);
-            }
+            (_, Some(refusal)) => job.fail(refusal.into()),
             (Request::Work(bytes), None) if bytes != data.len() => return Err(LinkError::Unasked),
             (_, None) => job.collect(&mut wire.context.pool, data),
         }
         self.sweep(wire, ticket);
         Ok(())
+    }
+
+    fn note_windowless(&mut self, region: RegionHandle) {
+        if self.windowless.len() == MAX_WINDOWLESS {
+            self.windowless.clear();
+        }
+        self.windowless.insert(region);
     }
 
     pub(crate) fn handle_grant(

@@ -83,7 +83,8 @@ impl Target {
                 }
                 Some(Record::Grant(handle, region.access(), it.window))
             });
-        self.answer(wire, grant.unwrap_or(Record::Answer(None)), &Bytes::new())
+        let refusal = regions.get(handle).is_none().then_some(Refusal::UnknownRegion);
+        self.answer(wire, grant.unwrap_or(Record::Answer(refusal)), &Bytes::new())
     }
 
     fn answer(
