@@ -53,11 +53,13 @@ impl Episode {
     pub(super) fn flip_bit(&mut self, name: &str, tally: &mut Tally) -> Result<()> {
         self.server.kill()?;
         let rows = &self.files(name)?[0];
+        // Whether the file is empty depends on timing, which must not change the later steps.
+        let mut random = self.random.fork();
         if let Some(last) = rows.metadata()?.len().checked_sub(1) {
             // Long rows take most of the file, and would draw nearly every flip.
-            let (at, mut byte) = (last - (self.random.u64(..=last) >> self.random.u8(..10)), [0]);
+            let (at, mut byte) = (last - (random.u64(..=last) >> random.u8(..10)), [0]);
             rows.read_exact_at(&mut byte, at)?;
-            rows.write_all_at(&[byte[0] ^ 1 << self.random.u8(..8)], at)?;
+            rows.write_all_at(&[byte[0] ^ 1 << random.u8(..8)], at)?;
             *tally.entry("flipped bit").or_default() += 1;
         }
         let model = self.model(name);
