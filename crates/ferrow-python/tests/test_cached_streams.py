@@ -68,6 +68,11 @@ def test_generators_that_begin_alike_are_told_apart():
         assert list(ferrow.cached(index for index in range(length))) == list(range(length))
 
 
+def test_short_generators_are_told_apart_even_if_they_may_be_random():
+    for rows in ([0, 1], [0, 7, 14]):
+        assert list(ferrow.cached((row for row in rows), allow_random=True)) == rows
+
+
 def test_a_read_that_fails_keeps_nothing(monkeypatch):
     def rows():
         yield from range(20)

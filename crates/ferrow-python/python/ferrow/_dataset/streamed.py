@@ -55,7 +55,9 @@ class Streamed:
                 head = [private_copy(row) for row in islice(rows, PROBES)]
         except RandomRow as cause:
             raise self._refusal(str(cause)) from None
-        probes = [] if request.allow_random else [*map(_native.row_digest, head)]
+        # Of an iterator that has ended, the rows are all that is left to know it by.
+        is_spent = len(head) < PROBES and isinstance(self._dataset, Iterator)
+        probes = [*map(_native.row_digest, head)] if is_spent or not request.allow_random else []
         return pipeline.fingerprint(0, (request.version, probes)), head
 
     def _refusal(self, cause: str) -> ValueError:

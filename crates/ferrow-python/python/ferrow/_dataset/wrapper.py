@@ -64,7 +64,8 @@ def cached(
 
 def _is_iterable(dataset: Any) -> bool:
     kind = type(dataset)
-    if is_a(dataset, "torch.utils.data", "DataLoader") or is_a(dataset, "datasets", "DatasetDict"):
+    is_loader = is_a(dataset, "torch.utils.data", "DataLoader")
+    if is_loader or is_a(dataset, "datasets.dataset_dict", "DatasetDict"):
         raise TypeError(f"ferrow.cached takes one data set, not a {kind.__name__}")
     if isinstance(dataset, str | os.PathLike):
         raise TypeError("ferrow.cached takes a data set, such as ImageFolder(path), not a path")
