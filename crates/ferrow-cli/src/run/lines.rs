@@ -10,13 +10,16 @@ pub(super) struct Lines {
     tagged: bool,
     /// The rank in the middle of whose line the output stands.
     unfinished: Option<usize>,
+    /// Whether the last byte was a carriage return, after which a terminal writes over the tag.
+    returned: bool,
     /// What is ready to be written.
     pub(super) merged: Vec<u8>,
 }
 
 impl Lines {
     pub(super) fn new(ranks: usize, tagged: bool) -> Self {
-        Self { held: vec![Vec::new(); ranks], tagged, unfinished: None, merged: Vec::new() }
+        let held = vec![Vec::new(); ranks];
+        Self { held, tagged, unfinished: None, returned: false, merged: Vec::new() }
     }
 
     pub(super) fn push(&mut self, rank: usize, bytes: &[u8]) {
@@ -60,14 +63,16 @@ impl Lines {
 
     fn emit(&mut self, rank: usize, bytes: &[u8]) {
         let tagged = self.tagged;
-        for line in bytes.split_inclusive(|byte| tagged && *byte == b'\n') {
-            if self.unfinished != Some(rank) {
+        for line in bytes.split_inclusive(|byte| tagged && matches!(byte, b'\n' | b'\r')) {
+            let is_new = self.unfinished != Some(rank);
+            if is_new {
                 self.finish_line();
-                if tagged {
-                    self.merged.extend(format!("[{rank}] ").bytes());
-                }
+            }
+            if tagged && (is_new || self.returned && line != b"\n") {
+                self.merged.extend(format!("[{rank}] ").bytes());
             }
             self.merged.extend_from_slice(line);
+            self.returned = line.ends_with(b"\r");
             self.unfinished = (!line.ends_with(b"\n")).then_some(rank);
         }
     }
@@ -97,6 +102,20 @@ mod tests {
         assert_eq!(merge(false, &reads), "\r1%\r\nx\n2%\n");
         let reads = [(0, "1%\r"), (0, "2%\r"), (1, "x\n")];
         assert_eq!(merge(false, &reads), "1%\r\nx\n2%\r");
+    }
+
+    #[test]
+    fn the_tag_follows_each_carriage_return_that_no_line_feed_does_wherever_reads_end() {
+        let text = b"\r1%\r2%\r\ndone\r";
+        for (ranks, read_bytes) in (1..=text.len()).flat_map(|bytes| [(1, bytes), (2, bytes)]) {
+            let mut lines = Lines::new(ranks, true);
+            text.chunks(read_bytes).for_each(|read| lines.push(0, read));
+            lines.end(0);
+            let merged = String::from_utf8(lines.merged).unwrap();
+            assert_eq!(merged, "[0] \r[0] 1%\r[0] 2%\r\n[0] done\r\n", "reads of {read_bytes}");
+        }
+        let reads = [(0, "1%\r2%"), (1, "x\n"), (0, "\n")];
+        assert_eq!(merge(true, &reads), "[0] 1%\r\n[1] x\n[0] 2%\n");
     }
 
     #[test]

@@ -202,8 +202,10 @@ impl Supervisor {
         if ENDING.contains(&signal) {
             // A second Ctrl-C means now. Other signals often come twice without meaning that.
             let is_repeated = self.asked_by.replace(signal).is_some();
-            let is_urgent = is_repeated && from_terminal;
-            self.ask_by(Instant::now() + if is_urgent { Duration::ZERO } else { self.grace });
+            if is_repeated && from_terminal {
+                self.grace = Duration::ZERO;
+            }
+            self.ask_by(Instant::now() + self.grace);
         }
     }
 
@@ -239,12 +241,16 @@ impl Supervisor {
     /// Stops the daemon, and waits for the last output. Returns false if the user would not wait.
     pub(super) fn await_threads(&mut self) -> bool {
         self.daemon.shut_down();
+        let mut deadline: Option<Instant> = None;
         while self.threads > 0 {
-            if !self.listen(if self.asked_by.is_some() {
-                self.grace.max(NOTICE)
-            } else {
-                Duration::MAX
-            }) {
+            let now = Instant::now();
+            if self.asked_by.is_some() {
+                // Even with no grace, a reader that keeps up gets the last output.
+                let due = now + self.grace.max(NOTICE);
+                deadline = Some(deadline.map_or(due, |earlier| earlier.min(due)));
+            }
+            let patience = deadline.map_or(Duration::MAX, |due| due.saturating_duration_since(now));
+            if !self.listen(patience) {
                 return false;
             }
         }

@@ -218,6 +218,39 @@ fn a_reader_that_has_stalled_does_not_keep_a_job_from_being_ended() {
 }
 
 #[test]
+fn further_signals_do_not_prolong_the_wait_for_a_stalled_reader() {
+    let sandbox = Sandbox::new();
+    let text = "head -c 100000 /dev/zero; echo ready >&2; exec yes";
+    let mut job = script(&sandbox, &["-n", "1", "--grace=1s"], text).stdout(Stdio::piped()).start();
+    job.says("ready");
+    eventually(|| {
+        job.signal(Signal::SIGTERM);
+        job.child.try_wait().unwrap().is_some()
+    });
+    assert_eq!(job.end().0.signal(), Some(Signal::SIGTERM as i32));
+}
+
+#[test]
+fn ctrl_c_again_ends_the_wait_for_a_stalled_reader() {
+    let sandbox = Sandbox::new();
+    sandbox.write("rank.sh", "head -c 100000 /dev/zero; echo $$ > rank; exec yes");
+    let job = "exec script -qec 'exec env --default-signal=INT ferrow run -n 1 --grace 1h sh rank.sh >&3' /dev/null 3>&1 >/dev/null";
+    let mut terminal = shell(&sandbox, job).stdin(Stdio::piped()).stdout(Stdio::piped()).start();
+    let mut keys = terminal.child.stdin.take().unwrap();
+    let rank = process_in(&sandbox, "rank");
+
+    keys.write_all(b"\x03").unwrap();
+    eventually(|| state_of(rank).is_none());
+    // Two signals count as one if the launcher has not run in between.
+    eventually(|| {
+        _ = keys.write_all(b"\x03");
+        terminal.child.try_wait().unwrap().is_some()
+    });
+    assert_eq!(terminal.end().0.code(), Some(130));
+    assert_eq!(fs::read_dir(sandbox.path("run")).unwrap().count(), 0);
+}
+
+#[test]
 fn the_soft_limit_on_open_files_is_raised_and_the_hard_one_is_named() {
     let sandbox = Sandbox::new();
     let output = shell(&sandbox, "ulimit -Sn 64; ferrow run -n 256 echo").succeeds();
