@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::io::{self, BufReader, Cursor, Read};
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -48,10 +47,11 @@ pub(super) fn read(path: &Path, progress: &ProgressBar, sink: &mut Sink) -> Resu
 
 fn open(path: &Path) -> Result<(Header, Body)> {
     let file = File::open(path)?;
-    let mut plain = file.metadata()?.is_file().then(|| file.try_clone()).transpose()?;
+    let metadata = file.metadata()?;
+    let mut file_bytes = metadata.is_file().then_some(metadata.len());
     let (mut opening, mut input) = peek(file)?;
     if opening.starts_with(gzip::MAGIC) {
-        plain = None;
+        file_bytes = None;
         (opening, input) = peek(gzip::Decoder::new(BufReader::new(input)))?;
     }
 
@@ -70,11 +70,12 @@ fn open(path: &Path) -> Result<(Header, Body)> {
         .with_context(|| {
             format!("its header claims {:?}, more than any file holds", header.shape)
         })?;
-    let plain = plain.map(|file| Plain { file, header_bytes });
-    if let Some(plain) = &plain {
-        plain.check_length(claimed)?;
+    if let Some(held) = file_bytes.map(|bytes| bytes.saturating_sub(header_bytes))
+        && held != claimed
+    {
+        return Err(if held < claimed { too_short(claimed, held) } else { too_long(claimed) });
     }
-    Ok((header, Body { input, plain, claimed, seen: 0, fault: None }))
+    Ok((header, Body { input, claimed, seen: 0, fault: None }))
 }
 
 /// Returns the opening bytes of `input`, and all of it. It need not be able to seek.
@@ -136,50 +137,17 @@ fn too_long(claimed: u64) -> anyhow::Error {
     )
 }
 
-/// A regular file that is not compressed.
-struct Plain {
-    file: File,
-    header_bytes: u64,
-}
-
-impl Plain {
-    fn check_length(&self, claimed: u64) -> Result<()> {
-        match self.file.metadata()?.len().saturating_sub(self.header_bytes) {
-            held if held < claimed => Err(too_short(claimed, held)),
-            held if held > claimed => Err(too_long(claimed)),
-            _ => Ok(()),
-        }
-    }
-}
-
 /// The bytes that a header claims: no more, and no fewer without an error.
-pub(super) struct Body {
+struct Body {
     input: Box<dyn Read>,
-    plain: Option<Plain>,
     claimed: u64,
     seen: u64,
     fault: Option<anyhow::Error>,
 }
 
 impl Body {
-    pub(super) fn can_seek(&self) -> bool {
-        self.plain.is_some()
-    }
-
-    /// Fills `buffer` from `offset` bytes past the header. Fails unless [`Self::can_seek`].
-    pub(super) fn read_exact_at(&mut self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        let plain = self.plain.as_ref().ok_or(io::ErrorKind::NotSeekable)?;
-        plain.file.read_exact_at(buffer, plain.header_bytes + offset).map_err(|error| {
-            self.fault = Some(plain.check_length(self.claimed).err().unwrap_or(error.into()));
-            io::ErrorKind::InvalidData.into()
-        })
-    }
-
-    /// Checks that nothing follows. A stream is read to its end, where gzip checks its sum.
+    /// Reads on to the end, which is where gzip checks its sum.
     fn finish(&mut self) -> Result<()> {
-        if let Some(plain) = &self.plain {
-            return plain.check_length(self.claimed);
-        }
         match io::copy(&mut self.input.by_ref().take(1), &mut io::sink())? {
             0 => Ok(()),
             _ => Err(too_long(self.claimed)),
@@ -203,47 +171,5 @@ impl Read for Body {
             Err(error) => error.into(),
         });
         Err(io::ErrorKind::InvalidData.into())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use tempfile::NamedTempFile;
-
-    use super::*;
-
-    /// A plain file of two rows in Fortran order, opened.
-    fn fortran() -> (NamedTempFile, Body) {
-        let text = b"{'descr': '|u1', 'fortran_order': True, 'shape': (2, 3)}\n";
-        let contents = [npy::MAGIC, &[1, 0, text.len() as u8, 0], text, b"adbecf"].concat();
-        let file = NamedTempFile::new().unwrap();
-        std::fs::write(&file, contents).unwrap();
-        let (_, body) = open(file.path()).unwrap();
-        (file, body)
-    }
-
-    fn reorder(body: &mut Body) -> Result<String> {
-        Ok(io::read_to_string(transpose::to_c_order(body, &[2, 3], 1, &ProgressBar::hidden())?)?)
-    }
-
-    #[test]
-    fn a_plain_fortran_file_is_reordered_from_itself_and_not_from_a_copy() {
-        let (_file, mut body) = fortran();
-        body.input = Box::new(io::repeat(b'?'));
-        assert_eq!(reorder(&mut body).unwrap(), "abcdef");
-        body.finish().unwrap();
-    }
-
-    #[test]
-    fn a_fortran_file_that_changes_length_once_it_is_open_is_blamed() {
-        let (file, mut body) = fortran();
-        let bytes = file.as_file().metadata().unwrap().len();
-        file.as_file().set_len(bytes + 1).unwrap();
-        reorder(&mut body).unwrap();
-        assert!(format!("{:#}", body.finish().unwrap_err()).contains("more follows"));
-
-        file.as_file().set_len(bytes - 1).unwrap();
-        reorder(&mut body).unwrap_err();
-        assert!(format!("{:#}", body.fault.unwrap()).contains("truncated"));
     }
 }

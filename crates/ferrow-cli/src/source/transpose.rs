@@ -5,22 +5,18 @@
 //! moves a long run, whatever the shape, and each byte moves once.
 
 use std::fs::File;
-use std::io::{self, BufReader};
+use std::io::{self, BufReader, Read};
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use indicatif::ProgressBar;
 
-use super::array::Body;
 use crate::failure::Help;
 use crate::progress;
 
 /// Not a power of two, whose strides would all fall into the same sets of the processor's cache.
 const TILE_BYTES: usize = 9_000_000;
-
-/// Fills a buffer from an offset in the array's bytes.
-type ReadAt<'a> = dyn FnMut(&mut [u8], u64) -> io::Result<()> + 'a;
 
 /// Whether the two orders differ for `shape`.
 pub(super) fn changes_order(shape: &[u64]) -> bool {
@@ -29,7 +25,7 @@ pub(super) fn changes_order(shape: &[u64]) -> bool {
 
 /// Reads all of `input`, and returns a nameless file that holds it in C order.
 pub(super) fn to_c_order(
-    input: &mut Body,
+    input: &mut impl Read,
     shape: &[u64],
     element_bytes: usize,
     progress: &ProgressBar,
@@ -40,32 +36,22 @@ pub(super) fn to_c_order(
         Some(directory) => tempfile::tempfile_in(directory),
         None => tempfile::tempfile_in("/var/tmp").or_else(|_| tempfile::tempfile_in("/tmp")),
     };
-    let can_seek = input.can_seek();
-    let room = if can_seek { "the array" } else { "twice the array" };
     let mut reorder = || -> io::Result<File> {
-        let to = create()?;
+        let (mut from, to) = (create()?, create()?);
         let bytes = shape.iter().fold(element_bytes as u64, |bytes, length| bytes * length);
         progress::count_bytes(progress, "reading", bytes);
-        let mut stream = BufReader::with_capacity(1 << 20, progress.wrap_read(&mut *input));
-        let from: &mut ReadAt = if can_seek {
-            // This fills the page cache. A disk is much slower at the tiles' scattered reads.
-            io::copy(&mut stream, &mut io::sink())?;
-            &mut |run, offset| input.read_exact_at(run, offset)
-        } else {
-            let mut copy = create()?;
-            io::copy(&mut stream, &mut copy)?;
-            &mut move |run, offset| copy.read_exact_at(run, offset)
-        };
+        let mut input = BufReader::with_capacity(1 << 20, progress.wrap_read(&mut *input));
+        io::copy(&mut input, &mut from)?;
         progress::count_bytes(progress, "reordering", bytes);
         if let Some(elements) = TILE_BYTES.checked_div(element_bytes) {
             let side = elements.isqrt().max(1) as u64;
-            Tiling::new(shape, element_bytes, side).copy(from, &to, progress)?;
+            Tiling::new(shape, element_bytes, side).copy(&from, &to, progress)?;
         }
         Ok(to)
     };
     reorder()
         .context("cannot reorder a Fortran-order array in a temporary file")
-        .help(format!("point TMPDIR at a folder with room for {room}"))
+        .help("point TMPDIR at a folder with room for twice the array")
 }
 
 #[derive(Clone, Copy, Default)]
@@ -107,7 +93,7 @@ impl Tiling {
         Self { axes, element_bytes, side }
     }
 
-    fn copy(mut self, from: &mut ReadAt, to: &File, progress: &ProgressBar) -> io::Result<()> {
+    fn copy(mut self, from: &File, to: &File, progress: &ProgressBar) -> io::Result<()> {
         let mut tile = Vec::new();
         loop {
             let mut elements = 1;
@@ -132,12 +118,12 @@ impl Tiling {
         }
     }
 
-    fn read_tile(&self, from: &mut ReadAt, tile: &mut [u8]) -> io::Result<()> {
+    fn read_tile(&self, from: &File, tile: &mut [u8]) -> io::Result<()> {
         let origin: u64 = self.axes.iter().map(|axis| axis.start * axis.input_stride).sum();
         let across = self.axes.iter().filter(|axis| axis.input_stride > self.side);
         let runs = offsets(across, |axis| axis.input_stride);
         for (run, offset) in tile.chunks_mut(tile.len() / runs.len()).zip(runs) {
-            from(run, (origin + offset) * self.element_bytes as u64)?;
+            from.read_exact_at(run, (origin + offset) * self.element_bytes as u64)?;
         }
         Ok(())
     }
@@ -183,8 +169,6 @@ fn offsets<'a>(axes: impl Iterator<Item = &'a Axis>, stride: fn(&Axis) -> u64) -
 
 #[cfg(test)]
 mod tests {
-    use std::io::Read;
-
     use super::*;
 
     #[test]
@@ -210,8 +194,7 @@ mod tests {
             from.write_all_at(&input, 0).unwrap();
             let tiling = Tiling::new(&shape, size, side);
             assert!(tiling.axes.iter().map(|axis| axis.step).product::<u64>() <= side * side);
-            let mut from = |run: &mut [u8], offset| from.read_exact_at(run, offset);
-            tiling.copy(&mut from, &to, &ProgressBar::hidden()).unwrap();
+            tiling.copy(&from, &to, &ProgressBar::hidden()).unwrap();
             let mut output = Vec::new();
             to.read_to_end(&mut output).unwrap();
             assert!(output == expected, "shape {shape:?}, size {size}, side {side}");

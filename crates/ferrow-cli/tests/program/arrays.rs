@@ -111,15 +111,6 @@ fn gzip_members_and_padding_load_from_a_pipe() {
 }
 
 #[test]
-fn a_fortran_order_array_loads_from_a_pipe() {
-    let (sandbox, _server) = Sandbox::serving();
-    let mut load = sandbox.cache(&["load", "rows", "-"]).stdin(Stdio::piped()).start();
-    load.child.stdin.take().unwrap().write_all(&npy("(2, 3)", "True", b"adbecf")).unwrap();
-    load.says("2 rows");
-    assert_eq!(sandbox.cache(&["cat", "rows"]).succeeds(), b"abcdef");
-}
-
-#[test]
 fn a_file_cut_short_anywhere_leaves_no_cache() {
     let (sandbox, _server) = Sandbox::serving();
     let data = noise(6);
