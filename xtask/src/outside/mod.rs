@@ -1,7 +1,7 @@
 //! Uses the last commit as a new user would, from empty directories outside the checkout.
 //!
-//! All checks share one target directory and build without optimisation. It stays in the user's
-//! cache directory for the next run. Nothing is published.
+//! The checks build without optimisation, and most share one target directory. It stays in the
+//! user's cache directory for the next run. Nothing is published.
 
 mod bench;
 mod packages;

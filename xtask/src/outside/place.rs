@@ -49,4 +49,15 @@ impl Place {
         toolchain::build_cheaply(&shell);
         Ok(shell)
     }
+
+    /// A target directory that no other commit has used. `cargo install --git` takes whatever it
+    /// built from an earlier one for fresh.
+    pub(super) fn target_of_this_commit(&self, shell: &Shell) -> Result<PathBuf> {
+        let (clone, all) = (&self.clone, self.home.join("targets-by-commit"));
+        let target = all.join(cmd!(shell, "git -C {clone} rev-parse HEAD").read()?);
+        if !target.exists() {
+            shell.remove_path(all)?;
+        }
+        Ok(target)
+    }
 }

@@ -70,10 +70,9 @@ pub(super) fn service(place: &Place) -> Result<()> {
 /// A shell in an empty directory, and the program installed there.
 fn install(place: &Place, name: &str) -> Result<(Shell, PathBuf)> {
     let (shell, url) = (place.enter(name)?, &place.url);
-    // Unless the commit is named, Cargo takes what it built from an earlier one for fresh.
-    let clone = &place.clone;
-    let commit = cmd!(shell, "git -C {clone} rev-parse HEAD").read()?;
-    cmd!(shell, "cargo install --debug --root installed --git {url} --rev {commit} ferrow-cli")
+    let target = place.target_of_this_commit(&shell)?;
+    cmd!(shell, "cargo install --debug --root installed --git {url} ferrow-cli")
+        .env("CARGO_TARGET_DIR", target)
         .run()?;
     let program = shell.current_dir().join("installed/bin/ferrow");
     Ok((shell, program))
