@@ -87,3 +87,21 @@ impl StagingWriter {
         unsafe { copy(start, bytes.as_ptr(), bytes.len()) };
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_run_comes_back_whole_from_every_place_in_a_page() {
+        let mut writer = StagingWriter::create(10_000).unwrap();
+        let reader = Staging::open(writer.descriptor()).unwrap();
+        let bytes: Vec<u8> = (0..5000).map(|at| (at % 251) as u8).collect();
+        let mut out = bytes.clone();
+        for offset in 0..4096 {
+            out.fill(0);
+            writer.write(offset, &bytes);
+            assert!(reader.read(offset, &mut out) && out == bytes, "at {offset}");
+        }
+    }
+}
