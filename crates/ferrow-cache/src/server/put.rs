@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use ferrow_core::internal;
 use ferrow_shm::Staging;
 
 use super::answer::job;
@@ -145,7 +146,7 @@ impl Delivery {
         store.put_straight(offer, |out| match self.put.staged {
             Some(staged) => self.unstage(staged, out).is_ok(),
             None => {
-                out.copy_from_slice(inline);
+                internal::copy(out, inline);
                 true
             }
         })

@@ -178,14 +178,9 @@ pub(in crate::client) fn merge(parts: impl IntoIterator<Item = CacheInfo>) -> Op
         add(&mut whole.misses, part.misses);
         add(&mut whole.declined_rows, part.declined_rows);
         add(&mut whole.damaged_rows, part.damaged_rows);
-        whole
-            .rows_by_numa_node
-            .resize(whole.rows_by_numa_node.len().max(part.rows_by_numa_node.len()), 0);
-        whole
-            .rows_by_numa_node
-            .iter_mut()
-            .zip(part.rows_by_numa_node)
-            .for_each(|(sum, rows)| add(sum, rows));
+        let sums = &mut whole.rows_by_numa_node;
+        sums.resize(sums.len().max(part.rows_by_numa_node.len()), 0);
+        sums.iter_mut().zip(part.rows_by_numa_node).for_each(|(sum, rows)| add(sum, rows));
         let bounds = whole.id_bounds.into_iter().chain(part.id_bounds);
         whole.id_bounds = bounds.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
         let layouts = whole.layout.as_ref().zip(part.layout.as_ref());
