@@ -1,9 +1,8 @@
 //! Many rows in one call. Rows that are one array each never become Python objects.
 
 use ferrow::cache::{ElementType, Error, Layout, Row, Stored};
-use pyo3::exceptions::{PyKeyError, PyTypeError, PyValueError};
+use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyString};
 
 use crate::array::Dense;
 use crate::capture::{capture, plain};
@@ -70,20 +69,7 @@ fn get_as_expected<'py>(
 /// Returns at the first put of which a row is declined.
 pub(crate) fn put(handle: &mut Handle, ids: &[u64], rows: &Bound<'_, PyAny>) -> PyResult<Stored> {
     let (py, cache) = (rows.py(), &mut handle.cache);
-    // What iterates over its keys, its characters or in no order would be stored as nonsense.
-    if rows.hasattr("keys")?
-        || !rows.hasattr("__getitem__")?
-        || rows.is_instance_of::<PyString>()
-        || rows.is_instance_of::<PyBytes>()
-    {
-        return Err(PyTypeError::new_err("rows must be an array, a tensor or a list of rows"));
-    }
-    if rows.len()? != ids.len() {
-        let (ids, rows) = (ids.len(), rows.len()?);
-        return Err(PyValueError::new_err(format!("there are {ids} ids and {rows} rows")));
-    }
-    let is_mapped = rows.get_type().is(imports::memmap(py)?);
-    let rows = if is_mapped { &imports::as_array(py)?.call1((rows,))? } else { rows };
+    let rows = &imports::rows_of(py)?.call1((rows, ids.len()))?;
     if let Some((flavour @ (Flavour::Array | Flavour::Tensor), dense)) = plain(rows)? {
         let layout = Layout::new([flavour.column(dense.element(), &dense.shape()[1..])])
             .map_err(|error| UnsupportedRow::new_err(error.to_string()))?;

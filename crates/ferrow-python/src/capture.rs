@@ -1,13 +1,17 @@
 //! From a Python object to a row.
 
+use std::collections::HashSet;
+use std::mem;
+
 use ferrow::cache::{Column, ElementType, Layout, Row};
 use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 
 use crate::array::Dense;
 use crate::errors::{UnsupportedRow, exception};
-use crate::format::{Elements, Flavour, MAX_DEPTH, Token, Writer};
+use crate::format::{ENCLOSING, Elements, Flavour, MAX_DEPTH, OBJECT, Token, Writer};
 use crate::{imports, waiting};
 
 /// A row whose arrays are still Python's.
@@ -36,7 +40,7 @@ impl Held<'_> {
 impl<'py> Captured<'py> {
     /// Refuses `row` as soon as it takes more than `max_bytes`.
     pub(crate) fn new(row: &Bound<'py, PyAny>, max_bytes: usize) -> PyResult<Self> {
-        let mut walk = Walk { writer: Writer::default(), held: vec![], path: vec![], max_bytes };
+        let mut walk = Walk { max_bytes, ..Walk::default() };
         walk.value(row, 0)?;
         let (columns, outline) = walk.writer.finish();
         Ok(Self { py: row.py(), columns, held: walk.held, outline })
@@ -73,7 +77,7 @@ pub(crate) fn plain<'py>(value: &Bound<'py, PyAny>) -> PyResult<Option<(Flavour,
         (Flavour::Array, Dense::of_array(value)?)
     } else if imports::is_tensor(value)? {
         (Flavour::Tensor, Dense::of_tensor(value)?)
-    } else if value.is_instance(imports::numpy_scalar(py)?)? {
+    } else if is_numpy_scalar(value)? {
         (Flavour::Scalar, Dense::of_array(value)?)
     } else {
         return Ok(None);
@@ -81,10 +85,18 @@ pub(crate) fn plain<'py>(value: &Bound<'py, PyAny>) -> PyResult<Option<(Flavour,
     Ok(dense.map(|dense| (flavour, dense)))
 }
 
+/// Whether `value` is a NumPy scalar, and of no subclass.
+fn is_numpy_scalar(value: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let py = value.py();
+    Ok(value.is_instance(imports::numpy_scalar(py)?)?
+        && value.getattr(intern!(py, "dtype"))?.getattr(intern!(py, "type"))?.is(value.get_type()))
+}
+
 /// One step from a container to what it holds.
 pub(crate) enum Step<'py> {
     Index(usize),
     Key(Bound<'py, PyAny>),
+    Attribute(Bound<'py, PyAny>),
 }
 
 /// The way to a field, as Python would write it: `row[1]['boxes']`.
@@ -92,24 +104,37 @@ pub(crate) fn field_name(path: &[Step<'_>]) -> String {
     let step = |step: &Step<'_>| match step {
         Step::Index(index) => format!("[{index}]"),
         Step::Key(key) => format!("[{key:?}]"),
+        Step::Attribute(name) => format!(".{name}"),
     };
     format!("row{}", path.iter().map(step).collect::<String>())
 }
 
+#[derive(Default)]
 struct Walk<'py> {
     writer: Writer,
     held: Vec<Held<'py>>,
     path: Vec<Step<'py>>,
     max_bytes: usize,
+    /// The objects that the walk is inside, outermost first.
+    enclosing: Vec<Enclosing<'py>>,
+    /// How many of them lie outside a key that is being walked. They cannot be hashed in time.
+    outside_key: usize,
+    /// The class of each name that the row has so far.
+    classes: Option<Bound<'py, PyDict>>,
+}
+
+struct Enclosing<'py> {
+    object: Bound<'py, PyAny>,
+    /// Whether a reader has made it by this point, as it has among the attributes.
+    is_made: bool,
+    /// The addresses of the objects through which it refers to itself.
+    cycle: HashSet<usize>,
 }
 
 impl<'py> Walk<'py> {
     /// Types are matched exactly, since a subclass would not come back as itself.
     fn value(&mut self, value: &Bound<'py, PyAny>, depth: usize) -> PyResult<()> {
-        if depth > MAX_DEPTH {
-            self.path.truncate(4);
-            return Err(self.refuse(&format!("it is over {MAX_DEPTH} deep, or contains itself")));
-        }
+        self.check_depth(depth)?;
         if value.is_none() {
             self.push(&Token::None)
         } else if let Ok(value) = value.cast_exact::<PyBool>() {
@@ -131,7 +156,7 @@ impl<'py> Walk<'py> {
         } else if let Ok(list) = value.cast_exact::<PyList>() {
             self.sequence(Token::List, &list.to_tuple(), depth)
         } else if let Ok(dict) = value.cast_exact::<PyDict>() {
-            self.dict(&dict.copy()?, depth)
+            self.dict(Step::Key, &dict.copy()?, depth)
         } else if let Some((flavour, dense)) = plain(value)? {
             self.elements(flavour, Held::Dense(dense))
         } else {
@@ -150,11 +175,18 @@ impl<'py> Walk<'py> {
             .try_for_each(|(index, item)| self.inside(Step::Index(index), &item, depth))
     }
 
-    fn dict(&mut self, dict: &Bound<'py, PyDict>, depth: usize) -> PyResult<()> {
+    fn dict(
+        &mut self,
+        step: fn(Bound<'py, PyAny>) -> Step<'py>,
+        dict: &Bound<'py, PyDict>,
+        depth: usize,
+    ) -> PyResult<()> {
         self.push(&Token::Dict(dict.len()))?;
         dict.iter().try_for_each(|(key, value)| {
-            self.inside(Step::Key(key.clone()), &key, depth)?;
-            self.inside(Step::Key(key), &value, depth)
+            let outside_key = mem::replace(&mut self.outside_key, self.enclosing.len());
+            self.inside(step(key.clone()), &key, depth)?;
+            self.outside_key = outside_key;
+            self.inside(step(key), &value, depth)
         })
     }
 
@@ -165,17 +197,73 @@ impl<'py> Walk<'py> {
 
     fn adapted(&mut self, value: &Bound<'py, PyAny>, depth: usize) -> PyResult<()> {
         let py = value.py();
+        if let Some(position) = self.position_of(value) {
+            return self.reference(position, depth);
+        }
         let parts = imports::take_apart(py)?.call1((value,)).map_err(|error| {
             let is_refusal = error.is_instance_of::<PyTypeError>(py);
             if is_refusal { self.refuse(&error.value(py).to_string()) } else { error }
         })?;
         let [kind, details, contents]: [Bound<'py, PyAny>; 3] = parts.extract()?;
-        if !kind.is_none() {
+        if let Some(kind) = kind.extract::<Option<&str>>()? {
+            if kind == "weakref" && self.position_of(&contents).is_none() {
+                return Err(
+                    self.refuse("it is a weak reference to an object that does not hold it")
+                );
+            }
             self.push(&Token::Adapted)?;
-            self.value(&kind, depth + 1)?;
+            self.push(&Token::Text(kind))?;
+            if kind == OBJECT {
+                return self.object(value, details.extract()?, contents.cast()?, depth + 1);
+            }
             self.value(&details, depth + 1)?;
         }
         self.value(&contents, depth + 1)
+    }
+
+    fn object(
+        &mut self,
+        object: &Bound<'py, PyAny>,
+        [name, contents]: [Bound<'py, PyAny>; 2],
+        attributes: &Bound<'py, PyDict>,
+        depth: usize,
+    ) -> PyResult<()> {
+        if self.enclosing.iter().any(|outer| outer.cycle.contains(&object.as_ptr().addr())) {
+            return Err(self.refuse("it is part of a cycle, and is reached in two ways"));
+        }
+        let classes = self.classes.get_or_insert_with(|| PyDict::new(object.py()));
+        if classes.get_item(&name)?.is_some_and(|class| !class.is(object.get_type())) {
+            return Err(self.refuse(&format!("the row holds two classes called {name}")));
+        }
+        classes.set_item(&name, object.get_type())?;
+
+        let (position, cycle) = (self.enclosing.len(), HashSet::new());
+        self.enclosing.push(Enclosing { object: object.clone(), is_made: false, cycle });
+        self.push(&Token::Tuple(2))?;
+        self.value(&name, depth + 1)?;
+        self.value(&contents, depth + 1)?;
+        self.enclosing[position].is_made = true;
+        self.dict(Step::Attribute, attributes, depth)?;
+        self.enclosing.pop();
+        Ok(())
+    }
+
+    fn position_of(&self, value: &Bound<'py, PyAny>) -> Option<usize> {
+        self.enclosing.iter().position(|outer| outer.object.is(value))
+    }
+
+    /// Refers back to the enclosing object at `position`.
+    fn reference(&mut self, position: usize, depth: usize) -> PyResult<()> {
+        let (outer, between) = self.enclosing.split_at_mut(position + 1);
+        let (target, distance) = (&mut outer[position], between.len());
+        if !target.is_made || position < self.outside_key {
+            return Err(self.refuse("it contains itself as an item or a key"));
+        }
+        target.cycle.extend(between.iter().map(|inner| inner.object.as_ptr().addr()));
+        self.check_depth(depth + 1)?;
+        [Token::Adapted, Token::Text(ENCLOSING), Token::None, Token::Int(distance as i64)]
+            .iter()
+            .try_for_each(|token| self.push(token))
     }
 
     fn elements(&mut self, flavour: Flavour, held: Held<'py>) -> PyResult<()> {
@@ -195,6 +283,14 @@ impl<'py> Walk<'py> {
     fn push(&mut self, token: &Token<'_>) -> PyResult<()> {
         self.writer.push(token);
         self.check_room(0)
+    }
+
+    fn check_depth(&mut self, depth: usize) -> PyResult<()> {
+        if depth > MAX_DEPTH {
+            self.path.truncate(4);
+            return Err(self.refuse(&format!("it is over {MAX_DEPTH} deep, or contains itself")));
+        }
+        Ok(())
     }
 
     fn check_room(&self, more_bytes: usize) -> PyResult<()> {

@@ -9,7 +9,7 @@ use std::borrow::Cow;
 
 use bytes::{Buf, BufMut};
 use ferrow::cache::{Column, ElementType, Layout, Row};
-use pyo3::PyResult;
+use pyo3::{PyErr, PyResult};
 
 use crate::errors::CacheError;
 
@@ -19,6 +19,11 @@ pub(crate) const MAX_DEPTH: usize = 64;
 const MAX_COLUMNS: usize = 96;
 const OUTLINE: &str = "python-outline-1";
 const ANY_OUTLINE: &str = "python-outline-";
+
+/// The kind of an instance of a class. Its attributes follow the rest, and may refer back to it.
+pub(crate) const OBJECT: &str = "object";
+/// The kind of such a reference, whose contents count the objects that lie between.
+pub(crate) const ENCLOSING: &str = "enclosing";
 
 /// What the elements of a column were, and become again.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -77,7 +82,7 @@ pub(crate) enum Token<'a> {
     List(usize),
     /// That many keys follow, each with its value.
     Dict(usize),
-    /// The kind, the details and the contents of an object that `_adapters.py` took apart follow.
+    /// The kind, the details and the contents of a value that `_rows/kinds.py` took apart follow.
     Adapted,
 }
 
@@ -208,7 +213,7 @@ impl<'a> Reader<'a> {
         };
         self.source = source;
         let token = token.filter(|_| depth <= MAX_DEPTH);
-        token.ok_or_else(|| CacheError::new_err("the outline of a stored row is malformed"))
+        token.ok_or_else(malformed)
     }
 
     fn column(&mut self, flavour: Option<Flavour>) -> Option<Token<'a>> {
@@ -240,6 +245,10 @@ impl<'a> Reader<'a> {
             _ => return None,
         })
     }
+}
+
+pub(crate) fn malformed() -> PyErr {
+    CacheError::new_err("the outline of a stored row is malformed")
 }
 
 fn inline_elements<'a>(input: &mut &'a [u8]) -> Option<Elements<'a>> {

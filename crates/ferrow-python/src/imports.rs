@@ -15,7 +15,6 @@ macro_rules! imports {
 
 imports! {
     as_array = "numpy" "asarray";
-    memmap = "numpy" "memmap";
     ndarray = "numpy" "ndarray";
     numpy_scalar = "numpy" "generic";
     bfloat16 = "torch" "bfloat16";
@@ -23,9 +22,13 @@ imports! {
     int16 = "torch" "int16";
     tensor = "torch" "Tensor";
     modules = "sys" "modules";
-    put_together = "ferrow._adapters" "put_together";
-    stackable_kinds = "ferrow._adapters" "STACKABLE_KINDS";
-    take_apart = "ferrow._adapters" "take_apart";
+    rows_of = "ferrow._rows.batches" "rows_of";
+    put_together = "ferrow._rows.kinds" "put_together";
+    stackable_kinds = "ferrow._rows.kinds" "STACKABLE_KINDS";
+    take_apart = "ferrow._rows.kinds" "take_apart";
+    viewable_kinds = "ferrow._rows.kinds" "VIEWABLE_KINDS";
+    fill_object = "ferrow._rows.objects" "fill";
+    make_object = "ferrow._rows.objects" "make";
 }
 
 /// Whether `value` is a `torch.Tensor`, and of no subclass. It does not import PyTorch.

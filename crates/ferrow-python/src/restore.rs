@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyMemoryView, PyTuple};
 
 use crate::array::Dense;
-use crate::format::{Elements, Flavour, Reader, Token};
+use crate::format::{ENCLOSING, Elements, Flavour, OBJECT, Reader, Token, malformed};
 use crate::{imports, spares, waiting};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,8 +29,7 @@ pub(crate) fn next_value<'py>(
     mode: Mode,
     depth: usize,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let token = reader.next(depth)?;
-    value_from(py, (token, reader), mode, depth)
+    Walk { py, reader, enclosing: Vec::new() }.next(mode, depth)
 }
 
 /// The value that starts with `token`, and goes on in `reader`.
@@ -40,27 +39,70 @@ pub(crate) fn value_from<'py>(
     mode: Mode,
     depth: usize,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let row = reader.row;
-    let mut next = |mode| next_value(py, reader, mode, depth + 1);
-    let mut items = |length| (0..length).map(|_| next(mode)).collect::<PyResult<Vec<_>>>();
-    match token {
-        Token::None => Ok(py.None().into_bound(py)),
-        Token::Bool(value) => value.into_bound_py_any(py),
-        Token::Int(value) => value.into_bound_py_any(py),
-        Token::Float(value) => value.into_bound_py_any(py),
-        Token::Text(text) => text.into_bound_py_any(py),
-        Token::Elements(elements) if mode == Mode::View => view(py, row, &elements),
-        Token::Elements(elements) => copy(py, &elements, mode),
-        Token::Tuple(length) => Ok(PyTuple::new(py, items(length)?)?.into_any()),
-        Token::List(length) => Ok(PyList::new(py, items(length)?)?.into_any()),
-        Token::Dict(length) => {
-            let dict = PyDict::new(py);
-            (0..length).try_for_each(|_| dict.set_item(next(Mode::Copy)?, next(mode)?))?;
-            Ok(dict.into_any())
+    Walk { py, reader, enclosing: Vec::new() }.value(token, mode, depth)
+}
+
+struct Walk<'a, 'row, 'py> {
+    py: Python<'py>,
+    reader: &'a mut Reader<'row>,
+    /// The objects that are being read, outermost first. Each is made before its attributes.
+    enclosing: Vec<Option<Bound<'py, PyAny>>>,
+}
+
+impl<'py> Walk<'_, '_, 'py> {
+    fn next(&mut self, mode: Mode, depth: usize) -> PyResult<Bound<'py, PyAny>> {
+        let token = self.reader.next(depth)?;
+        self.value(token, mode, depth)
+    }
+
+    fn value(&mut self, token: Token<'_>, mode: Mode, depth: usize) -> PyResult<Bound<'py, PyAny>> {
+        let (py, row) = (self.py, self.reader.row);
+        let mut next = |mode| self.next(mode, depth + 1);
+        let mut items = |length| (0..length).map(|_| next(mode)).collect::<PyResult<Vec<_>>>();
+        match token {
+            Token::None => Ok(py.None().into_bound(py)),
+            Token::Bool(value) => value.into_bound_py_any(py),
+            Token::Int(value) => value.into_bound_py_any(py),
+            Token::Float(value) => value.into_bound_py_any(py),
+            Token::Text(text) => text.into_bound_py_any(py),
+            Token::Elements(elements) if mode == Mode::View => view(py, row, &elements),
+            Token::Elements(elements) => copy(py, &elements, mode),
+            Token::Tuple(length) => Ok(PyTuple::new(py, items(length)?)?.into_any()),
+            Token::List(length) => Ok(PyList::new(py, items(length)?)?.into_any()),
+            Token::Dict(length) => {
+                let dict = PyDict::new(py);
+                (0..length).try_for_each(|_| dict.set_item(next(Mode::Copy)?, next(mode)?))?;
+                Ok(dict.into_any())
+            }
+            Token::Adapted => self.adapted(mode, depth + 1),
         }
-        Token::Adapted => {
-            imports::put_together(py)?.call1((next(Mode::Copy)?, next(Mode::Copy)?, next(mode)?))
+    }
+
+    fn adapted(&mut self, mode: Mode, depth: usize) -> PyResult<Bound<'py, PyAny>> {
+        let py = self.py;
+        let Token::Text(kind) = self.reader.next(depth)? else { return Err(malformed()) };
+        let is_copied = mode == Mode::View && !imports::viewable_kinds(py)?.contains(kind)?;
+        let mode = if is_copied { Mode::Copy } else { mode };
+        if kind == OBJECT {
+            return self.object(mode, depth);
         }
+        let (details, contents) = (self.next(Mode::Copy, depth)?, self.next(mode, depth)?);
+        if kind == ENCLOSING {
+            let found = contents.extract().ok().and_then(|at| self.enclosing.iter().nth_back(at));
+            return found.cloned().flatten().ok_or_else(malformed);
+        }
+        imports::put_together(py)?.call1((kind, details, contents))
+    }
+
+    fn object(&mut self, mode: Mode, depth: usize) -> PyResult<Bound<'py, PyAny>> {
+        let position = self.enclosing.len();
+        self.enclosing.push(None);
+        let details = self.next(mode, depth)?.cast_into::<PyTuple>().map_err(|_| malformed())?;
+        let object = imports::make_object(self.py)?.call1(details)?;
+        self.enclosing[position] = Some(object.clone());
+        imports::fill_object(self.py)?.call1((&object, self.next(mode, depth)?))?;
+        self.enclosing.pop();
+        Ok(object)
     }
 }
 
