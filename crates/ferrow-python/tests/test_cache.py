@@ -4,7 +4,7 @@ import gc
 import multiprocessing
 import pickle
 import weakref
-from collections import namedtuple
+from collections import OrderedDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,8 +15,10 @@ from conftest import command
 from PIL import Image
 
 import ferrow
+from ferrow._native import row_digest
 
 Sample = namedtuple("Sample", ["image", "label"])
+FLOAT8 = torch.float8_e4m3fn
 ROWS = np.random.default_rng(0).integers(0, 256, (1000, 28, 28), np.uint8)
 
 
@@ -152,6 +154,47 @@ def test_tuples_and_dicts_are_stacked_field_by_field():
     assert torch.equal(images, torch.tensor([[2, 2], [1, 1]]))
     assert fields.pop("label").tolist() == [2, 1]
     assert fields == {"path": ["xx", "x"], "ids": [[2, 2], [1]]}
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+@pytest.mark.parametrize(
+    "row_at",
+    [
+        lambda n: (ROWS[n, :2, :2], ROWS[n, 2:4, :2]),
+        lambda n: (torch.full((2,), n), np.int64(n)),
+        lambda n: {"a": torch.tensor(n).bfloat16(), 1: {"b": (np.float32(n), "x" * n, None)}},
+        lambda n: Sample(Image.new("L", (2, 2), n), OrderedDict(ids=[n] * n, raw=b"x" * n)),
+        lambda n: [ROWS[n], n],
+        lambda n: ((), {}, {n}, torch.Size([n]), (n, n) if n else None, 2**64 + n),
+        lambda n: (np.ones(2, [("x", ">i2")])[0], np.ones(2, "M8[s]"), torch.ones(2).to(FLOAT8)),
+        lambda n: (np.str_(n), np.array("x" * n, "U9"), np.array(n, ">i4")),
+        lambda n: (),
+    ],
+)
+def test_put_batch_takes_what_get_batch_returns(row_at, count):
+    ids, first, second = range(count), ferrow.Cache("first"), ferrow.Cache("second")
+    first.put_batch(ids, [row_at(id) for id in ids])
+    second.put_batch(ids, first.get_batch(ids))
+    assert [row_digest(second.get(id)) for id in ids] == [row_digest(row_at(id)) for id in ids]
+
+
+def test_pythons_numbers_return_from_a_batch_as_numpys():
+    ids, first, second = [0, 1], ferrow.Cache("first"), ferrow.Cache("second")
+    first.put_batch(ids, [(7, 0.5, True), (8, 1.5, False)])
+    second.put_batch(ids, first.get_batch(ids))
+    assert row_digest(second.get_batch(ids)) == row_digest(first.get_batch(ids))
+    assert list(map(type, second.get(0))) == [np.int64, np.float64, np.bool_]
+
+
+def test_a_tuple_of_rows_is_refused_with_both_readings():
+    cache = ferrow.Cache("rows")
+    with pytest.raises(
+        ValueError, match=r"2 ids and 28 entries in rows\[0\].*fields.*list of rows"
+    ):
+        cache.put_batch([0, 1], (ROWS[0], ROWS[1]))
+    with pytest.raises(TypeError, match=r"rows\[0\]\['label'\] is of type int.*list of rows"):
+        cache.put_batch([0, 1], ({"label": 1}, {"label": 2}))
+    assert len(cache) == 0
 
 
 def test_a_named_tuple_is_stacked_as_itself_and_its_images_as_a_list():

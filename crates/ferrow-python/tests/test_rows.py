@@ -1,10 +1,10 @@
 """What a row may hold, and how it comes back."""
 
 import collections
-import enum
 import io
-import pathlib
 import random
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -17,7 +17,6 @@ import ferrow
 from ferrow import _native
 
 Sample = collections.namedtuple("Sample", ["image", "label"])
-Colour = enum.IntEnum("Colour", ["RED"])
 GRID = np.arange(24).reshape(2, 3, 4)
 RECORD = np.dtype([("x", "<f4", (2,)), ("name", "S3"), ("inner", [("y", ">i2")])], align=True)
 
@@ -66,6 +65,29 @@ def test_tensors_of_every_type_and_layout():
     tensors += [torch.zeros(0, 2), (grid * 1j).conj(), grid.float().requires_grad_(), grid.shape]
     tensors += [torch.ones(2, dtype=torch.bfloat16, requires_grad=True), grid[:1].expand(3, 3, 4)]
     assert_round_trips(tensors)
+
+
+def test_arrays_of_objects_and_of_strings_of_any_length():
+    objects = np.array([[None, "a"], [1.5, {"b": 2}]], object)
+    lists = np.empty(2, object)
+    lists[:] = [[1, 2], [3, 4]]
+    strings = np.array(["a", None, "bcd"], np.dtypes.StringDType(na_object=None))
+    assert_round_trips([objects, objects.T, objects[0, 1, ...], objects[:0], lists, strings])
+
+
+def test_element_types_and_devices():
+    types = ["f4", ">i2", "U3", "O", "M8[ns]", "T", RECORD, ml_dtypes.bfloat16]
+    assert_round_trips([*map(np.dtype, types), np.float32, torch.float16, torch.device("cuda:1")])
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_sparse_tensors_keep_their_layout():
+    dense, cache = torch.eye(4), ferrow.Cache("rows")
+    repeated = torch.sparse_coo_tensor([[1, 1]], [2.0, 3.0], (4,))
+    blocks = dense.to_sparse_bsr((2, 2))
+    for id, row in enumerate([dense.to_sparse(), repeated, dense.to_sparse_csc(), blocks]):
+        cache.put(id, row)
+        assert repr(cache.get(id)) == repr(row)
 
 
 def test_torchvision_tensors_keep_their_class_and_their_canvas():
@@ -125,8 +147,11 @@ def test_a_slice_of_a_mapped_file_comes_back_as_an_array(tmp_path):
 
 def test_a_named_tuple_whose_class_is_gone_keeps_its_name_and_fields():
     cache = ferrow.Cache("rows")
-    cache.put(0, collections.namedtuple("Local", ["x", "y"])(1, 2))
+    row = "collections.namedtuple('Local', ['x', 'y'])(1, 2)"
+    writer = f"import collections, ferrow; ferrow.Cache('rows').put(0, {row})"
+    subprocess.run([sys.executable, "-c", writer], check=True)
     assert repr(cache.get(0)) == "Local(x=1, y=2)"
+    cache.put(0, cache.get(0))
 
 
 def test_anything_else_is_refused_with_its_field():
@@ -135,14 +160,11 @@ def test_anything_else_is_refused_with_its_field():
     cache = ferrow.Cache("rows")
     for value, cause in [
         (object(), "its type is object"),
-        (pathlib.PurePosixPath("a"), "PurePosixPath"),
-        ({1}, "its type is set"),
-        (Colour.RED, "Colour"),
-        (np.array([None]), "of type object"),
+        (np.zeros(1, [("x", object)]), "no fixed size"),
+        (np.dtype("f4", metadata={"unit": "m"}), "metadata"),
         (np.ndarray(2, "S0"), "no bytes"),
-        (np.ma.array([1]), "MaskedArray"),
         (torch.ones(1, device="meta"), "on meta"),
-        (torch.ones(2).to_sparse(), "sparse"),
+        (torch.ones(2).to_mkldnn(), "opaque"),
         (np.zeros(2 << 30, np.uint8), "at most"),
         (cycle, "contains itself"),
     ]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
-from ferrow._rows.parts import Parts, exactly
+from ferrow._rows.parts import Parts, exactly, ordinary
 from ferrow._rows.registry import loaded
 
 TV_TENSORS = ("BoundingBoxes", "Image", "KeyPoints", "Mask", "Video")
@@ -59,7 +59,9 @@ def _array(dtype: Any, is_scalar: bool, raw: Any) -> object:
 
 def objects(details: Any, items: Any) -> object:
     dtype, shape = details
-    array = np.empty(len(items), dtype)
+    if not isinstance(dtype, np.dtype) or dtype.kind not in "OT":
+        raise TypeError("a stored array of objects has another element type")
+    array = np.empty(len(exactly(items, list)), dtype)
     for index, item in enumerate(items):
         array[index] = item
     return array.reshape(shape)
@@ -163,7 +165,7 @@ def tensor_as(cls: Any, plain: Any) -> object:
 
 
 def tv_tensor_parts(tensor: Any) -> Parts:
-    state = dict(vars(tensor))
+    state = ordinary(dict(vars(tensor)))
     if type(tensor).__name__ == "BoundingBoxes":
         state["format"] = tensor.format.name
     return "tv_tensor", (type(tensor).__name__, state), plain_tensor(tensor)
@@ -178,7 +180,7 @@ def tv_tensor(details: Any, tensor: Any) -> object:
     if name not in TV_TENSORS:
         raise TypeError(f"a stored row claims that {name!r} is one of torchvision's tensors")
     made: Any = tensor_as(getattr(tv_tensors, name), tensor)
-    vars(made).update(exactly(state, dict))
+    vars(made).update(ordinary(state))
     if name == "BoundingBoxes":
         made.format = tv_tensors.BoundingBoxFormat[state["format"]]
     return made

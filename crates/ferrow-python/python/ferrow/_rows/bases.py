@@ -110,14 +110,19 @@ def _ordered_dict(cls: Any, items: Any) -> object:
 
 def _default_dict_contents(value: Any) -> tuple[object, ...]:
     (factory,) = _read(collections.defaultdict, value, "default_factory")
+    return _factory(factory), dict(dict.items(value))
+
+
+def _factory(factory: object) -> Any:
     if factory is not None and not isinstance(factory, type):
         raise TypeError(f"its default_factory is {factory!r}; use a class, such as list")
-    return factory, dict(dict.items(value))
+    return factory
 
 
 def _default_dict(cls: Any, parts: Any) -> object:
+    factory, items = parts
     made = collections.defaultdict.__new__(cls)
-    collections.defaultdict.__init__(made, parts[0], exactly(parts[1], dict))
+    collections.defaultdict.__init__(made, _factory(factory), exactly(items, dict))
     return made
 
 
@@ -204,7 +209,10 @@ _BASES: dict[type, Base] = {
         lambda it: _zone_key(it.key), lambda cls, key: zoneinfo.ZoneInfo(_zone_key(key))
     ),
     decimal.Decimal: _whole(decimal.Decimal, decimal.Decimal.__str__),
-    fractions.Fraction: _fields(fractions.Fraction, "numerator", "denominator"),
+    fractions.Fraction: Base(
+        fractions.Fraction.as_integer_ratio,
+        lambda cls, parts: fractions.Fraction.__new__(cls, *(exactly(it, int) for it in parts)),
+    ),
     uuid.UUID: Base(lambda it: (it.hex, it.is_safe.value), _uuid),
     pathlib.PurePath: _PATH,
     pathlib.Path: _PATH,

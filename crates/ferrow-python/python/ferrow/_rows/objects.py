@@ -12,7 +12,7 @@ import types
 from typing import Any
 
 from ferrow._rows import bases, registry
-from ferrow._rows.parts import Parts, exactly, type_name
+from ferrow._rows.parts import Parts, exactly, ordinary, type_name
 
 _POINTER_BYTES = struct.calcsize("P")
 #: Set in `type.__flags__` when the pointer to `__dict__` lies before the instance.
@@ -33,7 +33,7 @@ class _Layout:
 
 
 def object_parts(value: Any) -> Parts:
-    cls = type(value)
+    cls: type = type(value)
     layout = _layout(cls)
     contents = layout.base.contents(value)
     if not layout.is_tried:
@@ -50,20 +50,21 @@ def make(name: str, contents: Any) -> object:
 
 
 def fill(made: Any, attributes: Any) -> None:
-    layout = _layout(type(made))
-    own = _own_dict(made) if layout.has_dict else None
-    if own:
+    cls: type = type(made)
+    layout = _layout(cls)
+    for name in layout.slots.keys() & exactly(attributes, dict).keys():
+        layout.slots[name].__set__(made, attributes.pop(name))
+    if not layout.has_dict:
+        if attributes:
+            raise TypeError(f"a stored {type_name(cls)} has attributes that its class lacks")
+    elif attributes.get("__dict__") is made:
+        object.__setattr__(made, "__dict__", made)
+        ordinary(dict(dict.items(made)))
+    else:
+        own = _own_dict(made)
         # NumPy has run `__array_finalize__`, which sets defaults.
         own.clear()
-    for name, value in exactly(attributes, dict).items():
-        if name in layout.slots:
-            layout.slots[name].__set__(made, value)
-        elif own is None:
-            raise TypeError(f"a stored {type_name(type(made))} has {name!r}, which its class lacks")
-        elif value is made and name == "__dict__":
-            object.__setattr__(made, name, made)
-        else:
-            own[name] = value
+        own.update(ordinary(attributes))
 
 
 def class_parts(cls: type) -> Parts:
@@ -88,7 +89,9 @@ def _own_dict(value: object) -> Any:
 
 def _attributes(value: object, layout: _Layout) -> dict[str, object]:
     own = _own_dict(value) if layout.has_dict else {}
-    attributes = {"__dict__": value} if own is value else dict(own)
+    attributes = ordinary(dict(dict.items(own)))
+    if own is value:
+        attributes = {"__dict__": value}
     for name, slot in layout.slots.items():
         if name in attributes:
             raise TypeError(f"its __dict__ has {name!r}, which is also a slot")
