@@ -6,6 +6,8 @@ use std::str::FromStr;
 use crate::Error;
 
 const MAX_TEXT_BYTES: usize = 255;
+/// A companion has its owner's key, with this before the session.
+const COMPANION_PREFIX: &str = "\0companion\0";
 
 /// The session of those who name none. It always exists.
 pub const DEFAULT_SESSION: &str = "default";
@@ -58,14 +60,48 @@ impl Key {
         self.fingerprint.as_deref().unwrap_or_default()
     }
 
+    /// The key of a second cache that belongs to this one, and that no list or count shows. It
+    /// needs no session, and may be created before its owner. It goes when its owner is dropped
+    /// or evicted, and only then. While it is open its owner is not evicted. Without an owner it
+    /// is evicted and pruned like any recomputable cache.
+    ///
+    /// A key without a fingerprint stands for the owner whose fingerprint is empty.
+    #[doc(hidden)]
+    pub fn companion(&self) -> Self {
+        let session = companion_session(self.owners_session());
+        self.clone().in_session(session).with_fingerprint(self.fingerprint())
+    }
+
+    pub(crate) fn is_companion(&self) -> bool {
+        self.session.starts_with(COMPANION_PREFIX)
+    }
+
+    /// The key that this is the companion of, or else the key itself.
+    pub(crate) fn owner(&self) -> Self {
+        self.clone().in_session(self.owners_session())
+    }
+
+    fn owners_session(&self) -> &str {
+        self.session.strip_prefix(COMPANION_PREFIX).unwrap_or(&self.session)
+    }
+
     pub(crate) fn check(&self) -> Result<(), Error> {
-        check_session(&self.session)?;
+        check_session(self.owners_session())?;
         check_text("a cache's name", &self.name, 1)?;
         check_text("a fingerprint", self.fingerprint(), 0)
     }
 }
 
+/// Where the companions of the caches in `session` are.
+pub(crate) fn companion_session(session: &str) -> String {
+    format!("{COMPANION_PREFIX}{session}")
+}
+
 pub(crate) fn check_session(session: &str) -> Result<(), Error> {
+    if session.starts_with(COMPANION_PREFIX) {
+        let problem = format!("a session's name cannot start with {COMPANION_PREFIX:?}");
+        return Err(Error::Invalid(problem));
+    }
     check_text("a session's name", session, 1)
 }
 
@@ -103,8 +139,11 @@ impl fmt::Display for Key {
         if !self.fingerprint().is_empty() {
             write!(f, " (fingerprint {:?})", self.fingerprint())?;
         }
-        if self.session() != DEFAULT_SESSION {
-            write!(f, " in session {:?}", self.session)?;
+        if self.owners_session() != DEFAULT_SESSION {
+            write!(f, " in session {:?}", self.owners_session())?;
+        }
+        if self.is_companion() {
+            f.write_str(" (its companion)")?;
         }
         Ok(())
     }

@@ -125,7 +125,7 @@ impl Client {
         key.check()?;
         match &self.reach {
             Reach::Server(link) => match link.ask_about(&key, &Request::Drop(key.clone())) {
-                Ok(Reply::Dropped { .. }) => Ok(true),
+                Ok(Reply::Dropped { caches }) => Ok(caches > 0 || key.is_companion()),
                 Ok(_) => Err(unexpected_reply()),
                 Err(Error::NoSuchCache(_)) => Ok(false),
                 Err(error) => Err(error),

@@ -42,9 +42,10 @@ impl Scope {
         Self(XxHash3_64::oneshot(&encode(key)))
     }
 
-    /// Every scope that the cache `key` lies in.
-    pub(crate) fn around(key: &Key) -> [Self; 3] {
-        let name = Key::new(key.name()).in_session(key.session());
-        [Self::session(key.session()), Self::key(&name), Self::key(key)]
+    /// Every scope that the cache `key` lies in. A companion lies in those of its owner too.
+    pub(crate) fn around(key: &Key) -> [Self; 4] {
+        let owner = key.owner();
+        let name = Key::new(owner.name()).in_session(owner.session());
+        [Self::session(owner.session()), Self::key(&name), Self::key(&owner), Self::key(key)]
     }
 }

@@ -116,7 +116,9 @@ impl Service {
         {
             return Err(Refusal::invalid("a share's key, generation or owners are out of range"));
         }
-        catalog.create_session(key.session().into())?;
+        if !key.is_companion() {
+            catalog.create_session(key.session().into())?;
+        }
         let assigns_ids = !share.owners.is_empty();
         self.create(catalog, key, options, assigns_ids, Some(share)).map(Found::created)
     }

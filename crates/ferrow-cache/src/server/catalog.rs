@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::budget::Resource;
 use super::entry::Entry;
 use super::retirements::Retirements;
-use crate::key::check_session;
+use crate::key::{check_session, companion_session};
 use crate::protocol::{self, Encode, LIST_BYTES, Refusal, Scope};
 use crate::{DEFAULT_SESSION, Key, SessionInfo};
 
@@ -39,8 +39,19 @@ impl Catalog {
         }
     }
 
-    pub(super) fn entries(&self) -> impl ExactSizeIterator<Item = &Arc<Entry>> {
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Arc<Entry>> {
         self.by_key.values()
+    }
+
+    /// The caches that users see, which companions are not among.
+    pub(super) fn visible(&self) -> impl Iterator<Item = &Arc<Entry>> {
+        self.entries().filter(|entry| !entry.key.is_companion())
+    }
+
+    /// The caches after `key`. They are companions if it is a companion's, and otherwise none is.
+    pub(super) fn list(&self, key: Option<&Key>) -> impl Iterator<Item = &Arc<Entry>> + use<'_> {
+        let wants_companions = key.is_some_and(Key::is_companion);
+        self.after(key).filter(move |entry| entry.key.is_companion() == wants_companions)
     }
 
     /// One that no earlier run has used, and that no pool takes for dropped.
@@ -75,40 +86,52 @@ impl Catalog {
 
     /// Returns its caches, to be discarded. The default session is only emptied.
     pub(super) fn remove_session(&mut self, name: &str) -> Result<Vec<Arc<Entry>>, Refusal> {
-        let mut doomed = self.tombstones_of(|key| key.session() == name);
+        let mut doomed = self.tombstones_of(|key| key.owner().session() == name);
         if doomed.is_empty() {
             self.check_session(name)?;
         }
         if name != DEFAULT_SESSION {
             self.sessions.remove(name);
         }
-        let entries: Vec<_> = self.in_session(name).cloned().collect();
+        let companions = companion_session(name);
+        let entries: Vec<_> =
+            self.in_session(name).chain(self.in_session(&companions)).cloned().collect();
         entries.iter().for_each(|entry| self.remove(entry, Refusal::Dropped));
         doomed.extend(entries);
         Ok(doomed)
     }
 
-    /// Returns the cache, and any earlier one of its key whose files remain, to be discarded.
+    /// Returns the cache, its companion, and any earlier ones of their keys whose files remain, to
+    /// be discarded.
     pub(super) fn remove_key(&mut self, key: &Key) -> Result<Vec<Arc<Entry>>, Refusal> {
-        let mut doomed = self.tombstones_of(|it| {
+        let is_meant = |it: &Key| {
             (it.session(), it.name()) == (key.session(), key.name())
                 && (key.fingerprint.is_none() || it == key)
-        });
-        match self.find(key).cloned() {
-            Ok(entry) => {
-                self.remove(&entry, Refusal::Dropped);
-                doomed.push(entry);
-            }
-            Err(Refusal::NoSuchCache) if !doomed.is_empty() => {}
+        };
+        let mut doomed = self.tombstones_of(|it| is_meant(it) || is_meant(&it.owner()));
+        match self.find(key).map(|entry| entry.key.clone()) {
+            Ok(key) => doomed.extend(self.remove_with_companion(&key)),
+            Err(Refusal::NoSuchCache) => doomed.extend(self.remove_with_companion(key)),
             Err(refusal) => return Err(refusal),
         }
-        Ok(doomed)
+        if doomed.is_empty() { Err(Refusal::NoSuchCache) } else { Ok(doomed) }
+    }
+
+    /// Returns whichever of the two exist, to be discarded. The owner comes first, so that a crash
+    /// between the two never leaves it without its companion.
+    pub(super) fn remove_with_companion(&mut self, key: &Key) -> Vec<Arc<Entry>> {
+        let remove = |key: &Key| {
+            self.get(key).cloned().inspect(|entry| self.remove(entry, Refusal::Dropped))
+        };
+        [key, &key.companion()].into_iter().filter_map(remove).collect()
     }
 
     /// Its key must be free.
     pub(super) fn insert(&mut self, entry: &Arc<Entry>) {
         self.last_generation = self.last_generation.max(entry.generation);
-        self.sessions.insert(entry.key.session().into());
+        if !entry.key.is_companion() {
+            self.sessions.insert(entry.key.session().into());
+        }
         self.by_generation.insert(entry.generation, entry.clone());
         self.by_key.insert(entry.key.clone(), entry.clone());
     }
@@ -126,7 +149,9 @@ impl Catalog {
 
     pub(super) fn find(&self, key: &Key) -> Result<&Arc<Entry>, Refusal> {
         key.check()?;
-        self.check_session(key.session())?;
+        if !key.is_companion() {
+            self.check_session(key.session())?;
+        }
         if key.fingerprint.is_some() {
             return self.by_key.get(key).ok_or(Refusal::NoSuchCache);
         }
@@ -145,7 +170,7 @@ impl Catalog {
         self.by_generation.get(&generation).ok_or(Refusal::Dropped)
     }
 
-    pub(super) fn after(&self, key: Option<&Key>) -> impl Iterator<Item = &Arc<Entry>> + use<'_> {
+    fn after(&self, key: Option<&Key>) -> impl Iterator<Item = &Arc<Entry>> + use<'_> {
         let start = key.map_or(Bound::Unbounded, Bound::Excluded);
         self.by_key.range::<Key, _>((start, Bound::Unbounded)).map(|(_, entry)| entry)
     }
@@ -161,16 +186,23 @@ impl Catalog {
     /// The caches that may be dropped to make room.
     pub(super) fn expendable(&self) -> impl Iterator<Item = &Arc<Entry>> {
         self.entries().filter(|entry| {
-            let status = entry.status();
-            entry.options.recomputable
-                && status.handles == 0
-                && !status.manifest.state.assigns_ids()
+            entry.options.recomputable && !entry.state().assigns_ids() && self.is_unused(entry)
         })
+    }
+
+    /// Whether nobody has the cache or its companion open. A companion is used by its owner too.
+    fn is_unused(&self, entry: &Entry) -> bool {
+        let is_closed = |entry: &Entry| entry.status().handles == 0;
+        is_closed(entry)
+            && match entry.key.is_companion() {
+                true => self.get(&entry.key.owner()).is_none(),
+                false => self.get(&entry.key.companion()).is_none_or(|it| is_closed(it)),
+            }
     }
 
     /// The few caches that hold most of `resource`, with their bytes.
     pub(super) fn largest(&self, resource: Resource) -> Vec<(Key, u64)> {
-        let mut all: Vec<_> = self.entries().map(|entry| (entry.held(resource), entry)).collect();
+        let mut all: Vec<_> = self.visible().map(|entry| (entry.held(resource), entry)).collect();
         all.sort_by_key(|(held, _)| std::cmp::Reverse(*held));
         let largest = all.into_iter().take(EXAMPLES).filter(|(held, _)| *held > 0);
         largest.map(|(held, entry)| (entry.key.clone(), held)).collect()

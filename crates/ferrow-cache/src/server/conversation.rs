@@ -93,8 +93,7 @@ impl Conversation {
                 drop_caches(catalog().remove_session(&name)?, Service::save_sessions)
             }
             Request::List { after } => {
-                Reply::Caches(page(catalog().after(after.as_ref()).map(|entry| entry.info())))
-                    .into()
+                Reply::Caches(page(catalog().list(after.as_ref()).map(|entry| entry.info()))).into()
             }
             Request::Stat(key) => describe(catalog().find(&key)?)?.into(),
             Request::Drop(key) => drop_caches(catalog().remove_key(&key)?, |_| Ok(())),

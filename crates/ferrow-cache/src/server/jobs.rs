@@ -23,7 +23,8 @@ pub(super) fn drop_caches(
         let outcomes: Vec<_> = entries.iter().map(|entry| worker.service.discard(entry)).collect();
         save(&worker.service)?;
         outcomes.into_iter().collect::<Result<(), _>>()?;
-        Ok(Reply::Dropped { caches: entries.len() as u64 })
+        let caches = entries.iter().filter(|entry| !entry.key.is_companion()).count() as u64;
+        Ok(Reply::Dropped { caches })
     })
 }
 

@@ -44,7 +44,7 @@ pub(super) fn render(service: &Service) -> String {
     ] {
         family(&mut page, &format!("ferrow_server_{name}"), help, [("", value)]);
     }
-    let entries: Vec<_> = service.catalog.lock().entries().cloned().collect();
+    let entries: Vec<_> = service.catalog.lock().visible().cloned().collect();
     let caches: Vec<_> =
         entries.iter().map(|entry| entry.info()).map(|it| (labels(&it), it)).collect();
     for (name, help, value) in OF_EACH_CACHE {

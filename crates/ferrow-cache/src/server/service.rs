@@ -85,7 +85,9 @@ impl Service {
         assigns_ids: bool,
         share: Option<Share>,
     ) -> Result<Arc<Entry>, Refusal> {
-        let directory = self.directory.as_ref().filter(|_| options.spill != Some(false));
+        let spills_like_owner = || catalog.get(&key.owner()).is_none_or(|owner| owner.spills());
+        let spills = options.spill.unwrap_or_else(spills_like_owner);
+        let directory = self.directory.as_ref().filter(|_| spills);
         if options.spill == Some(true) && directory.is_none() {
             return Err(Refusal::NoSpillDirectory);
         }
@@ -94,7 +96,8 @@ impl Service {
             let expendable: u64 = catalog.expendable().map(|it| it.held(Resource::Memory)).sum();
             let free =
                 limit.saturating_add(expendable).saturating_sub(self.budget.used(Resource::Memory));
-            let useful = if assigns_ids { 0 } else { USEFUL_BYTES.min(limit / 16) };
+            let useful =
+                if assigns_ids || key.is_companion() { 0 } else { USEFUL_BYTES.min(limit / 16) };
             if free < options.memory_limit.map_or(useful, |own| own.min(limit - limit / 16)) {
                 return Err(no_room(catalog, self.budget.shortage(Resource::Memory)));
             }
@@ -195,7 +198,7 @@ impl Service {
             memory_budget_bytes: self.budget.limit(Resource::Memory),
             memory_used_bytes: self.budget.used(Resource::Memory),
             disk,
-            caches: self.catalog.lock().entries().len() as u64,
+            caches: self.catalog.lock().visible().count() as u64,
             clients: self.clients.load(Relaxed),
             workers: self.placement.workers as u32,
             numa_nodes: self.placement.nodes.len() as u32,
@@ -216,11 +219,11 @@ impl Service {
         let Some(entry) = oldest.cloned() else {
             return false;
         };
-        catalog.remove(&entry, Refusal::Dropped);
+        let doomed = catalog.remove_with_companion(&entry.key);
         drop(catalog);
         tracing::info!(cache = %entry.key, short_of = ?resource, "dropped a cache to make room");
-        self.evictions.fetch_add(1, Relaxed);
-        _ = self.discard(&entry);
+        self.evictions.fetch_add(u64::from(!entry.key.is_companion()), Relaxed);
+        doomed.iter().for_each(|entry| _ = self.discard(entry));
         true
     }
 }

@@ -3,6 +3,7 @@
 mod admission;
 mod bad_requests;
 mod claims;
+mod companions;
 mod damage;
 mod fixture;
 mod format_1;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::Pool;
 use crate::client::line::unexpected_reply;
 use crate::client::link::Link;
-use crate::key::check_session;
+use crate::key::{check_session, companion_session};
 use crate::protocol::{self, MAX_IDS, Reply, Request, Scope, Share};
 use crate::{CacheInfo, CacheState, DEFAULT_SESSION, Error, Key};
 
@@ -37,15 +37,18 @@ impl Pool {
         let found = self.find(key)?;
         let (key, newest) =
             found.as_ref().map_or((key, 0), |it| (&it.info.key, it.info.generation));
-        self.retire(Scope::key(key), newest.max(protocol::generation_now()))?;
+        let companion = self.find(&key.companion())?.map_or(0, |it| it.info.generation);
+        self.retire(Scope::key(key), newest.max(companion).max(protocol::generation_now()))?;
         Ok(found.is_some())
     }
 
     pub(in crate::client) fn drop_session(&self, name: &str) -> Result<u64, Error> {
         check_session(name)?;
-        let start = Key::new("").in_session(name);
-        let caches = self.survey(Some(&start), |key| key.session() == name)?;
-        let generations = caches.iter().map(|found| found.info.generation);
+        let within = |session: &str| {
+            self.survey(Some(&Key::new("").in_session(session)), |key| key.session() == session)
+        };
+        let (caches, companions) = (within(name)?, within(&companion_session(name))?);
+        let generations = caches.iter().chain(&companions).map(|found| found.info.generation);
         self.retire(Scope::session(name), generations.fold(protocol::generation_now(), u64::max))?;
         self.on_session(name, &Request::DropSession(name.into())).map(|()| caches.len() as u64)
     }
@@ -66,7 +69,7 @@ impl Pool {
             let fingerprints = found.iter().map(|it| it.info.key.fingerprint().into());
             let fingerprints = fingerprints.take(EXAMPLES).collect();
             return Err(Error::Ambiguous { key: key.clone(), fingerprints });
-        } else if found.is_empty() && key.session() != DEFAULT_SESSION {
+        } else if found.is_empty() && key.session() != DEFAULT_SESSION && !key.is_companion() {
             self.on_session(key.session(), &Request::Stat(key.clone()))?;
         }
         Ok(found.pop())
@@ -93,7 +96,7 @@ impl Pool {
                     .for_each(|(latest, known)| *latest = known.max(*latest));
             }
         }
-        Ok(latest.as_chunks().0.iter().map(|&[a, b, c]| a.max(b).max(c)).collect())
+        Ok(latest.as_chunks().0.iter().map(|&[a, b, c, d]| a.max(b).max(c).max(d)).collect())
     }
 
     /// The current caches from `start` on, for as long as they are wanted. Shares that have been
