@@ -1,10 +1,11 @@
 //! What a server reports.
 
 use std::fmt;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use crate::human::{printable, size};
 use crate::protocol::Share;
+use crate::usage::Usage;
 use crate::{CacheOptions, Key, Layout};
 
 /// Whether a cache can be read, and who may add to it.
@@ -52,7 +53,7 @@ pub struct CacheInfo {
     pub state: CacheState,
     /// Whether every row is written to disk.
     pub spills: bool,
-    /// Whether the server may drop it to make room.
+    /// Whether it [may be dropped](CacheOptions::recomputable) while nobody has it open.
     pub recomputable: bool,
     /// The most memory that it may take, if it has a limit of its own.
     pub memory_limit_bytes: Option<u64>,
@@ -74,7 +75,7 @@ pub struct CacheInfo {
     pub uniform: bool,
     /// How many times it is open.
     pub clients: u64,
-    /// Rows that were asked for and found, since the server started. Local readers report late.
+    /// Rows that were asked for and found, since the server started.
     pub hits: u64,
     /// Rows that were asked for and not found.
     pub misses: u64,
@@ -82,12 +83,39 @@ pub struct CacheInfo {
     pub declined_rows: u64,
     /// Rows that were found damaged on disk, and became misses.
     pub damaged_rows: u64,
+    /// When it was last open, by the server's clock. While it is open, that is now. A server that
+    /// is too old to know gives [`SystemTime::UNIX_EPOCH`].
+    pub last_used: SystemTime,
+    /// The program that first [described](crate::Cache::describe) it, or else the name of the
+    /// process that created it. It is any text, and is empty if neither is known.
+    pub program: String,
+    /// How many rows it has when it is full, if a client has [said](crate::Cache::describe).
+    pub total_rows: Option<u64>,
+    /// Its hits, times the mean [reported](crate::Cache::report_compute_time) time to compute a row.
+    pub time_saved: Duration,
+    /// What the four fields above follow from.
+    pub(crate) usage: Usage,
     pub(crate) options: CacheOptions,
     pub(crate) share: Option<Share>,
     pub(crate) has_schema: bool,
 }
 
 impl CacheInfo {
+    /// Brings the fields that follow from `usage` up to date.
+    pub(crate) fn with_usage_shown(self) -> Self {
+        Self {
+            last_used: self.usage.last_used(),
+            program: self.usage.program.clone(),
+            total_rows: self.usage.total_rows,
+            time_saved: self.usage.compute_time(self.hits),
+            ..self
+        }
+    }
+
+    pub(crate) fn is_prunable(&self) -> bool {
+        self.recomputable && self.clients == 0 && self.state != CacheState::Loading
+    }
+
     /// A cache that was made on one server alone can grow into a pool's, under its own generation.
     pub(crate) fn pool_generation(&self) -> u64 {
         self.share.as_ref().map_or(self.generation, |share| share.generation)
@@ -106,6 +134,12 @@ impl CacheInfo {
     /// How many rows are only on disk.
     pub fn rows_on_disk(&self) -> u64 {
         self.rows.saturating_sub(self.rows_in_memory())
+    }
+
+    /// The share of reads that were hits, from 0 to 1, if there were any reads.
+    pub fn hit_rate(&self) -> Option<f64> {
+        let reads = self.hits as f64 + self.misses as f64;
+        (reads > 0.0).then(|| self.hits as f64 / reads)
     }
 
     /// The mean size of a row, or zero without rows.

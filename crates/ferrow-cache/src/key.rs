@@ -173,7 +173,8 @@ impl CacheOptions {
         Self { spill: Some(spill), ..self }
     }
 
-    /// Lets the server drop it to make room, while no client has it open. A loaded cache never is.
+    /// Lets it be dropped while no client has it open: by [`Client::prune`](crate::Client::prune),
+    /// and unless it was loaded, by the server to make room.
     pub fn recomputable(self) -> Self {
         Self { recomputable: true, ..self }
     }

@@ -44,9 +44,10 @@ mod schema;
 mod sequence;
 mod server;
 mod spilled;
+mod usage;
 mod view;
 
-pub use client::{Batch, Build, Cache, Claim, Client, Loader, Member, Servers};
+pub use client::{Batch, Build, Cache, Claim, Client, Loader, Member, Pruned, Servers};
 pub use element::ElementType;
 pub use error::Error;
 pub use info::{CacheInfo, CacheState, Decline, DiskInfo, ServerInfo, SessionInfo, Stored};

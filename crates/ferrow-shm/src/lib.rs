@@ -20,6 +20,7 @@
 //! Seals protect the writer from its readers. Readers trust the writer to use this crate, and so
 //! never to change a byte that it has published.
 
+mod counters;
 mod index;
 mod mapping;
 mod prefetch;
@@ -36,6 +37,7 @@ pub use segment::{Segment, SegmentWriter};
 // For Ferrow's own cache, transports and benchmarks.
 #[doc(hidden)]
 pub use {
+    counters::Counters,
     mapping::{HUGE_PAGE_BYTES, page_bytes},
     prefetch::{CACHE_LINE_BYTES, prefetch},
     ring::{RingReader, RingWriter},

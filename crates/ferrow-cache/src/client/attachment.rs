@@ -11,6 +11,7 @@ use ferrow_core::Message;
 use super::incoming::{Fault, Incoming};
 use super::line::{Line, PARTING_TIMEOUT, unexpected_reply};
 use super::link::Link;
+use super::usage::process_name;
 use super::visitors::Visitor;
 use crate::protocol::{self, HandleId, MAX_IDS, Operation, PRESENT_IDS, Reply, Request, Target};
 use crate::{CacheInfo, Cookie, Error, Key, Schema};
@@ -47,6 +48,10 @@ impl Attachment {
             let Reply::Attached { info, created, cookie } = reply else {
                 return Err(unexpected_reply());
             };
+            if created {
+                let creator = Request::On(handle, Operation::Creator(process_name()));
+                line.notify(&creator, 0, Duration::ZERO);
+            }
             let (link, is_local) = (link.clone(), line.is_local);
             let row_bytes = info.layout.as_ref().map_or(0, |it| it.row_bytes()).into();
             let attachment =

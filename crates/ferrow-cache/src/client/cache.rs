@@ -80,7 +80,7 @@ impl Cache {
                 mapped.report();
             }
         }
-        self.describe(|| Operation::Stat)
+        self.ask_for_info(|| Operation::Stat)
     }
 
     /// Waits until the cache is not loading, and describes it.
@@ -91,10 +91,10 @@ impl Cache {
     pub fn wait_ready(&self, timeout: Duration) -> Result<CacheInfo, Error> {
         let start = Instant::now();
         loop {
-            let info = self.describe(|| Operation::AwaitReady)?;
+            let info = self.ask_for_info(|| Operation::AwaitReady)?;
             if info.state != CacheState::Loading {
                 // The load may have reached some members only after this wait began.
-                return self.describe(|| Operation::Stat);
+                return self.ask_for_info(|| Operation::Stat);
             } else if start.elapsed() >= timeout {
                 return Err(Error::StillLoading(info.key));
             }
@@ -270,7 +270,7 @@ impl Cache {
         Ok(gather.end)
     }
 
-    fn describe(&self, operation: fn() -> Operation) -> Result<CacheInfo, Error> {
+    fn ask_for_info(&self, operation: fn() -> Operation) -> Result<CacheInfo, Error> {
         let mut parts = self.source.on_each(|it| described(it.call(operation(), &[])?.0))?;
         let whole = match self.source {
             Source::Server(_) => parts.pop(),

@@ -8,6 +8,7 @@ use ferrow_shm::{Index, IndexState, Segment};
 
 use super::attachment::Attachment;
 use super::line::unexpected_reply;
+use super::read_counts::ReadCounts;
 use super::visitors::Visitor;
 use crate::Error;
 use crate::lookahead::Lookahead;
@@ -16,11 +17,11 @@ use crate::sequence::Sequence;
 use crate::spilled::{Scratch, SpilledRows};
 use crate::view::{Place, View};
 
-/// The clock is read once in this many rows, and counts are reported at most this often.
-const REPORT_ROWS: u64 = 1024;
+/// The clock is read once in this many rows, and the server gets a report at most this often.
+const REPORT_ROWS: usize = 1024;
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
-/// One thread's mappings of a cache, and its counts that the server has not heard yet.
+/// One thread's mappings of a cache.
 pub(super) struct Mapped {
     view: View,
     /// As it was when the view was made.
@@ -29,10 +30,9 @@ pub(super) struct Mapped {
     run: u64,
     line: u64,
     scratch: Scratch,
-    hits: u64,
-    misses: u64,
-    /// The sum of those at which the clock is read next.
-    due: u64,
+    counts: ReadCounts,
+    /// How many rows were asked for since the clock was read.
+    untimed_rows: usize,
     reported: Instant,
     /// Last, so that the memory is unmapped before the server is told.
     attachment: Arc<Attachment>,
@@ -66,28 +66,19 @@ impl Mapped {
 
     #[cold]
     fn new(attachment: &Arc<Attachment>) -> Result<Self, Error> {
-        Ok(Self::over(attachment, map(attachment, None)?, attachment.line_number()))
+        let (mapped, line) = (map(attachment, None)?, attachment.line_number());
+        Ok(Self::over(attachment, mapped, line, ReadCounts::of(attachment)?))
     }
 
     fn over(
         attachment: &Arc<Attachment>,
         (view, sequence, run): (View, Sequence, u64),
         line: u64,
+        counts: ReadCounts,
     ) -> Self {
         let (attachment, scratch, reported) =
             (attachment.clone(), Scratch::default(), Instant::now());
-        Self {
-            view,
-            sequence,
-            run,
-            line,
-            scratch,
-            hits: 0,
-            misses: 0,
-            due: REPORT_ROWS,
-            reported,
-            attachment,
-        }
+        Self { view, sequence, run, line, scratch, counts, untimed_rows: 0, reported, attachment }
     }
 
     /// The view, brought up to date if the server can be reached.
@@ -108,9 +99,27 @@ impl Mapped {
         visitor: &mut V,
     ) -> Result<(), V::Error> {
         self.current()?;
+        self.counts.notice_fork();
+        let outcome = self.visit_counting(ids, visitor);
+        self.counts.publish();
+        self.untimed_rows += ids.len();
+        if self.untimed_rows >= REPORT_ROWS && outcome.is_ok() {
+            self.report_if_due();
+        }
+        outcome
+    }
+
+    /// Tells the server any counts that it lacks, if it knows this cache's handle. Says whether it
+    /// has them all.
+    pub(super) fn report(&mut self) -> bool {
+        self.counts.is_empty() || self.counts.report(&self.attachment)
+    }
+
+    #[inline]
+    fn visit_counting<V: Visitor>(&mut self, ids: &[u64], visitor: &mut V) -> Result<(), V::Error> {
         let (mut done, mut remapped_at) =
             (visitor.take_first(&self.view, &self.sequence, ids), None);
-        self.hits += done as u64;
+        self.counts.hits += done as u64;
         while let Some((position, obstacle)) = self.pass(&ids[done..], visitor)? {
             done += position;
             match obstacle {
@@ -121,27 +130,13 @@ impl Mapped {
                 Obstacle::Damaged => {
                     // It is a miss here whether or not the server hears of it.
                     _ = self.attachment.order(Operation::Verify { id: ids[done] }, &[]);
-                    self.misses += 1;
+                    self.counts.misses += 1;
                     visitor.piece(ids[done], None)?;
                     done += 1;
                 }
             }
         }
-        if self.hits + self.misses >= self.due {
-            self.report_if_due();
-        }
         Ok(())
-    }
-
-    /// Tells the server the counts, if it knows this cache's handle. Says whether it does.
-    pub(super) fn report(&mut self) -> bool {
-        let Self { hits, misses, .. } = *self;
-        let is_heard = hits + misses == 0
-            || self.attachment.notify(Operation::Report { hits, misses }, Duration::ZERO);
-        if is_heard {
-            (self.hits, self.misses, self.due) = (0, 0, REPORT_ROWS);
-        }
-        is_heard
     }
 
     #[inline]
@@ -155,7 +150,7 @@ impl Mapped {
         let mut places = Lookahead::new(view, ids);
         for (position, &id) in ids.iter().enumerate() {
             let Some(place) = places.next().flatten() else {
-                self.misses += 1;
+                self.counts.misses += 1;
                 visitor.piece(id, None)?;
                 continue;
             };
@@ -164,7 +159,7 @@ impl Mapped {
             } else if let Some(obstacle) = from_disk(view, id, place, &mut self.scratch, visitor)? {
                 return Ok(Some((position, obstacle)));
             }
-            self.hits += 1;
+            self.counts.hits += 1;
         }
         Ok(None)
     }
@@ -189,16 +184,22 @@ impl Mapped {
     fn remap(&mut self) -> Result<(), Error> {
         let mapped = map(&self.attachment, Some((&self.view, self.run)));
         self.line = self.attachment.line_number();
-        (self.view, self.sequence, self.run) = mapped?;
+        let mapped = mapped?;
+        if mapped.2 != self.run {
+            let fresh = ReadCounts::of(&self.attachment)?;
+            self.report();
+            self.counts = fresh;
+        }
+        (self.view, self.sequence, self.run) = mapped;
         Ok(())
     }
 
     /// This is also when a reader that asks for nothing finds its server after a fork or restart.
     #[cold]
     fn report_if_due(&mut self) {
-        self.due = self.hits + self.misses + REPORT_ROWS;
+        self.untimed_rows = 0;
         if self.reported.elapsed() >= REPORT_INTERVAL {
-            if !self.report() && self.remap().is_ok() {
+            if !self.counts.report(&self.attachment) && self.remap().is_ok() {
                 self.report();
             }
             self.reported = Instant::now();
@@ -212,6 +213,7 @@ impl Clone for Mapped {
             &self.attachment,
             (self.view.clone(), self.sequence.clone(), self.run),
             self.line,
+            self.counts.clone(),
         )
     }
 }

@@ -71,7 +71,7 @@ impl Cache {
         if let Source::Pool(shares) = &self.source { shares.stat_whole().map(drop) } else { Ok(()) }
     }
 
-    fn order(&self, operation: impl Fn() -> Operation + Sync) -> Result<(), Error> {
+    pub(super) fn order(&self, operation: impl Fn() -> Operation + Sync) -> Result<(), Error> {
         self.source.on_each(|attachment| attachment.order(operation(), &[])).map(drop)
     }
 

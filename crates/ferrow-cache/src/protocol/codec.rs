@@ -8,7 +8,7 @@ use crate::Error;
 
 const DECODE_LIMIT_BYTES: usize = 4 << 20;
 
-fn settings() -> impl Config {
+pub(super) fn settings() -> impl Config {
     config::standard().with_limit::<DECODE_LIMIT_BYTES>()
 }
 

@@ -1,9 +1,10 @@
 //! The bytes of every message, which never change within a version.
 
 use std::fmt::Debug;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
 use super::*;
+use crate::usage::Usage;
 use crate::view::Place;
 use crate::{CacheState, Column, Decline, DiskInfo, ElementType, Field};
 
@@ -12,6 +13,7 @@ const OPTIONS: &[u8] = b"\x01\x09\x01\0\x01";
 const SHARE: &[u8] = b"\x05\x02\x06\x07\x08";
 const LAYOUT: &[u8] = b"\x0b\x01\0\x01xu\0\x01\0\0\0\0";
 const SCHEMA: &[u8] = b"\x01\x01xu\0\x01\0\0\0\x01\x02\0\x01\x03";
+const USAGE: &[u8] = b"\x17\x01p\x01\x01\x18\x02\x06";
 
 #[track_caller]
 fn keeps<T: Encode + Decode<()> + PartialEq + Debug>(value: T, golden: &[&[u8]]) {
@@ -60,13 +62,25 @@ fn cache() -> (Box<CacheInfo>, Vec<u8>) {
         misses: 20,
         declined_rows: 21,
         damaged_rows: 22,
+        last_used: UNIX_EPOCH + Duration::from_micros(23),
+        program: "p".into(),
+        total_rows: Some(24),
+        time_saved: Duration::from_nanos(19 * 3),
+        usage: Usage {
+            last_used_micros: 23,
+            program: "p".into(),
+            is_described: true,
+            total_rows: Some(24),
+            computed_rows: 2,
+            compute_nanos: 6,
+        },
         options: options(),
         share: Some(share()),
         has_schema: true,
     };
     let sizes = [10, 2, 0, 1, 1, 9, 11, 1, 12, 13, 14, 15, 1, 16, 17, 1];
     let counts = [1, 18, 19, 20, 21, 22];
-    (info.into(), [KEY, &sizes, LAYOUT, &counts, OPTIONS, &[1], SHARE, &[1, 0]].concat())
+    (info.into(), [KEY, &sizes, LAYOUT, &counts, OPTIONS, &[1], SHARE, &[1, 8], USAGE].concat())
 }
 
 #[test]
@@ -98,6 +112,7 @@ fn requests_keep_their_bytes() {
     keeps(Retired, &[&[15]]);
     keeps(Listen("t".into()), &[&[16, 1], b"t"]);
     keeps(Vacated, &[&[17]]);
+    keeps(Prune { generation: 2, last_used_micros: 3 }, &[&[18, 2, 3]]);
 }
 
 #[test]
@@ -135,6 +150,10 @@ fn operations_keep_their_bytes() {
     keeps(Flush, &[&[16]]);
     keeps(Progress, &[&[17]]);
     keeps(FetchInto([7; 32]), &[&[18], &[7; 32]]);
+    keeps(Counters, &[&[19]]);
+    keeps(Describe { program: "p".into(), total_rows: Some(2) }, &[&[20, 1, b'p', 1, 2]]);
+    keeps(Creator("p".into()), &[&[21, 1, b'p']]);
+    keeps(Computed { rows: 2, nanos: 3 }, &[&[22, 2, 3]]);
 }
 
 #[test]
@@ -229,7 +248,16 @@ fn reasons_and_states_keep_their_bytes() {
 #[test]
 fn the_fields_that_a_later_release_adds_to_a_report_are_passed_over() {
     let (info, mut cache) = cache();
-    cache.splice(cache.len() - 1.., *b"\x04more");
+    cache.splice(cache.len() - 1 - USAGE.len().., [&[12], USAGE, b"more"].concat());
     let reply = decode::<Reply>(&[&[6, 2], &cache[..], &cache].concat()).unwrap();
     assert_eq!(reply, Reply::Caches(vec![*info; 2]));
+}
+
+#[test]
+fn the_report_of_a_server_that_keeps_no_usage_is_read() {
+    let (info, mut cache) = cache();
+    cache.splice(cache.len() - 1 - USAGE.len().., [0]);
+    let bare = CacheInfo { usage: Usage::default(), ..*info }.with_usage_shown();
+    assert_eq!(decode::<CacheInfo>(&cache).unwrap(), bare);
+    assert_eq!((bare.last_used, bare.time_saved), (UNIX_EPOCH, Duration::ZERO));
 }

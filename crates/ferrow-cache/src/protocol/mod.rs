@@ -83,6 +83,9 @@ pub(crate) enum Request {
     Listen(String),
     /// Frees the oldest slot of the `FetchInto` that has the same number. Not answered.
     Vacated,
+    /// Drops a recomputable cache, unless it is open or was used after that time. Answered by
+    /// `Dropped` if it did, and otherwise by `Done`.
+    Prune { generation: u64, last_used_micros: u64 },
 }
 
 /// What a handle is to be attached to.
@@ -156,6 +159,14 @@ pub(crate) enum Operation {
     Progress,
     /// Like `Fetch`, by RMA into the region with this handle. Answered by `Landed`, for each slot.
     FetchInto([u8; RegionHandle::BYTES]),
+    /// Answered by `Done`, which carries the descriptor of the cache's counters if it has any.
+    Counters,
+    /// Answered by `Done`.
+    Describe { program: String, total_rows: Option<u64> },
+    /// Names the process that created the cache. Not answered.
+    Creator(String),
+    /// Adds to the time that rows took to compute. Not answered.
+    Computed { rows: u64, nanos: u64 },
 }
 
 /// Rows for a cache. The payload is their ids, unless the server assigns them, and then their
@@ -261,6 +272,12 @@ pub(crate) enum Standing {
 }
 
 impl Request {
+    /// Whether it only tells the server something, and so need not wait for its turn.
+    pub(crate) fn is_report(&self) -> bool {
+        use Operation::{Computed, Creator, Progress, Report};
+        matches!(self, Self::On(_, Report { .. } | Progress | Creator(_) | Computed { .. }))
+    }
+
     pub(crate) fn waits_for_disk(&self) -> bool {
         use Operation::{Finish, Flush};
         matches!(self, Self::FlushAll | Self::Stop | Self::On(_, Finish { .. } | Flush))

@@ -2,11 +2,15 @@
 //!
 //! The implementations are hidden, so that bincode is no part of the crate's interface.
 
+use std::time::{Duration, UNIX_EPOCH};
+
 use bincode::de::Decoder;
 use bincode::enc::Encoder;
 use bincode::error::{DecodeError, EncodeError};
 
-use super::{Decode, Encode};
+use super::codec::settings;
+use super::{Decode, Encode, encode};
+use crate::usage::Usage;
 use crate::{
     CacheInfo, CacheOptions, CacheState, Cookie, Decline, DiskInfo, ElementType, Field, Key,
     Layout, Schema, ServerInfo, SessionInfo, Stored,
@@ -60,6 +64,34 @@ macro_rules! fields {
     };
 }
 
+/// The fields in turn, and then an [`Extension`] that starts with the usage. That of a server which
+/// keeps no usage is empty.
+macro_rules! cache_fields {
+    ($($field:ident)*) => {
+        codec!(
+            CacheInfo,
+            |info, encoder| {
+                $(Encode::encode(&info.$field, encoder)?;)*
+                encode(&info.usage).encode(encoder)
+            },
+            |decoder| {
+                let info = Self {
+                    $($field: Decode::decode(decoder)?,)*
+                    usage: match &Extension::decode(decoder)?[..] {
+                        [] => Usage::default(),
+                        extension => bincode::decode_from_slice(extension, settings())?.0,
+                    },
+                    last_used: UNIX_EPOCH,
+                    program: String::new(),
+                    total_rows: None,
+                    time_saved: Duration::ZERO,
+                };
+                Ok(info.with_usage_shown())
+            }
+        );
+    };
+}
+
 /// The code, and then the variant's field if it has one.
 macro_rules! variants {
     ($type:ident { $($code:literal $variant:ident $(($field:ident))?,)* }) => {
@@ -94,11 +126,11 @@ fields!(ServerInfo {
     identity run pid version uptime memory_budget_bytes memory_used_bytes disk caches clients
     workers numa_nodes preferred_cpus
 } Extension);
-fields!(CacheInfo {
+cache_fields!(
     key generation state spills recomputable memory_limit_bytes rows rows_by_numa_node data_bytes
     memory_bytes disk_bytes id_bounds layout uniform clients hits misses declined_rows damaged_rows
     options share has_schema
-} Extension);
+);
 
 variants!(CacheState {
     0 Loading,

@@ -126,6 +126,18 @@ impl Catalog {
         [key, &key.companion()].into_iter().filter_map(remove).collect()
     }
 
+    /// Returns the cache and its companion, to be discarded, if it can be recomputed and nobody
+    /// has used it after `last_used_micros`.
+    pub(super) fn prune(&mut self, generation: u64, last_used_micros: u64) -> Vec<Arc<Entry>> {
+        let entry = self.by_generation.get(&generation).filter(|entry| {
+            let info = entry.info();
+            info.is_prunable()
+                && info.usage.last_used_micros <= last_used_micros
+                && self.is_unused(entry)
+        });
+        entry.cloned().map_or_else(Vec::new, |entry| self.remove_with_companion(&entry.key))
+    }
+
     /// Its key must be free.
     pub(super) fn insert(&mut self, entry: &Arc<Entry>) {
         self.last_generation = self.last_generation.max(entry.generation);

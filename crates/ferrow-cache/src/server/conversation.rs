@@ -97,6 +97,12 @@ impl Conversation {
             }
             Request::Stat(key) => describe(catalog().find(&key)?)?.into(),
             Request::Drop(key) => drop_caches(catalog().remove_key(&key)?, |_| Ok(())),
+            Request::Prune { generation, last_used_micros } => {
+                match catalog().prune(generation, last_used_micros) {
+                    doomed if doomed.is_empty() => Reply::Done.into(),
+                    doomed => drop_caches(doomed, |_| Ok(())),
+                }
+            }
             Request::Attach(id, target) => self.attach(id, target)?,
             Request::Stage => self.stage(message)?.into(),
             // They took effect when they arrived.
@@ -142,6 +148,20 @@ impl Conversation {
                 handle.inspect(|it| it.entry.claims.lock().settle(it.claimant, &[])).ok();
                 Answer::Never
             }
+            Operation::Creator(process) => {
+                handle.inspect(|it| it.entry.status().usage.name_creator(&process)).ok();
+                Answer::Never
+            }
+            Operation::Computed { rows, nanos } => {
+                handle.inspect(|it| it.entry.status().usage.add_compute_time(rows, nanos)).ok();
+                Answer::Never
+            }
+            Operation::Describe { program, total_rows } => {
+                let entry = &handle?.entry;
+                entry.check()?;
+                entry.status().usage.describe(&program, total_rows);
+                Reply::Done.into()
+            }
             Operation::Stat => describe(&handle?.entry)?.into(),
             Operation::AwaitReady => match describe(&handle?.entry)? {
                 Reply::Cache(info) if info.state == CacheState::Loading => {
@@ -152,7 +172,8 @@ impl Conversation {
             Operation::Map { run, segments } if self.is_local => {
                 Answer::Now(handle?.map(&self.service, run, segments)?)
             }
-            Operation::Map { .. } => {
+            Operation::Counters if self.is_local => Answer::Now(handle?.counters()),
+            Operation::Map { .. } | Operation::Counters => {
                 return Err(Refusal::invalid("only a local client can map a cache"));
             }
             Operation::Fetch => Answer::InParts(Fetch::new(&handle?.entry, message, None)?),

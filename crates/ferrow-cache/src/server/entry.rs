@@ -1,16 +1,19 @@
 //! One cache: its store behind the workers' lock, and what others may know without waiting.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, UNIX_EPOCH};
 
+use ferrow_shm::Counters;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::budget::{Account, Budget, Resource};
+use super::budget::{Account, Budget, Need, Resource, no_memory};
 use super::claims::Claims;
 use super::disk::{Directory, Manifest};
 use super::store::{Snapshot, Store, Tally, Window};
 use crate::protocol::Refusal;
 use crate::spilled::Scratch;
+use crate::usage::Usage;
 use crate::{CacheInfo, CacheOptions, CacheState, Cookie, Decline, Key};
 
 pub(super) struct Entry {
@@ -22,6 +25,8 @@ pub(super) struct Entry {
     directory: Option<Arc<Directory>>,
     status: Mutex<Status>,
     window: Window,
+    /// Where local readers count their hits and misses, from when the first of them asks.
+    counters: Mutex<Option<(Counters, OwnedFd)>>,
     /// Held across copies and disk writes, so the network thread never waits for it. It is
     /// empty until a worker has made the store, and again once the cache is gone.
     store: Mutex<Option<Store>>,
@@ -39,9 +44,11 @@ pub(super) struct Status {
     pub(super) loaders: u64,
     /// Whether its last loader has asked to finish it, so that no other may join.
     pub(super) is_finishing: bool,
-    pub(super) last_used: Instant,
-    pub(super) hits: u64,
-    pub(super) misses: u64,
+    /// Its last use is when a handle last closed.
+    pub(super) usage: Usage,
+    /// Those that are not in the shared counters.
+    hits: u64,
+    misses: u64,
     pub(super) declined_rows: u64,
     /// Whether the latest put had a row declined.
     pub(super) is_declining: bool,
@@ -67,7 +74,7 @@ impl Entry {
                 handles: 0,
                 loaders: 0,
                 is_finishing: false,
-                last_used: Instant::now(),
+                usage: Usage::default(),
                 hits: 0,
                 misses: 0,
                 declined_rows: 0,
@@ -75,6 +82,7 @@ impl Entry {
                 is_cold: false,
             }),
             window: Window::default(),
+            counters: Mutex::default(),
             store: Mutex::default(),
         })
     }
@@ -146,6 +154,18 @@ impl Entry {
         self.window.lock().as_ref().map_or(0, |snapshot| snapshot.account.held(resource))
     }
 
+    /// The descriptor of the shared counters, unless there is none to spare. Nobody sees the
+    /// counts of a companion, so it has none.
+    pub(super) fn share_counters(&self) -> Option<OwnedFd> {
+        let mut counters = self.counters.lock();
+        if counters.is_none() && !self.key.is_companion() {
+            let (account, create) =
+                (&self.snapshot().ok()?.account, || Counters::create().map_err(no_memory));
+            *counters = account.paying(Resource::Descriptors, 1, Need::Optional, create).ok();
+        }
+        counters.as_ref()?.1.try_clone().ok()
+    }
+
     /// On a worker: has the store to itself for `work`.
     pub(super) fn with_store<T>(
         &self,
@@ -186,12 +206,14 @@ impl Entry {
         let mut store = self.store.lock();
         store.take().into_iter().for_each(Store::withdraw);
         self.window.lock().take();
+        self.counters.lock().take();
         let removed = self.directory.as_ref().map_or(Ok(()), |it| it.remove(self.generation));
         removed.map_err(Refusal::disk)
     }
 
     pub(super) fn info(&self) -> CacheInfo {
         let [memory_bytes, disk_bytes] = [Resource::Memory, Resource::Disk].map(|it| self.held(it));
+        let [hits, misses] = self.counters.lock().as_ref().map_or([0; 2], |(it, _)| it.sums());
         let status = self.status();
         let share = status.manifest.share.clone();
         let last_loaded = share.as_ref().and_then(|share| share.rows.checked_sub(1));
@@ -211,14 +233,20 @@ impl Entry {
             layout: status.manifest.common.clone(),
             uniform: !status.tally.is_mixed,
             clients: status.handles,
-            hits: status.hits,
-            misses: status.misses,
+            hits: status.hits.saturating_add(hits),
+            misses: status.misses.saturating_add(misses),
             declined_rows: status.declined_rows,
             damaged_rows: status.tally.damaged_rows,
+            last_used: UNIX_EPOCH,
+            program: String::new(),
+            total_rows: None,
+            time_saved: Duration::ZERO,
+            usage: status.usage(),
             options: self.options,
             share,
             has_schema: status.manifest.schema.is_some(),
         }
+        .with_usage_shown()
     }
 
     fn note(&self, store: &Store) -> MutexGuard<'_, Status> {
@@ -231,6 +259,15 @@ impl Entry {
 }
 
 impl Status {
+    /// A cache that is open is being used now.
+    pub(super) fn usage(&self) -> Usage {
+        let mut usage = self.usage.clone();
+        if self.handles > 0 {
+            usage.touch();
+        }
+        usage
+    }
+
     pub(super) fn count_reads(&mut self, hits: u64, misses: u64) {
         self.hits = self.hits.saturating_add(hits);
         self.misses = self.misses.saturating_add(misses);

@@ -60,6 +60,11 @@ impl Handle {
             .with_descriptors(copies.map_err(Error::io("share a cache"))?))
     }
 
+    /// The cache's shared counters. Without them the client reports its counts in messages.
+    pub(super) fn counters(&self) -> Message {
+        Message::from(Reply::Done).with_descriptors(Vec::from_iter(self.entry.share_counters()))
+    }
+
     pub(super) fn claim(
         &self,
         service: &Service,
@@ -126,6 +131,6 @@ impl Drop for Handle {
         self.entry.claims.lock().release_all(self.claimant);
         let mut status = self.entry.status();
         status.handles -= 1;
-        status.last_used = Instant::now();
+        status.usage.touch();
     }
 }

@@ -36,6 +36,7 @@ mod scrape;
 mod service;
 mod store;
 mod topology;
+mod usage;
 mod workers;
 
 use std::collections::{BTreeSet, HashMap, VecDeque};
@@ -55,6 +56,7 @@ use self::entrances::Entrances;
 use self::peer::{Peer, Turn};
 use self::scrape::MetricsListener;
 use self::service::Service;
+use self::usage::UsageTimer;
 use self::workers::{Job, Workers};
 use crate::protocol::GREETING;
 use crate::row_stream::Packer;
@@ -97,6 +99,7 @@ pub struct Server {
     /// The clients that wait for a worker, a row or a load. They try again after any news.
     stalled: BTreeSet<ConnectionId>,
     idle_timeout: Option<Duration>,
+    usage_timer: UsageTimer,
 }
 
 impl Server {
@@ -127,6 +130,7 @@ impl Server {
             runnable: BTreeSet::new(),
             stalled: BTreeSet::new(),
             idle_timeout,
+            usage_timer: UsageTimer::default(),
         })
     }
 
@@ -184,6 +188,8 @@ impl Server {
             self.collect();
             self.abandon_overdue_loads();
             self.give_turns();
+            let usage_may_change = had_clients && self.service.directory.is_some();
+            self.chores.extend(self.usage_timer.poll(usage_may_change).map(|job| (0, job)));
             self.submit_chores();
             self.transport.flush();
 
@@ -199,7 +205,8 @@ impl Server {
             if self.runnable.is_empty() {
                 let waits = self.stalled.iter().filter_map(|it| self.peers.get(it)?.waits_until);
                 let handover = self.service.handovers.lock().next();
-                let deadline = waits.chain(idle_end).chain(handover).min();
+                let deadline =
+                    waits.chain(idle_end).chain(handover).chain(self.usage_timer.due).min();
                 self.sleeper.sleep(self.transport.prepare_wait(), deadline);
             }
         }

@@ -87,9 +87,7 @@ impl Peer {
                 landing.into_iter().for_each(|landing| landing.vacated += 1);
             }
             // These must count even if their client leaves or waits before its next turn.
-            Ok(report @ Request::On(_, Operation::Report { .. } | Operation::Progress)) => {
-                _ = self.conversation.answer(report, &message)
-            }
+            Ok(report) if report.is_report() => _ = self.conversation.answer(report, &message),
             // A queue of descriptors would use up the server's, so only the first may have any.
             Ok(Request::Stage) if self.inbox.iter().all(|(_, it)| it.descriptors().is_empty()) => {
                 self.inbox.push_back((request, message));

@@ -1,14 +1,14 @@
 //! Taking up what an earlier run left in the spill directory.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::io;
 use std::sync::Arc;
-use std::time::Instant;
 
 use super::budget::Resource;
 use super::disk::Directory;
 use super::entry::Entry;
 use super::service::Service;
+use crate::usage::Usage;
 
 impl Service {
     /// A cache that cannot be restored is left out, and its files are kept for another try.
@@ -16,7 +16,11 @@ impl Service {
         let mut catalog = self.catalog.lock();
         catalog.sessions.extend(directory.sessions()?);
         catalog.retirements = directory.retirements()?;
-        let (mut keys, now) = (BTreeSet::new(), Instant::now());
+        let (mut keys, mut usage) =
+            (BTreeSet::new(), HashMap::<_, _>::from_iter(directory.usage()));
+        // A cache whose last use is unknown must not look old enough to prune.
+        let mut unknown = Usage::default();
+        unknown.touch();
         for generation in directory.generations()?.into_iter().rev() {
             let restored = directory.manifest(generation).and_then(|manifest| match manifest {
                 Some(manifest) if keys.insert(manifest.key.clone()) => {
@@ -31,8 +35,7 @@ impl Service {
                 Ok(None) => {}
                 Ok(Some(entry)) => {
                     tracing::info!(cache = %entry.key, rows = entry.info().rows, "restored a cache");
-                    // Among equals the oldest generation is evicted first.
-                    entry.status().last_used = now;
+                    entry.status().usage = usage.remove(&generation).unwrap_or(unknown.clone());
                     catalog.insert(&entry);
                 }
                 Err(cause) => {

@@ -14,6 +14,7 @@ use super::entry::Entry;
 use super::topology::Placement;
 use crate::container::Container;
 use crate::protocol::{Refusal, Share};
+use crate::usage::Usage;
 use crate::{CacheOptions, CacheState, Decline, DiskInfo, Key, ServerInfo};
 
 /// A cache that rows are put into is not started with less room than this, or than a sixteenth
@@ -39,6 +40,8 @@ pub(super) struct Service {
     started: Instant,
     /// Orders the writes of the sessions and of the retirements.
     saving: Mutex<()>,
+    /// The usage that was last written, by generation. It is held across the next write.
+    pub(super) saved_usage: Mutex<Vec<(u64, Usage)>>,
 }
 
 impl Service {
@@ -72,6 +75,7 @@ impl Service {
                 evictions: AtomicU64::new(0),
                 started: Instant::now(),
                 saving: Mutex::new(()),
+                saved_usage: Mutex::default(),
             }
         })
     }
@@ -171,6 +175,7 @@ impl Service {
 
     /// On a worker: tries every cache and tombstone, and returns the last failure.
     pub(super) fn flush_all(&self) -> Result<(), Refusal> {
+        self.save_usage();
         let entries: Vec<_> = self.catalog.lock().entries().cloned().collect();
         let dropped: Vec<_> = self.catalog.lock().tombstones.values().cloned().collect();
         let failures = entries.iter().filter_map(|entry| entry.flush().err());
@@ -215,7 +220,7 @@ impl Service {
             return false;
         }
         let holders = catalog.expendable().filter(|entry| entry.held(resource) > 0);
-        let oldest = holders.min_by_key(|entry| (entry.status().last_used, entry.generation));
+        let oldest = holders.min_by_key(|it| (it.status().usage.last_used_micros, it.generation));
         let Some(entry) = oldest.cloned() else {
             return false;
         };

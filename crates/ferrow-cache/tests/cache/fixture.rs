@@ -132,6 +132,22 @@ pub(crate) fn pool<'a>(servers: impl IntoIterator<Item = &'a Running>) -> Client
     Client::connect(transports(SECRET), listed.with_local(servers[0].unix.clone())).unwrap()
 }
 
+pub(crate) fn on_a_server_and_in_a_pool(story: impl Fn(&Client)) {
+    story(&Running::new().local());
+    story(&pool(&[Running::new(), Running::new()]));
+}
+
+pub(crate) fn recomputable(client: &Client, key: impl Into<Key>) -> Cache {
+    client.create(key, CacheOptions::new().recomputable()).unwrap().0
+}
+
+pub(crate) fn exists(client: &Client, key: impl Into<Key>) -> bool {
+    match client.stat(key) {
+        Err(Error::NoSuchCache(_)) => false,
+        found => found.map(|_| true).unwrap(),
+    }
+}
+
 pub(crate) fn bytes_layout(row_bytes: usize) -> Layout {
     Layout::new([Column::new("data", ElementType::U8, [row_bytes as u64])]).unwrap()
 }

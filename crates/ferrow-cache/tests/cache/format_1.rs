@@ -1,6 +1,7 @@
 //! A spill directory of format 1, which every release must open. These bytes never change.
 
 use std::fs;
+use std::time::{Duration, SystemTime};
 
 use ferrow_cache::{CacheState, ElementType, Field, Key, Schema};
 
@@ -88,6 +89,31 @@ fn a_directory_of_format_1_gives_back_its_caches_with_their_rows_and_rules() {
         assert_eq!((info.state, info.memory_limit_bytes), (CacheState::ReadOnly, Some(1 << 20)));
         assert!(info.recomputable && info.damaged_rows == 0);
     }
+}
+
+#[test]
+fn a_directory_without_usage_counts_its_caches_as_used_when_the_server_started() {
+    let before = SystemTime::now() - Duration::from_micros(1);
+    let caches = server().local().list().unwrap();
+    assert_eq!(caches.len(), 2);
+    for cache in caches {
+        assert!(cache.last_used >= before && cache.program.is_empty() && cache.rows == 3);
+    }
+}
+
+#[test]
+fn a_file_of_usage_gives_back_the_program_total_mean_time_and_last_use() {
+    let mut server = server();
+    server.stop();
+    let usage = b"\x01\x01\x17\x08train.py\x01\x01\x09\x02\x06\x90\xda\x63\x67";
+    fs::write(server.spill_directory().join("ferrow-usage"), usage).unwrap();
+    server.start();
+    let client = server.local();
+    let info = client.stat("letters").unwrap();
+    assert_eq!((&*info.program, info.total_rows), ("train.py", Some(9)));
+    assert_eq!(info.last_used, SystemTime::UNIX_EPOCH + Duration::from_micros(23));
+    client.open("letters").unwrap().get(0).unwrap();
+    assert_eq!(client.stat("letters").unwrap().time_saved, Duration::from_nanos(3));
 }
 
 #[test]

@@ -130,6 +130,13 @@ impl Shares {
         Ok(())
     }
 
+    /// Runs `call` for the shares that this process has open, unless that would mean waiting.
+    pub(in crate::client) fn on_each_at_hand(&self, call: impl Fn(&Attachment)) {
+        if let Some(routes) = self.routes.get().try_lock().and_then(|routes| routes.clone()) {
+            routes.attachments().for_each(|(_, attachment)| call(attachment));
+        }
+    }
+
     /// Describes the cache. It fails, naming the member, unless all who may hold rows answer.
     pub(in crate::client) fn stat_whole(&self) -> Result<CacheInfo, Error> {
         let answers = self.on_each(|attachment, _| attachment.stat());

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Pool;
+use crate::client::attachment::described;
 use crate::client::line::unexpected_reply;
 use crate::client::link::Link;
 use crate::key::{check_session, companion_session};
@@ -27,6 +28,15 @@ impl Pool {
         Ok(self.survey(None, |_| true)?.into_iter().map(|found| found.info).collect())
     }
 
+    /// The caches whose keys come after `start`, for as long as they are wanted.
+    pub(in crate::client) fn list_from(
+        &self,
+        start: &Key,
+        is_wanted: impl Fn(&Key) -> bool + Sync,
+    ) -> Result<Vec<CacheInfo>, Error> {
+        Ok(self.survey(Some(start), is_wanted)?.into_iter().map(|found| found.info).collect())
+    }
+
     pub(in crate::client) fn stat(&self, key: &Key) -> Result<CacheInfo, Error> {
         let found = self.find(key)?.ok_or_else(|| Error::NoSuchCache(key.clone()))?;
         self.check_unrivalled(&found).map(|()| found.info)
@@ -40,6 +50,23 @@ impl Pool {
         let companion = self.find(&key.companion())?.map_or(0, |it| it.info.generation);
         self.retire(Scope::key(key), newest.max(companion).max(protocol::generation_now()))?;
         Ok(found.is_some())
+    }
+
+    /// Drops a cache that was `listed`, unless any member has one of its key that is open, was used
+    /// since, or cannot be recomputed. A client that opens it just then is told that it is dropped.
+    pub(in crate::client) fn drop_if_unused(&self, listed: &CacheInfo) -> Result<bool, Error> {
+        let parts = self.parts(&listed.key)?;
+        let is_unused = |part: &CacheInfo| part.is_prunable() && part.last_used <= listed.last_used;
+        let (companions, has_owner) = match listed.key.is_companion() {
+            true => (Vec::new(), !self.parts(&listed.key.owner())?.is_empty()),
+            false => (self.parts(&listed.key.companion())?, false),
+        };
+        let is_needed = has_owner || companions.iter().any(|it| it.clients > 0);
+        if parts.is_empty() || is_needed || !parts.iter().all(is_unused) {
+            return Ok(false);
+        }
+        let generations = parts.iter().chain(&companions).map(CacheInfo::pool_generation);
+        self.retire(Scope::key(&listed.key), generations.fold(0, u64::max)).map(|()| true)
     }
 
     pub(in crate::client) fn drop_session(&self, name: &str) -> Result<u64, Error> {
@@ -124,6 +151,15 @@ impl Pool {
         Ok(current)
     }
 
+    /// What the members hold under `key`, of whatever generation.
+    fn parts(&self, key: &Key) -> Result<Vec<CacheInfo>, Error> {
+        let parts = self.on_each(|link| match link.ask_about(key, &Request::Stat(key.clone())) {
+            Err(Error::NoSuchCache(_) | Error::NoSuchSession(_)) => Ok(None),
+            reply => described(reply?).map(Some),
+        });
+        Ok(parts?.into_iter().filter_map(|(_, part)| part).collect())
+    }
+
     /// Makes `request` everywhere, and fails if no member has the session.
     fn on_session(&self, name: &str, request: &Request) -> Result<(), Error> {
         let has_it = self.on_each(|link| match link.ask(request) {
@@ -173,6 +209,7 @@ pub(in crate::client) fn merge(parts: impl IntoIterator<Item = CacheInfo>) -> Op
             whole.state = part.state;
         }
         whole.spills &= part.spills;
+        whole.usage.merge(&part.usage);
         add(&mut whole.rows, part.rows);
         add(&mut whole.data_bytes, part.data_bytes);
         add(&mut whole.memory_bytes, part.memory_bytes);
@@ -192,5 +229,5 @@ pub(in crate::client) fn merge(parts: impl IntoIterator<Item = CacheInfo>) -> Op
         whole.clients = whole.clients.max(part.clients);
         whole
     })?;
-    Some(CacheInfo { generation: whole.pool_generation(), ..whole })
+    Some(CacheInfo { generation: whole.pool_generation(), ..whole }.with_usage_shown())
 }

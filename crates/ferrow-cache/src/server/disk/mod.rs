@@ -18,12 +18,14 @@ use super::retirements::Retirements;
 use crate::Decline;
 use crate::checksum::checksum;
 use crate::protocol::{self, Decode, Encode};
+use crate::usage::Usage;
 
 const VERSION: u32 = 1;
 const MARKER: &str = "ferrow-format";
 const LOCK: &str = "ferrow-lock";
 const SESSIONS: &str = "ferrow-sessions";
 const RETIREMENTS: &str = "ferrow-retired";
+const USAGE: &str = "ferrow-usage";
 /// No file that is read whole is longer.
 const RECORD_BYTES: u64 = 4 << 20;
 
@@ -121,6 +123,19 @@ impl Directory {
         self.save(SESSIONS, &sessions)
     }
 
+    /// By generation. No row depends on it, so it is empty if it cannot be read.
+    pub(crate) fn usage(&self) -> Vec<(u64, Usage)> {
+        let usage = self.load(USAGE).inspect_err(|cause| {
+            tracing::warn!(%cause, "the programs, totals and times of the caches are forgotten");
+        });
+        usage.ok().flatten().unwrap_or_default()
+    }
+
+    /// It is written often and beside puts, so it does not wait for the disk.
+    pub(crate) fn save_usage(&self, usage: &[(u64, Usage)]) -> io::Result<()> {
+        self.write_and_rename(USAGE, &record(&usage), |_| Ok(()))
+    }
+
     /// Removes a cache's files. Once this returns, no crash brings it back.
     pub(crate) fn remove(&self, generation: u64) -> io::Result<()> {
         for ending in ENDINGS {
@@ -170,9 +185,7 @@ impl Directory {
     }
 
     fn save(&self, name: &str, value: &impl Encode) -> io::Result<()> {
-        let mut record = protocol::encode(value);
-        record.extend(checksum(&record).to_le_bytes());
-        self.replace(name, &record)
+        self.replace(name, &record(value))
     }
 
     fn load_or_lose<T: Decode<()> + Default>(&self, name: &str, loss: &str) -> io::Result<T> {
@@ -199,14 +212,30 @@ impl Directory {
 
     /// After any crash the file has all of its old contents or all of the new.
     fn replace(&self, name: &str, contents: &[u8]) -> io::Result<()> {
+        self.write_and_rename(name, contents, File::sync_all)?;
+        self.handle.sync_all()
+    }
+
+    fn write_and_rename(
+        &self,
+        name: &str,
+        contents: &[u8],
+        before_renaming: fn(&File) -> io::Result<()>,
+    ) -> io::Result<()> {
         let unfinished = format!("{name}-new");
         let mut file = self.open_file(&unfinished)?;
         file.set_len(0)?;
         file.write_all(contents)?;
-        file.sync_all()?;
-        fs::rename(self.path.join(unfinished), self.path.join(name))?;
-        self.handle.sync_all()
+        before_renaming(&file)?;
+        fs::rename(self.path.join(unfinished), self.path.join(name))
     }
+}
+
+/// A value with its checksum.
+fn record(value: &impl Encode) -> Vec<u8> {
+    let mut record = protocol::encode(value);
+    record.extend(checksum(&record).to_le_bytes());
+    record
 }
 
 /// Nothing that a user typed is part of a file's name.

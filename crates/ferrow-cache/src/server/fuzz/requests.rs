@@ -80,8 +80,13 @@ pub fn samples() -> Vec<Vec<u8>> {
         on(Fetch, &rows(&[0, 1, 9], b"")),
         on(Present { first: 0, last: 9 }, b""),
         on(Map { run: 0, segments: 0 }, b""),
+        on(Counters, b""),
+        on(Creator("c".into()), b""),
+        on(Describe { program: "p".into(), total_rows: Some(4) }, b""),
+        on(Computed { rows: 2, nanos: 9 }, b""),
         on(SetWritable(false), b""),
         on(Close, b""),
+        send(Request::Prune { generation: 1, last_used_micros: 2 }, b""),
     ];
     let loading = [
         create(true),
