@@ -1,13 +1,28 @@
 //! `ferrow cache info`, `list` and `stat`.
 
 use anyhow::Result;
-use ferrow::cache::{CacheInfo, Column, Error};
+use ferrow::cache::{CacheInfo, Column};
 use indicatif::{HumanBytes, HumanCount};
 use serde_json::{Value, json};
 
-use super::location::{KeyFlags, ServerFlags};
+use super::location::{KeyFlags, ServerFlags, check_session};
 use super::members::{Servers, Shares};
+use super::usage;
 use crate::output;
+
+const HEADING: [&str; 11] = [
+    "NAME",
+    "STATE",
+    "ROWS",
+    "MEMORY",
+    "DISK",
+    "HIT RATE",
+    "SAVED",
+    "LAST USED",
+    "PROGRAM",
+    "SESSION",
+    "FINGERPRINT",
+];
 
 #[derive(clap::Args)]
 pub(crate) struct Info {
@@ -77,34 +92,15 @@ impl List {
         let mut caches = client.list()?;
         if let Some(session) = self.session {
             caches.retain(|cache| cache.key.session() == session);
-            if !client.sessions()?.iter().any(|known| known.name == session) {
-                return Err(Error::NoSuchSession(session).into());
-            }
+            check_session(&client, &session)?;
         }
         if self.json {
             return output::print(caches.iter().map(to_json).collect::<Value>());
         }
         let server = client.server_info()?;
         if !caches.is_empty() {
-            let rows = caches.iter().map(
-                |CacheInfo { key, state, rows, memory_bytes, disk_bytes, .. }| {
-                    let [memory, disk] =
-                        [memory_bytes, disk_bytes].map(|&it| HumanBytes(it).to_string());
-                    let [name, session, fingerprint] =
-                        [key.name(), key.session(), key.fingerprint()].map(String::from);
-                    [
-                        name,
-                        state.to_string(),
-                        HumanCount(*rows).to_string(),
-                        memory,
-                        disk,
-                        session,
-                        fingerprint,
-                    ]
-                },
-            );
-            let heading = ["NAME", "STATE", "ROWS", "MEMORY", "DISK", "SESSION", "FINGERPRINT"];
-            output::table([heading.map(String::from)].into_iter().chain(rows))?;
+            let heading = HEADING.map(String::from);
+            output::table([heading].into_iter().chain(caches.iter().map(to_row)))?;
         }
         let (used, budget) =
             (HumanBytes(server.memory_used_bytes), HumanBytes(server.memory_budget_bytes));
@@ -135,8 +131,7 @@ impl Stat {
             json["members"] = shares.to_json().into();
             return output::print(json);
         }
-        let [rows, in_memory, on_disk, hits, misses, declined, damaged] = [
-            cache.rows,
+        let [in_memory, on_disk, hits, misses, declined, damaged] = [
             cache.rows_in_memory(),
             cache.rows_on_disk(),
             cache.hits,
@@ -151,6 +146,8 @@ impl Stat {
         let limit = cache.memory_limit_bytes.map(|limit| format!(" of {}", HumanBytes(limit)));
         let nodes: Vec<_> =
             cache.rows_by_numa_node.iter().map(|&rows| HumanCount(rows).to_string()).collect();
+        let rows = usage::rows(&cache);
+        let rate = usage::hit_rate(&cache).map(|rate| format!(", a hit rate of {rate}"));
         let which = if cache.uniform { "each row" } else { "first row" };
         let lines = [
             ("name", cache.key.name().into()),
@@ -174,7 +171,10 @@ impl Stat {
             ("memory", format!("{memory}{}", limit.unwrap_or_default())),
             ("disk", if cache.spills { disk.to_string() } else { "does not spill".into() }),
             ("clients", cache.clients.to_string()),
-            ("reads", format!("{hits} hits, {misses} misses")),
+            ("program", cache.program.clone()),
+            ("last used", usage::last_use(&cache)),
+            ("reads", format!("{hits} hits, {misses} misses{}", rate.unwrap_or_default())),
+            ("time saved", usage::time_saved(&cache).unwrap_or_default()),
             ("not kept", format!("{declined} declined, {damaged} damaged")),
             (which, cache.layout.map(|layout| layout.to_string()).unwrap_or_default()),
         ];
@@ -185,6 +185,24 @@ impl Stat {
 
 fn facts(lines: impl IntoIterator<Item = (&'static str, String)>) -> Result<()> {
     output::table(lines.into_iter().map(|(label, value)| [label.into(), value]))
+}
+
+/// The cells under [`HEADING`].
+fn to_row(cache: &CacheInfo) -> [String; HEADING.len()] {
+    let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".into());
+    [
+        cache.key.name().into(),
+        cache.state.to_string(),
+        usage::rows(cache),
+        HumanBytes(cache.memory_bytes).to_string(),
+        HumanBytes(cache.disk_bytes).to_string(),
+        or_dash(usage::hit_rate(cache)),
+        or_dash(usage::time_saved(cache)),
+        usage::last_use(cache),
+        or_dash(usage::short_program(cache)),
+        cache.key.session().into(),
+        cache.key.fingerprint().into(),
+    ]
 }
 
 pub(super) fn to_json(cache: &CacheInfo) -> Value {
@@ -199,6 +217,7 @@ pub(super) fn to_json(cache: &CacheInfo) -> Value {
         "spills": cache.spills,
         "recomputable": cache.recomputable,
         "rows": cache.rows,
+        "total_rows": cache.total_rows,
         "rows_in_memory": cache.rows_in_memory(),
         "rows_on_disk": cache.rows_on_disk(),
         "rows_by_numa_node": cache.rows_by_numa_node,
@@ -212,6 +231,10 @@ pub(super) fn to_json(cache: &CacheInfo) -> Value {
         "clients": cache.clients,
         "hits": cache.hits,
         "misses": cache.misses,
+        "hit_rate": cache.hit_rate(),
+        "time_saved_seconds": cache.time_saved.as_secs_f64(),
+        "last_used_unix_seconds": usage::last_used_unix_seconds(cache),
+        "program": cache.program,
         "declined_rows": cache.declined_rows,
         "damaged_rows": cache.damaged_rows,
         "columns": columns.map(describe).collect::<Value>(),

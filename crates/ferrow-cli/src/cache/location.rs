@@ -40,6 +40,12 @@ impl ServerFlags {
     }
 }
 
+/// Fails unless the server has the session.
+pub(super) fn check_session(client: &Client, session: &str) -> Result<(), Error> {
+    let is_known = client.sessions()?.iter().any(|known| known.name == session);
+    is_known.then_some(()).ok_or_else(|| Error::NoSuchSession(session.into()))
+}
+
 fn parse_servers(list: &str) -> Result<Servers, Error> {
     Servers::resolve(Some(list))
 }

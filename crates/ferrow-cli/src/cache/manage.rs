@@ -1,9 +1,9 @@
-//! `ferrow cache missing`, `schema`, `wait`, `writing`, `flush` and `drop`.
+//! `ferrow cache missing`, `schema`, `wait`, `writing` and `flush`.
 
 use std::time::Duration;
 
 use anyhow::Result;
-use ferrow::cache::{Cache, Error};
+use ferrow::cache::Cache;
 
 use super::location::{KeyFlags, ServerFlags};
 use super::selection::Selection;
@@ -25,15 +25,6 @@ impl Subject {
             Some(schema) => output::print(schema)?,
             None => output::note(format_args!("{} has no schema", cache.info().key)),
         }
-        Ok(())
-    }
-
-    pub(super) fn remove(self) -> Result<()> {
-        let key = self.cache.key();
-        if !self.server.connect()?.drop_cache(&key)? {
-            return Err(Error::NoSuchCache(key).into());
-        }
-        output::note(format_args!("dropped {key}"));
         Ok(())
     }
 

@@ -7,9 +7,12 @@ mod load;
 mod location;
 mod manage;
 mod members;
+mod pattern;
+mod removal;
 mod selection;
 mod serve;
 mod session;
+mod usage;
 
 use std::ffi::OsString;
 use std::io::ErrorKind;
@@ -46,8 +49,10 @@ pub(crate) enum Command {
     Writing(manage::Writing),
     /// Wait until every row in the spill directory is durable
     Flush(manage::Flush),
-    /// Remove a cache, and free its memory and disk
-    Drop(manage::Subject),
+    /// Remove caches by name or pattern, and free their memory and disk
+    Drop(removal::Drop),
+    /// Remove the recomputable caches that nobody has open
+    Prune(removal::Prune),
     /// Create, list and drop sessions, which are groups of caches
     #[command(subcommand)]
     Session(session::Command),
@@ -70,7 +75,8 @@ impl Command {
             Self::Wait(wait) => wait.run(),
             Self::Writing(writing) => writing.run(),
             Self::Flush(flush) => flush.run(),
-            Self::Drop(subject) => subject.remove(),
+            Self::Drop(drop) => drop.run(),
+            Self::Prune(prune) => prune.run(),
             Self::Session(command) => command.run(),
         }
     }

@@ -4,8 +4,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::process::Stdio;
 
-use ferrow::cache::{CacheOptions, Client, Column, ElementType, Field, Layout, Schema};
-use ferrow::{Address, Transports};
+use ferrow::cache::{CacheOptions, Column, ElementType, Field, Layout, Schema};
 
 use crate::samples::{idx, noise};
 use crate::sandbox::{Run, Running, Sandbox, eventually};
@@ -130,9 +129,7 @@ fn sessions_and_fingerprints_keep_namesakes_apart() {
 #[test]
 fn an_operator_sees_the_gaps_and_schema_of_a_cache_that_programs_fill_and_can_freeze_it() {
     let (sandbox, _server) = Sandbox::serving();
-    let address = Address::unix(sandbox.path("run/cache.sock"));
-    let client = Client::connect(Transports::new(), &address).unwrap();
-    let (cache, _) = client.create("rows", CacheOptions::new()).unwrap();
+    let (cache, _) = sandbox.client().create("rows", CacheOptions::new()).unwrap();
     let layout = Layout::new([Column::new("data", ElementType::U8, [1])]).unwrap();
     cache.set_schema(&Schema::new([Field::new("data", ElementType::U8)])).unwrap();
     cache.put_rows(&[1, 5, 6], &layout, b"abc").unwrap();

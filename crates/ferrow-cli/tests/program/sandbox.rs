@@ -6,6 +6,8 @@ use std::process::{Child, ChildStderr, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
+use ferrow::cache::Client;
+use ferrow::{Address, Transports};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
@@ -58,6 +60,11 @@ impl Sandbox {
         server
     }
 
+    /// A client of the local server.
+    pub(crate) fn client(&self) -> Client {
+        Client::connect(Transports::new(), Address::unix(self.path("run/cache.sock"))).unwrap()
+    }
+
     /// The names of the local server's caches.
     pub(crate) fn caches(&self) -> Vec<String> {
         let list = self.cache(&["list", "--json"]).json();
@@ -68,6 +75,8 @@ impl Sandbox {
 pub(crate) trait Run {
     /// Runs to a successful end, and returns standard output.
     fn succeeds(&mut self) -> Vec<u8>;
+    /// Runs to a successful end, and returns standard error.
+    fn notes(&mut self) -> String;
     /// Runs to an orderly failure whose message has all of `phrases`, with no output.
     fn fails(&mut self, phrases: &[&str]);
     fn start(&mut self) -> Running;
@@ -84,6 +93,13 @@ impl Run for Command {
         let output = self.output().unwrap();
         assert!(output.status.success(), "{self:?}: {}", String::from_utf8_lossy(&output.stderr));
         output.stdout
+    }
+
+    #[track_caller]
+    fn notes(&mut self) -> String {
+        let output = self.output().unwrap();
+        assert!(output.status.success(), "{self:?}: {output:?}");
+        String::from_utf8(output.stderr).unwrap()
     }
 
     #[track_caller]
