@@ -1,9 +1,8 @@
 //! `ferrow.Cache`.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use ferrow::cache::{self, CacheOptions, Client, DEFAULT_SESSION, Error, Key, Row, Stored};
-use parking_lot::Mutex;
 use pyo3::exceptions::{PyKeyError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
@@ -24,8 +23,6 @@ use crate::{batch, stats};
 #[pyclass(frozen, module = "ferrow")]
 pub(crate) struct Cache {
     pub(crate) handles: Handles,
-    /// Until when `get_or_compute` leaves the server alone, and what it failed with.
-    pub(crate) rest: Mutex<Option<(Instant, PyErr)>>,
 }
 
 #[pymethods]
@@ -50,7 +47,7 @@ impl Cache {
         let location = Location::new(server, secret)?;
         let client = location.connect_or_start(py)?;
         let cache = ask(py, || open_or_create(&client, &key, options))?;
-        Ok(Handles::new(py, location, client, cache).into())
+        Ok(Self { handles: Handles::new(py, location, client, cache) })
     }
 
     #[getter]
@@ -69,7 +66,7 @@ impl Cache {
         self.check(self.call(py, |cache| cache.put(id, row.borrowed()))?)
     }
 
-    /// Stores a row for each id. The first index of `rows` is the row.
+    /// Stores a row for each id, from an array, a list of rows, or what `get_batch` returns.
     fn put_batch(&self, ids: &Bound<'_, PyAny>, rows: &Bound<'_, PyAny>) -> PyResult<()> {
         let ids = ids::many(ids, Purpose::Writing)?;
         self.check(self.handles.with(rows.py(), |handle| batch::put(handle, &ids, rows))?)
@@ -174,12 +171,6 @@ impl Cache {
     }
 }
 
-impl From<Handles> for Cache {
-    fn from(handles: Handles) -> Self {
-        Self { handles, rest: Mutex::default() }
-    }
-}
-
 /// Unpickles a cache. It is opened at its first use, and neither it nor a server is created.
 #[pyfunction]
 pub(crate) fn reopen(
@@ -190,7 +181,7 @@ pub(crate) fn reopen(
     secret: Option<Secrets>,
 ) -> PyResult<Cache> {
     let key = Key::new(name).with_fingerprint(fingerprint).in_session(session);
-    Ok(Handles::unopened(Location::new(Some(server), secret)?, key).into())
+    Ok(Cache { handles: Handles::unopened(Location::new(Some(server), secret)?, key) })
 }
 
 /// A cache that is being loaded is waited for.

@@ -11,15 +11,16 @@
 mod array;
 mod batch;
 mod cache;
+mod caches;
 mod capture;
 mod computing;
 mod digest;
 mod errors;
-mod files;
 mod format;
 mod handles;
 mod ids;
 mod imports;
+mod inputs;
 mod location;
 mod restore;
 mod spares;
@@ -48,10 +49,13 @@ mod _native {
     #[pymodule_export]
     use super::{
         cache::{Cache, reopen},
-        computing::{build, get_or_compute, get_present},
+        caches::Caches,
+        computing::{PackedRow, claim_rows, describe, read_rows, release_rows, store_rows},
         digest::{row_bytes, row_digest},
         errors::{CacheDropped, CacheError, CacheFull, RowConflict, ServerGone, UnsupportedRow},
-        files::file_stamps,
+        inputs::{
+            InputLog, Recorder, is_observed, note_file, note_uncheckable, note_variable, unobserved,
+        },
         location::share_server,
         main,
         stats::room_bytes,

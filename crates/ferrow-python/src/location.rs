@@ -19,7 +19,7 @@ use crate::waiting::ask;
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The `secret` argument.
-#[derive(FromPyObject, IntoPyObjectRef)]
+#[derive(Clone, FromPyObject, IntoPyObjectRef)]
 pub(crate) enum Secrets {
     #[pyo3(annotation = "str")]
     Shared(OsString),
@@ -27,6 +27,7 @@ pub(crate) enum Secrets {
     ByAddress(BTreeMap<String, OsString>),
 }
 
+#[derive(Clone)]
 pub(crate) struct Location {
     /// One address, or a pool's with commas between.
     pub(crate) server: String,

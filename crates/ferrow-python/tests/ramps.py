@@ -5,7 +5,21 @@ from collections import Counter
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-PROBES = 8
+#: Eight rows are probed, twice each.
+PROBES = 16
+
+
+class Calls:
+    """Rows from a function."""
+
+    def __init__(self, function, rows=40):
+        self.function, self.rows = function, rows
+
+    def __len__(self):
+        return self.rows
+
+    def __getitem__(self, index):
+        return self.function(index)
 
 
 class Log:

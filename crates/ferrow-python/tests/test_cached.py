@@ -14,28 +14,15 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from ramps import PROBES, Ramps, firsts
+from ramps import PROBES, Calls, Ramps, firsts
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset, random_split
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 import ferrow
-from ferrow._dataset.randomness import Generators
+from ferrow._inputs.randomness import State
 
 pytestmark = pytest.mark.filterwarnings("error::ferrow.CacheWarning")
-
-
-class Calls:
-    """Rows from a function."""
-
-    def __init__(self, function, rows=40):
-        self.function, self.rows = function, rows
-
-    def __len__(self):
-        return self.rows
-
-    def __getitem__(self, index):
-        return self.function(index)
 
 
 def test_a_row_is_computed_once_and_a_second_job_computes_only_probes(tmp_path):
@@ -55,14 +42,34 @@ def test_it_is_indexed_like_a_list(tmp_path):
     assert [label for _, label in train] == list(range(40))
     assert [label for _, label in train.__getitems__(np.array([3, -40, 3]))] == [3, 0, 3]
     assert train.__getitems__([]) == []
-    for index in (40, -41):
-        with pytest.raises(IndexError, match=f"index {index} is out of range for 40 rows"):
-            train[index]
-    for index in (1.0, slice(2), [1], torch.tensor([1])):
-        with pytest.raises(TypeError, match="indexed by one integer"):
-            train[index]
     assert list(ferrow.cached([])) == []
     assert list(ferrow.cached([None])) == [None]
+
+
+def test_any_other_index_means_what_it_means_to_the_data_set():
+    rows = np.arange(20).reshape(10, 2)
+    train = ferrow.cached(rows)
+    for index in (slice(2), [1, 3], (2, 1), torch.tensor([1, 2])):
+        assert np.array_equal(train[index], rows[index])
+    with pytest.raises(IndexError, match="out of bounds"):
+        train[10]
+    sized = ferrow.cached(Calls(lambda index: index, 10), transform=repr)
+    assert sized.__getitems__([3, "cat", 1000]) == ["3", "'cat'", "1000"]
+
+
+def test_it_is_a_torch_data_set():
+    train = ferrow.cached([1, 2])
+    assert isinstance(train, torch.utils.data.Dataset) and isinstance(train, ferrow.CachedDataset)
+    assert list(train + train) == [1, 2, 1, 2]
+
+
+def test_a_row_that_cannot_be_stored_is_computed_each_time_with_one_warning():
+    train = ferrow.cached(Calls(lambda index: {"extra": abs if index in (13, 14) else index}))
+    with pytest.warns(ferrow.CacheWarning, match=r"row\['extra'\]") as said:
+        assert [list(train)[13] for _ in range(2)] == [{"extra": abs}] * 2
+    assert len(said) == 1 and len(train.cache) == 38
+    with pytest.warns(ferrow.CacheWarning, match="is not cached, because ferrow cannot store"):
+        assert list(ferrow.cached([abs])) == [abs]
 
 
 def test_what_is_no_data_set_is_refused():
@@ -73,8 +80,6 @@ def test_what_is_no_data_set_is_refused():
         ferrow.cached([1], torch.relu)
     with pytest.raises(TypeError, match="transform must be callable"):
         ferrow.cached([1], transform=[torch.relu])
-    with pytest.raises(ferrow.UnsupportedRow, match="extra"):
-        ferrow.cached([{"extra": object()}])
 
 
 def test_an_image_folder_gives_what_it_gives_uncached_from_the_same_seed(photos):
@@ -118,7 +123,7 @@ def test_it_goes_inside_and_around_torchs_own_wrappers(tmp_path):
     assert firsts(ferrow.cached(Subset(inner, [5, 7]))) == [5, 7]
     assert firsts(ferrow.cached(Subset(inner, [5, 9]))) == [5, 9]
     assert firsts(copy.deepcopy(inner)) == list(range(40))
-    assert inner.log.take().total() == 40 + PROBES
+    assert inner.log.take()[20] == 1
 
 
 def test_a_hugging_face_data_set_keeps_its_rows_and_its_columns():
@@ -143,15 +148,15 @@ def test_an_exception_reaches_the_caller_and_spoils_nothing():
     assert train.__getitems__([12, 14]) == [12, 14]
 
 
-def test_probes_catch_what_no_fingerprint_sees_and_the_old_rows_stay(monkeypatch):
+def test_a_variable_that_changes_after_wrapping_is_followed_and_the_old_rows_stay(monkeypatch):
     def job(scale):
         monkeypatch.setenv("SCALE", str(scale))
         return ferrow.cached(Calls(lambda index: index * int(os.getenv("SCALE"))), name="train")
 
     old = job(1)
     assert list(old) == list(range(40))
-    assert list(job(2)) == list(range(0, 80, 2))
-    assert list(old) == list(range(40))
+    assert list(job(2)) == list(old) == list(range(0, 80, 2))
+    assert len(job(1).cache) == 40
 
 
 def test_a_change_after_wrapping_moves_to_other_rows(tmp_path):
@@ -260,9 +265,11 @@ class Counting:
 
 def test_what_a_data_set_notes_as_it_works_is_no_change():
     counting = Counting()
-    for _ in range(2):
-        assert list(ferrow.cached(counting)) == list(range(40))
-    assert counting.calls == 40 + 2 * PROBES
+    train, held_out = ferrow.cached(counting), ferrow.cached(counting)
+    assert list(train) == list(held_out) == list(train) == list(range(40))
+    assert counting.calls == 40
+    counting.table = None
+    assert len(ferrow.cached(counting).cache) == 40
 
 
 def test_a_memo_that_fills_as_rows_are_computed_is_no_change(tmp_path):
@@ -274,7 +281,7 @@ def test_a_memo_that_fills_as_rows_are_computed_is_no_change(tmp_path):
     train = ferrow.cached(Calls(row, 1000))
     cache = train.cache
     assert firsts(train) == firsts(train, num_workers=1) == list(range(1000))
-    assert train.cache is cache and ramps.log.take().total() == 1000
+    assert train.cache is cache and ramps.log.take().total() == 1000 + PROBES
 
 
 class OpensLazily:
@@ -301,15 +308,14 @@ def test_probes_leave_no_file_open_for_workers_to_share(tmp_path):
     train = ferrow.cached(lazy)
     assert (lazy.file, lazy.is_open, lazy.files, vars(lazy.local)) == (None, False, {}, {})
     assert list(DataLoader(train, None, num_workers=2)) == list(range(200))
-    assert lazy[0] == 0
     assert len(ferrow.cached(lazy).cache) == 200
 
 
 def test_a_random_flip_is_named_and_not_frozen(photos):
-    flipping = transforms.Compose([transforms.RandomHorizontalFlip(), transforms.PILToTensor()])
+    flip, to_tensor = transforms.RandomHorizontalFlip(), transforms.PILToTensor()
     cause = r"RandomHorizontalFlip.forward \(.*\) draws from torch's generator"
     with pytest.warns(ferrow.CacheWarning, match=cause) as said:
-        train = ferrow.cached(ImageFolder(photos, flipping))
+        train = ferrow.cached(ImageFolder(photos, lambda image: to_tensor(flip(image))))
         torch.manual_seed(0)
         assert len({train[0][0].numpy().tobytes() for _ in range(20)}) == 2
     assert [warning.filename for warning in said] == [__file__]
@@ -375,7 +381,7 @@ def test_a_draw_that_the_data_set_remembers_is_not_stored(beside_a_plainly_rando
 
 def test_the_generators_are_compared_once_a_batch_and_not_once_a_row(monkeypatch):
     train, looks = ferrow.cached(Calls(abs)), []
-    monkeypatch.setattr(Generators, "moved_since", lambda *_: looks.append(None))
+    monkeypatch.setattr(State, "draw", lambda *_: looks.append(None))
     assert train.__getitems__(range(len(train))) == list(range(len(train)))
     # A batch that takes long is put, and so checked, in parts.
     assert 0 < len(looks) < len(train) // 4

@@ -81,7 +81,7 @@ def cold_job(folder):
 def test_eight_cold_jobs_compute_each_row_once(tmp_path):
     assert run_jobs(8, cold_job, tmp_path) == [list(range(400))] * 8
     counts = Ramps(tmp_path).log.take()
-    assert sorted(counts.values()) == [1] * (400 - PROBES) + [1 + 8] * PROBES
+    assert sorted(counts.values()) == [1] * (400 - 8) + [1 + PROBES] * 8
 
 
 class Stalls(Ramps):
@@ -168,7 +168,7 @@ def test_rows_outlive_the_server_and_damaged_ones_are_computed_again(tmp_path, m
         return ramps.log.take().total() - PROBES
 
     assert [restarted_job(), restarted_job()] == [40, 0]
-    (rows,) = (tmp_path / "spill").glob("*.rows")
+    rows = max((tmp_path / "spill").glob("*.rows"), key=lambda it: b"inputs" not in it.read_bytes())
     os.truncate(rows, 20 * 4096)
     assert 0 < restarted_job() <= 40
 
@@ -217,7 +217,7 @@ def test_a_rerun_finds_its_rows_until_an_imported_constant_changes(tmp_path):
         environment = os.environ | {"PYTHONHASHSEED": seed}
         line = [sys.executable, "-B", tmp_path / "train.py"]
         lines = subprocess.check_output(line, env=environment, text=True).splitlines()
-        return lines[-1], lines.count("computed") - PROBES
+        return lines[-1], lines.count("computed")
 
     (tmp_path / "train.py").write_text(SCRIPT)
     assert run(1, seed="1") == ("row 1", 100)

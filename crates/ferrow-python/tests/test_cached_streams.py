@@ -37,7 +37,7 @@ def test_it_is_read_once_and_whole_and_then_has_indices(tmp_path, monkeypatch):
     train = ferrow.cached(stream)
     assert len(train) == 30 and train[-1][1] == 29 and os.environ["RANK"] == "1"
     assert firsts(train, shuffle=True, num_workers=2) == list(range(30))
-    assert stream.log.take().total() == 30
+    assert stream.log.take().total() == 30 + PROBES
     assert firsts(ferrow.cached(Sharding(tmp_path))) == list(range(30))
     assert stream.log.take().total() == PROBES
     assert len(ferrow.cached(Sharding(tmp_path, rows=31))) == 31

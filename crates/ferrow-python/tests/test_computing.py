@@ -1,72 +1,55 @@
-"""The native calls under `ferrow.cached`."""
+"""Filling a cache: each row once, whatever happens to the rows or to the server."""
 
-import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from conftest import command
+from ramps import PROBES, Calls, Ramps
 
 import ferrow
 from ferrow import _native
 
 
-def test_each_row_is_computed_once_among_many_clients():
-    computed = []
-
-    def compute(id):
-        computed.append(id)
-        return id * 2
-
-    def read(_):
-        return _native.get_or_compute(ferrow.Cache("rows"), [*range(300), 0], compute)
-
-    with ThreadPoolExecutor(8) as threads:
-        assert list(threads.map(read, range(8))) == [([*range(0, 600, 2), 0], None)] * 8
-    assert sorted(computed) == list(range(300))
+def test_each_row_is_computed_once_among_many_threads(tmp_path):
+    ramps = Ramps(tmp_path, rows=300)
+    wrappers = [ferrow.cached(ramps) for _ in range(4)]
+    with ThreadPoolExecutor(4) as threads:
+        batches = list(threads.map(lambda it: it.__getitems__([*range(300), 0]), wrappers))
+    assert [[label for _, label in batch] for batch in batches] == [[*range(300), 0]] * 4
+    assert ramps.log.take().total() == 300 + 4 * PROBES
 
 
 def test_a_computed_row_is_a_copy_too():
     source = np.zeros(3)
-    rows, _ = _native.get_or_compute(ferrow.Cache("rows"), [0], lambda _: source)
-    assert not np.shares_memory(rows[0], source)
+    assert not np.shares_memory(ferrow.cached([source])[0], source)
 
 
-@pytest.mark.parametrize("error", [ZeroDivisionError(), ferrow.ServerGone("of another cache")])
+@pytest.mark.parametrize("error", [ZeroDivisionError, ferrow.ServerGone])
 def test_a_failure_to_compute_passes_through_and_keeps_the_earlier_rows(error):
-    def compute(id):
-        if id == 2:
-            raise error
+    def row(index):
+        if index == 3:
+            raise error("of this row")
 
-    cache = ferrow.Cache("rows")
-    with pytest.raises(type(error)) as raised:
-        _native.get_or_compute(cache, range(4), compute)
-    assert raised.value is error
-    assert _native.get_present(cache, range(4)) == {0: None, 1: None}
+    train = ferrow.cached(Calls(row))
+    with pytest.raises(error, match="of this row"):
+        train.__getitems__([1, 2, 3, 4])
+    assert [index in train.cache for index in (1, 2, 3, 4)] == [True, True, False, False]
 
 
 def test_a_server_that_stops_in_mid_batch_costs_no_row_twice():
-    cache, computed = ferrow.Cache("rows"), []
-    cache.put(0, "stored")
+    computed = []
 
-    def compute(id):
-        computed.append(id)
-        if id == 2:
+    def row(index):
+        computed.append(index)
+        if index == 3:
             command("cache", "stop")
-        return id
+        return index
 
-    rows, trouble = _native.get_or_compute(cache, range(4), compute)
-    assert (rows, computed, type(trouble)) == (["stored", 1, 2, 3], [1, 2, 3], ferrow.ServerGone)
-
-
-def test_a_full_cache_still_gives_every_row(monkeypatch):
-    monkeypatch.setenv("FERROW_MEMORY", "8MiB")
-    cache = ferrow.Cache("rows")
-    expected = _native.room_bytes(cache) / _native.row_bytes(bytes(100_000))
-    rows, trouble = _native.get_or_compute(cache, range(200), lambda id: bytes([id]) * 100_000)
-    assert [row[-1] for row in rows] == list(range(200))
-    assert type(trouble) is ferrow.CacheFull
-    assert 0.7 * expected < len(cache) <= expected
+    train = ferrow.cached(Calls(row), "rows", version=1)
+    assert train[1] == 1
+    with pytest.warns(ferrow.CacheWarning, match="goes on by computing its rows"):
+        assert train.__getitems__([1, 2, 3, 4]) == computed == [1, 2, 3, 4]
 
 
 def test_a_build_that_fails_is_taken_over_by_one_waiter():
@@ -79,17 +62,8 @@ def test_a_build_that_fails_is_taken_over_by_one_waiter():
             raise OSError("the source broke")
 
     with ThreadPoolExecutor(4) as threads:
-        builds = [threads.submit(_native.build, "rows", "v1", rows) for _ in range(4)]
+        builds = [threads.submit(_native.Caches("rows").build, "v1", rows) for _ in range(4)]
     caches = [build.result() for build in builds if not build.exception()]
     assert [cache.get_batch(range(len(cache))).tolist() for cache in caches] == [[*range(50)]] * 3
     assert len(attempts) == 2
     assert caches[0].stats()["state"] == "ready"
-
-
-def test_file_stamps_are_the_kernels_in_the_order_of_the_paths(tmp_path):
-    paths = [tmp_path / str(number) for number in range(1200)]
-    for size, path in enumerate(paths):
-        path.write_bytes(bytes(size))
-    expected = [[it.st_size, it.st_mtime_ns, it.st_ctime_ns] for it in map(os.stat, paths)]
-    stamps = np.frombuffer(_native.file_stamps([tmp_path, "no\0file", *paths]), np.int64)
-    assert stamps.reshape(-1, 3).tolist() == [[-2, 0, 0], [-1, 0, 0], *expected]

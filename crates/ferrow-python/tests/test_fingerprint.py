@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import enum
 import functools
+import linecache
 import logging
 import multiprocessing
 import os
@@ -31,13 +32,14 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import ferrow
-from ferrow._dataset.pipeline import PROBES, Pipeline
+from ferrow._dataset.pipeline import Pipeline
+from ferrow._inputs.walk import Walk
 
 
 def fingerprint(dataset):
-    pipeline = Pipeline(dataset)
-    with pipeline.trial():
-        return str(pipeline.fingerprint(0, None))
+    walk = Walk(dataset)
+    assert walk.uncheckable is None
+    return walk.digests
 
 
 class Holds:
@@ -181,7 +183,9 @@ def run_cells(*cells):
     notebook = types.ModuleType("notebook")
     for cell in cells:
         name = f"<cell-{os.urandom(4).hex()}>"
-        exec(compile(textwrap.dedent(cell), name, "exec"), vars(notebook))
+        cell = textwrap.dedent(cell)
+        linecache.cache[name] = (len(cell), None, cell.splitlines(True), name)
+        exec(compile(cell, name, "exec"), vars(notebook))
     return fingerprint(notebook.dataset)
 
 
@@ -233,7 +237,7 @@ def test_a_constant_in_an_imported_module_counts(cell, tmp_path, monkeypatch):
     def with_size(size):
         (tmp_path / "knobs.py").write_text(f"SIZE = {size}\ndef resize(x): return x * SIZE")
         try:
-            return run_cells(cell)
+            return run_cells("__import__('knobs')", cell)
         finally:
             del sys.modules["knobs"]
 
@@ -260,7 +264,7 @@ def test_a_generator_may_count_its_rows_in_a_global():
     exec("def rows():\n global done\n for row in range(20):\n  done += 1\n  yield row", script)
     for _ in range(2):
         assert list(ferrow.cached(script["rows"]())) == list(range(20))
-    assert script["done"] == 20 + PROBES
+    assert script["done"] == 20
 
 
 def test_a_generator_that_draws_from_a_global_is_refused():
@@ -281,36 +285,9 @@ def test_the_globals_of_a_librarys_generator_make_no_difference():
 
 def test_an_empty_dict_is_watched_through_its_method():
     labels = {}
-    pipeline = Pipeline(Holds(labels.get))
+    pipeline = Pipeline(Holds(labels.get), ())
     labels["cat"] = 1
     assert pipeline.has_changed(thorough=True)
-
-
-@pytest.fixture(scope="module")
-def manager():
-    with multiprocessing.get_context("spawn").Manager() as manager:
-        yield manager
-
-
-@pytest.mark.parametrize(
-    "kind",
-    ["Lock", "RLock", "Semaphore", "BoundedSemaphore", "Condition", "Event", "Queue"],
-)
-def test_a_managers_locks_and_queues_make_no_difference(manager, kind):
-    make = getattr(manager, kind)
-    assert fingerprint(Holds(make())) == fingerprint(Holds(make()))
-
-
-def test_a_managers_data_counts(manager):
-    for make in (
-        lambda n: manager.list([n]),
-        lambda n: manager.dict(label=n),
-        lambda n: manager.Value("i", n),
-        lambda n: manager.Array("i", [n]),
-        lambda n: manager.Namespace(label=n),
-    ):
-        first, again, other = Holds(make(1)), Holds(make(1)), Holds(make(2))
-        assert fingerprint(first) == fingerprint(again) != fingerprint(other)
 
 
 def test_locks_loggers_generators_and_pickling_make_no_difference():
@@ -327,104 +304,14 @@ def test_locks_loggers_generators_and_pickling_make_no_difference():
 def test_the_hash_seed_makes_no_difference():
     script = """
 import pathlib
-from ferrow._dataset.walk import Walk
+from ferrow._inputs.walk import Walk
 WORDS = {"ant", "bee", "cat", "dog", "eel", "fox"}
 MIXED = {("a", 1), ("b", 2), pathlib.Path("c"), None, frozenset(WORDS)}
-print(Walk(lambda word: word in WORDS or word in MIXED or word in {"x", "y", "z"}).digest.hex())
+print(Walk(lambda word: word in WORDS or word in MIXED or word in {"x", "y", "z"}).digests)
 """
     line = [sys.executable, "-c", script]
     runs = (subprocess.check_output(line, env=os.environ | {"PYTHONHASHSEED": it}) for it in "123")
     assert len(set(runs)) == 1
-
-
-def replace(path):
-    """With as many bytes and the same modification time, as an archive might have it."""
-    old = path.stat()
-    path.write_bytes(path.read_bytes()[::-1])
-    os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
-
-
-def test_one_replaced_file_among_ten_thousand_is_noticed(tmp_path):
-    for index in range(10_000):
-        (tmp_path / f"class-{index % 10}").mkdir(exist_ok=True)
-        (tmp_path / f"class-{index % 10}" / f"{index}.jpg").write_bytes(b"ab")
-    before = fingerprint(ImageFolder(tmp_path))
-    (tmp_path / "notes.txt").write_text("not a sample")
-    assert fingerprint(ImageFolder(tmp_path)) == before
-    replace(tmp_path / "class-7" / "6127.jpg")
-    assert fingerprint(ImageFolder(tmp_path)) != before
-
-
-NAMES = [f"{index}.bin" for index in range(300)]
-LISTINGS = {
-    "paths": lambda root: sorted((root / "images").iterdir()),
-    "from the working directory": lambda root: [f"data/images/{name}" for name in NAMES],
-    "from home": lambda root: [f"~/data/images/{name}" for name in NAMES],
-    "a folder and names": lambda root: (str(root / "images"), NAMES),
-    "a root, a split and names": lambda root: (root, "images", NAMES),
-    "a frame": lambda root: (root / "images", pd.DataFrame({"file": NAMES, "label": 0})),
-    "an array of bytes": lambda root: (root / "images", np.array(NAMES, "S")),
-    "records": lambda root: (root / "images", [{"file": name, "id": 0} for name in NAMES]),
-    "keys": lambda root: (root / "images", dict.fromkeys(NAMES, 0)),
-    "names from a folder above": lambda root: (root.parent.parent, f"{root.parent.name}/data"),
-    "a root and a table": lambda root: (root, root / "labels.csv"),
-    "the middle of a path": lambda root: (root.parent, lambda top, n: f"{top}/data/images/{n}.bin"),
-    "a folder alone": lambda root: root,
-    "a constant in the code": lambda root: lambda index: f"data/images/{index}.bin",
-    "an open file": lambda root: open(root / "images" / "123.bin", "rb"),  # noqa: SIM115
-    "a mapped file": lambda root: np.memmap(root / "images" / "123.bin", mode="r")[:1],
-}
-
-
-@pytest.mark.parametrize("listing", LISTINGS.values(), ids=LISTINGS)
-def test_files_are_found_however_they_are_listed(listing, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("HOME", str(tmp_path))
-    root = tmp_path / "data"
-    (root / "images").mkdir(parents=True)
-    for name in NAMES:
-        (root / "images" / name).write_bytes(b"ab")
-    (root / "labels.csv").touch()
-    dataset = Holds(listing(root), ".")
-    before = fingerprint(dataset)
-    (tmp_path / "model.pt").write_text("a checkpoint")
-    (root / "train.log").write_text("a log")
-    assert fingerprint(dataset) == before
-    replace(root / "images" / "123.bin")
-    assert fingerprint(dataset) != before
-
-
-def test_words_that_happen_to_name_a_folder_are_not_paths(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "things").mkdir()
-    dataset = Holds(["things", *NAMES], {"things": 1})
-    before = fingerprint(dataset)
-    (tmp_path / "things" / "model.pt").write_text("a checkpoint")
-    assert fingerprint(dataset) == before
-
-
-def test_an_open_hdf5_file_is_known_by_its_file_and_its_array(tmp_path):
-    def of(array):
-        with h5py.File(tmp_path / "rows.h5") as file:
-            return fingerprint(Holds(file[array]))
-
-    with h5py.File(tmp_path / "rows.h5", "w") as file:
-        file.update(a=[1], b=[2])
-    before = of("a")
-    assert of("a") == before != of("b")
-    with h5py.File(tmp_path / "rows.h5", "a") as file:
-        file["a"][0] = 3
-    assert of("a") != before
-
-
-def test_an_open_lmdb_is_known_by_its_data_and_not_by_its_readers(tmp_path):
-    with lmdb.open(str(tmp_path)) as store:
-        before = fingerprint(Holds(store))
-    with lmdb.open(str(tmp_path)) as store:
-        assert fingerprint(Holds(store)) == before
-        with store.begin(write=True) as transaction:
-            transaction.put(b"0", b"row")
-        assert fingerprint(Holds(store)) != before
 
 
 def test_two_windows_on_one_mapped_file_differ(tmp_path):

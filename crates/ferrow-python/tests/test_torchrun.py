@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 from PIL import Image
-from ramps import PROBES
 
 import ferrow
 
@@ -58,10 +57,10 @@ def test_two_nodes_train_on_more_than_either_holds_through_a_restart_and_a_death
         assert [node.wait(timeout=400) for node in nodes] == [0, 0]
     cold, warm, killed, plain = map(json.loads, (tmp_path / "reports").read_text().splitlines())
 
-    assert sorted(cold["decoded"].values()) == [1] * (IMAGES - PROBES) + [1 + 2] * PROBES
+    assert sorted(cold["decoded"].values()) == [1] * (IMAGES - 8) + [1 + 2 * 2] * 8
 
     assert [it["pid"] for it in warm["servers"]] == [it["pid"] for it in cold["servers"]]
-    assert len(warm["servers"]) == 2 and list(warm["decoded"].values()) == [2] * PROBES
+    assert len(warm["servers"]) == 2 and list(warm["decoded"].values()) == [2 * 2] * 8
     assert warm["stream"] == list(range(30))
 
     assert killed["losses"] == warm["losses"] == plain["losses"]

@@ -37,19 +37,7 @@ impl Cache {
     pub fn get_or_compute<E: From<Error>>(
         &mut self,
         ids: &[u64],
-        compute: impl FnMut(u64) -> Result<Row, E>,
-    ) -> Result<Vec<Row>, E> {
-        self.get_or_compute_checked(ids, compute, || Ok(()))
-    }
-
-    /// Like [`get_or_compute`](Self::get_or_compute), with a `check` before each put. If that
-    /// fails, the rows that were computed since the last are not stored.
-    #[doc(hidden)]
-    pub fn get_or_compute_checked<E: From<Error>>(
-        &mut self,
-        ids: &[u64],
         mut compute: impl FnMut(u64) -> Result<Row, E>,
-        mut check: impl FnMut() -> Result<(), E>,
     ) -> Result<Vec<Row>, E> {
         let found = self.get_many(ids)?;
         let misses = ids.iter().zip(&found).filter(|(_, row)| row.is_none());
@@ -63,7 +51,7 @@ impl Cache {
                     None => mine.push(id),
                 }
             }
-            self.compute(&mine, &mut compute, &mut check, &mut late)
+            self.compute(&mine, &mut compute, &mut late)
                 .inspect_err(|_| _ = self.release(&mine))?;
             wanted = taken;
         }
@@ -163,7 +151,6 @@ impl Cache {
         &mut self,
         mut ids: &[u64],
         compute: &mut impl FnMut(u64) -> Result<Row, E>,
-        check: &mut impl FnMut() -> Result<(), E>,
         rows: &mut HashMap<u64, Row>,
     ) -> Result<(), E> {
         while !ids.is_empty() {
@@ -174,7 +161,6 @@ impl Cache {
             {
                 outcome = compute(id).map(|row| made.push((id, row)));
             }
-            check()?;
             let put = self
                 .put_batch(&made.iter().map(|(id, row)| (*id, row.borrowed())).collect::<Vec<_>>());
             outcome?;

@@ -1,11 +1,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from os import PathLike
-from typing import Any, SupportsIndex, TypeAlias, final
+from typing import Any, SupportsIndex, TypeAlias, TypeVar, final
 
 from numpy.typing import NDArray
 
 from ferrow._stats import Stats
 
+_T = TypeVar("_T")
 _Ids: TypeAlias = Iterable[SupportsIndex] | NDArray[Any]
 #: One for all the servers, or each one's by its address.
 _Secrets: TypeAlias = str | dict[str, str] | None
@@ -57,7 +58,7 @@ class Cache:
         """Stores a row. The same row again does nothing."""
 
     def put_batch(self, ids: _Ids, rows: object) -> None:
-        """Stores a row for each id. The first index of `rows` is the row."""
+        """Stores a row for each id, from an array, a list of rows, or what `get_batch` returns."""
 
     def get(self, id: SupportsIndex) -> Any:
         """A copy of the row, which the caller may change."""
@@ -80,38 +81,111 @@ class Cache:
     def __len__(self) -> int: ...
     def __contains__(self, id: object, /) -> bool: ...
 
-def get_or_compute(
-    cache: Cache,
-    ids: _Ids,
-    compute: Callable[[int], object],
-    check: Callable[[], object] | None = None,
-) -> tuple[list[Any], CacheError | None]:
-    """A private copy of each id's row, and what kept any of them from being stored.
+@final
+class Caches:
+    """The caches of one name, on a server or in a pool. The local server is started if need be."""
 
-    `compute` is called for the missing rows that no other process is computing, once each. The rows
-    are complete whatever happens to the server: `ServerGone`, `CacheFull`, `CacheDropped` and
-    `RowConflict` are returned, not raised. What `compute` raises passes through, as does
-    `UnsupportedRow`; that row is not stored, and those computed before it are.
+    def __new__(
+        cls, name: str, *, server: str | None = None, secret: _Secrets = None
+    ) -> Caches: ...
+    def fingerprints(self) -> list[str]:
+        """The fingerprint of each, from the newest to the oldest."""
 
-    `check` is called before rows are stored. If it raises, those since its last call are not.
+    def rows(self, fingerprint: str) -> Cache:
+        """The cache of rows with this fingerprint, which is made if need be."""
+
+    def inputs(self, fingerprint: str) -> Cache:
+        """The cache that holds the log of its inputs, which is made if need be."""
+
+    def build(self, fingerprint: str, rows: Callable[[], Iterable[object]]) -> Cache:
+        """The sealed cache of `rows()`, with ids from 0.
+
+        One process calls `rows`. The others wait, and one takes over if it fails. After `CacheFull`
+        or any other error, nothing is kept.
+        """
+
+    def drop_unused(self, fingerprints: Sequence[str]) -> None:
+        """Drops those of these caches that nobody has open."""
+
+@final
+class PackedRow:
+    """A copy of a row, as the cache stores it. Raises `UnsupportedRow`."""
+
+    def __new__(cls, row: object) -> PackedRow: ...
+    def unpack(self) -> Any:
+        """The row as a reader of the cache would get it."""
+
+def read_rows(
+    cache: Cache, ids: Sequence[int], *, without_server: bool = False
+) -> tuple[list[Any], list[int]]:
+    """A private copy of each row, and the positions of those that are missing and left `None`."""
+
+def claim_rows(cache: Cache, ids: Sequence[int]) -> list[list[int]]:
+    """The ids that are the caller's to compute, those that others compute, and those that are there.
+
+    If all that it can do is wait for others, it waits for a moment.
     """
 
-def get_present(cache: Cache, ids: _Ids) -> dict[int, Any]:
-    """A private copy of each row that the cache has. It claims nothing."""
+def release_rows(cache: Cache, ids: Sequence[int]) -> None:
+    """Lets others take over rows that the caller has claimed."""
 
-def build(
-    name: str,
-    fingerprint: str,
-    rows: Callable[[], Iterable[object]],
-    *,
-    server: str | None = None,
-    secret: _Secrets = None,
-) -> Cache:
-    """The sealed cache of `rows()`, with ids from 0.
+def store_rows(cache: Cache, ids: Sequence[int], rows: Sequence[PackedRow], seconds: float) -> None:
+    """Stores rows that took `seconds` to compute."""
 
-    One process calls `rows`. The others wait, and one takes over if it fails. After `CacheFull`
-    or any other error, nothing is kept.
-    """
+def describe(cache: Cache, total_rows: int) -> None:
+    """Tells `ferrow cache list` that this program fills the cache, and how many rows it can get."""
+
+@final
+class Recorder:
+    """Records what is read inside its `with` blocks, each thing once. It can be pickled."""
+
+    def __new__(cls) -> Recorder: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *_exception: object) -> None: ...
+    @property
+    def uncheckable(self) -> str | None:
+        """The first thing that was read and that no later run can check."""
+
+def is_observed() -> bool:
+    """Whether this thread works for rows that are being recorded."""
+
+def unobserved(function: Callable[[], _T]) -> _T:
+    """Calls `function`, and records nothing of what this thread reads meanwhile."""
+
+def note_file(path: str | PathLike[str]) -> None:
+    """Counts a file as read, if this thread is observed. So do the next two."""
+
+def note_variable(name: str) -> None: ...
+def note_uncheckable(cause: str) -> None: ...
+
+@final
+class InputLog:
+    """What the rows of one cache have read, kept in `store`. It can be pickled."""
+
+    def __new__(cls, store: Cache, length: int, run: str, node: str) -> InputLog: ...
+    @property
+    def description(self) -> str:
+        """What the first record says of the pipeline. It is empty if there is none."""
+
+    def changes(self, most: int) -> list[str]:
+        """Reads the whole log, and says what has changed. It stops once it has `most` things."""
+
+    def covers(self, rows: Cache) -> bool:
+        """Whether the log lists every row of `rows`. It does not if records have been lost."""
+
+    def lists(self, ids: Sequence[int]) -> bool:
+        """Whether the log has the inputs of the rows `ids`."""
+
+    def admits(self, ids: Sequence[int]) -> bool:
+        """Whether this process may use the rows `ids`, which it has just read."""
+
+    def append(
+        self, recorder: Recorder, ids: Sequence[int], description: str | None = None
+    ) -> bool:
+        """Appends what `recorder` has, for the rows `ids`. `False` if they must not be stored here.
+
+        With a `description` the record must be the first.
+        """
 
 def share_server(at: str, secret: str) -> tuple[str, str]:
     """Has the local server take clients at `at` too, and returns that as bound, with its secret.
@@ -129,12 +203,6 @@ def row_digest(row: object) -> bytes:
     """A hash of a row's types, shapes and bytes. Rows that are stored alike have the same.
 
     It takes values of any size, and copies no array that is in C order.
-    """
-
-def file_stamps(paths: Sequence[str | PathLike[str]]) -> bytes:
-    """Three native `int64` for each path: its size, and its `mtime` and `ctime` in nanoseconds.
-
-    The size is -2 for a directory, and -1 for anything else that is not a file. Its times are 0.
     """
 
 def reopen(name: str, fingerprint: str, session: str, server: str, secret: _Secrets) -> Cache:

@@ -3,7 +3,7 @@
 import copy
 from typing import Any
 
-from ferrow._dataset.parts import is_a
+from ferrow._inputs.parts import is_a
 
 
 def private_copy(row: Any) -> Any:
@@ -16,4 +16,7 @@ def private_copy(row: Any) -> Any:
         return row._make(map(private_copy, row))
     if type(row) is dict:
         return {key: private_copy(value) for key, value in row.items()}
-    return copy.deepcopy(row)
+    try:
+        return copy.deepcopy(row)
+    except (TypeError, copy.Error):
+        return row  # It holds an open file or the like.

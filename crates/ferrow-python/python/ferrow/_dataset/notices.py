@@ -1,5 +1,6 @@
-"""Warnings that a job gives once, whichever of its workers meets the cause first."""
+"""What a job says once, whichever of its workers meets the cause first."""
 
+import logging
 import os
 import sys
 import tempfile
@@ -7,9 +8,16 @@ import uuid
 import warnings
 import weakref
 from contextlib import suppress
+from functools import partial
 from types import FrameType
 
-from ferrow._dataset.code import is_library_file
+from ferrow._inputs.code import is_library_file
+from ferrow._native import Cache, room_bytes, unobserved
+
+ON_RANDOM = (
+    "Move the random step to ferrow.cached(..., transform=), which runs after the cache, or pass "
+    "allow_random=True to keep the first draw of each row."
+)
 
 
 class CacheWarning(UserWarning):
@@ -23,7 +31,10 @@ class Notices:
     processes reach it through `/proc`; one that cannot remembers only its own.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, dataset_name: str) -> None:
+        #: What this process has had to say, for `explain`.
+        self.said: list[str] = []
+        self._subject = f"data set {dataset_name!r}"
         self._given: set[str] = set()
         self._name = f"ferrow-{uuid.uuid4().hex}"
         descriptor, path = tempfile.mkstemp(prefix=self._name)
@@ -32,10 +43,50 @@ class Notices:
         weakref.finalize(self, os.close, descriptor)
 
     def warn(self, topic: str, message: str) -> None:
-        if topic not in self._given:
-            self._given.add(topic)
-            if self._is_first(topic):
-                warnings.warn(message, CacheWarning, stacklevel=_users_level())
+        if self._is_new(topic, message):
+            # Showing it reads the file of the user's code.
+            unobserved(
+                partial(
+                    warnings.warn, f"the {self._subject} {message}", CacheWarning, _users_level()
+                )
+            )
+
+    def tell(self, topic: str, message: str, *, keep: bool = True) -> None:
+        """For what is as it should be. Unless logging is set up otherwise, it goes to stderr."""
+        if self._is_new(topic, message if keep else None):
+            logging.getLogger("ferrow").warning("ferrow: the %s %s", self._subject, message)
+
+    def warn_of_confinement(self, cause: str) -> None:
+        self.warn(
+            "confined",
+            f"reads what no later run can check ({cause}), so its rows are kept for this run only. "
+            "If that data stays the same, pass name= and version= to reuse them.",
+        )
+
+    def warn_of_unrepeatable(self, cause: str) -> None:
+        self.warn(
+            "random",
+            f"is not cached, because its rows are not exactly repeatable: {cause}. Pass name= and "
+            "version=, or allow_random=True, to keep each row as it first comes.",
+        )
+
+    def warn_of_room(self, cache: Cache, mean_row_bytes: int, length: int) -> None:
+        needed, room = mean_row_bytes * length, room_bytes(cache)
+        if needed > room and len(cache) < length:
+            self.warn(
+                "full",
+                f"needs about {_size(needed)} and has room for {_size(room)}, so about "
+                f"{100 * room // needed}% of its rows will be cached, and the rest computed in "
+                "every epoch. For more room, stop the server and set FERROW_MEMORY or "
+                "FERROW_SPILL_DIR.",
+            )
+
+    def _is_new(self, topic: str, message: str | None) -> bool:
+        if topic in self._given:
+            return False
+        self._given.add(topic)
+        self.said += [f"The {self._subject} {message}"] if message else []
+        return unobserved(partial(self._is_first, topic))
 
     def job_is_running(self) -> bool:
         """Whether the process that made this object is on this machine, and still has it."""
@@ -60,3 +111,11 @@ def _users_level() -> int:
     while frame and frame.f_back and is_library_file(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
     return level
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1000:
+            return f"{count:.3g} {unit}"
+        count /= 1024
+    return f"{count:.3g} TiB"

@@ -1,180 +1,155 @@
-"""A user's data set under observation: its fingerprint, its use of randomness, its changes."""
+"""A user's data set under observation: what it reads, what it draws, and when it changes."""
 
-import hashlib
+import sys
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from math import prod
-from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from types import FunctionType
+from typing import Any
 
-from ferrow._dataset.files import Files
-from ferrow._dataset.randomness import Generators
-from ferrow._dataset.walk import NAMESPACES, SCALARS, Walk
-from ferrow._dataset.watch import ABSENT, Change, Place, Variables, Watch, owner_of
+from ferrow._dataset.split import Split, unfinished
+from ferrow._inputs import arrays, parts
+from ferrow._inputs.observing import observing
+from ferrow._inputs.randomness import State
+from ferrow._inputs.walk import ROOT, Walk, is_same_plain
+from ferrow._inputs.watch import Watch
+from ferrow._native import Recorder
 
-#: How many rows a job computes to see whether the pipeline still gives what it gave.
-PROBES = 8
-#: A global array of more elements is compared between processes only by its shape.
-_SMALL_ARRAY = 1 << 16
-_CLOCK_REALTIME_COARSE = 5
+#: Checking all of the long lists and large arrays may take one part in so many of the time.
+_AUDIT_RATIO = 100
 
-
-class Fingerprint(NamedTuple):
-    contents: bytes
-    #: Apart, since they differ between two machines' copies of the same files.
-    file_times: bytes = b""
-
-    def __str__(self) -> str:
-        return hashlib.sha256(self.contents + self.file_times).hexdigest()[:32]
-
-
-class Handover(NamedTuple):
-    """Containers and arrays are known by their places in the walk, which a copy has too."""
-
-    #: Digests of globals and class attributes. A spawned process makes its own by importing.
-    globals: dict[tuple[str, str], bytes]
-    scratch: list[tuple[int, str | int | None]]
-    buffers: set[int]
+_LIVE = weakref.WeakSet["Pipeline"]()
 
 
 class Pipeline:
-    """`dataset` as it is now.
+    """`original` as it is now, or the head of its `split`.
 
-    What the data set changes in itself while it computes rows, such as a counter, a log or a file
+    What the data set changes in itself while it computes rows, such as a counter, a memo or a file
     that it opens, is no change of the pipeline.
     """
 
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
-        glance = Walk(dataset, glance=True)
-        self.holders = glance.holders
-        self.watch = Watch(glance.holders, glance.arrays)
-        self.generators = Generators(glance.generators)
-        self._empty_memos = [memo for memo in glance.memos if not memo.cache_info().currsize]
-        self._scratch: set[Place] = set()
-        self._set_lazily: set[Place] = set()
-        self._trial_start_ns = 0
+    def __init__(
+        self,
+        original: Any,
+        skipped: Collection[str],
+        split: Split | None = None,
+        buffers: Collection[str] = (),
+    ) -> None:
+        self.original, self.split = original, split
+        self.dataset = split.head if split else original
+        self.has_batches = callable(getattr(type(original), "__getitems__", None))
+        self.recorder = Recorder()
+        self.skipped = list(skipped)
+        #: The user's functions that ran in the probes, and that nothing names.
+        self.callbacks: list[FunctionType] = []
+        self.is_outdated = False
+        self._large_arrays: list[tuple[str, Any, bytes]] = []
+        self._next_audit = 0.0
+        self.glance(buffers)
+        _LIVE.add(self)
+
+    def glance(self, buffers: Collection[str]) -> None:
+        """Starts to watch all that rows can read, but for the arrays that they write."""
+        walk = Walk(self.dataset, self.callbacks, skipped=self.skipped, glance=lambda _: True)
+        self.watch = Watch(
+            [*(self.split.originals if self.split else ()), *walk.holders], walk.arrays
+        )
+        self.watch.let_go(buffers)
+        self.holders = walk.holders
+        self.generators, self.covered, self.buffers = walk.generators, walk.covered, buffers
+
+    def walk(self) -> Walk:
+        started = time.monotonic()
+        walk = Walk(self.dataset, self.callbacks, skipped=self.skipped)
+        self._large_arrays = [it for it in walk.large_arrays if it[0] not in self.buffers]
+        self._plan_audit(started)
+        return walk
+
+    def globals(self) -> dict[str, str]:
+        """The digests of what a spawned process makes anew by importing, and is not sent."""
+
+        def is_sent(path: str) -> bool:
+            return path == ROOT or path.startswith((ROOT + ".", ROOT + "["))
+
+        digests = Walk(self.dataset, skipped=self.skipped, glance=is_sent).digests
+        return {path: digest for path, digest in digests.items() if not is_sent(path)}
+
+    def random_state(self) -> State:
+        return State(self.generators)
+
+    def row(self, id: int) -> Any:
+        """As it is stored."""
+        return self.storable(self.dataset[id])
+
+    def rows(self, ids: Sequence[int]) -> list[Any]:
+        """As they are stored, computed the way that a DataLoader has them computed."""
+        if not self.has_batches:
+            return list(map(self.row, ids))
+        rows = self.dataset.__getitems__(list(ids))
+        if not isinstance(rows, list | tuple) or len(rows) != len(ids):
+            raise NoListOfRows
+        return list(map(self.storable, rows))
+
+    def storable(self, row: Any) -> Any:
+        row = unfinished(row) if self.split else row
+        if monai := sys.modules.get("monai.transforms.utils"):
+            # MONAI notes the address of each transform, which means nothing in another process.
+            monai.reset_ops_id(row[0] if self.split else row)
+        return row
 
     @contextmanager
-    def trial(self) -> Iterator[None]:
-        """For computing rows that the user did not ask for, without a trace that matters.
-
-        The random generators are put back. So is the data set if it opened a file, which forked
-        workers would otherwise share with their parent, and spawned ones could not be sent.
-        """
-        generators, state = self.generators, self.generators.state()
-        self._trial_start_ns = _next_file_time()
+    def computing(self) -> Iterator[None]:
+        """Every wrapper of this data set learns what is read, since a memo may keep it."""
+        others = [it for it in list(_LIVE) if it.original is self.original and it is not self]
+        for other in others:
+            other.has_changed()
         try:
-            yield
+            with observing(self.recorder, *(it.recorder for it in others)):
+                yield
         finally:
-            generators.restore(state)
-            changes = self.watch.changes()
-            self._set_lazily = {change.place for change in changes if _fills_blank(change)}
-            if any(map(_opens_handle, changes)):
-                self.watch.restore()
-            for memo in self._empty_memos:
-                memo.cache_clear()
-            self.watch.accept(thorough=True)
+            for pipeline in (self, *others):
+                if not pipeline.watch.looks_unchanged():
+                    pipeline._accept()
 
-    def fingerprint(self, rows: int, observed: object) -> Fingerprint:
-        """Within a trial and after the probes, so that it covers what is loaded at first use.
-
-        `observed` is hashed with it, by its `repr`.
-        """
-        self._scratch = {change.place for change in self.watch.changes() if _is_tally(change)}
-        walk = Walk(self.dataset, scratch=self._scratch)
-        self.generators = Generators(walk.generators)
-        files = Files(walk.texts, rows)
-        sizes, times = files.digests(written=range(self._trial_start_ns, time.time_ns()))
-        contents = hashlib.sha256(walk.digest + sizes + repr((rows, observed)).encode())
-        return Fingerprint(contents.digest(), times)
-
-    def has_changed(self, *, thorough: bool) -> bool:
+    def has_changed(self, *, thorough: bool = False) -> bool:
         """Whether something else has changed the data set since it last computed a row."""
-        if not thorough and self.watch.looks_unchanged():
-            return False
-        for change in self.watch.changes():
-            is_same = type(change.old) is type(change.new) in _PLAIN and change.old == change.new
-            is_lazy = change.place in self._set_lazily and _fills_blank(change)
-            if not (is_same or is_lazy or change.place in self._scratch):
-                return True
-        if self.watch.arrays_changed():
-            return True
+        if not self.is_outdated and (thorough or not self.watch.looks_unchanged()):
+            self.is_outdated = bool(self.watch.changed_arrays()) or not all(
+                is_same_plain(old, new) or (parts.is_generator(old) and parts.is_generator(new))
+                for _, old, new in self.watch.changes()
+            )
+            if not self.is_outdated and not self.watch.looks_unchanged():
+                self._accept()
+        return self.is_outdated
+
+    def _accept(self) -> None:
+        # Reseeding may replace a generator, and a row may make one.
+        made = [change for change in self.watch.changes() if parts.is_generator(change.new)]
+        gone = {id(change.old) for change in made}
+        self.generators = [it for it in self.generators if id(it) not in gone]
+        self.generators += [change.new for change in made]
         self.watch.accept()
-        return False
 
-    def handover(self) -> Handover:
-        """What a copy of the data set needs to know, in a process of its own or not."""
-        positions = {id(owner_of(holder)): index for index, holder in enumerate(self.holders)}
-        scratch = [
-            (positions[owner], key)
-            for owner, key in self._scratch
-            if owner in positions and isinstance(key, str | int | None)
-        ]
-        return Handover(self._globals(), scratch, self.watch.buffers)
-
-    def take_over(self, original: Handover) -> bool:
-        """Learns what the original's probes showed, and says whether the two are alike."""
-        owners = [id(owner_of(holder)) for holder in self.holders]
-        self._scratch = {(owners[at], key) for at, key in original.scratch if at < len(owners)}
-        self.watch.let_go(original.buffers)
-        own = self._globals()
-        return all(own.get(name, digest) == digest for name, digest in original.globals.items())
-
-    def _globals(self) -> dict[tuple[str, str], bytes]:
-        digests = {}
-        skipped = self._scratch | self._set_lazily
-        for holder in self.holders:
-            if isinstance(holder, Variables) and (label := _label(holder.owner)):
-                for name, value in zip(holder.names, holder, strict=True):
-                    # A definition has globals of its own among the holders.
-                    is_definition = isinstance(value, _DEFINITIONS) and value.__name__ == name
-                    if not is_definition and (id(holder.owner), name) not in skipped:
-                        digests[label, name] = self._glance_digest(value)
-        return digests
-
-    def _glance_digest(self, value: object) -> bytes:
-        glance = Walk(
-            vars(value) if type(value) in NAMESPACES else value, glance=True, scratch=self._scratch
+    def fails_audit(self) -> bool:
+        """Whether a few entries of bulk data have changed, at some time since the last audit."""
+        if (started := time.monotonic()) < self._next_audit or self.is_outdated:
+            return False
+        self.is_outdated = self.has_changed(thorough=True) or any(
+            arrays.digest(array) != digest for _, array, digest in self._large_arrays
         )
-        small = [it for it in glance.arrays if prod(getattr(it, "shape", ())) <= _SMALL_ARRAY]
-        return glance.digest + Walk(small).digest
+        self._plan_audit(started)
+        return self.is_outdated
+
+    def _plan_audit(self, started: float) -> None:
+        self._next_audit = started + _AUDIT_RATIO * (time.monotonic() - started)
 
 
-_PLAIN = SCALARS | {str}
-_DEFINITIONS = (type, FunctionType, ModuleType)
+class NoListOfRows(Exception):
+    """The data set's `__getitems__` gives a batch that is collated already."""
 
 
-def _label(owner: Any) -> str:
-    if isinstance(owner, dict):
-        return str(owner.get("__name__", "")).replace("__mp_main__", "__main__")
-    return owner.__qualname__ if isinstance(owner, type) else ""
-
-
-def _is_tally(change: Change) -> bool:
-    """Whether it is a count or a record of the rows that were computed."""
-    if change.place[1] is None:
-        return 0 < len(change.new) - len(change.old) <= 4 * PROBES
-    return {type(change.old), type(change.new)} <= {int, float} and change.new > change.old
-
-
-def _opens_handle(change: Change) -> bool:
-    if change.place[1] is None:
-        return Walk(change.new[len(change.old) :]).met_handle
-    return _fills_blank(change) and Walk(change.new).met_handle
-
-
-def _fills_blank(change: Change) -> bool:
-    return change.old is None or change.old is ABSENT
-
-
-def _next_file_time() -> int:
-    """A time after that of every file written so far, and not after that of any written later."""
-    now = time.time_ns()
-    # The kernel stamps files by a clock that ticks every few milliseconds.
-    for _ in range(20):
-        if time.clock_gettime_ns(_CLOCK_REALTIME_COARSE) > now:
-            break
-        time.sleep(0.001)
-    return now + 1
+def is_iterable(dataset: object) -> bool:
+    """Whether it is read from start to end, rather than by index."""
+    has_indices = hasattr(type(dataset), "__getitem__") and hasattr(type(dataset), "__len__")
+    return parts.is_a(dataset, "torch.utils.data", "IterableDataset") or not has_indices

@@ -4,11 +4,12 @@ import ipaddress
 import os
 import secrets
 import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from ferrow import _native
-from ferrow._dataset.pipeline import Fingerprint
 
 T = TypeVar("T")
 
@@ -17,17 +18,27 @@ T = TypeVar("T")
 class Pool:
     #: Each server's secret, by its address. They differ if the servers are from different jobs.
     members: dict[str, str] = field(repr=False)
+    #: Tells this node from the others, each of which may have its own copy of the files.
+    node: str
 
-    def agree(self, own: Fingerprint | None) -> Fingerprint | None:
-        """One fingerprint for all the ranks whose pipelines differ only in their files' times.
 
-        Each node may have a copy of the files. Every rank must call this.
-        """
-        everyone = _gather(own)
-        if own is None:
-            return None
-        times = {it.file_times for it in everyone if it and it.contents == own.contents}
-        return Fingerprint(own.contents, b"".join(sorted(times)))
+#: Takes this rank's fingerprint, and gives every rank's.
+Agree = Callable[[str | None], list[str | None]]
+
+
+@contextmanager
+def meeting(pool: Pool | None) -> Iterator[Agree]:
+    """The ranks exchange their fingerprints once. They wait for each other even if one fails."""
+    everyone: list[str | None] = []
+
+    def agree(own: str | None) -> list[str | None]:
+        everyone[:] = everyone or (_gather(own) if pool else [own])
+        return everyone
+
+    try:
+        yield agree
+    finally:
+        agree(None)
 
 
 def join() -> Pool | None:
@@ -60,7 +71,7 @@ def join() -> Pool | None:
         if isinstance(member, Exception):
             raise type(member)(f"the node of rank {rank} cannot join the pool: {member}")
         members[member[0]] = member[1]
-    return Pool(members)
+    return Pool(members, host)
 
 
 def _gather(own: T) -> list[T]:

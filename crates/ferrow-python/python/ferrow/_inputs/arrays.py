@@ -5,7 +5,6 @@ exception: it is dequantized whole.
 """
 
 import functools
-import mmap
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -16,6 +15,8 @@ from numpy.typing import NDArray
 from ferrow._native import row_digest
 
 _PIECE_BYTES = 16 << 20
+#: An array up to this size is compared whole before every read.
+_WATCHED_BYTES = 16 << 10
 
 
 def array_digest(array: NDArray[Any]) -> bytes:
@@ -28,6 +29,8 @@ def tensor_digest(tensor: Any) -> bytes:
     """Of the elements in C order, on whatever device they are."""
     import torch
 
+    if tensor.is_cuda and not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        raise RuntimeError("a forked process must not call CUDA")
     tensor = tensor.detach().as_subclass(torch.Tensor)
     if tensor.is_quantized:
         tensor = tensor.dequantize()
@@ -46,36 +49,40 @@ def _pieces(array: Any) -> Iterator[Any]:
             yield from _pieces(row)
 
 
-def mapped_from(array: NDArray[Any]) -> tuple[str, int] | None:
-    """The file that `array` is a window on, and where in the file it starts."""
-    whole: Any = array
-    while isinstance(whole.base, np.ndarray):
-        whole = whole.base
-    is_mapped = isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap)
-    # What is written through a mapping does not reliably show in the file's times.
-    if not is_mapped or whole.filename is None or whole.mode != "r":
-        return None
-    return str(whole.filename), whole.offset + array.ctypes.data - whole.ctypes.data
+def is_sampled(array: Any) -> bool:
+    """Whether a change to a few elements would get past its marker."""
+    is_large = getattr(array, "nbytes", 0) > _WATCHED_BYTES
+    return is_large and (array.flags.writeable if isinstance(array, np.ndarray) else array.is_cpu)
+
+
+def digest(array: Any) -> bytes:
+    return array_digest(array) if isinstance(array, np.ndarray) else tensor_digest(array)
 
 
 def marker(array: Any) -> Callable[[], object]:
-    """A quick reading that changes when an array is shuffled or scaled in place, or a set grows."""
+    """A quick reading that changes with a small array, and with a large one's order or scale."""
     if isinstance(array, set | frozenset):
-        return array.__len__
+        return array.__len__ if len(array) > 256 else array.copy
+    if hasattr(array, "cache_info"):
+        return lambda: array.cache_info().currsize
     if isinstance(array, np.ndarray):
         return functools.partial(_sample, array)
+    version = (lambda: None) if array.is_inference() else lambda: array._version
     with suppress(RuntimeError, TypeError):
-        # Another process may write to it, which its version would not show.
-        if array.is_shared():
-            return marker(array.numpy())
-    return lambda: None if array.is_inference() else array._version
+        # Its version does not show what another process writes, or NumPy.
+        if not array.requires_grad:
+            elements = marker(array.numpy())
+            return lambda: (version(), elements())
+    return version
 
 
 def _sample(array: NDArray[Any]) -> bytes:
+    if array.nbytes <= _WATCHED_BYTES:
+        return array.tobytes()
     return array.flat[_places(array.size)].tobytes() if array.flags.writeable else b""
 
 
 @functools.lru_cache(1024)
 def _places(size: int) -> NDArray[np.intp]:
     # Steps of the golden ratio do not fall in line with any of an array's dimensions.
-    return (np.arange(32 if size else 0) * 0.6180339887 % 1 * size).astype(np.intp)
+    return (np.arange(32) * 0.6180339887 % 1 * size).astype(np.intp)

@@ -4,29 +4,35 @@ No library is imported here: if an object of it exists, it has been.
 """
 
 import copyreg
+import ctypes
 import functools
+import gc
+import mmap
+import os
 import random
 import sys
+import weakref
+from collections.abc import MappingView
 from contextlib import suppress
-from operator import attrgetter
-from pathlib import PurePath
 from types import BuiltinMethodType, GeneratorType, MethodType
 from typing import Any
 
 import numpy as np
 
-#: Their objects steer or report a run. They hold process ids and clocks, so they are skipped, and
-#: with them any data in a queue or in shared memory, such as a `multiprocessing.Array`.
+#: Their objects steer or report a run. They hold process ids and clocks, and no row's data but
+#: what comes through a socket or a pipe, which is observed.
 _MACHINERY = frozenset(
-    {"_multiprocessing", "_queue", "_thread", "concurrent", "multiprocessing", "queue", "threading"}
-    | {"_abc", "_contextvars", "_weakrefset", "asyncio", "typing"}
+    {"_multiprocessing", "_thread", "concurrent", "multiprocessing", "threading"}
+    | {"_abc", "_weakrefset", "asyncio", "typing"}
     | {"logging", "loguru", "tqdm", "wandb"}
 )
-#: The same among a manager's objects, by the names under which it registers them.
-_MANAGED_MACHINERY = frozenset(
-    {"Barrier", "BoundedSemaphore", "Condition", "Event", "Lock", "RLock", "Semaphore"}
-    | {"JoinableQueue", "Pool", "Queue"}
-)
+#: What others fill while rows are computed, by the module of its class.
+_CHANNELS = {
+    "_queue": "a queue",
+    "queue": "a queue",
+    "ferrow": "a ferrow.Cache",
+    "multiprocessing.shared_memory": "shared memory",
+}
 
 
 def is_a(value: object, module: str, name: str) -> bool:
@@ -44,17 +50,26 @@ def is_generator(value: object) -> bool:
 
 
 def is_machinery(value: object) -> bool:
-    module = str(type(value).__module__)
-    if module.startswith("ferrow._dataset."):
-        return module != "ferrow._dataset.wrapper"
-    if value is sys.stdout or value is sys.stderr:
+    # Reads of the environment are observed.
+    if any(value is it for it in (sys.stdout, sys.stderr, os.environ, os.environb)):
         return True
-    return module.partition(".")[0] in _MACHINERY and not is_a(value, "threading", "local")
+    is_data = is_a(value, "threading", "local") or shared_contents(value) is not None
+    is_steering = str(type(value).__module__).partition(".")[0] in _MACHINERY
+    return is_steering and not is_data and not channel(value) and not is_memory(value)
 
 
-def is_shared_number(value: object) -> bool:
-    """A `multiprocessing.Value`, which is how an epoch's number reaches persistent workers."""
-    return is_a(value, "multiprocessing.sharedctypes", "Synchronized")
+def channel(value: object) -> str | None:
+    return _CHANNELS.get(str(type(value).__module__))
+
+
+def shared_contents(value: Any) -> Any:
+    """What a `multiprocessing.Value` or `Array` guards. So an epoch reaches persistent workers."""
+    is_guard = is_a(value, "multiprocessing.sharedctypes", "SynchronizedBase")
+    return value.get_obj() if is_guard else None
+
+
+def is_memory(value: object) -> bool:
+    return issubclass(type(value), mmap.mmap | memoryview | ctypes.Array | ctypes._SimpleCData)
 
 
 def pandas_storage(value: object) -> list[str]:
@@ -85,7 +100,16 @@ def callable_parts(value: Any) -> list[Any] | None:
         return [value.func, value.args, value.keywords]
     if kind is functools._lru_cache_wrapper:
         return [value.__wrapped__]
+    if kind is weakref.ref:
+        return [value()]
     return None
+
+
+def memo_contents(function: Any) -> list[Any]:
+    """What an `lru_cache` remembers, which a row gets without reading what it was made from."""
+    own = [type(function), vars(function), function.__wrapped__]
+    held = [it for it in gc.get_referents(function) if not any(it is part for part in own)]
+    return [it for it in held if type(it) not in (object, type)]
 
 
 def data_parts(value: Any) -> list[Any] | None:
@@ -98,7 +122,10 @@ def data_parts(value: Any) -> list[Any] | None:
             value.format["type"],
             value._format_kwargs,
             value._format_columns,
+            value._output_all_columns,
         ]
+    if is_a(value, "omegaconf", "Container"):
+        return [sys.modules["omegaconf"].OmegaConf.to_container(value, resolve=True)]
     if is_a(value, "pandas", "DataFrame"):
         return [value.index, value.columns, *(_column_parts(it) for _, it in value.items())]
     if is_a(value, "pandas", "Series"):
@@ -107,8 +134,10 @@ def data_parts(value: Any) -> list[Any] | None:
         return _column_parts(value)
     if is_a(value, "polars", "DataFrame"):
         return [str(value.schema), *(column.to_list() for column in value)]
-    if is_a(value, "multiprocessing.managers", "BaseProxy"):
-        return _proxy_parts(value)
+    if is_a(value, "contextvars", "ContextVar"):
+        return [value.get(None)]
+    if isinstance(value, MappingView):
+        return [list(value)]  # type: ignore[call-overload]
     if is_a(value, "torch", "Tensor") and str(value.layout) != "torch.strided":
         sparse = value.to_sparse_coo().coalesce()
         return [tuple(value.shape), sparse.indices(), sparse.values()]
@@ -123,14 +152,10 @@ def _column_parts(column: Any) -> list[Any]:
     return [str(column.dtype), column.name, categories, column.to_numpy()]
 
 
-def _proxy_parts(proxy: Any) -> list[Any]:
-    """A copy of the data that a manager keeps for `proxy`."""
-    if proxy._token.typeid in _MANAGED_MACHINERY:
-        return []
-    held = proxy._getvalue()
-    # By their module, these two would be taken for machinery.
-    is_record = any(is_a(held, "multiprocessing.managers", it) for it in ("Namespace", "Value"))
-    return [vars(held) if is_record else held]
+def data_files(value: Any) -> list[str]:
+    """The files that a table has mapped."""
+    is_table = is_a(value, "datasets.arrow_dataset", "Dataset")
+    return [file["filename"] for file in value.cache_files] if is_table else []
 
 
 def pickled_parts(value: Any) -> list[Any] | None:
@@ -143,16 +168,3 @@ def pickled_parts(value: Any) -> list[Any] | None:
         return [*recipe[:3], *(list(items or ()) for items in recipe[3:5])]
     except Exception:
         return None
-
-
-def handle_parts(value: Any) -> list[Any]:
-    """What an open file, archive or database says of where it is."""
-    parts = []
-    for attribute in ("name", "filename", "path", "file.filename"):
-        with suppress(Exception):
-            part = attrgetter(attribute)(value)
-            # LMDB's is a method.
-            parts.append(
-                part() if attribute == "path" and type(part) is BuiltinMethodType else part
-            )
-    return [part for part in parts if isinstance(part, str | bytes | PurePath)]

@@ -1,0 +1,67 @@
+"""Finds the source of a function, if it is still that of the code that runs."""
+
+import ast
+import functools
+import linecache
+import sys
+import warnings
+from collections import defaultdict
+from types import CodeType
+from typing import Any, TypeAlias
+
+from ferrow._inputs.code import is_library_file, nested
+
+Definition: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+
+
+def definitions(code: CodeType) -> list[Definition]:
+    """Where `code` is defined. One line may have several lambdas, and then it is any of them."""
+    path = code.co_filename
+    text = "".join(linecache.getlines(path))
+    if path == "<string>" and sys.argv[:1] == ["-c"]:
+        text = sys.orig_argv[-len(sys.argv)]
+    # The file may have been edited since it was imported.
+    if not is_library_file(path) and _outline(code) not in _outlines(text):
+        return []
+    return _index(text).get((code.co_name, code.co_firstlineno), [])
+
+
+@functools.lru_cache(64)
+def _parse(text: str) -> ast.Module:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError):
+        return ast.Module([], [])
+
+
+@functools.lru_cache(64)
+def _index(text: str) -> dict[tuple[str, int], list[Definition]]:
+    found = defaultdict[tuple[str, int], list[Definition]](list)
+    for node in ast.walk(_parse(text)):
+        if isinstance(node, ast.Lambda):
+            found["<lambda>", node.lineno].append(node)
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            found[node.name, min(it.lineno for it in (node, *node.decorator_list))].append(node)
+    return found
+
+
+@functools.lru_cache(64)
+def _outlines(text: str) -> set[Any]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+            module = compile(_parse(text), "", "exec", flags, dont_inherit=True)
+    except (SyntaxError, RecursionError):
+        return set()
+    return set(map(_outline, nested(module)))
+
+
+def _outline(code: CodeType) -> Any:
+    """A notebook compiles each statement alone, which gives other instructions for the same names."""
+    return code.co_firstlineno, tuple(
+        (part.co_names, part.co_varnames, *(it for it in part.co_consts if isinstance(it, str)))
+        for part in nested(code)
+    )

@@ -1,0 +1,112 @@
+//! The connection through which `ferrow.cached` finds and makes its caches.
+
+use std::cmp::Reverse;
+use std::time::Duration;
+
+use ferrow::cache::{self, Build, CacheOptions, Client, DEFAULT_SESSION, Error, Key, Loader};
+use pyo3::prelude::*;
+
+use crate::cache::Cache;
+use crate::capture::capture;
+use crate::errors::Failure;
+use crate::handles::Handles;
+use crate::location::{Location, Secrets};
+use crate::waiting::{ask, detached};
+
+/// The caches of one name, on a server or in a pool.
+#[pyclass(frozen, module = "ferrow._native")]
+pub(crate) struct Caches {
+    name: String,
+    location: Location,
+    client: Client,
+}
+
+#[pymethods]
+impl Caches {
+    #[new]
+    #[pyo3(signature = (name, *, server=None, secret=None))]
+    fn new(
+        py: Python<'_>,
+        name: String,
+        server: Option<String>,
+        secret: Option<Secrets>,
+    ) -> PyResult<Self> {
+        let location = Location::new(server, secret)?;
+        Ok(Self { name, client: location.connect_or_start(py)?, location })
+    }
+
+    /// The fingerprint of each, from the newest to the oldest.
+    fn fingerprints(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        let mut all = ask(py, || self.client.list())?;
+        all.retain(|it| it.key.name() == self.name && it.key.session() == DEFAULT_SESSION);
+        all.sort_by_key(|it| Reverse(it.generation));
+        Ok(all.iter().map(|it| it.key.fingerprint().into()).collect())
+    }
+
+    /// The cache of rows with this fingerprint, which is made if need be.
+    fn rows(&self, py: Python<'_>, fingerprint: &str) -> PyResult<Cache> {
+        self.create(py, &self.key(fingerprint))
+    }
+
+    /// The cache that holds the log of its inputs, which is made if need be.
+    fn inputs(&self, py: Python<'_>, fingerprint: &str) -> PyResult<Cache> {
+        self.create(py, &self.key(fingerprint).companion())
+    }
+
+    /// The sealed cache of `rows()`, with ids from 0. One process calls `rows`, and the others wait.
+    fn build(&self, fingerprint: &str, rows: &Bound<'_, PyAny>) -> PyResult<Cache> {
+        let (py, key) = (rows.py(), self.key(fingerprint));
+        loop {
+            match ask(py, || self.client.build(&key, CacheOptions::new().recomputable()))? {
+                Build::Won(loader) => break load(loader, rows)?,
+                Build::Attached(cache) => match ask(py, || cache.wait_ready(Duration::MAX)) {
+                    Err(Failure::Cache(Error::Dropped(_))) => {}
+                    ready => break ready.map(drop)?,
+                },
+            }
+        }
+        Ok(self.wrap(py, ask(py, || self.client.open(&key))?))
+    }
+
+    /// Drops those of these caches that nobody has open.
+    fn drop_unused(&self, py: Python<'_>, fingerprints: Vec<String>) -> PyResult<()> {
+        let drop = |key: Key| match self.client.stat(&key) {
+            Ok(info) if info.clients == 0 => self.client.drop_cache(key).map(drop),
+            Ok(_) | Err(Error::NoSuchCache(_)) => Ok(()),
+            Err(error) => Err(error),
+        };
+        Ok(ask(py, || fingerprints.iter().map(|it| self.key(it)).try_for_each(drop))?)
+    }
+}
+
+impl Caches {
+    fn key(&self, fingerprint: &str) -> Key {
+        Key::new(&self.name).with_fingerprint(fingerprint)
+    }
+
+    fn create(&self, py: Python<'_>, key: &Key) -> PyResult<Cache> {
+        let (cache, _) = ask(py, || self.client.create(key, CacheOptions::new().recomputable()))?;
+        Ok(self.wrap(py, cache))
+    }
+
+    fn wrap(&self, py: Python<'_>, cache: cache::Cache) -> Cache {
+        Cache { handles: Handles::new(py, self.location.clone(), self.client.clone(), cache) }
+    }
+}
+
+fn load(mut loader: Loader, rows: &Bound<'_, PyAny>) -> PyResult<()> {
+    let py = rows.py();
+    let mut push_all = || {
+        rows.call0()?.try_iter()?.try_for_each(|row| {
+            let row = capture(&row?)?;
+            ask(py, || loader.push_rows(row.layout(), 1, row.bytes()))?;
+            py.check_signals()
+        })
+    };
+    let pushed = push_all();
+    // Giving the load up waits for the server too.
+    Ok(detached(py, || {
+        pushed?;
+        Ok(loader.finish().map(drop)?)
+    })?)
+}

@@ -1,0 +1,199 @@
+//! The functions of libc through which a row can read something, and what each of them reads.
+//!
+//! They all take at most six integers or pointers, which both supported processors pass in
+//! registers whether or not the function is variadic. So one signature forwards any of them.
+
+use std::ffi::{CStr, OsStr, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::{fs, io, mem};
+
+use nix::libc::{self, AT_FDCWD};
+
+use super::input::Kind;
+use super::interpose::{self, Hook};
+use super::recorder::{self, Event, Role};
+
+type Original = unsafe extern "C-unwind" fn(usize, ...) -> usize;
+type Start = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
+
+/// The folder that stands for the working directory.
+const HERE: usize = AT_FDCWD as usize;
+/// The mode with which `mkdtemp` and Python's `tempfile` make a folder.
+const PRIVATE_FOLDER: u32 = 0o700;
+
+/// Each entry has the functions that are alike, their arguments, and what a call means. That is
+/// noted before the call, so a file which changes while it is read counts as changed. What follows
+/// `then` is noted after it.
+macro_rules! hooks {
+    ($($($name:literal)+ |$arguments:pat_param| $before:expr $(, then |$result:ident| $after:expr)?;)*) => {
+        [$(hooks!(@alike [$($name)+] |$arguments| $before, {$(|$result| $after)?})),*]
+    };
+    (@alike [$($name:literal)+] |$arguments:pat_param| $before:expr, $then:tt) => {
+        vec![$(hooks!(@one $name |$arguments| $before, $then)),+]
+    };
+    (@one $name:literal |$arguments:pat_param| $before:expr, {$(|$result:ident| $after:expr)?}) => {{
+        static ORIGINAL: AtomicUsize = AtomicUsize::new(0);
+        #[allow(unused_unsafe, unused_variables)]
+        unsafe extern "C-unwind" fn hook(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> usize {
+            let $arguments = [a, b, c, d, e, f];
+            // SAFETY: the entry takes for strings only what the function's manual says are strings.
+            recorder::note(|| unsafe { $before });
+            // SAFETY: it was stored before the hook was installed, and gets its caller's arguments.
+            let result = unsafe {
+                mem::transmute::<usize, Original>(ORIGINAL.load(Ordering::Acquire))(a, b, c, d, e, f)
+            };
+            $(
+                let $result = result;
+                // SAFETY: as above.
+                recorder::note(|| unsafe { $after });
+            )?
+            result
+        }
+        Hook { name: $name, replacement: hook as *const () as usize, original: &ORIGINAL }
+    }};
+}
+
+pub(super) fn install() -> io::Result<()> {
+    let hooks = hooks! {
+        c"open" c"open64" c"__open_2" c"__open64_2" |[name, flags, ..]| opening(HERE, name, flags),
+            then |fd| opened(HERE, name, flags, fd);
+        c"openat" c"openat64" c"__openat_2" c"__openat64_2"
+            |[folder, name, flags, ..]| opening(folder, name, flags),
+            then |fd| opened(folder, name, flags, fd);
+        c"fopen" c"fopen64" c"freopen" c"freopen64"
+            |[name, mode, ..]| opening(HERE, name, stream_flags(text(mode)?)),
+            then |stream| {
+                let fd = (stream != 0).then(|| libc::fileno(stream as *mut _))?;
+                opened(HERE, name, stream_flags(text(mode)?), fd as usize)
+            };
+        c"stat" c"stat64" c"lstat" c"lstat64" c"access" c"eaccess" c"euidaccess"
+            |[name, ..]| looking(Kind::File, HERE, name);
+        c"__xstat" c"__xstat64" c"__lxstat" c"__lxstat64"
+            |[_, name, ..]| looking(Kind::File, HERE, name);
+        c"fstatat" c"fstatat64" c"statx" c"faccessat"
+            |[folder, name, ..]| looking(Kind::File, folder, name);
+        c"__fxstatat" c"__fxstatat64" |[_, folder, name, ..]| looking(Kind::File, folder, name);
+        c"opendir" c"scandir" c"scandir64" |[name, ..]| looking(Kind::Listing, HERE, name);
+        c"fdopendir" |[fd, ..]| Some(Event::Read(Kind::Listing, path_of(fd as c_int)?));
+        c"readlink" c"realpath" c"__realpath_chk" |[name, ..]| looking(Kind::Link, HERE, name);
+        c"readlinkat" |[folder, name, ..]| looking(Kind::Link, folder, name);
+        c"mkdir" |[name, mode, ..]| None, then |status| {
+            let is_scratch = status as c_int == 0 && mode as u32 == PRIVATE_FOLDER;
+            path(HERE, name).filter(|_| is_scratch).map(Event::MadeFolder)
+        };
+        c"getcwd" |_| Some(Event::Read(Kind::WorkingDirectory, PathBuf::new()));
+        c"getenv" c"secure_getenv" |[name, ..]| Some(Event::Read(Kind::Variable, text(name)?.into()));
+        c"setenv" c"unsetenv" |[name, ..]| Some(Event::SetVariable(text(name)?.into()));
+        c"read" c"readv" c"pread" c"pread64" c"preadv" c"preadv64" c"preadv2" c"preadv64v2"
+        c"__read_chk" c"__pread_chk" c"__pread64_chk"
+            |[fd, ..]| Some(Event::ReadDescriptor(fd as c_int));
+        c"mmap" c"mmap64" |[_, _, _, flags, fd, _]| {
+            (flags as c_int & libc::MAP_ANONYMOUS == 0).then_some(Event::ReadDescriptor(fd as c_int))
+        };
+        c"connect" c"recv" c"recvfrom" c"recvmsg" c"recvmmsg" c"__recv_chk" c"__recvfrom_chk"
+            |_| Some(Event::Uncheckable("a socket"));
+        c"fork" c"execv" c"execve" c"execvp" c"posix_spawn" c"posix_spawnp" c"popen" c"system"
+            |_| Some(Event::Uncheckable("a child process"));
+        c"shm_open" |[_, flags, ..]| None, then |fd| {
+            let is_others = fd as c_int >= 0 && !creates(flags as c_int);
+            Some(if is_others { Event::Uncheckable("shared memory") } else { made(None, fd)? })
+        };
+        c"shmat" |_| Some(Event::Uncheckable("shared memory"));
+        c"glob" c"glob64" c"ftw" c"ftw64" c"nftw" c"nftw64"
+            |_| Some(Event::Uncheckable("a search of folders in C"));
+    };
+    let mut hooks: Vec<_> = hooks.into_iter().flatten().collect();
+    let replacement = create_thread as *const () as usize;
+    hooks.push(Hook { name: c"pthread_create", replacement, original: &PTHREAD_CREATE });
+    // SAFETY: each replacement calls its original with the same arguments, and gives its result.
+    unsafe { interpose::install(&hooks) }
+}
+
+static PTHREAD_CREATE: AtomicUsize = AtomicUsize::new(0);
+
+/// A thread that is started for a row works for rows from then on, as those of a pool do.
+unsafe extern "C-unwind" fn create_thread(
+    thread: usize,
+    attributes: usize,
+    start: Start,
+    argument: *mut c_void,
+) -> c_int {
+    unsafe extern "C-unwind" fn start_observed(boxed: *mut c_void) -> *mut c_void {
+        // SAFETY: it is the box made below, which only this thread has.
+        let (start, argument) = *unsafe { Box::from_raw(boxed.cast::<(Start, *mut c_void)>()) };
+        recorder::set_role(Role::Helper);
+        // SAFETY: the thread was asked to make this call.
+        unsafe { start(argument) }
+    }
+
+    // SAFETY: it was stored before the hook was installed.
+    let original =
+        unsafe { mem::transmute::<usize, Original>(PTHREAD_CREATE.load(Ordering::Acquire)) };
+    if !recorder::is_observed() {
+        // SAFETY: these are the caller's arguments.
+        return unsafe { original(thread, attributes, start, argument) } as c_int;
+    }
+    let boxed = Box::into_raw(Box::new((start, argument)));
+    // SAFETY: `start_observed` takes such a box.
+    let status = unsafe { original(thread, attributes, start_observed as Start, boxed) } as c_int;
+    if status != 0 {
+        // SAFETY: no thread has taken it.
+        drop(unsafe { Box::from_raw(boxed) });
+    }
+    status
+}
+
+/// # Safety
+/// Here and below, `pointer` and `name` are null or point to a string that ends in a nul.
+unsafe fn text<'a>(pointer: usize) -> Option<&'a OsStr> {
+    // SAFETY: the caller says so.
+    (pointer != 0).then(|| OsStr::from_bytes(unsafe { CStr::from_ptr(pointer as _) }.to_bytes()))
+}
+
+unsafe fn path(folder: usize, name: usize) -> Option<PathBuf> {
+    // SAFETY: the caller says so.
+    let name = Path::new(unsafe { text(name) }.filter(|name| !name.is_empty())?);
+    let needs_no_folder = folder as c_int == AT_FDCWD || name.is_absolute();
+    Some(if needs_no_folder { name.into() } else { path_of(folder as c_int)?.join(name) })
+}
+
+pub(super) fn path_of(fd: c_int) -> Option<PathBuf> {
+    fs::read_link(format!("/proc/self/fd/{fd}")).ok()
+}
+
+unsafe fn looking(kind: Kind, folder: usize, name: usize) -> Option<Event> {
+    // SAFETY: the caller says so.
+    Some(Event::Read(kind, unsafe { path(folder, name) }?))
+}
+
+unsafe fn opening(folder: usize, name: usize, flags: usize) -> Option<Event> {
+    let reads = flags as c_int & libc::O_ACCMODE != libc::O_WRONLY && !creates(flags as c_int);
+    // SAFETY: the caller says so.
+    reads.then(|| unsafe { looking(Kind::File, folder, name) })?
+}
+
+unsafe fn opened(folder: usize, name: usize, flags: usize, fd: usize) -> Option<Event> {
+    // SAFETY: the caller says so.
+    creates(flags as c_int).then(|| made(unsafe { path(folder, name) }, fd))?
+}
+
+fn made(path: Option<PathBuf>, fd: usize) -> Option<Event> {
+    (fd as c_int >= 0).then_some(Event::MadeFile(path, fd as c_int))
+}
+
+/// Whether a file that is opened with `flags` starts out empty.
+fn creates(flags: c_int) -> bool {
+    let has = |wanted| flags & wanted == wanted;
+    has(libc::O_TRUNC) || has(libc::O_CREAT | libc::O_EXCL) || has(libc::O_TMPFILE)
+}
+
+fn stream_flags(mode: &OsStr) -> usize {
+    let flags = match mode.as_bytes() {
+        [b'w', ..] => libc::O_TRUNC,
+        [b'a', rest @ ..] if !rest.contains(&b'+') => libc::O_WRONLY,
+        _ => libc::O_RDONLY,
+    };
+    flags as usize
+}
