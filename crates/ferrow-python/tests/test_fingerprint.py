@@ -7,7 +7,6 @@ import enum
 import functools
 import linecache
 import logging
-import multiprocessing
 import os
 import pickle
 import re
@@ -19,8 +18,6 @@ import types
 from pathlib import Path
 
 import datasets
-import h5py
-import lmdb
 import numpy as np
 import pandas as pd
 import pytest
@@ -28,7 +25,6 @@ import torch
 from PIL import Image
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, random_split
 from torchvision import transforms
-from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import ferrow

@@ -212,7 +212,7 @@ def open_descriptor():
 def open_mapping():
     with open("rows", "rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
-    return Calls(lambda index: mapping[index]), file
+    return Calls(lambda index: mapping[index]), mapping
 
 
 @pytest.mark.parametrize(

@@ -121,7 +121,7 @@ def read_rows(
     """A private copy of each row, and the positions of those that are missing and left `None`."""
 
 def claim_rows(cache: Cache, ids: Sequence[int]) -> list[list[int]]:
-    """The ids that are the caller's to compute, those that others compute, and those that are there.
+    """The ids for the caller to compute, those that others compute, and those that are there.
 
     If all that it can do is wait for others, it waits for a moment.
     """

@@ -195,7 +195,8 @@ class Computed:
             Fault.UNPROBEABLE: f"it cannot be probed: {cause}. Pass name= and version=, or "
             "allow_random=True, to cache it all the same.",
             Fault.BATCHED: f"a row depends on its batch: {cause}. Pad or normalize in the "
-            "DataLoader's collate_fn, or pass allow_random=True to keep each row as it first comes.",
+            "DataLoader's collate_fn, or pass allow_random=True to keep each row as it first "
+            "comes.",
             Fault.UNSTORABLE: f"ferrow {cause}",
         }.get(fault, cause)
         self._notices.warn(

@@ -5,7 +5,7 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import partial
@@ -68,6 +68,8 @@ class Findings:
 
 #: Each id with a function that computes its row, in the order in which they are to be called.
 Trials = Callable[[], Iterator[tuple[int, Callable[[], Any]]]]
+#: Yields after each step, which renews the deadline, and returns what it has found.
+_Check = Generator[None, None, Problem | None]
 
 
 def probe_ids(length: int) -> list[int]:
@@ -164,7 +166,7 @@ def _random_problem(
     return Problem(Fault.RANDOM, f"{randomness.describe(frame) if frame else 'it'} {draw}", step)
 
 
-def _batch_problem(pipeline: Pipeline, found: Findings) -> Any:
+def _batch_problem(pipeline: Pipeline, found: Findings) -> _Check:
     ids = list(found.digests)
     # A DataLoader without batches, and the user, index it one row at a time.
     for batch in (ids, ids[:1], ids[-1:], ids[::2]):
@@ -180,9 +182,10 @@ def _batch_problem(pipeline: Pipeline, found: Findings) -> Any:
                     Fault.BATCHED, f"__getitems__ gives another row {id} than __getitem__"
                 )
         yield None
+    return None
 
 
-def _split_problem(pipeline: Pipeline, split: Split, ids: Sequence[int]) -> Any:
+def _split_problem(pipeline: Pipeline, split: Split, ids: Sequence[int]) -> _Check:
     """The two halves together must give what the whole gives from the same draws."""
     whole = Pipeline(pipeline.original, ())
     for id in ids:
@@ -192,6 +195,7 @@ def _split_problem(pipeline: Pipeline, split: Split, ids: Sequence[int]) -> Any:
         if row_digest(whole.storable(split.finish(pipeline.row(id)))) != expected:
             return Problem(Fault.UNREPEATABLE, "its halves give other rows than the whole")
         yield None
+    return None
 
 
 def _elsewhere(pipeline: Pipeline, trials: Trials) -> Iterator[Findings | None]:

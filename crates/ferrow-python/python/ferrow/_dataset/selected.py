@@ -1,4 +1,4 @@
-"""Some rows of a Hugging Face data set, read from the cache of the one that they were taken from."""
+"""Some rows of a Hugging Face data set, read from the cache of the one that they came from."""
 
 import copy
 from collections.abc import Callable, Sequence

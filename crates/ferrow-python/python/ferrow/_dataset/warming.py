@@ -42,5 +42,6 @@ def warm(name: str, batches: Batches, length: int, num_workers: int, batch_size:
         if (now := time.monotonic()) >= shown + interval or done == length:
             shown, bar = now, "#" * (_BAR_WIDTH * done // length)
             left = timedelta(seconds=round((now - started) * (length - done) / done))
-            line = f"\rferrow: warming {name!r} [{bar:{_BAR_WIDTH}}] {done:,}/{length:,} rows, {left} left"
+            counted = f"{done:,}/{length:,} rows, {left} left"
+            line = f"\rferrow: warming {name!r} [{bar:{_BAR_WIDTH}}] {counted}"
             print(line, end="\n" if done == length else "", file=sys.stderr, flush=True)

@@ -104,7 +104,7 @@ class CachedDataset:
     def __init__(
         self, source: Source, transform: Transform | None, row_transform: Transform | None
     ) -> None:
-        # MONAI's loader searches a data set's attributes for generators, but for those with such names.
+        # MONAI's loader searches a data set's attributes for generators, and skips such names.
         self.__source__ = source
         self.dataset, self.transform, self.row_transform = source.dataset, transform, row_transform
 
@@ -114,13 +114,11 @@ class CachedDataset:
         return self.__source__.cache
 
     def explain(self) -> str:
-        """Why the rows are cached as they are, with every difference from the most alike older cache."""
+        """Why the rows are cached as they are, with every difference from an older cache."""
         lines, cache = self.__source__.explain(), self.cache
         if cache is not None:
-            lines.insert(
-                0,
-                f"The cache {cache.name!r} has {len(cache):,} rows, and the data set {len(self):,}.",
-            )
+            counts = f"has {len(cache):,} rows, and the data set {len(self):,}"
+            lines.insert(0, f"The cache {cache.name!r} {counts}.")
         return "\n".join(lines)
 
     def warm(self, num_workers: int = 0, batch_size: int = 64) -> None:

@@ -98,9 +98,9 @@ class _Patches:
     def __enter__(self) -> None:
         self._users += 1
         for owner, name, replacement in _replacements():
-            if original := getattr(owner, "__dict__", {}).get(name):
-                if self._originals.setdefault((owner, name), original) is original:
-                    setattr(owner, name, _wrap(replacement, original))
+            original = getattr(owner, "__dict__", {}).get(name)
+            if original and self._originals.setdefault((owner, name), original) is original:
+                setattr(owner, name, _wrap(replacement, original))
 
     def __exit__(self, *_: object) -> None:
         self._users -= 1

@@ -60,7 +60,7 @@ def _outlines(text: str) -> set[Any]:
 
 
 def _outline(code: CodeType) -> Any:
-    """A notebook compiles each statement alone, which gives other instructions for the same names."""
+    """A notebook compiles each statement alone, which changes instructions but no names."""
     return code.co_firstlineno, tuple(
         (part.co_names, part.co_varnames, *(it for it in part.co_consts if isinstance(it, str)))
         for part in nested(code)

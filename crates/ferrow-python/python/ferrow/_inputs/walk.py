@@ -123,7 +123,7 @@ class Walk(Values):
         partial.names.update([name] if name else [])
 
     def _is_worker(self, value: object) -> bool:
-        """Whether it is a data set or a transform of the user's, which others only call or index."""
+        """Whether it is the user's data set or transform, which others only call or index."""
         kind = type(value)
         if self._is_library(kind) or issubclass(kind, (type, Mapping, *CONTAINERS)):
             return False
@@ -275,13 +275,8 @@ class Walk(Values):
         self._follow([function])
         self._pass_arguments(function, given.get(0))
         for at, value in given.items():
-            label = (
-                at
-                if isinstance(at, str)
-                else "self"
-                if type(bound) is MethodType
-                else f"args[{at}]"
-            )
+            positional = "self" if type(bound) is MethodType else f"args[{at}]"
+            label = at if isinstance(at, str) else positional
             self._descend(f"{self._path}.{label}", value, _parameter(function, at))
         return True
 
@@ -361,7 +356,7 @@ class Walk(Values):
         self._is_bulk = was_bulk
 
     def _import(self, body: CodeType, imported: uses.Import, name: str) -> None:
-        """One that is not imported yet is left to the row, whose reads of its files are observed."""
+        """One that is not imported yet is left to the row, whose reads of files are observed."""
         if not name or not code.is_users_package(code.package_of(name)):
             self.packages.update({code.package_of(name)} & sys.modules.keys())
             return
