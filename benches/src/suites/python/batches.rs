@@ -88,7 +88,7 @@ fn with_peers(work: Work, rows: Rows) -> Work {
 fn turns(rows: Rows, mut start: impl FnMut() -> Result<Child>) -> impl FnMut() -> Result<Sample> {
     let mut kept = Kept::default();
     move || {
-        let rate = kept.ask(&mut start)?;
+        let rate = kept.ask("measure", &mut start)?;
         Ok(Sample::new().with(Metric::ROWS, rate).with(Metric::BYTES, rate * rows.row_bytes as f64))
     }
 }

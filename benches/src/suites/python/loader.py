@@ -1,10 +1,12 @@
-"""Runs epochs of a DataLoader over JPEG files, which are decoded to 3 x 224 x 224 bytes."""
+"""Runs epochs of a DataLoader over JPEG files, or over Fashion-MNIST."""
 
+import gzip
 import multiprocessing
 import os
+import tempfile
 import time
 from contextlib import ExitStack
-from itertools import cycle, islice
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch
 from harness import hear, private_server, tell
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
-from torchvision import transforms
+from torchvision import datasets, transforms
 
 import ferrow
 
@@ -20,10 +22,10 @@ Row = tuple[torch.Tensor, int]
 
 
 class Photos(Dataset[Row]):
-    """The files in turn, again and again until there are `rows`."""
+    """JPEG files, decoded to 3 x 224 x 224 bytes."""
 
-    def __init__(self, files: list[str], rows: int) -> None:
-        self.files = list(islice(cycle(files), rows))
+    def __init__(self, files: list[str]) -> None:
+        self.files = files
         self.decode = transforms.Compose([transforms.Resize((224, 224)), transforms.PILToTensor()])
 
     def __len__(self) -> int:
@@ -32,6 +34,25 @@ class Photos(Dataset[Row]):
     def __getitem__(self, index: int) -> Row:
         with Image.open(self.files[index]) as image:
             return self.decode(image.convert("RGB")), index
+
+
+def photos_in(folders: list[str], rows: int, scratch: Path) -> Photos:
+    """The files are used again and again until there are `rows`, each time under a new name."""
+    files = sorted(path for folder in folders for path in Path(folder).rglob("*.jp*g"))
+    assert files, f"there are no JPEG files in {folders}"
+    links = [scratch / f"{index}.jpg" for index in range(rows)]
+    for link, file in zip(links, cycle(files)):
+        link.symlink_to(file.absolute())
+    return Photos(list(map(str, links)))
+
+
+def fashion_in(folders: list[str], rows: int, scratch: Path) -> Any:
+    (raw := scratch / "FashionMNIST/raw").mkdir(parents=True)
+    for file in Path(*folders).glob("*.gz"):
+        (raw / file.stem).write_bytes(gzip.decompress(file.read_bytes()))
+    fashion = datasets.FashionMNIST(scratch, transform=transforms.ToTensor())
+    assert len(fashion) == rows
+    return fashion
 
 
 def load(rows: Any, settings: dict[str, Any]) -> DataLoader[Row]:
@@ -45,9 +66,10 @@ def epoch(loader: DataLoader[Row]) -> int:
     return sum(len(labels) for _, labels in loader)
 
 
-def check(loader: DataLoader[Row], photos: Photos) -> None:
-    for images, labels in loader:
-        assert torch.equal(images[-1], photos[int(labels[-1])][0]), "a row has the wrong bytes"
+def check(rows: Any, original: Any) -> None:
+    for index in range(0, len(original), 61):
+        (image, label), expected = rows[index], original[index]
+        assert torch.equal(image, expected[0]) and label == expected[1], "a row has the wrong bytes"
 
 
 def warm(photos: Photos, settings: dict[str, Any]) -> None:
@@ -55,7 +77,8 @@ def warm(photos: Photos, settings: dict[str, Any]) -> None:
     rows = ferrow.cached(photos) if settings["cached"] else [photos[i] for i in range(len(photos))]
     loader = load(rows, settings)
     for _ in range(3):
-        check(loader, photos)
+        epoch(loader)
+    check(rows, photos)
     tell("ready")
     while hear():
         start, count = time.perf_counter(), 0
@@ -64,20 +87,20 @@ def warm(photos: Photos, settings: dict[str, Any]) -> None:
         tell(count / (time.perf_counter() - start))
 
 
-def first(photos: Photos, settings: dict[str, Any]) -> None:
+def first(original: Any, settings: dict[str, Any]) -> None:
     """Answers each request with the seconds from the data set to the end of its first epoch."""
-    for index in range(len(photos)):
-        photos[index]
+    for index in range(min(len(original), 1024)):
+        original[index]
     tell("ready")
     while hear():
         start = time.perf_counter()
-        rows: Any = ferrow.cached(photos) if settings["cached"] else photos
+        rows: Any = ferrow.cached(original) if settings["cached"] else original
         loader = load(rows, settings)
         epoch(loader)
         seconds = time.perf_counter() - start
         if settings["cached"]:
-            assert len(rows.cache) == len(photos), "the cache is short"
-            check(loader, photos)
+            assert len(rows.cache) == len(original), "the cache is short"
+            check(rows, original)
             rows.cache.drop()
         del loader, rows
         tell(seconds)
@@ -113,14 +136,13 @@ def jobs(photos: Photos, settings: dict[str, Any]) -> None:
 
 def main() -> None:
     work, folders, settings = hear()
-    files = sorted(str(path) for folder in folders for path in Path(folder).rglob("*.jp*g"))
-    assert files, f"there are no JPEG files in {folders}"
     with ExitStack() as cleanup:
         if settings["cached"]:
             cleanup.enter_context(private_server())
-        {"warm": warm, "first": first, "jobs": jobs}[work](
-            Photos(files, settings["rows"]), settings
-        )
+        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        make = {"Photos": photos_in, "Fashion": fashion_in}[settings["data"]]
+        original = make(folders, settings["rows"], scratch)
+        {"warm": warm, "first": first, "jobs": jobs}[work](original, settings)
 
 
 if __name__ == "__main__":

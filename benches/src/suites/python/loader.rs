@@ -1,12 +1,12 @@
-//! `ferrow.cached` under a `DataLoader`, on real JPEG files.
+//! `ferrow.cached` under a `DataLoader`, on real JPEG files and on Fashion-MNIST.
 
 use std::env;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use serde::Serialize;
 
-use super::{Kept, script};
+use super::{Kept, SECONDS, script};
 use crate::suites::cache::LARGE_ROW;
 use crate::{Child, Effort, Metric, Missing, Sample, Target, Work};
 
@@ -15,9 +15,17 @@ const LIST: &str = "a list of tensors";
 const UNCACHED: &str = "no cache";
 /// Where Debian's packages put about 950 of them.
 const JPEG_FOLDERS: [&str; 2] = ["/usr/share/doc/opencv-doc", "/usr/share/gimp"];
+const FASHION_FOLDER: &str = "/usr/share/datasets/fashion-mnist";
+
+#[derive(Clone, Copy, Serialize)]
+enum Data {
+    Photos,
+    Fashion,
+}
 
 #[derive(Clone, Copy, Serialize)]
 struct Settings {
+    data: Data,
     cached: bool,
     rows: usize,
     batch: usize,
@@ -28,11 +36,25 @@ struct Settings {
 
 pub(super) fn works(effort: Effort) -> Vec<Work> {
     let (rows, seconds) = (effort.pick(512, 2048), effort.pick(0.2, 0.5));
-    let with = |workers| Settings { cached: true, rows, batch: 256, workers, seconds };
-    let short = |workers| Settings { rows: effort.pick(512, 1024), ..with(workers) };
+    let with =
+        |workers| Settings { data: Data::Photos, cached: true, rows, batch: 256, workers, seconds };
+    // An epoch of over 20 s, as users have them.
+    let long = |workers: usize| Settings {
+        rows: effort.pick(512, 10_240 * workers.max(1)),
+        ..with(workers)
+    };
+    let cheap = |workers| Settings { data: Data::Fashion, rows: 60_000, ..with(workers) };
     // A small batch, since what workers have in flight is no part of the cache.
     let shared = Settings { batch: 16, rows: 2 * rows, ..with(2) };
-    vec![warm(with(0)), warm(with(2)), first(short(0)), first(short(2)), four_jobs(shared)]
+    vec![
+        warm(with(0)),
+        warm(with(2)),
+        first("JPEGs", long(0), 1.1),
+        first("JPEGs", long(2), 1.1),
+        first("Fashion-MNIST", cheap(0), 1.3),
+        first("Fashion-MNIST", cheap(2), 1.3),
+        four_jobs(shared),
+    ]
 }
 
 fn warm(ours: Settings) -> Work {
@@ -43,14 +65,13 @@ fn warm(ours: Settings) -> Work {
         .target(Target::at_least(Metric::ROWS, FERROW, 0.8).times(LIST))
 }
 
-fn first(ours: Settings) -> Work {
-    const SECONDS: Metric = Metric::new("seconds");
-    Work::new(format!("The first DataLoader epoch, {} workers", ours.workers))
+fn first(data: &str, ours: Settings, bound: f64) -> Work {
+    Work::new(format!("The first DataLoader epoch on {data}, {} workers", ours.workers))
         .note(describe(ours))
         .note("The fingerprint and the probes are timed too. The files are in the page cache.")
         .contender(FERROW, turns("first", ours, SECONDS))
         .contender(UNCACHED, turns("first", Settings { cached: false, ..ours }, SECONDS))
-        .target(Target::at_most(SECONDS, FERROW, 1.1).times(UNCACHED))
+        .target(Target::at_most(SECONDS, FERROW, bound).times(UNCACHED))
 }
 
 fn four_jobs(settings: Settings) -> Work {
@@ -75,17 +96,29 @@ fn four_jobs(settings: Settings) -> Work {
         .at_most_rounds(1)
 }
 
-fn describe(Settings { rows, batch, .. }: Settings) -> String {
-    format!("{rows} JPEGs decoded to 3×224×224 bytes, {batch} a batch, shuffled.")
+fn describe(Settings { data, rows, batch, .. }: Settings) -> String {
+    let what = match data {
+        Data::Photos => "JPEGs decoded to 3×224×224 bytes",
+        Data::Fashion => "rows of torchvision's FashionMNIST with ToTensor",
+    };
+    format!("{rows} {what}, {batch} a batch, shuffled.")
 }
 
 fn turns(work: &str, settings: Settings, metric: Metric) -> impl FnMut() -> Result<Sample> {
     let mut kept = Kept::default();
-    move || Ok(Sample::new().with(metric.clone(), kept.ask(|| start(work, settings))?))
+    move || Ok(Sample::new().with(metric.clone(), kept.ask("measure", || start(work, settings))?))
 }
 
 fn start(work: &str, settings: Settings) -> Result<Child> {
-    script("loader.py", &(work, jpeg_folders()?, settings))
+    let folders = match settings.data {
+        Data::Photos => jpeg_folders()?,
+        Data::Fashion if Path::new(FASHION_FOLDER).is_dir() => vec![FASHION_FOLDER.into()],
+        Data::Fashion => Err(Missing {
+            what: "Fashion-MNIST".into(),
+            install: "apt-get install dataset-fashion-mnist".into(),
+        })?,
+    };
+    script("loader.py", &(work, folders, settings))
 }
 
 /// `FERROW_JPEGS`, or else Debian's.

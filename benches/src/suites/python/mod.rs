@@ -4,6 +4,7 @@
 
 mod batches;
 mod loader;
+mod warm_start;
 
 use std::env;
 use std::ffi::OsString;
@@ -14,15 +15,20 @@ use std::sync::OnceLock;
 use anyhow::{Result, anyhow};
 use serde::Serialize;
 
-use crate::{Child, Effort, Missing, Suite, Work};
+use crate::{Child, Effort, Metric, Missing, Suite, Work};
 
 pub(super) const SUITE: Suite = Suite { name: "python", works, roles: &[] };
 
 /// What the contenders need and the tests do not.
 const REDIS_CLIENT: &str = "redis[hiredis]";
 
+const SECONDS: Metric = Metric::new("seconds");
+
 fn works(effort: Effort) -> Vec<Work> {
-    [batches::works, loader::works].into_iter().flat_map(|works| works(effort)).collect()
+    [batches::works, loader::works, warm_start::works]
+        .into_iter()
+        .flat_map(|works| works(effort))
+        .collect()
 }
 
 /// A script that prepares once, says so, and then measures whenever it is told to.
@@ -31,7 +37,7 @@ struct Kept(Option<Child>);
 
 impl Kept {
     /// The first call starts the script, and later ones keep it.
-    fn ask(&mut self, start: impl FnOnce() -> Result<Child>) -> Result<f64> {
+    fn ask(&mut self, request: &str, start: impl FnOnce() -> Result<Child>) -> Result<f64> {
         let child = match &mut self.0 {
             Some(child) => child,
             none => {
@@ -39,7 +45,7 @@ impl Kept {
                 child.hear::<String>().map(|_| child)?
             }
         };
-        child.tell(&"measure")?;
+        child.tell(&request)?;
         child.hear()
     }
 }
