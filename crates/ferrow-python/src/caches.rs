@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 
 use crate::cache::Cache;
 use crate::capture::capture;
-use crate::errors::Failure;
+use crate::errors::{Failure, outdated_server};
 use crate::handles::Handles;
 use crate::location::{Location, Secrets};
 use crate::waiting::{ask, detached};
@@ -45,12 +45,15 @@ impl Caches {
 
     /// The cache of rows with this fingerprint, which is made if need be.
     fn rows(&self, py: Python<'_>, fingerprint: &str) -> PyResult<Cache> {
-        self.create(py, &self.key(fingerprint))
+        Ok(self.create(py, &self.key(fingerprint))?)
     }
 
     /// The cache that holds the log of its inputs, which is made if need be.
     fn inputs(&self, py: Python<'_>, fingerprint: &str) -> PyResult<Cache> {
-        self.create(py, &self.key(fingerprint).companion())
+        self.create(py, &self.key(fingerprint).companion()).map_err(|failure| match failure {
+            Failure::Cache(Error::NoSuchSession(_)) => outdated_server(),
+            failure => failure.into(),
+        })
     }
 
     /// The sealed cache of `rows()`, with ids from 0. One process calls `rows`, and the others wait.
@@ -84,7 +87,7 @@ impl Caches {
         Key::new(&self.name).with_fingerprint(fingerprint)
     }
 
-    fn create(&self, py: Python<'_>, key: &Key) -> PyResult<Cache> {
+    fn create(&self, py: Python<'_>, key: &Key) -> Result<Cache, Failure> {
         let (cache, _) = ask(py, || self.client.create(key, CacheOptions::new().recomputable()))?;
         Ok(self.wrap(py, cache))
     }

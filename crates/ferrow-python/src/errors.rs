@@ -75,3 +75,11 @@ pub(crate) fn declined(key: &Key, reason: &Decline) -> PyErr {
         _ => CacheFull::new_err(format!("{problem}; {MORE_ROOM}")),
     }
 }
+
+/// The exception for a server that lacks a request which this package needs.
+pub(crate) fn outdated_server() -> PyErr {
+    CacheError::new_err(
+        "the running cache server is from an older release of ferrow; run `ferrow cache stop`, \
+         and the next run starts a new one",
+    )
+}

@@ -12,9 +12,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import datasets
+import nibabel
 import numpy as np
 import pytest
+import tokenizers
+import torch
 from manual import PAGES, ROOT, blocks, pages_with, prose
+from torch.utils.data import DataLoader
+from torchvision.models import resnet18
+from transformers import PreTrainedTokenizerFast
+
+import ferrow
 
 RUST = ("rust", "rust,standalone_crate", "rust,no_run")
 
@@ -28,6 +37,23 @@ def workplace(photos, monkeypatch):
     idx = struct.pack(">4I", 0x803, *images.shape) + images.tobytes()
     Path("train-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx))
     return photos.parent
+
+
+@pytest.fixture
+def recipes(workplace):
+    """The files that only the recipes read."""
+    for photo in workplace.rglob("*.jpg"):
+        photo.with_suffix(".txt").write_text("1 2 8 9\n")
+    Path("reviews.txt").write_text("".join(f"{'good ' * count}film\n" for count in range(40)))
+    words = tokenizers.models.WordLevel({"[PAD]": 0, "good": 1, "film": 2}, "[PAD]")
+    model = tokenizers.Tokenizer(words)
+    model.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=model, pad_token="[PAD]").save_pretrained("tokenizer")
+    Path("scans").mkdir()
+    for index in range(4):
+        voxels = np.random.default_rng(index).random((7, 7, 7), np.float32)
+        nibabel.save(nibabel.Nifti1Image(voxels, np.eye(4)), f"scans/{index}.nii")
+    torch.save(resnet18().state_dict(), "backbone.pt")
 
 
 @pytest.fixture(scope="session")
@@ -54,10 +80,7 @@ def test_the_shell_examples_succeed(page, workplace, built):
 
 @pytest.mark.filterwarnings("error::ferrow.CacheWarning")
 @pytest.mark.parametrize("page", pages_with("python"))
-def test_the_python_examples_run_and_fill_their_caches(page, workplace, monkeypatch):
-    import datasets
-    from torch.utils.data import DataLoader
-
+def test_the_python_examples_run_and_fill_their_caches(page, workplace, recipes, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", workplace / "hugging-face")
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
@@ -71,6 +94,8 @@ def test_the_python_examples_run_and_fill_their_caches(page, workplace, monkeypa
             images = batch["pixels"] if isinstance(batch, dict) else batch[0]
             assert images.shape[:2] == (len(train), 3) and images.shape[2] in (224, 256)
             assert len(getattr(train, "cache", None) or train.dataset.cache) >= len(train)
+    for rows in (it for it in notebook.values() if isinstance(it, ferrow.CachedDataset)):
+        assert len(list(rows)) == len(rows.cache)
     if "dist" in notebook:
         notebook["dist"].destroy_process_group()
 
