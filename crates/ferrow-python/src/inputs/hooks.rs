@@ -7,13 +7,14 @@ use std::ffi::{CStr, OsStr, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::{fs, io, mem};
+use std::{fs, io, mem, slice};
 
 use nix::libc::{self, AT_FDCWD};
 
 use super::input::Kind;
-use super::interpose::{self, Hook};
-use super::recorder::{self, Event, Role};
+use super::interpose::{self, Hook, Replacement};
+use super::recorder::{self, Event};
+use super::role::Role;
 
 type Original = unsafe extern "C-unwind" fn(usize, ...) -> usize;
 type Start = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
@@ -34,16 +35,15 @@ macro_rules! hooks {
         vec![$(hooks!(@one $name |$arguments| $before, $then)),+]
     };
     (@one $name:literal |$arguments:pat_param| $before:expr, {$(|$result:ident| $after:expr)?}) => {{
-        static ORIGINAL: AtomicUsize = AtomicUsize::new(0);
+        static ORIGINALS: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
         #[allow(unused_unsafe, unused_variables)]
-        unsafe extern "C-unwind" fn hook(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> usize {
+        unsafe extern "C-unwind" fn hook<const VERSION: usize>(a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> usize {
             let $arguments = [a, b, c, d, e, f];
-            // SAFETY: the entry takes for strings only what the function's manual says are strings.
+            // SAFETY: the entry takes for strings and streams only what the function's manual does.
             recorder::note(|| unsafe { $before });
+            let original = ORIGINALS[VERSION].load(Ordering::Acquire);
             // SAFETY: it was stored before the hook was installed, and gets its caller's arguments.
-            let result = unsafe {
-                mem::transmute::<usize, Original>(ORIGINAL.load(Ordering::Acquire))(a, b, c, d, e, f)
-            };
+            let result = unsafe { mem::transmute::<usize, Original>(original)(a, b, c, d, e, f) };
             $(
                 let $result = result;
                 // SAFETY: as above.
@@ -51,8 +51,17 @@ macro_rules! hooks {
             )?
             result
         }
-        Hook { name: $name, replacement: hook as *const () as usize, original: &ORIGINAL }
+        hook_of($name, &[hook::<0> as *const (), hook::<1> as *const ()], &ORIGINALS)
     }};
+}
+
+fn hook_of(
+    name: &'static CStr,
+    functions: &[*const ()],
+    originals: &'static [AtomicUsize],
+) -> Hook {
+    let replacement = |(&function, original)| Replacement { function: function as usize, original };
+    Hook { name, replacements: functions.iter().zip(originals).map(replacement).collect() }
 }
 
 pub(super) fn install() -> io::Result<()> {
@@ -77,36 +86,57 @@ pub(super) fn install() -> io::Result<()> {
         c"__fxstatat" c"__fxstatat64" |[_, folder, name, ..]| looking(Kind::File, folder, name);
         c"opendir" c"scandir" c"scandir64" |[name, ..]| looking(Kind::Listing, HERE, name);
         c"fdopendir" |[fd, ..]| Some(Event::Read(Kind::Listing, path_of(fd as c_int)?));
-        c"readlink" c"realpath" c"__realpath_chk" |[name, ..]| looking(Kind::Link, HERE, name);
-        c"readlinkat" |[folder, name, ..]| looking(Kind::Link, folder, name);
+        c"scandirat" c"scandirat64" |[folder, name, ..]| looking(Kind::Listing, folder, name);
+        c"readlink" c"__readlink_chk" c"realpath" c"__realpath_chk" c"canonicalize_file_name"
+            |[name, ..]| looking(Kind::Link, HERE, name);
+        c"getxattr" c"lgetxattr" c"listxattr" c"llistxattr"
+            |[name, ..]| looking(Kind::File, HERE, name);
+        c"readlinkat" c"__readlinkat_chk" |[folder, name, ..]| looking(Kind::Link, folder, name);
         c"mkdir" |[name, mode, ..]| None, then |status| {
             let is_scratch = status as c_int == 0 && mode as u32 == PRIVATE_FOLDER;
             path(HERE, name).filter(|_| is_scratch).map(Event::MadeFolder)
         };
-        c"getcwd" |_| Some(Event::Read(Kind::WorkingDirectory, PathBuf::new()));
+        c"getcwd" c"__getcwd_chk" c"get_current_dir_name"
+            |_| Some(Event::Read(Kind::WorkingDirectory, PathBuf::new()));
         c"getenv" c"secure_getenv" |[name, ..]| Some(Event::Read(Kind::Variable, text(name)?.into()));
-        c"setenv" c"unsetenv" |[name, ..]| Some(Event::SetVariable(text(name)?.into()));
+        c"tzset" c"localtime" c"localtime_r" c"mktime"
+            |_| Some(Event::Read(Kind::Variable, "TZ".into()));
+        c"setenv" |[name, _, overwrites, ..]| Some(match overwrites as c_int {
+            0 => Event::Read(Kind::Variable, text(name)?.into()),
+            _ => Event::SetVariable(text(name)?.into()),
+        });
+        c"unsetenv" |[name, ..]| Some(Event::SetVariable(text(name)?.into()));
         c"read" c"readv" c"pread" c"pread64" c"preadv" c"preadv64" c"preadv2" c"preadv64v2"
-        c"__read_chk" c"__pread_chk" c"__pread64_chk"
+        c"__read_chk" c"__pread_chk" c"__pread64_chk" c"copy_file_range" c"splice"
             |[fd, ..]| Some(Event::ReadDescriptor(fd as c_int));
+        c"sendfile" c"sendfile64" |[_, fd, ..]| Some(Event::ReadDescriptor(fd as c_int));
+        // `getc` is too hot to hook, and `fscanf` has too many arguments. A seek comes before them.
+        c"fseek" c"fseeko" c"fseeko64" c"fsetpos" c"fsetpos64" c"rewind"
+            |[stream, ..]| streaming(stream);
+        c"fgets" c"fgets_unlocked" c"getline" |[_, _, stream, ..]| streaming(stream);
+        c"fread" c"fread_unlocked" c"__fgets_chk" c"__fgets_unlocked_chk" c"getdelim" c"__getdelim"
+            |[_, _, _, stream, ..]| streaming(stream);
+        c"__fread_chk" c"__fread_unlocked_chk" |[_, _, _, _, stream, _]| streaming(stream);
         c"mmap" c"mmap64" |[_, _, _, flags, fd, _]| {
             (flags as c_int & libc::MAP_ANONYMOUS == 0).then_some(Event::ReadDescriptor(fd as c_int))
         };
         c"connect" c"recv" c"recvfrom" c"recvmsg" c"recvmmsg" c"__recv_chk" c"__recvfrom_chk"
+        c"getaddrinfo" c"gethostbyname" c"gethostbyname_r"
             |_| Some(Event::Uncheckable("a socket"));
         c"fork" c"execv" c"execve" c"execvp" c"posix_spawn" c"posix_spawnp" c"popen" c"system"
+        c"forkpty" c"execvpe" c"execveat" c"fexecve" c"pidfd_spawn" c"pidfd_spawnp" c"wordexp"
             |_| Some(Event::Uncheckable("a child process"));
         c"shm_open" |[_, flags, ..]| None, then |fd| {
             let is_others = fd as c_int >= 0 && !creates(flags as c_int);
             Some(if is_others { Event::Uncheckable("shared memory") } else { made(None, fd)? })
         };
         c"shmat" |_| Some(Event::Uncheckable("shared memory"));
-        c"glob" c"glob64" c"ftw" c"ftw64" c"nftw" c"nftw64"
+        c"glob" c"glob64" c"ftw" c"ftw64" c"nftw" c"nftw64" c"fts_open" c"fts64_open"
             |_| Some(Event::Uncheckable("a search of folders in C"));
     };
     let mut hooks: Vec<_> = hooks.into_iter().flatten().collect();
-    let replacement = create_thread as *const () as usize;
-    hooks.push(Hook { name: c"pthread_create", replacement, original: &PTHREAD_CREATE });
+    let create_thread = [create_thread as *const ()];
+    hooks.push(hook_of(c"pthread_create", &create_thread, slice::from_ref(&PTHREAD_CREATE)));
     // SAFETY: each replacement calls its original with the same arguments, and gives its result.
     unsafe { interpose::install(&hooks) }
 }
@@ -123,7 +153,7 @@ unsafe extern "C-unwind" fn create_thread(
     unsafe extern "C-unwind" fn start_observed(boxed: *mut c_void) -> *mut c_void {
         // SAFETY: it is the box made below, which only this thread has.
         let (start, argument) = *unsafe { Box::from_raw(boxed.cast::<(Start, *mut c_void)>()) };
-        recorder::set_role(Role::Helper);
+        Role::Helper.assume();
         // SAFETY: the thread was asked to make this call.
         unsafe { start(argument) }
     }
@@ -177,6 +207,13 @@ unsafe fn opening(folder: usize, name: usize, flags: usize) -> Option<Event> {
 unsafe fn opened(folder: usize, name: usize, flags: usize, fd: usize) -> Option<Event> {
     // SAFETY: the caller says so.
     creates(flags as c_int).then(|| made(unsafe { path(folder, name) }, fd))?
+}
+
+/// # Safety
+/// `stream` is an open `FILE`.
+unsafe fn streaming(stream: usize) -> Option<Event> {
+    // SAFETY: the caller says so.
+    Some(Event::ReadDescriptor(unsafe { libc::fileno(stream as *mut _) }))
 }
 
 fn made(path: Option<PathBuf>, fd: usize) -> Option<Event> {

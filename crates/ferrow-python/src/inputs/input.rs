@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use std::{env, fs, thread};
 
@@ -13,9 +13,9 @@ use bincode::{Decode, Encode};
 pub(super) enum Kind {
     /// A file's size, times and inode. Of a folder, only that it is one.
     File,
-    /// The names in a folder.
+    /// The names in a folder, and which of them are folders.
     Listing,
-    /// Where a path leads, through its links.
+    /// What a link says, and where a path leads through its links.
     Link,
     Variable,
     WorkingDirectory,
@@ -100,10 +100,17 @@ impl Input {
         match self.kind {
             Kind::File => Stamp::of_file(fs::metadata(self.path()).ok().as_ref()),
             Kind::Listing => fs::read_dir(self.path()).map_or(Stamp::ABSENT, |entries| {
-                let names = entries.flatten().map(|entry| hash(entry.file_name().as_bytes()));
+                let names = entries.flatten().map(|entry| {
+                    let is_folder = entry.file_type().is_ok_and(|it| it.is_dir());
+                    hash(entry.file_name().as_bytes()).rotate_left(is_folder.into())
+                });
                 Stamp { content: names.fold(0, u64::wrapping_add), history: 0 }
             }),
-            Kind::Link => Stamp::of_text(fs::canonicalize(self.path()).ok()),
+            Kind::Link => {
+                let ends = [fs::read_link(self.path()), fs::canonicalize(self.path())];
+                let ends = ends.into_iter().flatten().map(PathBuf::into_os_string);
+                Stamp::of_text(ends.reduce(|text, end| [text, end].join(OsStr::new("\0"))))
+            }
             Kind::Variable => Stamp::of_text(env::var_os(self.path())),
             Kind::WorkingDirectory => Stamp::of_text(env::current_dir().ok()),
             Kind::Run => Stamp::default(),

@@ -5,6 +5,7 @@
 //! lazy binding, `dlsym` and every library that is loaded later. Calls within libc are not seen.
 
 use std::ffi::{CStr, c_int, c_void};
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{fs, io, slice};
 
@@ -12,6 +13,7 @@ use nix::libc::{self, Elf64_Phdr, Elf64_Sym, dl_phdr_info};
 use nix::unistd::{SysconfVar, sysconf};
 
 const DT_PLTRELSZ: usize = 2;
+const DT_HASH: usize = 4;
 const DT_STRTAB: usize = 5;
 const DT_SYMTAB: usize = 6;
 const DT_RELA: usize = 7;
@@ -20,6 +22,7 @@ const DT_JMPREL: usize = 23;
 const DT_GNU_HASH: usize = 0x6fff_fef5;
 const DT_RELACOUNT: usize = 0x6fff_fff9;
 const STT_FUNC: u8 = 2;
+const SHN_UNDEF: u16 = 0;
 
 /// The relocations that put a symbol's address into a word: absolute, data and jump slots.
 const ADDRESS_RELOCATIONS: [u32; 3] =
@@ -27,7 +30,13 @@ const ADDRESS_RELOCATIONS: [u32; 3] =
 
 pub(super) struct Hook {
     pub(super) name: &'static CStr,
-    pub(super) replacement: usize,
+    /// One for each version of the function. A wheel that was built for an older glibc calls an
+    /// older `glob`, which differs from today's.
+    pub(super) replacements: Vec<Replacement>,
+}
+
+pub(super) struct Replacement {
+    pub(super) function: usize,
     /// Is given the function that was replaced, before the replacement can be called.
     pub(super) original: &'static AtomicUsize,
 }
@@ -40,18 +49,30 @@ pub(super) unsafe fn install(hooks: &[Hook]) -> io::Result<()> {
     if !cfg!(all(target_env = "gnu", any(target_arch = "x86_64", target_arch = "aarch64"))) {
         return Err(io::Error::other("it takes glibc, on x86-64 or ARM64"));
     }
-    for hook in hooks {
-        // SAFETY: the name ends in a nul.
-        let original = unsafe { libc::dlsym(libc::RTLD_DEFAULT, hook.name.as_ptr()) };
-        hook.original.store(original as usize, Ordering::Release);
-    }
-    let hooks: Vec<_> = hooks.iter().filter(|it| it.original() != 0).collect();
-    // Symbols go first, so that a slot which is filled meanwhile gets the hook.
-    for_each_library(&mut |library| hooks.iter().try_for_each(|hook| library.redefine(hook)))?;
-    for_each_library(&mut |library| library.rebind(&hooks))
+    // SAFETY: the name ends in a nul.
+    let is_global =
+        |name: &CStr| !unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) }.is_null();
+    let mut wanted: Vec<_> = hooks.iter().map(|hook| (hook, is_global(hook.name))).collect();
+    // Symbols go first, so that a slot which is filled meanwhile gets the hook. As for the linker,
+    // the first library that defines a name counts, which may be one from `LD_PRELOAD`.
+    for_each_library(&mut |library| {
+        wanted.iter().try_for_each(|(hook, _)| library.redefine(hook))?;
+        // `dlsym` misses what libc keeps only for old programs. Past libc, what it misses is some
+        // plug-in's namesake.
+        let is_libc = library.path.to_bytes().ends_with(b"/libc.so.6");
+        wanted.retain(|&(hook, is_global)| {
+            hook.replacements[0].original() == 0 && (is_global || !is_libc)
+        });
+        Ok(())
+    })?;
+    // This waits for a `dlopen` on another thread, which may have read a symbol too early.
+    is_global(c"open");
+    let all = hooks.iter().flat_map(|hook| &hook.replacements);
+    let placed: Vec<_> = all.filter(|it| it.original() != 0).collect();
+    for_each_library(&mut |library| library.rebind(&placed))
 }
 
-impl Hook {
+impl Replacement {
     fn original(&self) -> usize {
         self.original.load(Ordering::Relaxed)
     }
@@ -59,6 +80,7 @@ impl Hook {
 
 /// A loaded ELF object. It is lent out only under the dynamic linker's lock, so it stays mapped.
 struct Library<'a> {
+    path: &'a CStr,
     base: usize,
     segments: &'a [Elf64_Phdr],
     memory: &'a Memory,
@@ -74,9 +96,13 @@ fn for_each_library(visit: Visit<'_>) -> io::Result<()> {
         let (info, (visit, memory, outcome)) = unsafe { (&*info, &mut *state.cast::<State<'_>>()) };
         // SAFETY: the description says where the program headers are, and how many.
         let segments = unsafe { slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
-        *outcome = memory.take().map_or_else(Memory::read, Ok).and_then(|read| {
-            visit(&Library { base: info.dlpi_addr as usize, segments, memory: memory.insert(read) })
-        });
+        // SAFETY: glibc gives each library a path, and the program an empty one.
+        let path = unsafe { CStr::from_ptr(info.dlpi_name) };
+        let base = info.dlpi_addr as usize;
+        *outcome = memory
+            .take()
+            .map_or_else(Memory::read, Ok)
+            .and_then(|read| visit(&Library { path, base, segments, memory: memory.insert(read) }));
         outcome.is_err().into()
     }
 
@@ -108,44 +134,57 @@ impl Library<'_> {
         [value, self.base.wrapping_add(value)].into_iter().find(|&it| self.contains(it))
     }
 
-    /// Points the symbol of `hook` at its replacement, if this library defines the original.
-    fn redefine(&self, hook: &Hook) -> io::Result<()> {
-        if !self.contains(hook.original()) {
-            return Ok(());
-        }
-        let unreadable = || io::Error::other(format!("{:?} is not a plain function", hook.name));
-        let tables = [DT_GNU_HASH, DT_SYMTAB, DT_STRTAB].map(|tag| self.table(tag));
-        let [Some(hashes), Some(symbols), Some(names)] = tables else { return Err(unreadable()) };
-        // SAFETY: it is called only for the words that the table's own header and links lead to.
-        let word = |index: usize| unsafe { *(hashes as *const u32).add(index) } as usize;
+    /// The indices of the symbols that may be called `name`.
+    fn candidates(&self, name: &CStr) -> Range<usize> {
+        // SAFETY: it is called only for the words that a table's own header and links lead to.
+        let read = |table: usize, index| unsafe { *(table as *const u32).add(index) } as usize;
+        let Some(hashes) = self.table(DT_GNU_HASH) else {
+            return 0..self.table(DT_HASH).map_or(0, |hashes| read(hashes, 1));
+        };
+        let word = |index| read(hashes, index);
         let (buckets, first_symbol, bucket_start) = (word(0), word(1), 4 + 2 * word(2));
-        let hash = (hook.name.to_bytes().iter())
+        let hash = (name.to_bytes().iter())
             .fold(5381u32, |hash, &byte| hash.wrapping_mul(33).wrapping_add(byte.into()));
-        let (mut index, mut outcome) =
-            (word(bucket_start + hash as usize % buckets), Err(unreadable()));
-        while index >= first_symbol.max(1) {
+        let start = (hash as usize).checked_rem(buckets).map_or(0, |it| word(bucket_start + it));
+        if start < first_symbol.max(1) {
+            return 0..0;
+        }
+        let is_last = |index: &usize| word(bucket_start + buckets + index - first_symbol) & 1 == 1;
+        start..(start..usize::MAX).find(is_last).map_or(start, |last| last + 1)
+    }
+
+    /// Points each version of `hook` that this library defines at a replacement.
+    fn redefine(&self, hook: &Hook) -> io::Result<()> {
+        let (Some(symbols), Some(names)) = (self.table(DT_SYMTAB), self.table(DT_STRTAB)) else {
+            return Ok(());
+        };
+        for index in self.candidates(hook.name) {
             let at = (symbols as *mut Elf64_Sym).wrapping_add(index);
-            // SAFETY: the chain holds indices of symbols, whose names are in the string table.
+            // SAFETY: it is the index of a symbol, whose name is in the string table.
             let (symbol, name) =
                 unsafe { (*at, CStr::from_ptr((names + (*at).st_name as usize) as *const _)) };
-            let is_original = self.base.wrapping_add(symbol.st_value as usize) == hook.original();
-            if name == hook.name && is_original && symbol.st_info & 0xf == STT_FUNC {
-                let value = at as usize + std::mem::offset_of!(Elf64_Sym, st_value);
-                // SAFETY: the linker adds the base back, and gets a function that can stand in.
-                unsafe { self.memory.write(value, hook.replacement.wrapping_sub(self.base)) }?;
-                outcome = Ok(());
+            // A program at a fixed address gives even some functions that it imports a value.
+            if name != hook.name || symbol.st_shndx == SHN_UNDEF {
+                continue;
             }
-            let is_last = word(bucket_start + buckets + index - first_symbol) & 1 == 1;
-            index = if is_last { 0 } else { index + 1 };
+            let original = self.base.wrapping_add(symbol.st_value as usize);
+            let replacement = (hook.replacements.iter())
+                .find(|it| [0, original].contains(&it.original()))
+                .filter(|_| symbol.st_info & 0xf == STT_FUNC)
+                .ok_or_else(|| io::Error::other(format!("{name:?} is not a plain function")))?;
+            replacement.original.store(original, Ordering::Release);
+            let value = at as usize + std::mem::offset_of!(Elf64_Sym, st_value);
+            // SAFETY: the linker adds the base back, and gets a function that can stand in.
+            unsafe { self.memory.write(value, replacement.function.wrapping_sub(self.base)) }?;
         }
-        outcome
+        Ok(())
     }
 
     /// Overwrites the slots that hold an original.
-    fn rebind(&self, hooks: &[&Hook]) -> io::Result<()> {
+    fn rebind(&self, replacements: &[&Replacement]) -> io::Result<()> {
         // What an original calls is part of it, and the cache's own traffic is no row's input.
         if self.contains(install as *const () as usize)
-            || hooks.iter().any(|hook| self.contains(hook.original()))
+            || replacements.iter().any(|it| self.contains(it.original()))
         {
             return Ok(());
         }
@@ -163,9 +202,9 @@ impl Library<'_> {
                 }
                 // SAFETY: the slot is an aligned word of the library.
                 let held = unsafe { (slot as *const usize).read_volatile() };
-                if let Some(hook) = hooks.iter().find(|hook| hook.original() == held) {
+                if let Some(replacement) = replacements.iter().find(|it| it.original() == held) {
                     // SAFETY: the replacement can stand in for what the slot held.
-                    unsafe { self.memory.write(slot, hook.replacement) }?;
+                    unsafe { self.memory.write(slot, replacement.function) }?;
                 }
             }
         }
@@ -198,8 +237,8 @@ impl Memory {
         let page_bytes = sysconf(SysconfVar::PAGE_SIZE)?.unwrap_or(4096) as usize;
         let page = (address & !(page_bytes - 1)) as *mut c_void;
         let protect = |wanted| {
-            // SAFETY: the page is mapped, and never has fewer rights than it had.
             let is_done = rights & libc::PROT_WRITE != 0
+                // SAFETY: the page is mapped, and never has fewer rights than it had.
                 || unsafe { libc::mprotect(page, page_bytes, wanted) } == 0;
             if is_done { Ok(()) } else { Err(io::Error::last_os_error()) }
         };

@@ -9,6 +9,7 @@ mod input;
 mod interpose;
 mod log;
 mod recorder;
+mod role;
 
 pub(crate) use log::InputLog;
 pub(crate) use recorder::{

@@ -11,7 +11,9 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
 use nix::libc;
@@ -22,9 +24,17 @@ use pyo3::prelude::*;
 use super::hooks;
 use super::input::{Input, Kind, hash};
 use super::log::ENCODING;
+use super::role::Role;
 
 /// The major number of `/dev/null`, `/dev/zero` and `/dev/urandom`.
 const MEMORY_DEVICES: u64 = 1;
+const PTHREAD_CANCEL_DISABLE: c_int = 1;
+/// For how long a hook waits for another thread's fork, which may in turn be waiting for it.
+const FORK_PATIENCE: Duration = Duration::from_secs(2);
+
+unsafe extern "C" {
+    safe fn pthread_setcancelstate(state: c_int, former: &mut c_int) -> c_int;
+}
 
 pub(super) enum Event {
     Read(Kind, PathBuf),
@@ -36,34 +46,26 @@ pub(super) enum Event {
     SetVariable(OsString),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Role {
-    Bystander,
-    Computing,
-    /// It was started by a thread that computed.
-    Helper,
-    /// It is inside a hook, or imports a library.
-    Paused,
-}
-
 type Shared = Arc<Mutex<Inputs>>;
 
 /// The recorders that are running. What they share is locked under this lock, or under the GIL.
 static RUNNING: Mutex<Vec<Shared>> = Mutex::new(Vec::new());
 static IS_ANY_RUNNING: AtomicBool = AtomicBool::new(false);
+/// Whether any recorder has come to use threads. Until then a bystander's hook takes no lock.
+static HEEDS_BYSTANDERS: AtomicBool = AtomicBool::new(false);
+static IS_FORKING: AtomicBool = AtomicBool::new(false);
+/// Whether a hook has given up waiting for a fork, so that the running recorders lack an event.
+static HAS_MISSED: AtomicBool = AtomicBool::new(false);
+
+type Running = MutexGuard<'static, Vec<Shared>>;
 
 thread_local! {
-    static ROLE: Cell<Role> = const { Cell::new(Role::Bystander) };
     static OUTER_ROLES: RefCell<Vec<Role>> = const { RefCell::new(Vec::new()) };
-    static HELD_FOR_FORK: Cell<Option<MutexGuard<'static, Vec<Shared>>>> = const { Cell::new(None) };
+    static HELD_FOR_FORK: Cell<Option<(Role, Running)>> = const { Cell::new(None) };
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-pub(super) fn set_role(role: Role) {
-    ROLE.set(role);
 }
 
 /// Tells the running recorders of an event. Without one it costs a load.
@@ -72,28 +74,72 @@ pub(super) fn note(event: impl FnOnce() -> Option<Event>) {
     if !IS_ANY_RUNNING.load(Ordering::Relaxed) {
         return;
     }
-    let (role, errno) = (ROLE.replace(Role::Paused), Errno::last_raw());
-    if role != Role::Paused
-        && let Some(event) = event()
+    let role = Role::current();
+    if role == Role::Paused || role == Role::Bystander && !HEEDS_BYSTANDERS.load(Ordering::Relaxed)
+    {
+        return;
+    }
+    let errno = Errno::last_raw();
+    if let Some(event) = event()
         && (role != Role::Bystander || matches!(event, Event::Read(Kind::File, _)))
     {
-        lock(&RUNNING).iter().for_each(|inputs| lock(inputs).add(&event, role));
+        record(&event);
     }
-    ROLE.set(role);
     Errno::set_raw(errno);
+}
+
+fn record(event: &Event) {
+    let (role, mut cancel_state) = (Role::Paused.assume(), 0);
+    // Rust's calls into libc must not unwind, as they would if the thread were cancelled in one.
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut cancel_state);
+    match running_unless_stuck() {
+        Some(running) => running.iter().for_each(|inputs| lock(inputs).add(event, role)),
+        None => HAS_MISSED.store(true, Ordering::Relaxed),
+    }
+    pthread_setcancelstate(cancel_state, &mut 0);
+    role.assume();
+}
+
+/// A fork holds the lock while other libraries prepare for it, and some wait for their threads.
+fn running_unless_stuck() -> Option<Running> {
+    let mut since = None;
+    loop {
+        match RUNNING.try_lock() {
+            Ok(running) => return Some(running),
+            Err(TryLockError::Poisoned(error)) => return Some(error.into_inner()),
+            Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_micros(20)),
+        }
+        since = IS_FORKING.load(Ordering::Relaxed).then(|| since.unwrap_or_else(Instant::now));
+        if since
+            .is_some_and(|it| HAS_MISSED.load(Ordering::Relaxed) || it.elapsed() > FORK_PATIENCE)
+        {
+            return None;
+        }
+    }
 }
 
 /// Installs the hooks once, and says what is in the way if that fails.
 fn obstacle() -> Option<&'static str> {
+    // Other libraries' handlers run between these on the same thread, and may call hooks.
     extern "C" fn before_fork() {
-        _ = HELD_FOR_FORK.try_with(|held| held.set(Some(lock(&RUNNING))));
+        _ = HELD_FOR_FORK.try_with(|held| {
+            held.set(Some((Role::Paused.assume(), lock(&RUNNING))));
+            IS_FORKING.store(true, Ordering::Relaxed);
+        });
+    }
+    fn after_fork() -> Option<Running> {
+        let (role, running) = HELD_FOR_FORK.try_with(Cell::take).ok()??;
+        IS_FORKING.store(false, Ordering::Relaxed);
+        role.assume();
+        Some(running)
     }
     extern "C" fn in_parent() {
-        _ = HELD_FOR_FORK.try_with(Cell::take);
+        drop(after_fork());
     }
     extern "C" fn in_child() {
         IS_ANY_RUNNING.store(false, Ordering::Relaxed);
-        if let Ok(Some(mut running)) = HELD_FOR_FORK.try_with(Cell::take) {
+        HAS_MISSED.store(false, Ordering::Relaxed);
+        if let Some(mut running) = after_fork() {
             running.clear();
         }
     }
@@ -102,7 +148,7 @@ fn obstacle() -> Option<&'static str> {
     let install = || {
         // SAFETY: the handlers are functions of a module that is never unloaded.
         unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
-        let error = hooks::install().err()?;
+        let error = Role::prepare().and_then(|()| hooks::install()).err()?;
         Some(format!("a process whose reads cannot be observed ({error})"))
     };
     OBSTACLE.get_or_init(install).as_deref()
@@ -128,7 +174,9 @@ impl Inputs {
             _ if role == Role::Bystander && !self.uses_threads => {}
             Event::Read(kind, name) => {
                 let is_new = self.read(*kind, name);
-                self.uses_threads |= is_new && role == Role::Helper && *kind == Kind::File;
+                if is_new && role == Role::Helper && *kind == Kind::File {
+                    self.use_threads();
+                }
             }
             Event::ReadDescriptor(fd) => self.read_descriptor(*fd),
             Event::Uncheckable(cause) => self.confine(cause),
@@ -139,6 +187,11 @@ impl Inputs {
             Event::MadeFolder(path) => _ = self.scratch_folders.insert(path.clone()),
             Event::SetVariable(name) => _ = self.is_new(Kind::Variable, name),
         }
+    }
+
+    fn use_threads(&mut self) {
+        self.uses_threads = true;
+        HEEDS_BYSTANDERS.store(true, Ordering::Relaxed);
     }
 
     fn is_new(&mut self, kind: Kind, name: &OsStr) -> bool {
@@ -218,13 +271,18 @@ impl Recorder {
         let mut running = lock(&RUNNING);
         running.push(self.0.clone());
         IS_ANY_RUNNING.store(true, Ordering::Relaxed);
-        OUTER_ROLES.with_borrow_mut(|roles| roles.push(ROLE.replace(Role::Computing)));
+        OUTER_ROLES.with_borrow_mut(|roles| roles.push(Role::Computing.assume()));
     }
 
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, _exception: &Bound<'_, PyAny>) {
-        ROLE.set(OUTER_ROLES.with_borrow_mut(Vec::pop).unwrap_or(Role::Bystander));
+        OUTER_ROLES.with_borrow_mut(Vec::pop).unwrap_or(Role::Bystander).assume();
         let mut running = lock(&RUNNING);
+        if HAS_MISSED.swap(false, Ordering::Relaxed) {
+            running
+                .iter()
+                .for_each(|inputs| lock(inputs).confine("a thread that read during a fork"));
+        }
         if let Some(position) = running.iter().position(|it| Arc::ptr_eq(it, &self.0)) {
             running.swap_remove(position);
         }
@@ -256,7 +314,9 @@ impl Recorder {
             }
         }
         uncheckable.iter().for_each(|cause| inputs.confine(cause));
-        inputs.uses_threads |= uses_threads;
+        if uses_threads {
+            inputs.use_threads();
+        }
         Ok(())
     }
 }
@@ -298,14 +358,15 @@ pub(crate) fn note_uncheckable(cause: &str) {
 /// Whether this thread works for rows that are being recorded.
 #[pyfunction]
 pub(crate) fn is_observed() -> bool {
-    IS_ANY_RUNNING.load(Ordering::Relaxed) && matches!(ROLE.get(), Role::Computing | Role::Helper)
+    IS_ANY_RUNNING.load(Ordering::Relaxed)
+        && matches!(Role::current(), Role::Computing | Role::Helper)
 }
 
 /// Calls `function`, and records nothing of what this thread reads meanwhile.
 #[pyfunction]
 pub(crate) fn unobserved<'py>(function: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    let role = ROLE.replace(Role::Paused);
+    let role = Role::Paused.assume();
     let outcome = function.call0();
-    ROLE.set(role);
+    role.assume();
     outcome
 }
