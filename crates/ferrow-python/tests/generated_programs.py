@@ -1,4 +1,4 @@
-"""Makes a training script from a seed, with its files and variables, and changes it between runs."""
+"""Makes a training script with its files and variables from a seed, and changes it."""
 
 import itertools
 import random
@@ -49,7 +49,7 @@ PROTOCOLS = {
     "indexed": INDEXED,
     "composed": INDEXED,
     "batched": INDEXED + "def __getitems__(self, ids):\n    return [self.row(it) for it in ids]",
-    "iterable": f"def __iter__(self):\n    for index in range({ROWS}):\n        yield self.row(index)",
+    "iterable": f"def __iter__(self):\n    for it in range({ROWS}):\n        yield self.row(it)",
 }
 COMPOSE = """\
 from torchvision.transforms import Compose

@@ -49,7 +49,9 @@ CONFIG = "@dataclass\nclass Config@:\n    size: int\n    lr: int"
 
 STATE = {
     "attribute": Step("self.a@", init="self.a@, self.lr@ = VALUE, NOISE", change="data.a@ = VALUE"),
-    "private attribute": Step("self.__a@", init="self.__a@ = VALUE", change="data._Rows__a@ = VALUE"),
+    "private attribute": Step(
+        "self.__a@", init="self.__a@ = VALUE", change="data._Rows__a@ = VALUE", is_opaque=True
+    ),
     "computed name": Step("getattr(self, 'a' + str(@))", init="self.a@ = VALUE", is_opaque=True),
     "late attribute": Step("getattr(self, 'a@', VALUE)", change="data.a@ = VALUE"),
     "property": Step(
@@ -71,11 +73,17 @@ STATE = {
     "argument": configured(
         DICT, "size@(self.cfg@)", SET_KEY, "def size@(cfg):\n    return cfg['size']"
     ),
-    "alias": Step("cfg@.size", "cfg@ = self.cfg@", init=f"self.cfg@ = {NAMESPACE}", change=SET_ATTRIBUTE),
+    "alias": Step(
+        "cfg@.size", "cfg@ = self.cfg@", init=f"self.cfg@ = {NAMESPACE}", change=SET_ATTRIBUTE
+    ),
     "formatted": configured(
         "SimpleNamespace(size=VALUE)", "'{0.size}'.format(self.cfg@)", SET_ATTRIBUTE
     ),
-    "list": Step("self.a@[index]", init="self.a@ = [0] * ROWS; self.a@[RARE] = VALUE", change="data.a@[RARE] = VALUE"),
+    "list": Step(
+        "self.a@[index]",
+        init="self.a@ = [0] * ROWS; self.a@[RARE] = VALUE",
+        change="data.a@[RARE] = VALUE",
+    ),
     "array": Step(
         "int(self.a@[index])",
         init="self.a@ = np.zeros(ROWS); self.a@[RARE] = VALUE",
@@ -95,7 +103,9 @@ STATE = {
         "    return lambda: size, put\nget@, put@ = make@(VALUE)",
         change="put@(VALUE)",
     ),
-    "partial": Step("self.f@()", init="self.f@ = partial(abs, VALUE)", change="data.f@ = partial(abs, VALUE)"),
+    "partial": Step(
+        "self.f@()", init="self.f@ = partial(abs, VALUE)", change="data.f@ = partial(abs, VALUE)"
+    ),
     "callable": Step(
         "self.f@()",
         top="class Get@:\n    def __call__(self):\n        return self.size",
@@ -106,8 +116,12 @@ STATE = {
 
 CODE = {
     "literal": Step("VALUE"),
-    "function": Step("f@()", top="def f@():\n    return VALUE", change="globals()['f@'] = lambda: VALUE"),
-    "default": Step("f@()", top="def f@(size=VALUE):\n    return size", change="f@.__defaults__ = (VALUE,)"),
+    "function": Step(
+        "f@()", top="def f@():\n    return VALUE", change="globals()['f@'] = lambda: VALUE"
+    ),
+    "default": Step(
+        "f@()", top="def f@(size=VALUE):\n    return size", change="f@.__defaults__ = (VALUE,)"
+    ),
     "method": Step(
         "self.m@()",
         member="def m@(self):\n    return VALUE\ndef unused@(self):\n    return NOISE",
@@ -115,9 +129,12 @@ CODE = {
     ),
     "decorated": Step(
         "f@()",
-        top="def add@(f):\n    return wraps(f)(lambda: f() + VALUE)\n@add@\ndef f@():\n    return 1",
+        top="def add@(f):\n    return wraps(f)(lambda: f() + VALUE)\n"
+        "@add@\ndef f@():\n    return 1",
     ),
-    "registry": Step("TABLE@[self.kind@]()", top="TABLE@ = {'a': lambda: VALUE}", init="self.kind@ = 'a'"),
+    "registry": Step(
+        "TABLE@[self.kind@]()", top="TABLE@ = {'a': lambda: VALUE}", init="self.kind@ = 'a'"
+    ),
     "new object": Step(
         "Box@().size", top="class Box@:\n    def __init__(self):\n        self.size = VALUE"
     ),
@@ -126,7 +143,9 @@ CODE = {
     "import in a method": from_helper("helper@.size()", before="import helper@"),
     "name imported in a method": from_helper("SIZE", before="from helper@ import SIZE"),
     "import by name": Step(
-        "importlib.import_module('helper' + str(@)).SIZE", files={"helper@.py": "SIZE = VALUE"}, is_opaque=True
+        "importlib.import_module('helper' + str(@)).SIZE",
+        files={"helper@.py": "SIZE = VALUE"},
+        is_opaque=True,
     ),
     "setting of a module imported by name": Step(
         "importlib.import_module('helper' + str(@)).SIZE",
@@ -151,7 +170,9 @@ CODE = {
 }
 
 FILES = {
-    "listed file": from_file("self.paths@[0].read_text()", init="self.paths@ = [Path('data/@.txt')]"),
+    "listed file": from_file(
+        "self.paths@[0].read_text()", init="self.paths@ = [Path('data/@.txt')]"
+    ),
     "file read at the start": from_file("self.a@", init="self.a@ = Path('data/@.txt').read_text()"),
     "file read by NumPy": from_file("int(np.loadtxt('data/@.txt'))"),
     "derived name": Step(
@@ -162,9 +183,12 @@ FILES = {
     "file's size": Step("os.path.getsize('data/@.txt')", files={"data/@.txt": "DOTS"}),
     "listing": Step("sorted(os.listdir('data/@'))", files={"data/@/VALUE": ""}),
     "pattern": Step("glob.glob('data/@/*/*.txt')", files={"data/@/inner/VALUE.txt": ""}),
-    "lru_cache": from_file("read@()", top="@lru_cache\ndef read@():\n    return Path('data/@.txt').read_text()"),
+    "lru_cache": from_file(
+        "read@()", top="@lru_cache\ndef read@():\n    return Path('data/@.txt').read_text()"
+    ),
     "cached_property": from_file(
-        "self.p@", member="@cached_property\ndef p@(self):\n    return Path('data/@.txt').read_text()"
+        "self.p@",
+        member="@cached_property\ndef p@(self):\n    return Path('data/@.txt').read_text()",
     ),
     "memo": from_file(
         "self.memo@[0]",
@@ -176,8 +200,12 @@ FILES = {
         before="if not HANDLES@:\n    HANDLES@.append(open('data/@.txt', 'rb'))",
         top="HANDLES@ = []",
     ),
-    "open handle": from_file("os.pread(FILE@.fileno(), 9, 0).decode()", top="FILE@ = open('data/@.txt', 'rb')"),
-    "mapped file": from_file("bytes(MAP@).decode()", top="MAP@ = np.memmap('data/@.txt', mode='r')"),
+    "open handle": from_file(
+        "os.pread(FILE@.fileno(), 9, 0).decode()", top="FILE@ = open('data/@.txt', 'rb')"
+    ),
+    "mapped file": from_file(
+        "bytes(MAP@).decode()", top="MAP@ = np.memmap('data/@.txt', mode='r')"
+    ),
 }
 
 VARIABLES = {

@@ -5,7 +5,7 @@ import time
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from ferrow._dataset.split import Split, unfinished
@@ -124,8 +124,12 @@ class Pipeline:
         return self.is_outdated
 
     def _accept(self) -> None:
+        changes = self.watch.changes()
+        if any(type(change.new) is ModuleType for change in changes):
+            # A row has imported a module, whose variables the user can change from now on.
+            return self.glance(self.buffers)
         # Reseeding may replace a generator, and a row may make one.
-        made = [change for change in self.watch.changes() if parts.is_generator(change.new)]
+        made = [change for change in changes if parts.is_generator(change.new)]
         gone = {id(change.old) for change in made}
         self.generators = [it for it in self.generators if id(it) not in gone]
         self.generators += [change.new for change in made]

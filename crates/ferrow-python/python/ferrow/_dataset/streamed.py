@@ -77,7 +77,7 @@ class Streamed:
     def _follow_changes(self) -> None:
         # An iterator cannot be read again, whatever has changed.
         is_fixed = self.request.is_pinned or isinstance(self.dataset, Iterator)
-        if not is_fixed and self._pipeline.has_changed():
+        if not is_fixed and (self._pipeline.has_changed() or self._has_other_surroundings()):
             left = self._cache.fingerprint
             try:
                 self._attach(None)
@@ -89,10 +89,15 @@ class Streamed:
                 self._pipeline.is_outdated = True
                 raise
 
+    def _has_other_surroundings(self) -> bool:
+        """Whether a variable or the working directory has changed since the rows read it."""
+        return self._log is not None and not self._log.admits([])
+
     def _attach(self, pool: Pool | None) -> None:
         request = self.request
         pipeline = self._pipeline = Pipeline(self.dataset, request.ignore)
         self._own_rows: list[Any] | None = None
+        self._log: InputLog | None = None
         self._explain: Callable[[], list[str]] = list
         with meeting(pool) as agree:
             _refuse_shard(pipeline)
@@ -115,6 +120,7 @@ class Streamed:
             cache = finder.caches.build(binding.fingerprint, partial(self._read, binding.log))
             # If another process has read it, that may have met inputs which are different here.
             if self._has_read or (binding.log.lists([_WHOLE]) and binding.log.admits([_WHOLE])):
+                self._log = binding.log
                 return cache
             finder.refused.add(binding.fingerprint)
             binding = finder.find()

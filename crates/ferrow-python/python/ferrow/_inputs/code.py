@@ -51,6 +51,16 @@ def is_users_package(package: str) -> bool:
     return False
 
 
+def users_modules() -> dict[str, ModuleType]:
+    """Those that have been imported, but for the script."""
+    return {
+        name: it
+        for name, it in sorted(sys.modules.copy().items())
+        if type(it) is ModuleType and vars(it).get("__file__") and not is_library_module(it)
+        if name not in ("__main__", "__mp_main__")
+    }
+
+
 def is_library_class(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
     if module is None or not is_library_module(module):

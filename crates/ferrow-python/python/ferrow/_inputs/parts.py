@@ -109,7 +109,16 @@ def memo_contents(function: Any) -> list[Any]:
     """What an `lru_cache` remembers, which a row gets without reading what it was made from."""
     own = [type(function), vars(function), function.__wrapped__]
     held = [it for it in gc.get_referents(function) if not any(it is part for part in own)]
+    # A bounded one shows each key and result, and then the dict of its links.
+    held = held if function.cache_info().maxsize is None else _without_links(held)
     return [it for it in held if type(it) not in (object, type)]
+
+
+def _without_links(held: list[Any]) -> list[Any]:
+    def is_link(value: object) -> bool:
+        return type(value).__name__ == "_lru_list_elem"
+
+    return [it for it in held if not (type(it) is dict and any(map(is_link, it.values())))]
 
 
 def data_parts(value: Any) -> list[Any] | None:

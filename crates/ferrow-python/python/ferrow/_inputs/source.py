@@ -2,16 +2,18 @@
 
 import ast
 import functools
+import importlib.util
 import linecache
 import sys
 import warnings
 from collections import defaultdict
+from importlib.machinery import ModuleSpec, PathFinder
 from types import CodeType
 from typing import Any, TypeAlias
 
 from ferrow._inputs.code import is_library_file, nested
 
-Definition: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
+Definition: TypeAlias = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda | ast.Module
 
 
 def definitions(code: CodeType) -> list[Definition]:
@@ -24,6 +26,27 @@ def definitions(code: CodeType) -> list[Definition]:
     if not is_library_file(path) and _outline(code) not in _outlines(text):
         return []
     return _index(text).get((code.co_name, code.co_firstlineno), [])
+
+
+def unimported(name: str) -> tuple[CodeType, str | None] | None:
+    """The code that importing the module `name` would run, and its package. Nothing is run."""
+    if (spec := _find(name)) is None or not (spec.origin or "").endswith(".py"):
+        return None
+    linecache.checkcache(spec.origin)
+    tree = _parse("".join(linecache.getlines(str(spec.origin))))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return compile(tree, str(spec.origin), "exec", dont_inherit=True), spec.parent
+
+
+def _find(name: str) -> ModuleSpec | None:
+    package = name.rpartition(".")[0]
+    if name in sys.modules:
+        return getattr(sys.modules[name], "__spec__", None)
+    if not package:
+        return importlib.util.find_spec(name)
+    folders = getattr(_find(package), "submodule_search_locations", None)
+    return PathFinder.find_spec(name, list(folders)) if folders else None
 
 
 @functools.lru_cache(64)
@@ -39,6 +62,7 @@ def _parse(text: str) -> ast.Module:
 @functools.lru_cache(64)
 def _index(text: str) -> dict[tuple[str, int], list[Definition]]:
     found = defaultdict[tuple[str, int], list[Definition]](list)
+    found["<module>", 1] = [_parse(text)]
     for node in ast.walk(_parse(text)):
         if isinstance(node, ast.Lambda):
             found["<lambda>", node.lineno].append(node)

@@ -25,6 +25,8 @@ RESULT = VARIABLE + "return"
 _SCOPE_REFLECTION = frozenset({"globals", "locals", "eval", "exec"})
 #: Code that uses one of these, or computes a name for `getattr`, may read any attribute.
 _REFLECTION = frozenset({"vars", "__dict__", "attrgetter", "methodcaller"})
+#: Code that uses one of these may get any module.
+_IMPORT_REFLECTION = frozenset({"import_module", "__import__"})
 _LOOK_UPS = ("getattr", "hasattr")
 
 
@@ -52,6 +54,7 @@ class Argument(NamedTuple):
 
 
 class Import(NamedTuple):
+    #: It is empty for a module that is only loaded, as `a.b` is by `import a.b`.
     variable: str
     module: str
     #: The attribute of the module that the variable gets, or else it gets the module.
@@ -68,6 +71,7 @@ class Reading:
         self._first = code.co_varnames[0] if code.co_argcount else ""
         names = {name for part in codes.nested(code) for name in part.co_names}
         self.reflects = not _REFLECTION.isdisjoint(names)
+        self.imports_by_name = not _IMPORT_REFLECTION.isdisjoint(names)
         # A private name is spelled otherwise in the source than in the object.
         is_mangled = any(name[:1] == "_" and "__" in name[2:-2] for name in names)
         roots = [] if is_mangled else definitions(code)
@@ -110,6 +114,7 @@ class Reading:
             else:
                 module = alias.name if alias.asname else codes.package_of(alias.name)
                 self.imports.append(Import(alias.asname or module, module, None))
+                self.imports.append(Import("", alias.name, None))
 
     def _name(self, node: ast.expr) -> str | None:
         """The name of what `node` reads."""

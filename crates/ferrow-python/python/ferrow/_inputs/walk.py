@@ -15,7 +15,7 @@ from types import (
 )
 from typing import Any
 
-from ferrow._inputs import code, parts, uses
+from ferrow._inputs import code, parts, source, uses
 from ferrow._inputs.values import CONTAINERS, SCALARS, Values, attributes, is_native
 from ferrow._inputs.watch import ABSENT, Variables, attempt, entry, slot
 
@@ -27,6 +27,7 @@ _PROTOCOL = frozenset(
     {"__call__", "__getitem__", "__getitems__", "__len__", "__iter__", "__next__", "__bool__"}
     | {"__contains__", "__getattr__", "__enter__", "__exit__", "__array__"}
 )
+_FUNCTION_PARTS = ("__code__", "__defaults__", "__kwdefaults__")
 _BY_KEY = frozenset({"get", "__getitem__", "__contains__"})
 
 
@@ -61,6 +62,8 @@ class Walk(Values):
         self._partials: dict[int, _Partial] = {}
         #: The ids of the code whose first parameter is known.
         self._methods: set[int] = set()
+        #: The modules that code imports, and that are not there yet.
+        self._awaited: set[str] = set()
         self._members: Callable[[type], dict[str, Any]] = functools.cache(_members)
         self._descend(ROOT, root)
         for function in functions:
@@ -320,6 +323,9 @@ class Walk(Values):
                 return
         else:
             self._users_code(body, function.__globals__)
+            # A notebook's `autoreload` replaces these in place.
+            self._hold(function.__qualname__, Variables(function, _FUNCTION_PARTS, slot))
+            self._hold(function.__qualname__, function.__kwdefaults__)
         self._mark_seen(function)
         defaults = function.__defaults__ or ()
         named = dict(zip(body.co_varnames[: body.co_argcount][::-1], defaults[::-1], strict=False))
@@ -333,8 +339,13 @@ class Walk(Values):
                     self._path, contents, () if is_library else [uses.variable(body, name)]
                 )
 
-    def _users_code(self, body: CodeType, scope: dict[str, Any]) -> None:
-        """Follows `body`, the globals in `scope` that it names and the modules that it imports."""
+    def _users_code(
+        self, body: CodeType, scope: dict[str, Any], *, is_exported: bool = False
+    ) -> None:
+        """Follows `body`, the globals in `scope` that it names and the modules that it imports.
+
+        If it `is_exported`, others can take from it whatever it imports.
+        """
         self._follow([body])
         reading, mentioned = self._uses.add(body), code.mentions(body)
         for argument in reading.arguments:
@@ -351,21 +362,35 @@ class Walk(Values):
         self._variables(
             _prefix(scope), Variables(scope, names), (uses.variable(body, it) for it in names)
         )
+        for name, module in code.users_modules().items() if reading.imports_by_name else ():
+            self._descend(name, module)
         for imported in reading.imports:
+            if is_exported:
+                self._uses.give(body, uses.VARIABLE + imported.variable, None)
             self._import(body, imported, uses.absolute(imported, scope.get("__package__")))
         self._is_bulk = was_bulk
 
     def _import(self, body: CodeType, imported: uses.Import, name: str) -> None:
-        """One that is not imported yet is left to the row, whose reads of files are observed."""
         if not name or not code.is_users_package(code.package_of(name)):
             self.packages.update({code.package_of(name)} & sys.modules.keys())
             return
         module, variable = entry(sys.modules, name), uses.variable(body, imported.variable)
-        self._hold("sys.modules", Variables(sys.modules, [name]))
+        self._unimported(f"{name}.{imported.member}" if imported.member else name)
         if module is not ABSENT and imported.member:
             self._variables(name, Variables(vars(module), [imported.member]), [variable])
-        elif module is not ABSENT:
+        elif module is not ABSENT and imported.variable:
             self._descend(name, module, variable)
+
+    def _unimported(self, name: str) -> None:
+        """A module that a row will import can read the settings of those that are there."""
+        while name and name not in sys.modules and name not in self._awaited:
+            self._awaited.add(name)
+            if found := source.unimported(name):
+                self._hold("sys.modules", Variables(sys.modules, [name]))
+                path, self._path = self._path, name
+                self._users_code(found[0], {"__package__": found[1]}, is_exported=True)
+                self._path = path
+            name = name.rpartition(".")[0]
 
 
 def is_same_plain(first: object, second: object) -> bool:
