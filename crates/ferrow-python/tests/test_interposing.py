@@ -2,15 +2,12 @@
 
 import os
 import platform
-import shutil
 import subprocess
 import sys
 import sysconfig
 from pathlib import Path
 
 import pytest
-
-pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="it takes a C compiler")
 
 HEADERS = "dlfcn fcntl glob pthread stdio stdlib sys/mman sys/stat sys/wait time unistd"
 
@@ -73,8 +70,6 @@ assert record(native.search).uncheckable == "a search of folders in C"
 def test_a_python_at_a_fixed_address_that_points_at_a_hooked_function_is_observed():
     folder, version = sysconfig.get_config_vars("LIBDIR", "LDVERSION")
     name = f"libpython{version}.so"
-    if not Path(folder, name).exists():
-        pytest.skip("it takes a shared libpython")
     build(
         """
         int Py_BytesMain(int, char **);
