@@ -9,5 +9,6 @@ step ci/install.sh git=git python3-venv=/usr/share/doc/python3-venv systemd=syst
 step cargo xtask oldest-rust
 step cargo xtask aarch64
 step cargo xtask fuzz --check
+step env DIFFERENTIAL_SEEDS=300 ci/python-checks.sh -k test_differential
 step cargo xtask outside
 printf '\n[%3d s] every check passed\n' "$SECONDS"

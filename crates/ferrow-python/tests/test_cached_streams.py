@@ -56,6 +56,7 @@ def test_a_worker_that_builds_it_reads_more_than_its_shard(tmp_path):
     assert list(loader) == [[30, 0], [30, 1]]
 
 
+@pytest.mark.filterwarnings("error::ferrow.CacheWarning")
 def test_one_that_was_made_for_one_rank_is_refused():
     stream = datasets.Dataset.from_dict({"a": range(20)}).to_iterable_dataset(2)
     assert list(ferrow.cached(stream)) == [{"a": a} for a in range(20)]

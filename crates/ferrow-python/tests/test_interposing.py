@@ -209,3 +209,39 @@ def test_a_thread_may_be_cancelled_in_a_hook():
         void row(void) { pthread_t it; pthread_create(&it, 0, work, 0); pthread_join(it, 0); }
     """)
     check('assert has_read(load().row, "fresh")')
+
+
+EXTENSION = """
+#include <Python.h>
+long scale(long index) { return index == 13 ? FACTOR : 0; }
+PyObject *row(PyObject *_, PyObject *it) { return PyLong_FromLong(scale(PyLong_AsLong(it))); }
+static PyMethodDef functions[] = {{"scale", row, METH_O}, {0}};
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "native", 0, -1, functions};
+PyObject *PyInit_native(void) { return PyModule_Create(&module); }
+"""
+
+
+@pytest.mark.parametrize(
+    ("definition", "reused"),
+    [
+        ("from native import scale", 40),
+        ("import native; scale = lambda index: native.scale(index)", 40),
+        ("def scale(index): import native; return native.scale(index)", 40),
+        ("scale = load().scale", 0),
+    ],
+)
+def test_rows_of_the_users_own_native_code_are_not_reused_once_it_is_rebuilt(definition, reused):
+    script = f"""
+import ferrow
+{definition}
+class Rows:
+    def __len__(self): return 40
+    def __getitem__(self, index): return scale(index)
+rows = ferrow.cached(Rows())
+seen = len(rows.cache), list(rows)[13]
+assert str(seen) == os.environ["EXPECTED"], (seen, rows.explain())
+"""
+    for factor in (2, 3):
+        build(EXTENSION, f"-DFACTOR={factor}", "-I", sysconfig.get_path("include"))
+        check(script, EXPECTED=str((0, factor)))
+        check(script, EXPECTED=str((reused, factor)))

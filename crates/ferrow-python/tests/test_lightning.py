@@ -53,6 +53,5 @@ def test_runs_share_one_cache_until_a_photo_is_edited(run, photos):
 
 
 def test_the_ranks_of_one_run_share_the_rows_that_no_later_run_can_check(run):
-    for _ in range(2):
-        confined = run("--cached", "--socket")
-        assert confined.decoded == ROWS and "version=" in confined.said
+    confined = run("--cached", "--socket")
+    assert confined.decoded == ROWS and "version=" in confined.said

@@ -45,7 +45,7 @@ def describe(name, it):
         # Only `cached` makes a `CachedDataset`.
         yield f"class {name}{signature(it) if it is ferrow.Cache else ''}"
         protocols = ("__contains__", "__getitem__", "__getitems__", "__len__")
-        for member in sorted({*vars(it), *getattr(it, "_OWN", ())}):
+        for member in sorted({*vars(it), *getattr(it, "__ferrow_settings__", ())}):
             if member in protocols or not member.startswith("_"):
                 yield from describe(f"{name}.{member}", getattr(it, member, None))
 

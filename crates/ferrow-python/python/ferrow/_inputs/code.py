@@ -51,6 +51,11 @@ def is_users_package(package: str) -> bool:
     return False
 
 
+def is_users_extension(module: ModuleType | None) -> bool:
+    path = getattr(module, "__dict__", {}).get("__file__") or ""
+    return path.endswith(".so") and not is_library_file(path)
+
+
 def users_modules() -> dict[str, ModuleType]:
     """Those that have been imported, but for the script."""
     return {

@@ -18,6 +18,7 @@ class Mapping(NamedTuple):
     start: int
     end: int
     is_writable: bool
+    is_executable: bool
     offset: int
     path: str
 
@@ -27,7 +28,7 @@ def mappings() -> list[Mapping]:
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         lines = [line.rstrip("\n").split(None, 5) for line in maps]
     return [
-        Mapping(int(start, 16), int(end, 16), "w" in rights, int(offset, 16), path)
+        Mapping(int(start, 16), int(end, 16), "w" in rights, "x" in rights, int(offset, 16), path)
         for span, rights, offset, _, _, path in (it for it in lines if len(it) == 6)
         for start, end in [span.split("-")]
         if path.startswith("/") and not path.endswith(" (deleted)")

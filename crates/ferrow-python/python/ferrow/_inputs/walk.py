@@ -86,6 +86,9 @@ class Walk(Values):
             self._class(value)
         elif kind is FunctionType:
             self._function(value)
+        elif kind.__name__ == "cython_function_or_method" and code.is_published(value):
+            self.packages.add(code.package_of(value.__module__))
+            self._write(value.__qualname__, value.__module__)
         elif kind is CodeType:
             self.covered.add(id(value))
             self.shown.setdefault(self._path, "code")
@@ -103,6 +106,7 @@ class Walk(Values):
             self._write(value.__ferrow_identity__())
         elif issubclass(kind, ModuleType):
             self._write(value.__name__.replace("__mp_main__", "__main__"))
+            self._extension(value)
             self._partial(value, name)
         elif self._is_bulk or parts.is_machinery(value) or parts.is_generator(value):
             return False
@@ -303,6 +307,7 @@ class Walk(Values):
             self.packages.add(code.package_of(kind.__module__))
             return self._write(kind.__module__)
         self._mark_seen(kind)
+        self._extension(sys.modules.get(kind.__module__))
         self._follow(kind.__bases__)
         names = [
             name
@@ -312,6 +317,12 @@ class Walk(Values):
         ]
         self._is_bulk = False
         self._variables(kind.__qualname__, Variables(kind, names))
+
+    def _extension(self, module: ModuleType | None) -> None:
+        """The user's native code is known by its file, and by those that it may be linked to."""
+        if code.is_users_extension(module):
+            loaded = (it.path for it in self._mappings() if it.is_executable)
+            self.files += [it for it in loaded if not code.is_library_file(it)]
 
     def _function(self, function: FunctionType) -> None:
         body, is_library = function.__code__, code.is_library_function(function)
