@@ -220,6 +220,10 @@ impl<'py> Dense<'py> {
 /// An array on the memory of `tensor`, and whether its `int16` stand for `bfloat16`.
 fn array_in<'py>(tensor: &Bound<'py, PyAny>) -> PyResult<Option<(Bound<'py, PyAny>, bool)>> {
     let py = tensor.py();
+    // Most tensors convert as they are, in half the time.
+    if let Ok(array) = tensor.call_method0(intern!(py, "numpy")) {
+        return Ok(Some((array, false)));
+    }
     if !tensor.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
         return Ok(None);
     }
@@ -245,8 +249,19 @@ fn element_of(descriptor: &Bound<'_, PyArrayDescr>) -> PyResult<Option<ElementTy
     if descriptor.has_object() || descriptor.has_fields() || descriptor.num() >= FIRST_USER_TYPE {
         return Ok(None);
     }
+    if let Some(common) = COMMON.into_iter().find(|&it| is_described_by(it, descriptor)) {
+        return Ok(Some(common));
+    }
     let text = descriptor.getattr(intern!(descriptor.py(), "str"))?;
     Ok(text.extract::<&str>()?.parse().ok().filter(|element: &ElementType| element.bytes() > 0))
+}
+
+/// The types that are found without text.
+const COMMON: [ElementType; 4] =
+    [ElementType::U8, ElementType::F32, ElementType::I64, ElementType::I32];
+
+fn is_described_by(element: ElementType, found: &Bound<'_, PyArrayDescr>) -> bool {
+    descriptor(found.py(), element).is_ok_and(|it| it.is(found))
 }
 
 fn descriptor(py: Python<'_>, element: ElementType) -> PyResult<Bound<'_, PyArrayDescr>> {

@@ -1,5 +1,6 @@
 //! From a Python object to a row.
 
+use std::cell::RefCell;
 use std::collections::HashSet;
 use std::mem;
 
@@ -58,8 +59,17 @@ impl<'py> Captured<'py> {
     }
 
     pub(crate) fn layout(&self) -> PyResult<Layout> {
-        Layout::new(self.columns.iter().cloned())
-            .map_err(|error| UnsupportedRow::new_err(error.to_string()))
+        thread_local! {
+            /// Most rows are like the one before, and share its layout.
+            static LAST: RefCell<Option<Layout>> = const { RefCell::new(None) };
+        }
+        LAST.with_borrow_mut(|last| match last {
+            Some(layout) if layout.columns() == self.columns => Ok(layout.clone()),
+            _ => match Layout::new(self.columns.iter().cloned()) {
+                Ok(layout) => Ok(last.insert(layout).clone()),
+                Err(error) => Err(UnsupportedRow::new_err(error.to_string())),
+            },
+        })
     }
 }
 

@@ -40,7 +40,7 @@ pub(super) fn works(effort: Effort) -> Vec<Work> {
         |workers| Settings { data: Data::Photos, cached: true, rows, batch: 256, workers, seconds };
     // An epoch of over 20 s, as users have them.
     let long = |workers: usize| Settings {
-        rows: effort.pick(512, 10_240 * workers.max(1)),
+        rows: effort.pick(512, 4096 * workers.max(1)),
         ..with(workers)
     };
     let cheap = |workers| Settings { data: Data::Fashion, rows: 60_000, ..with(workers) };

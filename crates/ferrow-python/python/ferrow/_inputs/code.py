@@ -85,7 +85,8 @@ def is_library_code(code: CodeType, scope: dict[str, Any]) -> bool:
     """`scope` holds the globals with which `code` runs."""
     # Code from `exec`, such as a dataclass's methods, has no file of its own.
     path = code.co_filename
-    return is_library_file(scope.get("__file__") or path) or is_library_file(path)
+    is_constructor = str(scope.get("__name__")).startswith("namedtuple_") and path == "<string>"
+    return is_constructor or is_library_file(scope.get("__file__") or path) or is_library_file(path)
 
 
 def is_published(function: Any) -> bool:
