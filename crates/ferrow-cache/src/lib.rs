@@ -26,45 +26,19 @@
 
 #![forbid(unsafe_code)]
 
-mod checksum;
 mod client;
 mod container;
-mod element;
-mod error;
-mod human;
-mod info;
-mod key;
-mod layout;
-mod location;
-mod lookahead;
+mod format;
+mod model;
 mod protocol;
-mod row;
-mod row_stream;
-mod schema;
-mod sequence;
 mod server;
-mod spilled;
-mod usage;
-mod view;
 
-pub use client::{Batch, Build, Cache, Claim, Client, Loader, Member, Pruned, Servers};
-pub use element::ElementType;
-pub use error::Error;
-pub use info::{CacheInfo, CacheState, Decline, DiskInfo, ServerInfo, SessionInfo, Stored};
-pub use key::{CacheOptions, Cookie, DEFAULT_SESSION, Key};
-pub use layout::{Column, Layout};
-pub use location::local_address;
-pub use row::{Row, RowRef};
-pub use schema::{Field, Schema};
+pub use client::*;
+pub use model::*;
 #[cfg(any(test, fuzzing))]
 #[doc(hidden)]
 pub use server::fuzz;
 pub use server::{Server, ServerBuilder, StopHandle};
 
-// For Ferrow's own program, Python package and benchmarks.
 #[doc(hidden)]
-pub use {
-    client::{Owners, interruptible},
-    container::memory_limit,
-    location::local_directory,
-};
+pub use container::memory_limit;

@@ -5,7 +5,7 @@ use std::fmt;
 use ferrow_core::internal::copy;
 use zerocopy::IntoBytes;
 
-use crate::row_stream::Piece;
+use crate::protocol::row_stream::Piece;
 use crate::{Layout, RowRef};
 
 /// Rows of any layouts, with the misses marked. [`Cache::gather_batch`](crate::Cache::gather_batch)

@@ -8,8 +8,8 @@ use super::landing::Landing;
 use super::line::{Exchange, unexpected_reply};
 use super::visitors::Visitor;
 use crate::Error;
+use crate::protocol::row_stream::{Piece, Unpacker};
 use crate::protocol::{self, Operation, Reply, Request};
-use crate::row_stream::{Piece, Unpacker};
 
 /// The rows of some ids, which are given up if this is dropped before the last.
 pub(super) struct Incoming<'a> {

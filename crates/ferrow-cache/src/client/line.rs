@@ -15,7 +15,7 @@ use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use super::dialler::Dialler;
 use super::interrupt::in_parts;
 use super::landing::Registered;
-use crate::checksum::checksum;
+use crate::format::checksum::checksum;
 use crate::protocol::{
     self, GREETING, HandleId, Operation, PUT_BYTES, PUT_WINDOW, Reply, Request, Staged,
 };

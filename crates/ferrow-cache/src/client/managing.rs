@@ -10,7 +10,7 @@ use super::attachment::{described, done};
 use super::line::unexpected_reply;
 use super::link::{Link, all_pages};
 use super::{Client, Reach};
-use crate::key::check_session;
+use crate::model::key::check_session;
 use crate::protocol::{Reply, Request};
 use crate::{CacheInfo, Error, Key, ServerInfo, SessionInfo};
 

@@ -11,11 +11,11 @@ use super::line::unexpected_reply;
 use super::read_counts::ReadCounts;
 use super::visitors::Visitor;
 use crate::Error;
-use crate::lookahead::Lookahead;
+use crate::format::lookahead::Lookahead;
+use crate::format::sequence::Sequence;
+use crate::format::spilled::{Scratch, SpilledRows};
+use crate::format::view::{Place, View};
 use crate::protocol::{Operation, Reply};
-use crate::sequence::Sequence;
-use crate::spilled::{Scratch, SpilledRows};
-use crate::view::{Place, View};
 
 /// The clock is read once in this many rows, and the server gets a report at most this often.
 const REPORT_ROWS: usize = 1024;

@@ -16,8 +16,8 @@ use super::mapped::Mapped;
 use super::source::Source;
 use super::visitors::Visitor;
 use crate::Error;
-use crate::row_stream::Piece;
-use crate::view::{Record, View};
+use crate::format::view::{Record, View};
+use crate::protocol::row_stream::Piece;
 
 /// The most batches that wait to be read. One more displaces the oldest.
 const MAX_PENDING: usize = 4;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::line::unexpected_reply;
 use super::{Client, Reach};
-use crate::key::companion_session;
+use crate::model::key::companion_session;
 use crate::protocol::{Reply, Request};
 use crate::{CacheInfo, Error, Key};
 

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use super::attachment::Attachment;
 use super::line::{Exchange, unexpected_reply};
+use crate::protocol::row_stream::Runs;
 use crate::protocol::{self, MAX_IDS, Operation, PUT_BYTES, PUT_WINDOW, Put, PutRows, Reply, Run};
-use crate::row_stream::Runs;
 use crate::{Error, Layout, Stored};
 
 /// From this size on, rows that lie together are sent from where they lie.

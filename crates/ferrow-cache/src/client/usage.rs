@@ -6,8 +6,8 @@ use super::Cache;
 use super::attachment::Attachment;
 use super::source::Source;
 use crate::Error;
+use crate::model::usage::shortened;
 use crate::protocol::Operation;
-use crate::usage::shortened;
 
 impl Cache {
     /// Says which program the cache is for, and how many rows it has when it is full.

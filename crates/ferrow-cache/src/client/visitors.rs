@@ -7,9 +7,9 @@ use ferrow_core::internal::copy;
 
 use super::attachment::Attachment;
 use super::batch::Batch;
-use crate::row_stream::Piece;
-use crate::sequence::Sequence;
-use crate::view::{Pinned, Record, View};
+use crate::format::sequence::Sequence;
+use crate::format::view::{Pinned, Record, View};
+use crate::protocol::row_stream::Piece;
 use crate::{Error, Key, Layout, Row, RowRef};
 
 pub(super) trait Visitor {

@@ -4,8 +4,8 @@ use std::fmt::Debug;
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::*;
-use crate::usage::Usage;
-use crate::view::Place;
+use crate::format::view::Place;
+use crate::model::usage::Usage;
 use crate::{CacheState, Column, Decline, DiskInfo, ElementType, Field};
 
 const KEY: &[u8] = b"\x01s\x01a\0";

@@ -9,6 +9,7 @@ mod codec;
 #[cfg(test)]
 mod golden;
 mod refusal;
+pub(crate) mod row_stream;
 mod share;
 mod values;
 
@@ -18,7 +19,7 @@ use ferrow_core::RegionHandle;
 pub(crate) use self::codec::{decode, decode_request, encode, pack_ids, unpack_ids};
 pub(crate) use self::refusal::Refusal;
 pub(crate) use self::share::{LAST_GENERATION, MAX_MEMBERS, Scope, Share, generation_now};
-use crate::sequence::Sequence;
+use crate::format::sequence::Sequence;
 use crate::{
     CacheInfo, CacheOptions, Cookie, Key, Layout, Schema, ServerInfo, SessionInfo, Stored,
 };

@@ -1,7 +1,7 @@
 //! An error as it travels.
 
 use super::{Decode, Encode};
-use crate::human::printable;
+use crate::model::human::printable;
 use crate::{Decline, Error, Key};
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]

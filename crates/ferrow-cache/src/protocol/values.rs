@@ -10,7 +10,7 @@ use bincode::error::{DecodeError, EncodeError};
 
 use super::codec::settings;
 use super::{Decode, Encode, encode};
-use crate::usage::Usage;
+use crate::model::usage::Usage;
 use crate::{
     CacheInfo, CacheOptions, CacheState, Cookie, Decline, DiskInfo, ElementType, Field, Key,
     Layout, Schema, ServerInfo, SessionInfo, Stored,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::budget::Resource;
 use super::entry::Entry;
 use super::retirements::Retirements;
-use crate::key::{check_session, companion_session};
+use crate::model::key::{check_session, companion_session};
 use crate::protocol::{self, Encode, LIST_BYTES, Refusal, Scope};
 use crate::{DEFAULT_SESSION, Key, SessionInfo};
 

@@ -11,9 +11,9 @@ use super::budget::{Account, Budget, Need, Resource, no_memory};
 use super::claims::Claims;
 use super::disk::{Directory, Manifest};
 use super::store::{Snapshot, Store, Tally, Window};
+use crate::format::spilled::Scratch;
+use crate::model::usage::Usage;
 use crate::protocol::Refusal;
-use crate::spilled::Scratch;
-use crate::usage::Usage;
 use crate::{CacheInfo, CacheOptions, CacheState, Cookie, Decline, Key};
 
 pub(super) struct Entry {

@@ -8,10 +8,10 @@ use ferrow_core::{Message, RegionHandle};
 
 use super::answer::carrying;
 use super::entry::Entry;
-use crate::lookahead::Lookahead;
+use crate::format::lookahead::Lookahead;
+use crate::format::spilled::Scratch;
+use crate::protocol::row_stream::{PART_BYTES, Packer};
 use crate::protocol::{self, Refusal, Reply};
-use crate::row_stream::{PART_BYTES, Packer};
-use crate::spilled::Scratch;
 
 /// From this size on a row is sent from where it lies. Smaller ones are copied together.
 const IN_PLACE_BYTES: usize = 32 << 10;

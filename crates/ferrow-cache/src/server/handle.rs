@@ -13,8 +13,8 @@ use super::claims::Claimant;
 use super::entry::Entry;
 use super::service::Service;
 use super::store::LongRow;
+use crate::format::view::Place;
 use crate::protocol::{self, Mapped, PRESENT_IDS, Refusal, Reply, Standing};
-use crate::view::Place;
 use crate::{CacheState, Error};
 
 /// Keeps its cache from being dropped to make room. Jobs share it, and so do the same.

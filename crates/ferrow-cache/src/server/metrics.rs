@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::service::Service;
 use crate::CacheInfo;
-use crate::human::printable;
+use crate::model::human::printable;
 
 type OfCache = fn(&CacheInfo) -> u64;
 

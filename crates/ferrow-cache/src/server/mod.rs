@@ -59,7 +59,7 @@ use self::service::Service;
 use self::usage::UsageTimer;
 use self::workers::{Job, Workers};
 use crate::protocol::GREETING;
-use crate::row_stream::Packer;
+use crate::protocol::row_stream::Packer;
 use crate::{Error, Key, ServerInfo};
 
 /// How long replies have to reach a client whose connection is being closed.

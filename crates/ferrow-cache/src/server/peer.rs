@@ -11,8 +11,8 @@ use super::entrances::Entrances;
 use super::fetch::Fetch;
 use super::landing::Landing;
 use super::workers::{Done, Job, Workers};
+use crate::protocol::row_stream::Packer;
 use crate::protocol::{self, Operation, PUT_WINDOW, Refusal, Reply, Request};
-use crate::row_stream::Packer;
 
 /// How many requests or parts one client gets before the next has its turn.
 const STEPS_PER_TURN: usize = 8;

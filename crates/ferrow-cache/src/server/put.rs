@@ -10,7 +10,7 @@ use super::answer::job;
 use super::handle::Handle;
 use super::store::{LongRow, Offer, Store, Workspace};
 use super::workers::{Job, Worker};
-use crate::checksum::checksum;
+use crate::format::checksum::checksum;
 use crate::protocol::{self, MAX_IDS, PUT_BYTES, Put, PutRows, Refusal, Reply, Run, Staged};
 use crate::{CacheState, Layout, Stored};
 

@@ -8,7 +8,7 @@ use super::budget::Resource;
 use super::disk::Directory;
 use super::entry::Entry;
 use super::service::Service;
-use crate::usage::Usage;
+use crate::model::usage::Usage;
 
 impl Service {
     /// A cache that cannot be restored is left out, and its files are kept for another try.

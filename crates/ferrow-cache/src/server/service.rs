@@ -13,8 +13,8 @@ use super::disk::{Directory, Manifest};
 use super::entry::Entry;
 use super::topology::Placement;
 use crate::container::Container;
+use crate::model::usage::Usage;
 use crate::protocol::{Refusal, Share};
-use crate::usage::Usage;
 use crate::{CacheOptions, CacheState, Decline, DiskInfo, Key, ServerInfo};
 
 /// A cache that rows are put into is not started with less room than this, or than a sixteenth

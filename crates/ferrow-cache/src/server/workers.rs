@@ -23,7 +23,7 @@ pub(super) struct Worker {
     pub(super) workspace: Workspace,
     /// The private copy of what a client staged.
     pub(super) staged: Vec<u8>,
-    pub(super) packer: crate::row_stream::Packer,
+    pub(super) packer: crate::protocol::row_stream::Packer,
 }
 
 /// What a job hands back.

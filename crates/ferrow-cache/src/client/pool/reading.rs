@@ -12,9 +12,9 @@ use crate::client::incoming::{Fault, Incoming};
 use crate::client::line::Line;
 use crate::client::mapped::Mapped;
 use crate::client::visitors::Visitor;
+use crate::format::view::{Record, View};
 use crate::protocol::MAX_IDS;
-use crate::row_stream::Piece;
-use crate::view::{Record, View};
+use crate::protocol::row_stream::Piece;
 
 /// About how much each owner is asked for at a time over TCP, with two such fetches on their way.
 /// Rows that arrive far ahead of their turn leave the processor's cache. Half and twice as much both

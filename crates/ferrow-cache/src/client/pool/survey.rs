@@ -6,7 +6,7 @@ use super::Pool;
 use crate::client::attachment::described;
 use crate::client::line::unexpected_reply;
 use crate::client::link::Link;
-use crate::key::{check_session, companion_session};
+use crate::model::key::{check_session, companion_session};
 use crate::protocol::{self, MAX_IDS, Reply, Request, Scope, Share};
 use crate::{CacheInfo, CacheState, DEFAULT_SESSION, Error, Key};
 

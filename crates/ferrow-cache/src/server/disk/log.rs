@@ -12,11 +12,11 @@ use parking_lot::Mutex;
 
 use super::{Directory, EXTENTS, ROWS, name};
 use crate::Decline;
-use crate::checksum::checksum;
+use crate::format::checksum::checksum;
+use crate::format::spilled::{SEAL_BYTES, SpilledRows};
+use crate::format::view::Place;
 use crate::protocol::MAX_IDS;
 use crate::server::budget::{Account, Need, Resource, as_many_as_fit};
-use crate::spilled::{SEAL_BYTES, SpilledRows};
-use crate::view::Place;
 
 const EXTENT_BYTES: usize = 32;
 const EXTENTS_AT_ONCE: usize = 2048;

@@ -16,9 +16,9 @@ pub(crate) use self::log::{Extent, Log, LogFiles};
 pub(crate) use self::manifest::Manifest;
 use super::retirements::Retirements;
 use crate::Decline;
-use crate::checksum::checksum;
+use crate::format::checksum::checksum;
+use crate::model::usage::Usage;
 use crate::protocol::{self, Decode, Encode};
-use crate::usage::Usage;
 
 const VERSION: u32 = 1;
 const MARKER: &str = "ferrow-format";

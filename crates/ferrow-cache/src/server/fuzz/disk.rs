@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 use tempfile::TempDir;
 
 use super::inline::{InlineServer, put};
-use crate::checksum::checksum;
+use crate::format::checksum::checksum;
 use crate::protocol::{HandleId, Reply, Request, Target};
 use crate::server::conversation::Conversation;
 use crate::{CacheOptions, Key};

@@ -9,8 +9,8 @@ use std::time::Duration;
 use ferrow_core::Message;
 
 use crate::container::Container;
+use crate::protocol::row_stream::Unpacker;
 use crate::protocol::{self, HandleId, Operation, Put, PutRows, Reply, Request, Run};
-use crate::row_stream::Unpacker;
 use crate::server::StopHandle;
 use crate::server::answer::Answer;
 use crate::server::conversation::Conversation;

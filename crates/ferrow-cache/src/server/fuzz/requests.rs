@@ -7,10 +7,10 @@ use std::collections::HashMap;
 use std::fmt::Debug;
 
 use super::inline::{InlineServer, bytes_layout, put};
+use crate::protocol::row_stream::Unpacker;
 use crate::protocol::{
     self, Decode, Encode, HandleId, Operation, Put, PutRows, Reply, Request, Target, pack_ids,
 };
-use crate::row_stream::Unpacker;
 use crate::server::budget::Resource;
 use crate::server::conversation::Conversation;
 use crate::{CacheOptions, Error, Key, Row};

@@ -5,11 +5,11 @@ use std::collections::HashSet;
 
 use super::arena::Space;
 use super::{Store, Workspace, mismatch};
+use crate::format::spilled::Scratch;
+use crate::format::view::preamble;
 use crate::protocol::Refusal;
 use crate::server::budget::Need;
 use crate::server::disk::Extent;
-use crate::spilled::Scratch;
-use crate::view::preamble;
 use crate::{CacheState, Decline, Layout, Stored};
 
 /// The most that the preambles of rows which are written together take.

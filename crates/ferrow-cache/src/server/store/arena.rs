@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use ferrow_shm::{HUGE_PAGE_BYTES, Segment, SegmentWriter, page_bytes};
 
+use crate::format::view::Place;
 use crate::server::budget::{Account, Need, Resource, as_many_as_fit, no_memory};
-use crate::view::Place;
 use crate::{Decline, Layout};
 
 /// A new segment is as large as the cache so far, up to this. So a terabyte takes under a hundred

@@ -2,7 +2,7 @@
 
 use super::arena::Space;
 use super::{Store, Workspace};
-use crate::checksum::Checksum;
+use crate::format::checksum::Checksum;
 use crate::protocol::Refusal;
 use crate::server::disk::Extent;
 use crate::{Decline, Layout, Stored};

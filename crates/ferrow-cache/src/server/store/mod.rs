@@ -23,9 +23,9 @@ use self::table::Table;
 pub(super) use self::tally::Tally;
 use super::budget::{Account, Need, Resource};
 use super::disk::{Directory, Log, LogFiles, Manifest};
+use crate::format::spilled::Scratch;
+use crate::format::view::{Place, View};
 use crate::protocol::Refusal;
-use crate::spilled::Scratch;
-use crate::view::{Place, View};
 use crate::{CacheState, Decline, Schema};
 
 /// What it takes to read a cache or to hand it to a local client, without waiting for its writer.

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use super::table::Table;
 use super::{Store, Window, Workspace};
 use crate::Layout;
+use crate::format::spilled::SEAL_BYTES;
 use crate::server::budget::{Account, Need};
 use crate::server::disk::{Directory, Extent, Log, Manifest};
-use crate::spilled::SEAL_BYTES;
 
 /// About how much one step of warming reads, before others get their turn.
 const STEP_BYTES: u64 = 4 << 20;

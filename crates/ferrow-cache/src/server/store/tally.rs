@@ -1,6 +1,6 @@
 //! The counts of a cache's rows.
 
-use crate::sequence::Sequence;
+use crate::format::sequence::Sequence;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Tally {

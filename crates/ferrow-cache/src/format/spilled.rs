@@ -12,8 +12,8 @@ use bytes::{Buf, Bytes};
 use nix::sys::stat::fstat;
 use nix::sys::uio::{pread, preadv};
 
-use crate::checksum::{Checksum, checksum};
-use crate::view::{Place, SIZES_BYTES, preamble_bytes};
+use crate::format::checksum::{Checksum, checksum};
+use crate::format::view::{Place, SIZES_BYTES, preamble_bytes};
 use crate::{Layout, RowRef};
 
 pub(crate) const SEAL_BYTES: usize = 4;

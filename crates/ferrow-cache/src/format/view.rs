@@ -9,8 +9,8 @@ use std::num::NonZeroU64;
 use bytes::Buf;
 use ferrow_shm::{Index, Segment};
 
+use crate::format::spilled::{Scratch, SpilledRows};
 use crate::protocol::{Decode, Encode};
-use crate::spilled::{Scratch, SpilledRows};
 use crate::{Error, Layout, RowRef};
 
 /// The sizes of the row and of its encoded layout, which start a preamble.

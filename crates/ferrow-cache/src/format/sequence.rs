@@ -6,9 +6,9 @@
 use ferrow_core::internal;
 use ferrow_shm::{CACHE_LINE_BYTES, prefetch};
 
-use crate::lookahead::{AHEAD_ROWS, lines_spanned};
+use crate::format::lookahead::{AHEAD_ROWS, lines_spanned};
+use crate::format::view::{Place, View};
 use crate::protocol::{Decode, Encode};
-use crate::view::{Place, View};
 
 /// Past this many stretches the sequence grows no more. A segment makes one.
 const MAX_STRETCHES: usize = 256;
@@ -87,7 +87,7 @@ impl Sequence {
     }
 }
 
-/// Asks for the coming rows a line each at a time, as [`Lookahead`](crate::lookahead::Lookahead) does.
+/// Asks for the coming rows a line each at a time, as [`Lookahead`](crate::format::lookahead::Lookahead) does.
 fn copy(rows: &[&[u8]], row_bytes: usize, out: &mut [u8]) {
     let (lines, mut places) = (lines_spanned(row_bytes), out.chunks_exact_mut(row_bytes));
     for step in 0..rows.len() + AHEAD_ROWS {

@@ -3,7 +3,7 @@
 use ferrow_shm::{CACHE_LINE_BYTES, prefetch};
 
 use crate::Layout;
-use crate::view::{Place, View};
+use crate::format::view::{Place, View};
 
 /// How far ahead of the caller a row is looked up. Its slot is asked for twice as far ahead.
 pub(crate) const AHEAD_ROWS: usize = 16;

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
-use crate::human::{printable, size};
+use crate::model::human::{printable, size};
+use crate::model::usage::Usage;
 use crate::protocol::Share;
-use crate::usage::Usage;
 use crate::{CacheOptions, Key, Layout};
 
 /// Whether a cache can be read, and who may add to it.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ferrow_core::{Address, EndReason};
 
-use crate::human::{count, size};
+use crate::model::human::{count, size};
 use crate::{Decline, Key, Layout};
 
 /// Why a call failed. Names, and text from the server, have their control characters escaped.
