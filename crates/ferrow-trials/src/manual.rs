@@ -9,9 +9,9 @@ macro_rules! pages {
 
 pages! {
     Readme = "README.md",
-    Cache = "docs/cache.md",
-    Jobs = "docs/jobs.md",
-    Rma = "docs/rma.md",
-    Testing = "docs/testing.md",
-    Transports = "docs/transports.md",
+    Cache = "docs/guides/cache-rust.md",
+    Jobs = "docs/guides/jobs.md",
+    Rma = "docs/guides/rma.md",
+    Testing = "docs/guides/testing.md",
+    Transports = "docs/guides/transports.md",
 }
