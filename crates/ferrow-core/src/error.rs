@@ -1,11 +1,29 @@
 use std::io;
 
-use crate::{Address, ConnectionId};
+use crate::{Address, ConnectionId, EndReason, Outcomes, RmaError};
 
-/// Why a transport refused a call.
+/// Why a call on a transport, or on a handle to one, failed. A transport that is polled directly
+/// reports the first four cases as events or with errors of their own.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// The connection is over, or never opened. What it received stays readable.
+    #[error("{reason}")]
+    Ended {
+        /// Why.
+        reason: EndReason,
+        /// What became of its sends.
+        outcomes: Outcomes,
+    },
+    /// The call's timeout passed. It had no effect, and may be made again.
+    #[error("the call timed out")]
+    TimedOut,
+    /// The message was refused. It is never [`SendError::Full`]: a send waits for room.
+    #[error(transparent)]
+    Send(#[from] SendError),
+    /// A region or a transfer was refused, or a transfer failed. It is never [`RmaError::Full`].
+    #[error(transparent)]
+    Rma(#[from] RmaError),
     /// The transport does not serve this kind of address.
     #[error("cannot use {address}: the schemes served are {served}")]
     UnsupportedScheme {
@@ -29,7 +47,7 @@ pub enum Error {
     /// A stated limit was passed, or a setting is out of range.
     #[error("{0}")]
     Limit(String),
-    /// The transport belongs to the parent of this forked process.
+    /// The transport or handle belongs to the parent of this forked process.
     #[error("this transport was inherited across a fork; make a new one in the child")]
     Forked,
     /// The system refused.
@@ -37,12 +55,19 @@ pub enum Error {
     Io {
         /// What was being done, as in "listen on tcp://127.0.0.1:80".
         action: String,
-        /// What the system said.
+        /// What the system said. It is also the error's [source](std::error::Error::source).
+        #[source]
         cause: io::Error,
     },
 }
 
 impl Error {
+    /// Whether the connection was closed in good order, by either side. From a receive, this is
+    /// the end of the stream.
+    pub fn is_closed(&self) -> bool {
+        matches!(self, Self::Ended { reason: EndReason::Closed | EndReason::PeerClosed, .. })
+    }
+
     /// The system refused `action`, a phrase that can follow "cannot".
     pub fn io(action: impl Into<String>, cause: io::Error) -> Self {
         Self::Io { action: action.into(), cause }
@@ -72,4 +97,16 @@ pub enum SendError {
     /// The connection is closing, has ended, or never was.
     #[error("the connection is closed")]
     Closed,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_io_error_is_the_source_of_the_failure_that_it_caused() {
+        let error = Error::io("listen", io::ErrorKind::PermissionDenied.into());
+        let source = std::error::Error::source(&error).unwrap().downcast_ref::<io::Error>();
+        assert_eq!(source.unwrap().kind(), io::ErrorKind::PermissionDenied);
+    }
 }

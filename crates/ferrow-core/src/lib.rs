@@ -28,11 +28,11 @@ mod address;
 mod connection;
 mod error;
 mod event;
-#[doc(hidden)]
-pub mod internal;
 mod message;
 mod rma;
 mod secret;
+pub mod support;
+pub mod text;
 mod transport;
 
 pub use address::{Address, AddressError};
@@ -40,7 +40,8 @@ pub use bytes::Bytes;
 pub use connection::{Class, ConnectOptions, ConnectionId, Counters, PeerInfo};
 pub use error::{Error, SendError};
 pub use event::{EndReason, Event, Outcome, Outcomes, Token};
-pub use message::{Message, MessageRef};
+pub use message::{Message, MessageRef, Outgoing};
 pub use rma::{Access, Direction, Region, RegionHandle, Rma, RmaError, Transfer};
 pub use secret::Secret;
+pub use support as internal;
 pub use transport::{Transport, TransportFactory, Wait};

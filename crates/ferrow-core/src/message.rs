@@ -128,3 +128,26 @@ impl<'a, T: AsRef<[u8]> + ?Sized> From<&'a T> for MessageRef<'a> {
         Self::new(payload.as_ref())
     }
 }
+
+/// What a handle's `send` takes: borrowed bytes or text, a [`MessageRef`], or a `&Message`.
+#[derive(Clone, Copy, Debug)]
+pub enum Outgoing<'a> {
+    /// Goes to [`Transport::send`](crate::Transport::send), which copies it.
+    Copied(MessageRef<'a>),
+    /// Goes to [`Transport::send_owned`](crate::Transport::send_owned), with its descriptors.
+    Owned(&'a Message),
+}
+
+impl<'a, T: Into<MessageRef<'a>>> From<T> for Outgoing<'a> {
+    #[inline]
+    fn from(message: T) -> Self {
+        Self::Copied(message.into())
+    }
+}
+
+impl<'a> From<&'a Message> for Outgoing<'a> {
+    #[inline]
+    fn from(message: &'a Message) -> Self {
+        Self::Owned(message)
+    }
+}

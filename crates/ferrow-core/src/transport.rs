@@ -1,7 +1,7 @@
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
-use crate::internal::earliest;
+use crate::support::earliest;
 use crate::{
     Address, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef, PeerInfo,
     Rma, SendError, Token,

@@ -4,7 +4,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
-use ferrow_core::internal::BufferPool;
+use ferrow_core::support::BufferPool;
 use zerocopy::FromZeros;
 
 const KEPT_FOR: Duration = Duration::from_secs(2);

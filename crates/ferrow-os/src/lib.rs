@@ -13,40 +13,36 @@
 //! }
 //! # Ok::<(), std::io::Error>(())
 //! ```
-//!
-//! The rest is hidden, and may change in any release.
 
-mod bell;
 mod clock;
 mod credentials;
 mod directory;
 mod fork;
 mod fork_delay;
-mod inherited;
+mod inherited_socket;
 mod memory;
+mod notifier;
+mod parent_death;
 mod reap;
 mod resolver;
 mod signals;
-mod spawn;
 mod spawner;
 mod stream;
 mod wait_set;
 
+pub use clock::{Clock, coarse_tick};
+pub use credentials::{own_groups, peer_groups};
+pub use directory::{default_directory, ensure_private_directory, local_directory};
 pub use fork::{CloseOnFork, Process};
-#[doc(hidden)]
-pub use {
-    bell::{Bell, wait_readable},
-    clock::{Clock, coarse_tick},
-    credentials::{own_groups, peer_groups},
-    directory::{default_directory, ensure_private_directory, local_directory},
-    fork_delay::ForkDelay,
-    inherited::inherited_socket,
-    memory::proportional_memory,
-    reap::{Reaped, reap},
-    resolver::{Answer, Lookup, Resolver, system_lookup},
-    signals::keeping_signal_handlers,
-    spawn::die_with_parent,
-    spawner::Spawner,
-    stream::{Received, receive, send},
-    wait_set::{Interest, WaitSet},
-};
+pub use fork_delay::ForkDelay;
+pub use inherited_socket::inherited_socket;
+pub use memory::proportional_memory;
+pub use notifier::Notifier as Bell;
+pub use notifier::{Notifier, wait_readable};
+pub use parent_death::die_with_parent;
+pub use reap::{Reaped, reap};
+pub use resolver::{Answer, Lookup, Resolver, system_lookup};
+pub use signals::keeping_signal_handlers;
+pub use spawner::Spawner;
+pub use stream::{Received, receive, send};
+pub use wait_set::{Interest, WaitSet};

@@ -36,3 +36,16 @@ impl Error {
         matches!(self, Self::Ended { reason: EndReason::Closed | EndReason::PeerClosed, .. })
     }
 }
+
+impl From<Error> for ferrow_core::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Ended { reason, outcomes } => Self::Ended { reason, outcomes },
+            Error::TimedOut => Self::TimedOut,
+            Error::Forked => Self::Forked,
+            Error::Send(error) => error.into(),
+            Error::Rma(error) => error.into(),
+            Error::Transport(error) => error,
+        }
+    }
+}

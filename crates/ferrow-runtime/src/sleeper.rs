@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use ferrow_core::Wait;
-use ferrow_core::internal::earliest;
-use ferrow_os::Bell;
+use ferrow_core::support::earliest;
+use ferrow_os::Notifier;
 
 /// How often a transport without a descriptor is polled, and a failed sleep tried again.
 const NAP: Duration = Duration::from_micros(200);
@@ -16,7 +16,7 @@ const NAP: Duration = Duration::from_micros(200);
 pub struct Sleeper(Arc<Alarm>);
 
 #[derive(Debug)]
-struct Alarm(Bell);
+struct Alarm(Notifier);
 
 impl Wake for Alarm {
     fn wake(self: Arc<Self>) {
@@ -30,7 +30,7 @@ impl Sleeper {
     /// # Errors
     /// When the process is out of descriptors.
     pub fn new() -> io::Result<Self> {
-        Ok(Self(Arc::new(Alarm(Bell::new()?))))
+        Ok(Self(Arc::new(Alarm(Notifier::new()?))))
     }
 
     /// Sleeps as `wait` says, and at most until `deadline`. It may return early. Returns whether

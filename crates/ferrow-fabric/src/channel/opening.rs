@@ -5,7 +5,7 @@ use std::io;
 use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
 
-use ferrow_os::Bell;
+use ferrow_os::Notifier;
 
 use super::{Arrivals, Channel, Credits, News, Phase, Revocations, Shelf, Tag, Transfers, lost};
 use crate::lifeline::{Hello, Lifeline, mismatch};
@@ -34,7 +34,7 @@ fn open_endpoint(
     provider: &Provider,
     mut source: SocketAddr,
     destination: Option<SocketAddr>,
-    bell: &Arc<Bell>,
+    bell: &Arc<Notifier>,
 ) -> io::Result<Endpoint<Tag>> {
     source.set_port(0);
     let open = || {
@@ -92,7 +92,7 @@ impl Channel {
     pub(crate) fn connect(
         provider: &Arc<Provider>,
         to: SocketAddr,
-        bell: &Arc<Bell>,
+        bell: &Arc<Notifier>,
     ) -> io::Result<Box<Self>> {
         let mut endpoint = open_endpoint(provider, source_for(to)?, Some(to), bell)?;
         endpoint.connect(to)?;
@@ -104,7 +104,7 @@ impl Channel {
         provider: &Arc<Provider>,
         listener: &mut PassiveEndpoint,
         request: Info,
-        bell: &Arc<Bell>,
+        bell: &Arc<Notifier>,
     ) -> io::Result<Box<Self>> {
         let caller = request.destination().unwrap_or(([0; 4], 0).into());
         let endpoint = match provider.domain(listener.fabric(), &request) {
@@ -127,7 +127,7 @@ impl Channel {
         lifeline: Lifeline,
         [own, peer]: [SocketAddr; 2],
         was_called: bool,
-        bell: &Arc<Bell>,
+        bell: &Arc<Notifier>,
     ) -> io::Result<Box<Self>> {
         if provider.shares_memory() && own.ip() != peer.ip() && !peer.ip().is_loopback() {
             let problem = "shm reaches only this machine";

@@ -147,7 +147,7 @@ mod tests {
         let [mut sender, mut receiver] = [(); 2].map(|()| {
             let info = provider.info(([127, 0, 0, 1], 0).into(), None).unwrap();
             let domain = provider.domain(Fabric::open(&info).unwrap(), &info).unwrap();
-            let bell = Arc::new(ferrow_os::Bell::new().unwrap());
+            let bell = Arc::new(ferrow_os::Notifier::new().unwrap());
             Endpoint::<()>::open(domain, info, bell, drop).unwrap()
         });
         sender.meet(&receiver.name().unwrap()).unwrap();

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::{io, mem, ptr};
 
 use bytes::BytesMut;
-use ferrow_os::{Bell, ForkDelay};
+use ferrow_os::{ForkDelay, Notifier};
 use libfabric_sys::*;
 use slotmap::SlotMap;
 use socket2::SockAddr;
@@ -51,7 +51,7 @@ impl<T> Endpoint<T> {
     pub(crate) fn open(
         domain: Domain,
         info: Info,
-        bell: Arc<Bell>,
+        bell: Arc<Notifier>,
         reject: impl FnOnce(Info),
     ) -> io::Result<Self> {
         // SAFETY: the endpoint is dropped before its domain, here and as a field.

@@ -5,7 +5,7 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 
-use ferrow_os::Bell;
+use ferrow_os::Notifier;
 use libfabric_sys::{fi_context2, iovec};
 use memmap2::{MmapMut, MmapRaw};
 
@@ -28,11 +28,11 @@ pub(super) struct Slab {
     memory: MmapRaw,
     /// A bit for each kept receive buffer that has been let go since the last look.
     pub(super) let_go: AtomicU32,
-    pub(super) bell: Arc<Bell>,
+    pub(super) bell: Arc<Notifier>,
 }
 
 impl Slab {
-    pub(super) fn new(bell: Arc<Bell>) -> io::Result<Arc<Self>> {
+    pub(super) fn new(bell: Arc<Notifier>) -> io::Result<Arc<Self>> {
         let memory = MmapMut::map_anon(FIRST_BUFFER + (RECEIVES + SENDS) * STRIDE)?.into();
         Ok(Arc::new(Self { memory, let_go: AtomicU32::new(0), bell }))
     }

@@ -13,9 +13,9 @@ use std::time::Instant;
 use std::{fmt, vec};
 
 use bytes::Bytes;
-use ferrow_core::internal::Timers;
+use ferrow_core::support::Timers;
 use ferrow_core::{Address, Error};
-use ferrow_os::{Bell, CloseOnFork, Process, Resolver};
+use ferrow_os::{CloseOnFork, Notifier, Process, Resolver};
 use slotmap::SlotMap;
 use socket2::Socket;
 
@@ -75,7 +75,7 @@ pub struct Reactor {
     /// The calls that have yet to open, oldest first.
     callers: Vec<EntryId>,
     poller: Poller,
-    bell: Arc<Bell>,
+    bell: Arc<Notifier>,
     resolver: Resolver<EntryId>,
     providers: BTreeMap<String, Arc<Provider>>,
     process: Process,
@@ -90,7 +90,7 @@ impl Reactor {
     /// # Errors
     /// When the process is out of descriptors.
     pub fn new() -> io::Result<Self> {
-        let bell = Arc::new(Bell::new()?);
+        let bell = Arc::new(Notifier::new()?);
         let ringer = bell.clone();
         Ok(Self {
             entries: SlotMap::with_key(),

@@ -4,9 +4,9 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::time::{Duration, Instant};
 
-use ferrow_core::internal::earliest;
+use ferrow_core::support::earliest;
 use ferrow_core::{Error, Wait};
-use ferrow_os::{Bell, Interest, WaitSet};
+use ferrow_os::{Interest, Notifier, WaitSet};
 use slotmap::{Key, KeyData};
 
 use super::{Entry, EntryId, Reactor, Thing, graveyard};
@@ -41,7 +41,7 @@ impl Thing {
 }
 
 impl Poller {
-    pub(super) fn new(bell: &Bell) -> io::Result<Self> {
+    pub(super) fn new(bell: &Notifier) -> io::Result<Self> {
         let set = WaitSet::new()?;
         set.watch(bell.as_fd().as_raw_fd(), BELL, Interest::Readable)?;
         Ok(Self { set, ready: Vec::new(), ask_at: None, thin_at: None })

@@ -13,7 +13,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use ferrow_core::internal::{Connections, Timers, after};
+use ferrow_core::support::{Connections, Timers, after};
 use ferrow_core::{
     Address, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef, PeerInfo,
     Rma, SendError, Token, Transport, Wait,

@@ -3,7 +3,7 @@
 use std::os::fd::AsRawFd;
 use std::time::Instant;
 
-use ferrow_core::internal::earliest;
+use ferrow_core::support::earliest;
 use ferrow_core::{ConnectionId, EndReason, Event, Outcomes, Wait};
 
 use super::Router;

@@ -3,7 +3,7 @@
 use std::io;
 use std::time::{Duration, Instant};
 
-use ferrow_core::internal::after;
+use ferrow_core::support::after;
 use ferrow_core::{Address, ConnectOptions, ConnectionId, EndReason, Error, Event};
 
 use super::names::CROSSED;

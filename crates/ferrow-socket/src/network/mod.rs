@@ -7,7 +7,7 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::time::{Duration, Instant};
 
-use ferrow_core::internal::Timers;
+use ferrow_core::support::Timers;
 use ferrow_core::{Address, Error, Wait};
 use ferrow_os::{Clock, Lookup, Process, Resolver};
 use ferrow_wire::{Network, ReadBuffers, StreamEvent, StreamId};

@@ -1,4 +1,4 @@
-//! A transport against a peer that writes bytes by hand, as `docs/protocol.md` gives them.
+//! A transport against a peer that writes bytes by hand, as `docs/formats/wire-protocol.md` gives them.
 
 mod golden;
 mod hostile;
@@ -16,9 +16,11 @@ const FRAME_HEADER: usize = 32;
 
 /// The bytes of the line of the protocol page's example that starts with `name`.
 fn documented(name: &str) -> Vec<u8> {
-    let page =
-        std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/protocol.md"))
-            .unwrap();
+    let page = std::fs::read_to_string(concat!(
+        env!("CARGO_MANIFEST_DIR"),
+        "/../../docs/formats/wire-protocol.md"
+    ))
+    .unwrap();
     let example = page.split_once("## Example").unwrap().1;
     let digits = example
         .lines()

@@ -1,6 +1,6 @@
 use std::time::{Duration, Instant};
 
-use ferrow_core::internal::after;
+use ferrow_core::support::after;
 
 use crate::settings::SHORTEST_KEEPALIVE;
 

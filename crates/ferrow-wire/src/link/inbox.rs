@@ -2,7 +2,7 @@ use std::collections::VecDeque;
 use std::os::fd::OwnedFd;
 
 use bytes::{Buf, Bytes, BytesMut};
-use ferrow_core::internal::{BufferPool, append};
+use ferrow_core::support::{BufferPool, append};
 use ferrow_core::{ConnectionId, Event, Message};
 
 use super::Context;

@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use bytes::{Buf, Bytes, BytesMut};
-use ferrow_core::internal::BufferPool;
+use ferrow_core::support::BufferPool;
 use ferrow_core::{Message, Outcome};
 
 use super::lease::{LARGE_BUFFER_BYTES, Lease, SMALL_BUFFER_BYTES};

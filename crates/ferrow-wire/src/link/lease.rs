@@ -1,5 +1,5 @@
 use bytes::BytesMut;
-use ferrow_core::internal::BufferPool;
+use ferrow_core::support::BufferPool;
 
 /// A link keeps a buffer of this size even while it is idle.
 pub(super) const SMALL_BUFFER_BYTES: usize = 4 << 10;

@@ -18,7 +18,7 @@ mod unsettled;
 
 use std::time::{Duration, Instant};
 
-use ferrow_core::internal::BufferPool;
+use ferrow_core::support::BufferPool;
 use ferrow_core::{
     Class, ConnectionId, Counters, Event, Message, MessageRef, Outcome, Outcomes, SendError, Token,
 };

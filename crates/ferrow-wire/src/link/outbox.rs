@@ -1,7 +1,7 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use ferrow_core::internal::BufferPool;
+use ferrow_core::support::BufferPool;
 use ferrow_core::{Message, MessageRef, Outcome, Outcomes, Token};
 
 use super::Unsettled;

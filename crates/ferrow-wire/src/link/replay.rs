@@ -3,7 +3,7 @@ use std::io::IoSlice;
 use std::ops::Range;
 
 use bytes::Bytes;
-use ferrow_core::internal::{BufferPool, append};
+use ferrow_core::support::{BufferPool, append};
 
 use super::lease::{LARGE_BUFFER_BYTES, Lease, SMALL_BUFFER_BYTES};
 use crate::Held;

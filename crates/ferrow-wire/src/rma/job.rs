@@ -1,5 +1,5 @@
 use bytes::{Bytes, BytesMut};
-use ferrow_core::internal::BufferPool;
+use ferrow_core::support::BufferPool;
 use ferrow_core::{Direction, Event, Message, RmaError, Token, Transfer};
 
 use super::record::{COST_BYTES, PIECE_BYTES, Piece};

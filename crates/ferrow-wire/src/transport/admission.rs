@@ -1,6 +1,6 @@
 //! The side that listens: who gets in, and what a request leads to.
 
-use ferrow_core::internal::after;
+use ferrow_core::support::after;
 use ferrow_core::{Address, ConnectionId, EndReason, Event, PeerInfo};
 
 use super::StreamTransport;

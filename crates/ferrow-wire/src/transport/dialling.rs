@@ -3,7 +3,7 @@
 use std::io;
 
 use bytes::Bytes;
-use ferrow_core::internal::after;
+use ferrow_core::support::after;
 use ferrow_core::{Address, ConnectOptions, ConnectionId, EndReason, Error, Event, PeerInfo};
 
 use super::StreamTransport;

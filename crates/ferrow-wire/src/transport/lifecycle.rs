@@ -3,7 +3,7 @@
 use std::io::IoSlice;
 use std::time::Duration;
 
-use ferrow_core::internal::after;
+use ferrow_core::support::after;
 use ferrow_core::{ConnectionId, EndReason, Event};
 
 use super::StreamTransport;

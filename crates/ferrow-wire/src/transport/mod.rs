@@ -23,7 +23,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 use std::{fmt, io, mem};
 
-use ferrow_core::internal::{Connections, Timers};
+use ferrow_core::support::{Connections, Timers};
 use ferrow_core::{
     Address, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef, PeerInfo,
     Rma, Secret, SendError, Token, Transport, Wait,

@@ -4,7 +4,7 @@ use std::io::{self, IoSlice};
 use std::time::Instant;
 
 use bytes::{Buf, BytesMut};
-use ferrow_core::internal::after;
+use ferrow_core::support::after;
 use ferrow_core::{Address, ConnectionId, EndReason, Event};
 
 use super::StreamTransport;

@@ -7,12 +7,12 @@ use nix::libc;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::time::TimeSpec;
 
-/// Wakes a thread that sleeps on a descriptor. A ring is kept until a wait takes it.
+/// An eventfd that wakes a sleeping thread. A notification is kept until a wait takes it.
 #[derive(Debug)]
-pub struct Bell(EventFd);
+pub struct Notifier(EventFd);
 
-impl Bell {
-    /// A bell that has not been rung.
+impl Notifier {
+    /// One with no notification pending.
     ///
     /// # Errors
     /// When the process is out of descriptors.
@@ -21,25 +21,32 @@ impl Bell {
     }
 
     /// Ends the current wait, or else the next one.
+    /// Old name.
     pub fn ring(&self) {
-        // This fails only when the counter is full, and then the bell is already ringing.
+        self.notify()
+    }
+
+    /// Ends the current wait, or else the next one.
+    pub fn notify(&self) {
+        // This fails only when the counter is full, and then a notification is already pending.
         _ = self.0.write(1);
     }
 
-    /// Sleeps until the bell rings, `descriptor` is readable, `deadline` passes or a signal is
-    /// handled. Returns whether the bell rang.
+    /// Sleeps until notified, or until `descriptor` is readable, `deadline` passes or a signal is
+    /// handled. Returns whether it was notified.
     ///
     /// # Errors
     /// When the kernel is out of memory.
     pub fn wait(&self, descriptor: Option<RawFd>, deadline: Option<Instant>) -> io::Result<bool> {
         // poll(2) skips a negative descriptor.
-        let [rang, _] = wait_readable([self.0.as_raw_fd(), descriptor.unwrap_or(-1)], deadline)?;
-        Ok(rang && self.0.read().is_ok())
+        let [notified, _] =
+            wait_readable([self.0.as_raw_fd(), descriptor.unwrap_or(-1)], deadline)?;
+        Ok(notified && self.0.read().is_ok())
     }
 }
 
-impl AsFd for Bell {
-    /// Readable from a ring until the wait that takes it.
+impl AsFd for Notifier {
+    /// Readable from a notification until the wait that takes it.
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -1,4 +1,5 @@
-//! The mechanisms that Ferrow's own crates share. They may change in any release.
+//! Building blocks for writing a transport: a table of connections, timers, pooled buffers and
+//! copies that are fast at any alignment. A program that only uses a transport needs none of them.
 
 mod connections;
 mod copy;

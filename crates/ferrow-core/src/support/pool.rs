@@ -4,15 +4,15 @@ use bytes::{Bytes, BytesMut};
 
 const SMALLEST_BYTES: usize = 4 << 10;
 /// Sizes are powers of two from 4 KiB to 128 MiB. Larger buffers are not kept.
-const SIZES: usize = 16;
+const CLASSES: usize = 16;
 /// The most that the pool tracks of one size, in buffers and in bytes.
-const SHELF_BUFFERS: usize = 256;
-const SHELF_BYTES: usize = 256 << 20;
+const MAX_CLASS_BUFFERS: usize = 256;
+const MAX_CLASS_BYTES: usize = 256 << 20;
 
 /// Buffers that are reused once every [`Bytes`] view into them has been dropped.
 ///
 /// ```
-/// let mut pool = ferrow_core::internal::BufferPool::default();
+/// let mut pool = ferrow_core::support::BufferPool::default();
 /// let mut buffer = pool.take(100);
 /// buffer.extend_from_slice(b"row");
 /// let view = buffer.split().freeze();
@@ -23,7 +23,7 @@ const SHELF_BYTES: usize = 256 << 20;
 /// ```
 #[derive(Debug, Default)]
 pub struct BufferPool {
-    shelves: [VecDeque<BytesMut>; SIZES],
+    size_classes: [VecDeque<BytesMut>; CLASSES],
 }
 
 impl BufferPool {
@@ -35,21 +35,21 @@ impl BufferPool {
     /// An empty buffer with room for `bytes`, if that takes no allocation.
     pub fn reuse(&mut self, bytes: usize) -> Option<BytesMut> {
         let size = rounded(bytes);
-        let shelf = self.shelves.get_mut(shelf_of(size))?;
+        let class = self.size_classes.get_mut(class_of(size))?;
         // The newest free buffer is the likeliest to be in the processor's cache.
-        let found = shelf.iter_mut().rposition(|buffer| buffer.try_reclaim(size))?;
-        shelf.remove(found)
+        let found = class.iter_mut().rposition(|buffer| buffer.try_reclaim(size))?;
+        class.remove(found)
     }
 
     /// Returns what is left of a buffer that was taken for `bytes`. Views into it may live on.
     pub fn give_back(&mut self, mut buffer: BytesMut, bytes: usize) {
         let size = rounded(bytes);
-        let Some(shelf) = self.shelves.get_mut(shelf_of(size)) else { return };
-        if shelf.len() >= SHELF_BUFFERS.min(SHELF_BYTES / size) {
-            shelf.pop_front();
+        let Some(class) = self.size_classes.get_mut(class_of(size)) else { return };
+        if class.len() >= MAX_CLASS_BUFFERS.min(MAX_CLASS_BYTES / size) {
+            class.pop_front();
         }
         buffer.clear();
-        shelf.push_back(buffer);
+        class.push_back(buffer);
     }
 
     /// Enlarges `buffer`, keeping its contents, to what [`take`](Self::take) gives for `bytes`.
@@ -76,12 +76,12 @@ impl BufferPool {
 
 fn rounded(bytes: usize) -> usize {
     match bytes.max(SMALLEST_BYTES).checked_next_power_of_two() {
-        Some(size) if shelf_of(size) < SIZES => size,
+        Some(size) if class_of(size) < CLASSES => size,
         _ => bytes,
     }
 }
 
-fn shelf_of(size: usize) -> usize {
+fn class_of(size: usize) -> usize {
     (size - 1).ilog2() as usize + 1 - SMALLEST_BYTES.ilog2() as usize
 }
 

@@ -1,6 +1,5 @@
 /// Within an `impl Transport`, hands the methods named to the transport in a field, as in
 /// `forward_transport!(inner: listen, flush)`. With only the field it hands over all of them.
-#[doc(hidden)]
 #[macro_export]
 macro_rules! forward_transport {
     ($field:tt) => {
