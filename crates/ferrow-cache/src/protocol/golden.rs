@@ -135,8 +135,8 @@ fn operations_keep_their_bytes() {
     keeps(Map { run: 5, segments: 6 }, &[&[4, 5, 6]]);
     keeps(Fetch, &[&[5]]);
     let rows = PutRows::Whole(vec![Run { rows: 2, layout: Some(layout().encoded().into()) }]);
-    let staged = Some(Staged { offset: 3, bytes: 4, checksum: 5 });
-    keeps(Put(super::Put { rows, staged }), &[&[6, 0, 1, 2, 1], LAYOUT, &[1, 3, 4, 5]]);
+    let staged = Some(Staged::new(3, 4));
+    keeps(Put(super::Put { rows, staged }), &[&[6, 0, 1, 2, 1], LAYOUT, &[1, 3, 4, 0]]);
     keeps(PutRows::Piece { layout: layout(), offset: 2 }, &[&[1], LAYOUT, &[2]]);
     keeps(Finish { pool_rows: 2 }, &[&[7, 2]]);
     keeps(Leave, &[&[8]]);
@@ -229,9 +229,8 @@ fn refusals_keep_their_bytes() {
     keeps(Declined { reason: Decline::MemoryBudget(9), rows: 8 }, &[&[12, 0, 9, 8]]);
     keeps(Conflict { id: 2 }, &[&[13, 2]]);
     keeps(SchemaMismatch("t".into()), &[&[14, 1, b't']]);
-    keeps(StagingChanged, &[&[15]]);
-    keeps(OtherGeneration, &[&[16]]);
-    keeps(Unsupported, &[&[17]]);
+    keeps(OtherGeneration, &[&[15]]);
+    keeps(Unsupported, &[&[16]]);
 }
 
 #[test]
@@ -251,13 +250,4 @@ fn the_fields_that_a_later_release_adds_to_a_report_are_passed_over() {
     cache.splice(cache.len() - 1 - USAGE.len().., [&[12], USAGE, b"more"].concat());
     let reply = decode::<Reply>(&[&[6, 2], &cache[..], &cache].concat()).unwrap();
     assert_eq!(reply, Reply::Caches(vec![*info; 2]));
-}
-
-#[test]
-fn the_report_of_a_server_that_keeps_no_usage_is_read() {
-    let (info, mut cache) = cache();
-    cache.splice(cache.len() - 1 - USAGE.len().., [0]);
-    let bare = CacheInfo { usage: Usage::default(), ..*info }.with_usage_shown();
-    assert_eq!(decode::<CacheInfo>(&cache).unwrap(), bare);
-    assert_eq!((bare.last_used, bare.time_saved), (UNIX_EPOCH, Duration::ZERO));
 }

@@ -26,7 +26,7 @@ use crate::{
 
 /// What a client connects with: a version of two bytes, and the service. The server ignores
 /// whatever follows, where a later release says what more it understands.
-pub(crate) const GREETING: &[u8] = b"\x01\x00ferrow-cache";
+pub(crate) const GREETING: &[u8] = b"\x02\x00ferrow-cache";
 /// The most ids or rows in one message. This bounds the work that empty rows cause.
 pub(crate) const MAX_IDS: usize = 64 << 10;
 /// A reply to `Present` covers fewer than twice this many ids.
@@ -194,6 +194,13 @@ pub(crate) struct Staged {
     pub(crate) offset: u64,
     pub(crate) bytes: u64,
     pub(crate) checksum: u32,
+}
+
+impl Staged {
+    #[allow(dead_code)]
+    pub(crate) fn new(offset: usize, bytes: usize) -> Self {
+        Self { offset: offset as u64, bytes: bytes as u64, checksum: 0 }
+    }
 }
 
 /// Consecutive rows with one encoded layout, or consecutive misses.

@@ -31,7 +31,6 @@ pub(crate) enum Refusal {
         id: u64,
     },
     SchemaMismatch(String),
-    StagingChanged,
     /// The key is taken here, by a cache that is not a share of the generation asked for.
     OtherGeneration,
     /// The request has a code that this release does not know. It has had no effect.
@@ -66,7 +65,6 @@ impl Refusal {
             Self::Declined { reason, rows } => Error::Declined { key, reason, rows },
             Self::Conflict { id } => Error::Conflict { key, id },
             Self::SchemaMismatch(text) => Error::SchemaMismatch { key, problem: printable(&text) },
-            Self::StagingChanged => Error::StagingChanged,
             Self::OtherGeneration => Error::NameTaken(key),
             Self::Unsupported => Error::Protocol("the server is too old for this request".into()),
         }

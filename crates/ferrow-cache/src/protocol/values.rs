@@ -1,6 +1,4 @@
 //! The public types as they travel and are stored. Their order here is the format.
-//!
-//! The implementations are hidden, so that bincode is no part of the crate's interface.
 
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -10,7 +8,6 @@ use bincode::error::{DecodeError, EncodeError};
 
 use super::codec::settings;
 use super::{Decode, Encode, encode};
-use crate::model::usage::Usage;
 use crate::{
     CacheInfo, CacheOptions, CacheState, Cookie, Decline, DiskInfo, ElementType, Field, Key,
     Layout, Schema, ServerInfo, SessionInfo, Stored,
@@ -18,7 +15,6 @@ use crate::{
 
 macro_rules! codec {
     ($type:ident, |$value:ident, $encoder:ident| $encode:expr, |$decoder:ident| $decode:expr) => {
-        #[doc(hidden)]
         impl Encode for $type {
             fn encode<E: Encoder>(&self, $encoder: &mut E) -> Result<(), EncodeError> {
                 let $value = self;
@@ -26,14 +22,12 @@ macro_rules! codec {
             }
         }
 
-        #[doc(hidden)]
         impl<C> Decode<C> for $type {
             fn decode<D: Decoder<Context = C>>($decoder: &mut D) -> Result<Self, DecodeError> {
                 $decode
             }
         }
 
-        #[doc(hidden)]
         impl<'de, C> bincode::BorrowDecode<'de, C> for $type {
             fn borrow_decode<D: Decoder<Context = C>>(
                 decoder: &mut D,
@@ -64,8 +58,7 @@ macro_rules! fields {
     };
 }
 
-/// The fields in turn, and then an [`Extension`] that starts with the usage. That of a server which
-/// keeps no usage is empty.
+/// The fields in turn, and then an [`Extension`] that starts with the usage.
 macro_rules! cache_fields {
     ($($field:ident)*) => {
         codec!(
@@ -77,10 +70,7 @@ macro_rules! cache_fields {
             |decoder| {
                 let info = Self {
                     $($field: Decode::decode(decoder)?,)*
-                    usage: match &Extension::decode(decoder)?[..] {
-                        [] => Usage::default(),
-                        extension => bincode::decode_from_slice(extension, settings())?.0,
-                    },
+                    usage: bincode::decode_from_slice(&Extension::decode(decoder)?, settings())?.0,
                     last_used: UNIX_EPOCH,
                     program: String::new(),
                     total_rows: None,

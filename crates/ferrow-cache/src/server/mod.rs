@@ -299,7 +299,7 @@ impl Server {
         let reason = if !caller.authenticated {
             "a cache needs a shared secret over a network; give the same one to server and client"
         } else if !greeting.starts_with(GREETING) {
-            "this is a cache server, and speaks version 1 of the cache protocol"
+            "this is a cache server, and speaks version 2 of the cache protocol"
         } else if caller.class != Class::ReliableOrdered {
             "a cache needs a reliable, ordered connection"
         } else {

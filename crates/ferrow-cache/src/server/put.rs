@@ -10,7 +10,6 @@ use super::answer::job;
 use super::handle::Handle;
 use super::store::{LongRow, Offer, Store, Workspace};
 use super::workers::{Job, Worker};
-use crate::format::checksum::checksum;
 use crate::protocol::{self, MAX_IDS, PUT_BYTES, Put, PutRows, Refusal, Reply, Run, Staged};
 use crate::{CacheState, Layout, Stored};
 
@@ -164,14 +163,14 @@ impl Delivery {
         self.unstage(staged, &mut copy[..bytes]).map(|()| &copy[..bytes])
     }
 
-    /// Copies the bytes to where the client cannot change them, and checks them there.
+    /// Copies the bytes to where the client cannot change them.
     fn unstage(&self, staged: Staged, out: &mut [u8]) -> Result<(), Refusal> {
         let staging =
             self.staging.as_ref().ok_or_else(|| Refusal::invalid("there is no staging block"))?;
         if !staging.read(staged.offset as usize, out) {
             return Err(Refusal::invalid("a put lies outside the staging block"));
         }
-        if checksum(out) == staged.checksum { Ok(()) } else { Err(Refusal::StagingChanged) }
+        Ok(())
     }
 
     /// Says whether it has dealt with the ids, as it has unless a row is still to be continued.

@@ -36,7 +36,7 @@ impl RawClient {
 
     /// With the cache "rows" as its handle 1, and created if need be.
     fn attached(address: &Address, assigns_ids: bool) -> Self {
-        let raw = Self::greet(address, b"\x01\x00ferrow-cache").unwrap();
+        let raw = Self::greet(address, b"\x02\x00ferrow-cache").unwrap();
         let attach =
             [&b"\x0a\x01\x01\x07default\x04rows\0\0\0\0"[..], &[assigns_ids.into()]].concat();
         assert!(raw.ask(&attach, b"").starts_with('\x08'));
@@ -89,16 +89,16 @@ fn piece(offset: u64) -> Vec<u8> {
 #[test]
 fn another_protocol_version_is_told_which_one_the_server_speaks() {
     let server = Running::new();
-    let error = RawClient::greet(&server.unix, b"\x02\x00ferrow-cache").err().unwrap();
-    assert!(error.to_string().contains("version 1"), "{error}");
+    let error = RawClient::greet(&server.unix, b"\x01\x00ferrow-cache").err().unwrap();
+    assert!(error.to_string().contains("version 2"), "{error}");
 }
 
 #[test]
 fn a_client_of_a_later_release_gets_in_and_hears_which_requests_are_unknown() {
     let server = Running::new();
-    let raw = RawClient::greet(&server.unix, b"\x01\x00ferrow-cache and more").unwrap();
+    let raw = RawClient::greet(&server.unix, b"\x02\x00ferrow-cache and more").unwrap();
     for unknown in [&[200, 1, 2][..], &on_handle(200, &[]), &[10, 1, 200]] {
-        assert_eq!(raw.ask(unknown, b"its payload"), "\0\x11");
+        assert_eq!(raw.ask(unknown, b"its payload"), "\0\x10");
     }
     assert_eq!(raw.ask(PING, b""), DONE);
 }
@@ -130,18 +130,16 @@ fn lengths_offsets_and_shapes_that_make_no_sense_are_refused_and_store_nothing()
 }
 
 #[test]
-fn a_staging_block_is_not_trusted_to_be_sealed_large_enough_or_unchanged() {
+fn a_staging_block_is_not_trusted_to_be_sealed_or_large_enough() {
     let server = Running::new();
     let raw = RawClient::attached(&server.unix, false);
     assert!(raw.stage(tempfile::tempfile().unwrap().as_fd()).contains("sealed"));
-    let mut block = StagingWriter::create(4096).unwrap();
+    let block = StagingWriter::create(4096).unwrap();
     assert_eq!(raw.stage(block.descriptor()), DONE);
-    block.write(0, b"not what");
     for (staged, problem) in [
         ((4090, 8), "outside"),
         ((u64::MAX, 8), "outside"),
         ((0, u64::MAX), "at most"),
-        ((0, 8), "\0\x0f"),
     ] {
         let reply = raw.ask(&whole(EIGHT_BYTES, Some(staged)), &[0; 8]);
         assert!(reply.contains(problem), "{problem:?}: {reply:?}");
@@ -150,16 +148,17 @@ fn a_staging_block_is_not_trusted_to_be_sealed_large_enough_or_unchanged() {
 }
 
 #[test]
-fn a_changed_staging_block_leaves_no_trace_among_the_rows() {
+fn a_row_that_is_published_does_not_change_with_the_staging_block() {
     let server = Running::new();
     let raw = RawClient::attached(&server.unix, false);
     let mut block = StagingWriter::create(4096).unwrap();
-    block.write(0, b"not what");
+    block.write(0, b"earliest");
     assert_eq!(raw.stage(block.descriptor()), DONE);
     let put = |staged, payload| raw.ask(&whole(EIGHT_BYTES, staged), payload);
-    assert_eq!(put(None, b"\0\0\0\0\0\0\0\0earliest"), "\x0b\x01\0\0\0");
-    assert_eq!(put(Some((0, 8)), b"\x01\0\0\0\0\0\0\0"), "\0\x0f");
-    assert_eq!(put(None, b"\x01\0\0\0\0\0\0\0the next"), "\x0b\x01\0\0\0");
+    assert_eq!(put(Some((0, 8)), b"\0\0\0\0\0\0\0\0"), "\x0b\x01\0\0\0");
+    block.write(0, b"the next");
+    assert_eq!(put(Some((0, 8)), b"\0\0\0\0\0\0\0\0"), "\0\x0d\0", "a conflict");
+    assert_eq!(put(Some((0, 8)), b"\x01\0\0\0\0\0\0\0"), "\x0b\x01\0\0\0");
     let mut out = [0; 16];
     server.local().open("rows").unwrap().gather(&[0, 1], &mut out).unwrap();
     assert_eq!(&out, b"earliestthe next");
