@@ -14,6 +14,7 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
+mod cgroup;
 mod clock;
 mod credentials;
 mod directory;
@@ -22,6 +23,7 @@ mod fork_delay;
 mod inherited_socket;
 mod memory;
 mod notifier;
+mod numa;
 mod parent_death;
 mod reap;
 mod resolver;
@@ -30,6 +32,7 @@ mod spawner;
 mod stream;
 mod wait_set;
 
+pub use cgroup::{MemoryLimits, memory_limit};
 pub use clock::{Clock, coarse_tick};
 pub use credentials::{own_groups, peer_groups};
 pub use directory::{default_directory, ensure_private_directory, local_directory};
@@ -39,6 +42,7 @@ pub use inherited_socket::inherited_socket;
 pub use memory::proportional_memory;
 pub use notifier::Notifier as Bell;
 pub use notifier::{Notifier, wait_readable};
+pub use numa::{numa_nodes, pin_thread};
 pub use parent_death::die_with_parent;
 pub use reap::{Reaped, reap};
 pub use resolver::{Answer, Lookup, Resolver, system_lookup};

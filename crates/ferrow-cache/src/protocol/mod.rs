@@ -2,7 +2,7 @@
 //!
 //! A message's metadata is one request or reply, and its payload is ids or rows. Its tag is the
 //! request's number, which every reply repeats. Requests are answered in order. A variant's
-//! position is its code, so new ones go at the end. `docs/cache-protocol.md` says how else the
+//! position is its code, so new ones go at the end. `docs/formats/cache-protocol.md` says how else the
 //! protocol may grow.
 
 mod codec;
