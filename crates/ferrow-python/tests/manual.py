@@ -17,6 +17,12 @@ class Block(NamedTuple):
     code: str
     line: int
 
+    @property
+    def file(self) -> str | None:
+        """The file that the reader saves this block as, if its first line names one."""
+        named = re.match(r"(?:#|//) ([\w/]+\.(?:py|rs))\n", self.code)
+        return named and named[1]
+
 
 def blocks(page: str, kind: str | None = None) -> list[Block]:
     text = PAGES[page]
@@ -25,7 +31,17 @@ def blocks(page: str, kind: str | None = None) -> list[Block]:
 
 
 def pages_with(kind: str) -> list[str]:
-    return [page for page in PAGES if blocks(page, kind)]
+    return [page for page in PAGES if any(not it.file for it in blocks(page, kind))]
+
+
+def shell_script(page: str) -> str:
+    """What a reader of the page does at the shell: run its commands, and save its files."""
+    steps = (
+        f"cat >{it.file} <<'END_OF_FILE'\n{it.code}END_OF_FILE\n" if it.file else it.code
+        for it in blocks(page)
+        if it.file or it.kind == "sh"
+    )
+    return "".join(steps)
 
 
 def prose(page: str) -> str:

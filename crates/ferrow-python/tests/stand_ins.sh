@@ -2,7 +2,8 @@
 # the real programs. Each function stands for a command that would build for minutes, or needs what
 # CI lacks, and does the most that it can.
 #
-# REPOSITORY is the checkout, and BUILT holds the programs of its debug build.
+# REPOSITORY is the checkout, BUILT holds the programs of its debug build, and FACADE is that build's
+# library of the crate `ferrow`.
 set -euo pipefail
 trap 'echo "failed: $BASH_COMMAND" >&2' ERR
 PATH=$PATH:/usr/sbin:/sbin
@@ -13,6 +14,10 @@ echo "127.0.0.1 localhost $HOSTNAME node-1 node-2 node-3" >hosts
 mount --bind hosts /etc/hosts
 unset http_proxy all_proxy ALL_PROXY
 mpiexec() { mpiexec.hydra -launcher fork "$@" </dev/null; }
+scp() { test -f "$1"; }
+
+# This is root already, in its namespaces.
+sudo() { "$@"; }
 
 # The real program reads these flags, and then stops at --help.
 parse() { (cd "$REPOSITORY" && command "$@" --help >/dev/null); }
@@ -29,6 +34,13 @@ cargo() {
     example=$(value_of --example "$@")
     case $* in
     "run --release -- "*) ferrow "${@:4}" ;;
+    "new "*) command cargo "$@" --vcs none ;;
+    "add ferrow --git URL") parse cargo "$@" ;;
+    build)
+        mkdir -p target/debug
+        rustc --edition 2024 --deny warnings --extern "ferrow=$FACADE" -L "$BUILT/deps" \
+            src/main.rs -o "target/debug/${PWD##*/}"
+        ;;
     "xtask scenarios "*) "$BUILT/ferrow-trials" "${@:2}" ;;
     "xtask bench"*) parse "$BUILT/ferrow-bench" "${@:3}" ;;
     "build --release "*)
@@ -56,6 +68,8 @@ srun() {
 }
 
 # ci/python.sh has installed the package, and test_torchrun.py runs a job of two nodes.
+git() { [[ "$1 $2" == "clone URL" ]] && ln -s "$REPOSITORY" "$3"; }
+python3() { [[ "$1 $2" == "-m venv" ]] && mkdir -p "$3/bin" && touch "$3/bin/activate"; }
 pip() { parse python -m pip "$@"; }
 torchrun() { python -c 'import torch.distributed.run as run; run.parse_args(None)' "$@"; }
 

@@ -5,6 +5,7 @@ doctests of `ferrow-trials`.
 """
 
 import gzip
+import json
 import os
 import re
 import struct
@@ -18,7 +19,7 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
-from manual import PAGES, ROOT, blocks, pages_with, prose
+from manual import PAGES, ROOT, blocks, pages_with, prose, shell_script
 from torch.utils.data import DataLoader
 from torchvision.models import resnet18
 from transformers import PreTrainedTokenizerFast
@@ -58,24 +59,40 @@ def recipes(workplace):
 
 @pytest.fixture(scope="session")
 def built():
-    """With examples the features are those of `cargo test`, so little is left to build."""
+    """The variables that tell `stand_ins.sh` where the debug build is."""
+    # With examples the features are those of `cargo test`, so little is left to build.
     build = ["cargo", "build", "--quiet", "--locked", "--workspace", "--bins", "--examples"]
-    subprocess.run(build, cwd=ROOT, check=True)
-    return ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug"
+    build += ["--message-format=json-render-diagnostics"]
+    reports = subprocess.check_output(build, cwd=ROOT, text=True).splitlines()
+    files = [Path(it) for report in reports for it in json.loads(report).get("filenames", [])]
+    (facade,) = (it for it in files if re.fullmatch(r"libferrow(-\w+)?\.rlib", it.name))
+    folder = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "debug"
+    return {"BUILT": str(folder), "FACADE": str(facade)}
+
+
+def without_figures(output):
+    """The lines, less what differs between runs: numbers, their units and the columns' widths."""
+    figure = r"\b[\da-f]{32}\b|\d[\d.,]*( ([KMGT]iB|B|ms|s|min)\b)?"
+    return [" ".join(re.sub(figure, "#", line).split()) for line in output.splitlines()]
 
 
 @pytest.mark.parametrize("page", pages_with("sh"))
 def test_the_shell_examples_succeed(page, workplace, built):
-    script = Path(__file__).with_name("stand_ins.sh").read_text()
-    script += "".join(block.code for block in blocks(page, "sh"))
+    script = Path(__file__).with_name("stand_ins.sh").read_text() + shell_script(page)
     # The examples' ports are free in these namespaces, and what they leave running ends with them.
     alone = ["unshare", "--net", "--pid", "--mount-proc", "--fork", "--kill-child"]
     alone += ["--map-root-user"] if os.geteuid() else []
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    environment = os.environ | {"PATH": path, "REPOSITORY": str(ROOT), "BUILT": str(built)}
+    environment = os.environ | built | {"PATH": path, "REPOSITORY": str(ROOT)}
     Path("page.sh").write_text(script)
-    line = [*alone, "bash", "page.sh"]
-    subprocess.run(line, env=environment, stdin=subprocess.DEVNULL, check=True, timeout=300)
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    run = subprocess.run([*alone, "bash", "page.sh"], env=environment, timeout=600, **streams)
+    output = run.stdout.decode(errors="replace")
+    assert run.returncode == 0, output
+    if page.startswith("docs/tutorials/"):
+        printed = iter(without_figures(output))
+        for line in without_figures("".join(block.code for block in blocks(page, "text"))):
+            assert line in printed, f"{line!r} is missing or out of order in:\n{output}"
 
 
 @pytest.mark.filterwarnings("error::ferrow.CacheWarning")
@@ -106,13 +123,17 @@ def test_every_block_is_run_or_is_no_example(page):
     doctests = (ROOT / "crates/ferrow-trials/src/manual.rs").read_text()
     examples = {path.stem: path.read_text() for path in ROOT.glob("crates/*/examples/*.rs")}
     commands = "".join(block.code for block in blocks(page, "sh"))
-    for kind, code, line in blocks(page):
+    for block in blocks(page):
+        kind, code, line = block
         where = f"{page}:{line}"
         assert kind in (*RUST, "python", "sh", "text"), f"{where}: nothing runs {kind!r}"
         if kind in RUST:
             assert f'"{page}"' in doctests, f"{where}: add the page to manual.rs"
             assert "fn main" in code, f"{where}: it is not a whole program"
-        if kind == "rust,no_run":
+        if block.file:
+            runner = "cargo build\n" if block.file == "src/main.rs" else f"python {block.file}"
+            assert runner in commands, f"{where}: the page's commands do not use this file"
+        elif kind == "rust,no_run":
             run = [text for name, text in examples.items() if f"examples/{name}\n" in commands]
             assert code in run, f"{where}: it is not an example that the page's commands run"
         if kind == "text":

@@ -11,6 +11,7 @@ pages! {
     Readme = "README.md",
     Cache = "docs/guides/cache-rust.md",
     Jobs = "docs/guides/jobs.md",
+    Messages = "docs/tutorials/messages.md",
     Rma = "docs/guides/rma.md",
     Testing = "docs/guides/testing.md",
     Transports = "docs/guides/transports.md",
