@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use ferrow::cache::{self, CacheOptions, Client, DEFAULT_SESSION, Error, Key, Row, Stored};
+use ferrow::cache::{
+    self, CacheOptions, Client, DEFAULT_SESSION, Error, Key, Missing, Rejection, Row, Stored,
+};
 use pyo3::exceptions::{PyKeyError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
@@ -191,11 +193,11 @@ fn open_or_create(
     options: CacheOptions,
 ) -> Result<cache::Cache, Error> {
     match client.create(key, options) {
-        Err(Error::NoSuchSession(session)) => {
+        Err(Error::NotFound(Missing::Session(session))) => {
             client.create_session(&session)?;
             Ok(client.create(key, options)?.0)
         }
-        Err(Error::WrongKind { .. }) => {
+        Err(Error::Rejected { reason: Rejection::WrongKind { .. }, .. }) => {
             client.watch(key)?.wait_ready(Duration::MAX)?;
             client.open(key)
         }

@@ -3,7 +3,9 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
-use ferrow::cache::{self, Build, CacheOptions, Client, DEFAULT_SESSION, Error, Key, Loader};
+use ferrow::cache::{
+    self, Build, CacheOptions, Client, DEFAULT_SESSION, Error, Key, Loader, Missing,
+};
 use pyo3::prelude::*;
 
 use crate::cache::Cache;
@@ -51,7 +53,7 @@ impl Caches {
     /// The cache that holds the log of its inputs, which is made if need be.
     fn inputs(&self, py: Python<'_>, fingerprint: &str) -> PyResult<Cache> {
         self.create(py, &self.key(fingerprint).companion()).map_err(|failure| match failure {
-            Failure::Cache(Error::NoSuchSession(_)) => outdated_server(),
+            Failure::Cache(Error::NotFound(Missing::Session(_))) => outdated_server(),
             failure => failure.into(),
         })
     }
@@ -75,7 +77,7 @@ impl Caches {
     fn drop_unused(&self, py: Python<'_>, fingerprints: Vec<String>) -> PyResult<()> {
         let drop = |key: Key| match self.client.stat(&key) {
             Ok(info) if info.clients == 0 => self.client.drop_cache(key).map(drop),
-            Ok(_) | Err(Error::NoSuchCache(_)) => Ok(()),
+            Ok(_) | Err(Error::NotFound(Missing::Cache(_))) => Ok(()),
             Err(error) => Err(error),
         };
         Ok(ask(py, || fingerprints.iter().map(|it| self.key(it)).try_for_each(drop))?)

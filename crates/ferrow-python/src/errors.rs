@@ -1,7 +1,7 @@
 //! The package's exceptions, and which of the client's errors becomes which.
 
 use ferrow::EndReason;
-use ferrow::cache::{Decline, Error, Key};
+use ferrow::cache::{Decline, Error, Key, Missing};
 use pyo3::exceptions::{PyException, PyKeyError, PyTypeError, PyValueError};
 use pyo3::{PyErr, create_exception};
 
@@ -48,7 +48,7 @@ pub(crate) fn exception(error: &Error) -> PyErr {
         None => error.to_string(),
     };
     match error {
-        Error::NoSuchRow { id, .. } => PyKeyError::new_err(*id),
+        Error::NotFound(Missing::Row(_, id)) => PyKeyError::new_err(*id),
         Error::Invalid(_) => PyValueError::new_err(with(None)),
         Error::Connect { reason: EndReason::Unauthorized(_), .. } => {
             CacheError::new_err(with(error.help()))
@@ -56,9 +56,9 @@ pub(crate) fn exception(error: &Error) -> PyErr {
         Error::Connect { .. } | Error::Disconnected { .. } | Error::TimedOut { .. } => {
             ServerGone::new_err(with(None))
         }
-        Error::Incomplete { .. } => ServerGone::new_err(with(error.help())),
-        Error::NoRoom { .. } | Error::Declined { .. } => CacheFull::new_err(with(Some(MORE_ROOM))),
-        Error::Dropped(_) | Error::NoSuchCache(_) | Error::NoSuchSession(_) => {
+        Error::NotFound(Missing::Shard(..)) => ServerGone::new_err(with(error.help())),
+        Error::Full { .. } => CacheFull::new_err(with(Some(MORE_ROOM))),
+        Error::Dropped(_) | Error::NotFound(Missing::Cache(_) | Missing::Session(_)) => {
             CacheDropped::new_err(with(None))
         }
         Error::Conflict { .. } => RowConflict::new_err(with(Some("a row never changes"))),

@@ -1,5 +1,6 @@
 //! Reading a cache.
 
+use crate::model::Rejection;
 use std::fmt;
 use std::ops::{Bound, RangeBounds, RangeInclusive};
 use std::time::{Duration, Instant};
@@ -175,7 +176,7 @@ impl Cache {
     /// One row. From shared memory, nothing is copied.
     ///
     /// # Errors
-    /// [`Error::NoSuchRow`].
+    /// [`Missing::Row`].
     pub fn get(&mut self, id: u64) -> Result<Row, Error> {
         self.get_many(&[id])?.pop().flatten().ok_or_else(|| no_such_row(&self.info().key, id))
     }
@@ -193,7 +194,7 @@ impl Cache {
     /// copies is faster. Rows may differ in size, and ids may repeat.
     ///
     /// # Errors
-    /// [`Error::NoSuchRow`], [`Error::BufferTooSmall`]. Some of `out` may have been written.
+    /// [`Missing::Row`], [`Error::BufferTooSmall`]. Some of `out` may have been written.
     pub fn gather(&mut self, ids: &[u64], out: &mut [u8]) -> Result<usize, Error> {
         self.gather_as(ids, None, out)
     }
@@ -201,7 +202,7 @@ impl Cache {
     /// Like [`gather`](Self::gather), for rows that must all have `layout`. They fill `out`.
     ///
     /// # Errors
-    /// [`Error::NoSuchRow`], [`Error::OtherLayout`], and [`Error::Invalid`] when `out` is not of
+    /// [`Missing::Row`], [`Error::OtherLayout`], and [`Error::Invalid`] when `out` is not of
     /// the size that they take. Some of it may have been written.
     pub fn gather_rows(
         &mut self,
@@ -227,7 +228,7 @@ impl Cache {
     /// remotely one row is held at a time, and `visit` cannot use this cache's client.
     ///
     /// # Errors
-    /// [`Error::NoSuchRow`], or the first error of `visit`.
+    /// [`Missing::Row`], or the first error of `visit`.
     pub fn for_each<E: From<Error>>(
         &mut self,
         ids: &[u64],
@@ -265,7 +266,8 @@ impl Cache {
         let mut gather = Gather { key: &self.source.info().key, layout, out, end: 0 };
         self.reader.read(&self.source, ids, &mut gather)?;
         if gather.end > buffer_bytes {
-            return Err(Error::BufferTooSmall { needed_bytes: gather.end, buffer_bytes });
+            return Err(Rejection::BufferTooSmall { needed_bytes: gather.end, buffer_bytes }
+                .about(gather.key));
         }
         Ok(gather.end)
     }

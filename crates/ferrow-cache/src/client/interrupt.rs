@@ -47,7 +47,9 @@ pub(super) fn in_parts<T>(
             WATCH.set(Some(watch));
         }
         if is_due && (watch.should_stop)() {
-            return Err(Error::Interrupted);
+            return Err(Error::io("wait for the cache server")(
+                std::io::ErrorKind::Interrupted.into(),
+            ));
         }
         let part = timeout.min(CHECK_INTERVAL);
         timeout -= part;
@@ -65,7 +67,9 @@ mod tests {
     #[test]
     fn a_wait_is_broken_off_only_inside_interruptible() {
         let endless = || in_parts(Duration::MAX, |_| None::<()>);
-        assert!(matches!(interruptible(|| true, endless), Err(Error::Interrupted)));
+        assert!(
+            matches!(interruptible(|| true, endless), Err(Error::Io { source, .. }) if source.kind() == std::io::ErrorKind::Interrupted)
+        );
         assert!(matches!(endless(), Ok(None)));
     }
 

@@ -113,7 +113,7 @@ impl Line {
     /// Waits for a turn on the connection. Refusals become errors about the cache `key`.
     pub(super) fn exchange<'a>(&'a self, key: &'a Key) -> Result<Exchange<'a>, Error> {
         if !self.process.is_current() {
-            return Err(Error::Forked);
+            return Err(Error::Invalid("this load was inherited across a fork".into()));
         }
         let turn = in_parts(Duration::MAX, |part| self.state.try_lock_for(part))?;
         let turn = turn.unwrap_or_else(|| self.state.lock());
@@ -263,7 +263,7 @@ impl Exchange<'_> {
 
     pub(super) fn interpret(&self, reply: &[u8]) -> Result<Reply, Error> {
         match protocol::decode(reply)? {
-            Reply::Refused(refusal) => Err(refusal.about(self.key)),
+            Reply::Refused(refusal) => Err(refusal.about(self.key).renewed()),
             reply => Ok(reply),
         }
     }
@@ -364,7 +364,9 @@ fn translate(address: &Address, error: ferrow_runtime::Error, timeout: Duration)
             Error::Disconnected { address, reason: EndReason::PeerClosed }
         }
         ferrow_runtime::Error::TimedOut => Error::TimedOut { address, timeout },
-        ferrow_runtime::Error::Forked => Error::Forked,
+        ferrow_runtime::Error::Forked => {
+            Error::Invalid("this load was inherited across a fork".into())
+        }
         ferrow_runtime::Error::Transport(error) => Error::Transport(error),
         other => Error::Protocol(other.to_string()),
     }

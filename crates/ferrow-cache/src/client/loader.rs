@@ -227,9 +227,8 @@ impl Loader {
         chunk.resize(bytes, 0);
         let mut progress = 0;
         let filled = fill(source, chunk, &mut progress);
-        filled.map_err(|cause| Error::Source {
-            row: self.rows + (progress / row_bytes) as u64,
-            cause,
+        filled.map_err(|cause| {
+            Error::io(format_args!("read row {}", self.rows + (progress / row_bytes) as u64))(cause)
         })
     }
 
@@ -242,10 +241,10 @@ impl Loader {
             return Err(Error::Invalid(format!("the load of {key} has already failed")));
         }
         let outcome = step(self).map_err(|error| match (error, &self.spread) {
-            (Error::Declined { key, reason, rows }, Some(_)) => {
+            (Error::Full { key, reason, loaded_rows: Some(rows), largest }, Some(_)) => {
                 // One member knows only its own rows, and the others have about as many.
                 let rows = rows.saturating_mul(self.lanes.len() as u64).min(self.rows);
-                Error::Declined { key, reason, rows }
+                Error::Full { key, reason, loaded_rows: Some(rows), largest }
             }
             (error, _) => error,
         });

@@ -1,5 +1,6 @@
 //! Where the local server is.
 
+use crate::model::Directory;
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, PathBuf};
 use std::{fs, io};
@@ -18,7 +19,7 @@ pub fn local_directory() -> Result<PathBuf, Error> {
     let path = ferrow_os::local_directory();
     let checked = path::absolute(&path)
         .and_then(|path| ferrow_os::ensure_private_directory(&path).map(|()| path));
-    checked.map_err(|cause| Error::SocketDirectory { path, cause })
+    checked.map_err(|cause| Error::directory(Directory::Socket, &path, cause))
 }
 
 /// Where the local server listens: `cache.sock` in `FERROW_DIR`, or else in `/tmp/ferrow-UID`. The
@@ -36,7 +37,9 @@ pub fn local_address() -> Result<Address, Error> {
             && fs::metadata(path).is_ok_and(|it| it.uid() != geteuid().as_raw())
     };
     let directory = match local_directory() {
-        Err(Error::SocketDirectory { path, cause }) if is_shared(&cause, &path) => path,
+        Err(Error::Io { source, .. }) if is_shared(&source, &ferrow_os::local_directory()) => {
+            ferrow_os::local_directory()
+        }
         own => own?,
     };
     Ok(Address::unix(directory.join("cache.sock")))

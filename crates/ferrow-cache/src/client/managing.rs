@@ -1,5 +1,6 @@
 //! Looking after sessions, caches and servers.
 
+use crate::model::Missing;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
@@ -78,7 +79,7 @@ impl Client {
     /// Drops a session, and says how many caches went with it. The default one is only emptied.
     ///
     /// # Errors
-    /// [`Error::NoSuchSession`], [`Error::Disk`].
+    /// [`Missing::Session`], [`Error::Disk`].
     pub fn drop_session(&self, name: &str) -> Result<u64, Error> {
         check_session(name)?;
         match &self.reach {
@@ -93,7 +94,7 @@ impl Client {
     /// Describes one cache.
     ///
     /// # Errors
-    /// [`Error::NoSuchCache`], [`Error::NoSuchSession`], [`Error::Ambiguous`].
+    /// [`Missing::Cache`], [`Missing::Session`], [`Error::Ambiguous`].
     pub fn stat(&self, key: impl Into<Key>) -> Result<CacheInfo, Error> {
         let key = key.into();
         key.check()?;
@@ -119,7 +120,7 @@ impl Client {
     /// learns of the drop from the others.
     ///
     /// # Errors
-    /// [`Error::NoSuchSession`], [`Error::Ambiguous`], [`Error::Disk`].
+    /// [`Missing::Session`], [`Error::Ambiguous`], [`Error::Disk`].
     pub fn drop_cache(&self, key: impl Into<Key>) -> Result<bool, Error> {
         let key = key.into();
         key.check()?;
@@ -127,7 +128,7 @@ impl Client {
             Reach::Server(link) => match link.ask_about(&key, &Request::Drop(key.clone())) {
                 Ok(Reply::Dropped { caches }) => Ok(caches > 0 || key.is_companion()),
                 Ok(_) => Err(unexpected_reply()),
-                Err(Error::NoSuchCache(_)) => Ok(false),
+                Err(Error::NotFound(Missing::Cache(_))) => Ok(false),
                 Err(error) => Err(error),
             },
             Reach::Pool(pool) => pool.drop_cache(&key),
@@ -210,7 +211,7 @@ impl Client {
                 line.call(&Key::new(""), &Request::Ping, Bytes::new()).map(|_| line.clone())
             })?;
             let flushed = line.call(&Key::new(""), &Request::Stop, Bytes::new());
-            if matches!(flushed, Ok(_) | Err(Error::Disk(_))) {
+            if matches!(flushed, Ok(_) | Err(Error::Io { .. })) {
                 line.await_end()?;
             }
             done(flushed?.0)

@@ -26,6 +26,7 @@ mod usage;
 mod visitors;
 mod writing;
 
+use crate::model::Rejection;
 use std::fmt;
 use std::sync::Arc;
 
@@ -102,7 +103,7 @@ impl Client {
     /// this call did: of several at once, one does.
     ///
     /// # Errors
-    /// [`Error::NoSuchSession`], [`Error::NoRoom`], [`Error::NoSpillDirectory`], and
+    /// [`Missing::Session`], [`Error::NoRoom`], [`Error::NoSpillDirectory`], and
     /// [`Error::WrongKind`] when a loaded cache has the key.
     pub fn create(
         &self,
@@ -136,7 +137,10 @@ impl Client {
         let key = key.into();
         match self.build(&key, options) {
             Ok(Build::Won(loader)) => Ok(loader),
-            Ok(Build::Attached(_)) | Err(Error::WrongKind { .. }) => Err(Error::NameTaken(key)),
+            Ok(Build::Attached(_))
+            | Err(Error::Rejected { reason: Rejection::WrongKind { .. }, .. }) => {
+                Err(Rejection::NameTaken.about(&key))
+            }
             Err(error) => Err(error),
         }
     }
@@ -144,7 +148,7 @@ impl Client {
     /// Adds to a load in progress. Rows get their ids in the order in which they reach the server.
     ///
     /// # Errors
-    /// [`Error::WrongCookie`], [`Error::NoSuchCache`], and [`Error::Invalid`] in a pool.
+    /// [`Error::WrongCookie`], [`Missing::Cache`], and [`Error::Invalid`] in a pool.
     pub fn join_load(&self, key: impl Into<Key>, cookie: Cookie) -> Result<Loader, Error> {
         let (Reach::Server(link), key) = (&self.reach, key.into()) else {
             return Err(only_one_loader());
@@ -158,7 +162,7 @@ impl Client {
     /// Opens a cache of either kind.
     ///
     /// # Errors
-    /// [`Error::NoSuchCache`], [`Error::Ambiguous`], [`Error::StillLoading`].
+    /// [`Missing::Cache`], [`Error::Ambiguous`], [`Error::StillLoading`].
     pub fn open(&self, key: impl Into<Key>) -> Result<Cache, Error> {
         let cache = self.watch(key)?;
         match cache.info() {

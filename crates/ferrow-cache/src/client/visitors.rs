@@ -1,5 +1,6 @@
 //! What the different ways of reading do with each row, wherever it comes from.
 
+use crate::model::{Missing, Rejection};
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -52,7 +53,7 @@ pub(super) trait Visitor {
 
 #[cold]
 pub(super) fn no_such_row(key: &Key, id: u64) -> Error {
-    Error::NoSuchRow { key: key.clone(), id }
+    Missing::Row(key.clone(), id).into()
 }
 
 /// Copies rows end to end, and goes on counting when they no longer fit.
@@ -80,7 +81,7 @@ impl Gather<'_> {
 
     #[cold]
     fn other_layout(&self, id: u64, layout: &Layout) -> Error {
-        Error::OtherLayout { key: self.key.clone(), id, layout: layout.clone() }
+        Rejection::Layout(id, layout.clone()).about(self.key)
     }
 }
 

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::Error;
+use super::Error;
 
 /// The type of one element of a column, with its byte order. The constants are little-endian.
 ///

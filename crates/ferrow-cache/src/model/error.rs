@@ -1,21 +1,23 @@
+//! Why a call failed, and what the caller can do about it.
+
 use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use ferrow_core::{Address, EndReason};
 
-use crate::model::human::{count, size};
-use crate::{Decline, Key, Layout};
+use super::human::{count, size};
+use super::{Decline, Key, Layout};
 
 /// Why a call failed. Names, and text from the server, have their control characters escaped.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// No server let this client in.
+    /// No server let this client in. Start one, or check the address and the secret.
     #[error("cannot connect to a cache server at {address}: {}", cause(.address, .reason))]
     #[non_exhaustive]
     Connect {
-        /// Where it was sought.
+        /// The address that was dialled.
         address: Address,
         /// What happened.
         reason: EndReason,
@@ -24,42 +26,98 @@ pub enum Error {
     #[error("lost the cache server at {address}: {reason}")]
     #[non_exhaustive]
     Disconnected {
-        /// Where it was.
+        /// The server's address.
         address: Address,
         /// What happened.
         reason: EndReason,
     },
-    /// The server is connected, and silent.
+    /// The server is connected but did not answer. It may still carry out the request.
     #[error("the cache server at {address} did not answer within {timeout:?}")]
     #[non_exhaustive]
     TimedOut {
-        /// Where it is.
+        /// The server's address.
         address: Address,
-        /// How long it had.
+        /// How long the client waited.
         timeout: Duration,
     },
-    /// The caller broke off a wait, as Python does on Ctrl-C.
-    #[error("the wait for the cache server was interrupted")]
-    #[doc(hidden)]
-    Interrupted,
-    /// The loader belongs to the parent of this forked process.
-    #[error("this load was inherited across a fork")]
-    Forked,
+    /// A session, a cache or some rows are not there. Create or compute them.
+    #[error(transparent)]
+    NotFound(#[from] Missing),
+    /// The key has no fingerprint, and several caches have its name. Give the fingerprint.
+    #[error("several caches are named {key}, with fingerprints such as {fingerprints:?}")]
+    #[non_exhaustive]
+    Ambiguous {
+        /// The key that was asked for.
+        key: Key,
+        /// The first few fingerprints.
+        fingerprints: Vec<String>,
+    },
+    /// The cache cannot be read yet. [Wait](crate::Cache::wait_ready) for its load to finish.
+    #[error("the cache {0} is still loading")]
+    StillLoading(Key),
+    /// The cache was dropped while this handle had it open, or its load failed. Open it again.
+    #[error("the cache {0} was dropped")]
+    Dropped(Key),
+    /// The server has no room for a new cache, or for a row of a load. Nothing was kept.
+    #[error("{}", full(.key, .reason, *.loaded_rows, .largest))]
+    #[non_exhaustive]
+    Full {
+        /// The cache.
+        key: Key,
+        /// What ran out.
+        reason: Decline,
+        /// How many rows of a load had fitted, or `None` if the cache could not be created.
+        loaded_rows: Option<u64>,
+        /// The few caches that hold the most, each with its bytes, if dropping one would help.
+        largest: Vec<(Key, u64)>,
+    },
+    /// The id already has a row with other bytes, which stays.
+    #[error("the cache {key} already has a row {id}, with other bytes")]
+    #[non_exhaustive]
+    Conflict {
+        /// The cache.
+        key: Key,
+        /// The row.
+        id: u64,
+    },
+    /// The call does not suit this cache or server. The same call will fail again.
+    #[error("{}", reason.describe(.key))]
+    #[non_exhaustive]
+    Rejected {
+        /// The cache.
+        key: Key,
+        /// What does not suit it.
+        reason: Rejection,
+    },
+    /// An argument is impossible or over a limit, or the call is not allowed here.
+    #[error("{0}")]
+    Invalid(String),
+    /// The other side sent a malformed message, or is too old for the request.
+    #[error("cache protocol error: {0}")]
+    Protocol(String),
+    /// A system call or a read failed, in this process or in the server.
+    #[error("{context}: {source}")]
+    #[non_exhaustive]
+    Io {
+        /// What failed, as in "cannot map a cache's rows".
+        context: String,
+        /// The spill directory or the socket directory, if that is what cannot be used.
+        directory: Option<Directory>,
+        /// The cause. Its kind is `Interrupted` when [`interruptible`](crate::interruptible)
+        /// ended a wait.
+        source: io::Error,
+    },
+    /// The transport refused.
+    #[error(transparent)]
+    Transport(#[from] ferrow_core::Error),
+
+    // OLD
     /// The server has no session of that name.
     #[error("there is no session named {0:?}")]
     NoSuchSession(String),
     /// The server has no such cache.
     #[error("there is no cache named {0}")]
     NoSuchCache(Key),
-    /// The key has no fingerprint, and several caches have its name.
-    #[error("several caches are named {key}, with fingerprints such as {fingerprints:?}")]
-    #[non_exhaustive]
-    Ambiguous {
-        /// What was asked for.
-        key: Key,
-        /// The first few.
-        fingerprints: Vec<String>,
-    },
     /// The cache has no row with that id.
     #[error("the cache {key} has no row {id}")]
     NoSuchRow {
@@ -79,35 +137,11 @@ pub enum Error {
         /// The layout that it has.
         layout: Layout,
     },
-    /// Some rows of a pool's cache are on a member that cannot give them.
-    #[error("the cache {key} is not whole: {problem}")]
-    #[non_exhaustive]
-    Incomplete {
-        /// The cache.
-        key: Key,
-        /// Which member, and why.
-        problem: String,
-    },
-    /// A member of a pool has a cache that was made there alone, under the key of another.
-    #[error("the server at {address} has a cache of its own named {key}, apart from the pool's")]
-    #[non_exhaustive]
-    OwnCache {
-        /// The key of both.
-        key: Key,
-        /// The member.
-        address: Address,
-    },
     /// The cache exists already.
     #[error("a cache named {0} is already loaded or loading")]
     NameTaken(Key),
-    /// The cache is not whole yet.
-    #[error("the cache {0} is still loading")]
-    StillLoading(Key),
-    /// The cache was dropped while this handle was using it, or its load was given up.
-    #[error("the cache {0} was dropped")]
-    Dropped(Key),
     /// The call is for the other kind of cache.
-    #[error("the cache {key} {}", kind(*.assigns_ids))]
+    #[error("the cache {key} is of the other kind")]
     #[non_exhaustive]
     WrongKind {
         /// The cache.
@@ -122,7 +156,7 @@ pub enum Error {
     #[error("cannot create {0}: it must spill to disk, and the server has no spill directory")]
     NoSpillDirectory(Key),
     /// The server has no room for another cache.
-    #[error("cannot create {key}: {reason}{}", holders(.largest))]
+    #[error("cannot create {key}: {reason}")]
     #[non_exhaustive]
     NoRoom {
         /// The cache.
@@ -142,15 +176,6 @@ pub enum Error {
         reason: Decline,
         /// How many rows had fitted.
         rows: u64,
-    },
-    /// The id has a row already, which differs. The first one stays.
-    #[error("the cache {key} already has a row {id}, with other bytes")]
-    #[non_exhaustive]
-    Conflict {
-        /// The cache.
-        key: Key,
-        /// The row.
-        id: u64,
     },
     /// A row, or a second schema, contradicts the cache's schema.
     #[error("the schema of {key} is contradicted: {problem}")]
@@ -177,24 +202,6 @@ pub enum Error {
         /// format.
         cause: io::Error,
     },
-    /// The directory for local sockets is not safe to use.
-    #[error("cannot keep sockets in {path:?}: {cause}")]
-    #[non_exhaustive]
-    SocketDirectory {
-        /// The directory.
-        path: PathBuf,
-        /// Why.
-        cause: io::Error,
-    },
-    /// The rows do not fit in the caller's buffer.
-    #[error("the rows take {needed_bytes} bytes, but the buffer holds {buffer_bytes}")]
-    #[non_exhaustive]
-    BufferTooSmall {
-        /// What would have been enough.
-        needed_bytes: usize,
-        /// What was given.
-        buffer_bytes: usize,
-    },
     /// The reader given to [`push_from`](crate::Loader::push_from) failed, or ended early.
     #[error("cannot read row {row}: {cause}")]
     #[non_exhaustive]
@@ -204,27 +211,69 @@ pub enum Error {
         /// What the reader said.
         cause: io::Error,
     },
-    /// An argument is impossible, or over a limit.
-    #[error("{0}")]
-    Invalid(String),
-    /// The other side sent something that makes no sense.
-    #[error("cache protocol error: {0}")]
-    Protocol(String),
     /// The server ran out of something other than its budget.
     #[error("the cache server failed: {0}")]
     Server(String),
-    /// The system refused.
-    #[error("cannot {action}: {cause}")]
-    #[non_exhaustive]
-    Io {
-        /// What was being done.
-        action: String,
-        /// What the system said.
-        cause: io::Error,
+    // END
+}
+
+/// What [`Error::NotFound`] did not find.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Missing {
+    /// The session with this name.
+    #[error("there is no session named {0:?}")]
+    Session(String),
+    /// The cache with this key.
+    #[error("there is no cache named {0}")]
+    Cache(Key),
+    /// A row of this cache, by the first id that had none.
+    #[error("the cache {0} has no row {1}")]
+    Row(Key, u64),
+    /// The part of this cache that is on a member of a pool. The text says which member, and why.
+    #[error("the cache {0} is not whole: {1}")]
+    Shard(Key, String),
+}
+
+/// Why a call was [rejected](Error::Rejected).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Rejection {
+    /// The cache exists already.
+    NameTaken,
+    /// This member of a pool has a standalone cache under the key of the pool's.
+    Standalone(Address),
+    /// The call is for the other kind of cache.
+    WrongKind {
+        /// Whether the cache is of the kind whose ids the server assigns.
+        assigns_ids: bool,
     },
-    /// The transport refused.
-    #[error(transparent)]
-    Transport(#[from] ferrow_core::Error),
+    /// Only the holder of a load's cookie may add to it or end it.
+    WrongCookie,
+    /// The cache must spill, and the server cannot.
+    NoSpillDirectory,
+    /// A row, or a second schema, contradicts the cache's schema. The text says how.
+    Schema(String),
+    /// The row with this id has this layout, and not the one that was asked for.
+    Layout(u64, Layout),
+    /// The rows do not fit in the caller's buffer.
+    BufferTooSmall {
+        /// What would have been enough.
+        needed_bytes: usize,
+        /// What was given.
+        buffer_bytes: usize,
+    },
+}
+
+/// A directory that could not be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Directory {
+    /// The server's spill directory. The cause's kind is `ResourceBusy` when another server has
+    /// it, and `Unsupported` for a newer format.
+    Spill,
+    /// The directory of the local server's socket.
+    Socket,
 }
 
 impl Error {
@@ -238,46 +287,120 @@ impl Error {
                 "use the server's secret, or for a local socket run as the server's user"
             }
             Self::Disconnected { .. } => "try again once the server is back",
-            Self::NoSuchSession(_) => "create the session first, or list the sessions",
-            Self::NoSuchCache(_) => "list the caches to see their names",
-            Self::Ambiguous { .. } => "give the fingerprint too",
-            Self::Incomplete { .. } => {
+            Self::NotFound(Missing::Session(_)) => "create the session first, or list the sessions",
+            Self::NotFound(Missing::Cache(_)) => "list the caches to see their names",
+            Self::NotFound(Missing::Shard(..)) => {
                 "bring that member back, or drop the cache and make it again"
             }
-            Self::OwnCache { .. } => "drop it on that server alone, or choose another name",
-            Self::NameTaken(_) => "drop that cache first, or choose another name",
+            Self::Ambiguous { .. } => "give the fingerprint too",
             Self::StillLoading(_) => "try again once the load has finished",
-            Self::NoSpillDirectory(_) => "give the server a spill directory",
-            Self::NoRoom { .. } | Self::Declined { .. } => {
-                "drop another cache, or give the server more room"
-            }
+            Self::Full { .. } => "drop another cache, or give the server more room",
             Self::Conflict { .. } => "give each pipeline a fingerprint of its own",
-            Self::SocketDirectory { .. } => "set FERROW_DIR to a directory of your own",
+            Self::Rejected { reason, .. } => match reason {
+                Rejection::NameTaken => "drop that cache first, or choose another name",
+                Rejection::Standalone(_) => "drop it on that server alone, or choose another name",
+                Rejection::NoSpillDirectory => "give the server a spill directory",
+                _ => return None,
+            },
+            Self::Io { directory: Some(Directory::Socket), .. } => {
+                "set FERROW_DIR to a directory of your own"
+            }
             _ => return None,
         })
     }
 
-    pub(crate) fn io(action: &'static str) -> impl FnOnce(io::Error) -> Self {
-        move |cause| Self::Io { action: action.into(), cause }
+    /// For `map_err`: "cannot `action`", with the cause.
+    pub(crate) fn io(action: impl std::fmt::Display) -> impl FnOnce(io::Error) -> Self {
+        move |source| Self::Io { context: format!("cannot {action}"), directory: None, source }
+    }
+
+    /// The directory at `path` cannot be used.
+    pub(crate) fn directory(
+        directory: Directory,
+        path: &std::path::Path,
+        source: io::Error,
+    ) -> Self {
+        let context = match directory {
+            Directory::Spill => format!("cannot use the spill directory {path:?}"),
+            Directory::Socket => format!("cannot keep sockets in {path:?}"),
+        };
+        Self::Io { context, directory: Some(directory), source }
+    }
+
+    /// A failure in the server, of which only the text is known.
+    pub(crate) fn server(context: &str, cause: String) -> Self {
+        Self::Io { context: context.into(), directory: None, source: io::Error::other(cause) }
+    }
+
+    /// Gives the errors that are still made in the old form their new one.
+    pub(crate) fn renewed(self) -> Self {
+        match self {
+            Self::NoSuchSession(name) => Missing::Session(name).into(),
+            Self::NoSuchCache(key) => Missing::Cache(key).into(),
+            Self::NameTaken(key) => Rejection::NameTaken.about(&key),
+            Self::WrongKind { key, assigns_ids } => {
+                Rejection::WrongKind { assigns_ids }.about(&key)
+            }
+            Self::WrongCookie(key) => Rejection::WrongCookie.about(&key),
+            Self::NoSpillDirectory(key) => Rejection::NoSpillDirectory.about(&key),
+            Self::SchemaMismatch { key, problem } => Rejection::Schema(problem).about(&key),
+            Self::NoRoom { key, reason, largest } => {
+                Self::Full { key, reason, loaded_rows: None, largest }
+            }
+            Self::Declined { key, reason, rows } => {
+                Self::Full { key, reason, loaded_rows: Some(rows), largest: Vec::new() }
+            }
+            Self::Disk(text) => Self::server("the cache server's disk failed", text),
+            Self::Server(text) => Self::server("the cache server failed", text),
+            error => error,
+        }
     }
 }
 
-/// A transport's reason may name the address too.
+impl Rejection {
+    pub(crate) fn about(self, key: &Key) -> Error {
+        Error::Rejected { key: key.clone(), reason: self }
+    }
+
+    fn describe(&self, key: &Key) -> String {
+        match self {
+            Self::NameTaken => format!("a cache named {key} is already loaded or loading"),
+            Self::Standalone(address) => format!(
+                "the server at {address} has a cache of its own named {key}, apart from the pool's"
+            ),
+            Self::WrongKind { assigns_ids: true } => {
+                format!("the cache {key} takes rows only from its load")
+            }
+            Self::WrongKind { .. } => format!("the cache {key} takes rows by id, not from a load"),
+            Self::WrongCookie => format!("the cookie is not that of a load of {key} in progress"),
+            Self::NoSpillDirectory => format!(
+                "cannot create {key}: it must spill to disk, and the server has no spill directory"
+            ),
+            Self::Schema(problem) => format!("the schema of {key} is contradicted: {problem}"),
+            Self::Layout(id, layout) => {
+                format!("the row {id} of {key} has another layout: {layout}")
+            }
+            Self::BufferTooSmall { needed_bytes, buffer_bytes } => {
+                format!("the rows take {needed_bytes} bytes, but the buffer holds {buffer_bytes}")
+            }
+        }
+    }
+}
+
+/// The reason without the address, which a transport may have put in it too.
 fn cause(address: &Address, reason: &EndReason) -> String {
     let reason = reason.to_string();
     reason.split_once(&format!("{address}: ")).map_or(&*reason, |(_, cause)| cause).into()
 }
 
-fn kind(assigns_ids: bool) -> &'static str {
-    if assigns_ids { "takes rows only from its load" } else { "takes rows by id, not from a load" }
-}
-
-fn holders(largest: &[(Key, u64)]) -> String {
-    let each: Vec<_> =
-        largest.iter().map(|(key, held)| format!("{key}, {}", size(*held))).collect();
-    if each.is_empty() {
-        String::new()
-    } else {
-        format!("; to make room, drop {}", each.join(", or "))
+fn full(key: &Key, reason: &Decline, loaded_rows: Option<u64>, largest: &[(Key, u64)]) -> String {
+    let holders =
+        Vec::from_iter(largest.iter().map(|(key, held)| format!("{key}, {}", size(*held))));
+    match loaded_rows {
+        Some(rows) => format!("cannot load {key}: {reason} after {} rows", count(rows)),
+        None if holders.is_empty() => format!("cannot create {key}: {reason}"),
+        None => {
+            format!("cannot create {key}: {reason}; to make room, drop {}", holders.join(", or "))
+        }
     }
 }

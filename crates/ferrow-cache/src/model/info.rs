@@ -3,10 +3,10 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
-use crate::model::human::{printable, size};
-use crate::model::usage::Usage;
+use super::human::{printable, size};
+use super::usage::Usage;
+use super::{CacheOptions, Key, Layout};
 use crate::protocol::Share;
-use crate::{CacheOptions, Key, Layout};
 
 /// Whether a cache can be read, and who may add to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -164,8 +164,7 @@ pub struct SessionInfo {
 pub struct ServerInfo {
     /// Tells it from other servers. With a spill directory or a home it outlives restarts.
     pub identity: u64,
-    /// Tells this run of it from every other.
-    #[doc(hidden)]
+    /// A random number that is new each time that the server starts.
     pub run: u64,
     /// Its process id, on its own machine.
     pub pid: u32,

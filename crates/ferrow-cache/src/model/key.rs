@@ -3,7 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::Error;
+use super::Error;
 
 const MAX_TEXT_BYTES: usize = 255;
 /// A companion has its owner's key, with this before the session.
@@ -66,7 +66,6 @@ impl Key {
     /// is evicted and pruned like any recomputable cache.
     ///
     /// A key without a fingerprint stands for the owner whose fingerprint is empty.
-    #[doc(hidden)]
     pub fn companion(&self) -> Self {
         let session = companion_session(self.owners_session());
         self.clone().in_session(session).with_fingerprint(self.fingerprint())

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use bytes::{Buf, BufMut};
 
-use crate::{ElementType, Error};
+use super::{ElementType, Error};
 
 const MAX_NAME_BYTES: usize = u8::MAX as usize;
 /// NumPy's own limit.

@@ -8,12 +8,19 @@ pub(crate) mod key;
 mod layout;
 mod row;
 mod schema;
+mod share;
 pub(crate) mod usage;
 
 pub use element::ElementType;
-pub use error::Error;
+pub use error::{Directory, Error, Missing, Rejection};
 pub use info::{CacheInfo, CacheState, Decline, DiskInfo, ServerInfo, SessionInfo, Stored};
 pub use key::{CacheOptions, Cookie, DEFAULT_SESSION, Key};
 pub use layout::{Column, Layout};
 pub use row::{Row, RowRef};
 pub use schema::{Field, Schema};
+#[allow(unused_imports)]
+pub(crate) use {
+    key::{check_session, companion_session},
+    share::Share,
+    usage::Usage,
+};

@@ -1,7 +1,7 @@
 use bytes::Bytes;
 use zerocopy::IntoBytes;
 
-use crate::{Column, Error, Layout};
+use super::{Column, Error, Layout};
 
 /// A row that stays readable for as long as it is held, whatever happens to its cache or server.
 /// On the server's machine it is a view of the shared pages. Cloning copies no bytes.

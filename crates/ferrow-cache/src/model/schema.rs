@@ -1,6 +1,6 @@
 //! What the rows of a cache may look like.
 
-use crate::{Column, ElementType, Error, Layout, protocol};
+use super::{Column, ElementType, Error, Layout};
 
 const MAX_ENCODED_BYTES: usize = 32 << 10;
 
@@ -88,7 +88,9 @@ impl Schema {
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
-        if protocol::encode(self).len() > MAX_ENCODED_BYTES {
+        let fields = self.fields.iter().map(|it| (&it.name, it.element.encode(), &it.shape));
+        let encoded = bincode::encode_to_vec(Vec::from_iter(fields), bincode::config::standard());
+        if !encoded.is_ok_and(|encoded| encoded.len() <= MAX_ENCODED_BYTES) {
             return Err(Error::Invalid("a schema's names and shapes take at most 32 KiB".into()));
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
-use crate::protocol::{Decode, Encode};
+use bincode::{Decode, Encode};
 
 const MAX_PROGRAM_BYTES: usize = 255;
 

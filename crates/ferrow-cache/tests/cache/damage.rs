@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use ferrow_cache::Error;
+use ferrow_cache::{Error, Missing};
 
 use crate::fixture::{Running, create, misses, put, row_of, wait_until};
 
@@ -36,7 +36,7 @@ fn damage_under_a_running_server_makes_misses_that_are_counted_and_can_be_put_ag
         flip(&server.files(".rows")[0], 250_000);
         cut(&server.files(".rows")[0], 850_000);
         let error = cache.gather(&[1, 2], &mut vec![0; 2 * ROW]).unwrap_err();
-        assert!(matches!(error, Error::NoSuchRow { id: 2, .. }), "{error}");
+        assert!(matches!(error, Error::NotFound(Missing::Row(_, 2))), "{error}");
         assert_eq!(misses(&mut cache, 0..10, ROW), [2, 8, 9]);
         let info = cache.stat().unwrap();
         assert_eq!((info.rows, info.damaged_rows), (7, 3));
@@ -113,7 +113,7 @@ fn a_drop_that_fails_is_tried_again_by_a_drop_a_flush_and_a_stop() {
         put(&create(&server.local(), "rows"), 0..10, 100);
         let mend = obstruct(&server.files(".manifest")[0]);
         for _ in 0..2 {
-            assert!(matches!(server.local().drop_cache("rows"), Err(Error::Disk(_))));
+            assert!(matches!(server.local().drop_cache("rows"), Err(Error::Io { .. })));
         }
         mend();
         retry(&mut server);

@@ -8,8 +8,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use ferrow_cache::{
-    Cache, CacheInfo, CacheOptions, Client, Column, ElementType, Error, Key, Layout, Row, Server,
-    ServerBuilder, Servers, StopHandle, Stored,
+    Cache, CacheInfo, CacheOptions, Client, Column, ElementType, Error, Key, Layout, Missing, Row,
+    Server, ServerBuilder, Servers, StopHandle, Stored,
 };
 use ferrow_core::{Address, Secret, Transport, TransportFactory};
 use ferrow_socket::SocketTransport;
@@ -143,7 +143,7 @@ pub(crate) fn recomputable(client: &Client, key: impl Into<Key>) -> Cache {
 
 pub(crate) fn exists(client: &Client, key: impl Into<Key>) -> bool {
     match client.stat(key) {
-        Err(Error::NoSuchCache(_)) => false,
+        Err(Error::NotFound(Missing::Cache(_))) => false,
         found => found.map(|_| true).unwrap(),
     }
 }

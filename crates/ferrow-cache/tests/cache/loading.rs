@@ -1,7 +1,7 @@
 use std::io::{ErrorKind, Read, repeat};
 use std::time::Duration;
 
-use ferrow_cache::{Build, CacheOptions, CacheState, Cookie, Error};
+use ferrow_cache::{Build, CacheOptions, CacheState, Cookie, Error, Missing, Rejection};
 
 use crate::fixture::{PATIENCE, Running, SECRET, bytes_layout, load, noise};
 
@@ -13,7 +13,10 @@ fn a_cache_cannot_be_opened_until_its_load_has_finished() {
     loader.push_rows(&bytes_layout(1), 1 << 20, &noise(1 << 20)).unwrap();
     assert_eq!(other.stat("rows").unwrap().state, CacheState::Loading);
     assert!(matches!(other.open("rows"), Err(Error::StillLoading(_))));
-    assert!(matches!(other.load("rows"), Err(Error::NameTaken(_))));
+    assert!(matches!(
+        other.load("rows"),
+        Err(Error::Rejected { reason: Rejection::NameTaken, .. })
+    ));
     loader.finish().unwrap();
     assert_eq!(other.open("rows").unwrap().info().rows, 1 << 20);
 }
@@ -46,7 +49,7 @@ fn endless_empty_rows_reach_the_budget_through_the_index() {
     let server = Running::with(1 << 20, SECRET);
     let mut loader = server.local().load("void").unwrap();
     let error = loader.push_rows(&bytes_layout(0), u64::MAX, &[]).unwrap_err();
-    assert!(matches!(error, Error::Declined { .. }), "{error}");
+    assert!(matches!(error, Error::Full { loaded_rows: Some(_), .. }), "{error}");
 }
 
 #[test]
@@ -56,10 +59,10 @@ fn a_source_that_ends_early_names_the_row_and_cannot_be_finished() {
     let mut loader = client.load("short").unwrap();
     let error = loader.push_from(&bytes_layout(10), 1 << 40, &noise(1_000_005)[..]).unwrap_err();
     assert!(
-        matches!(error, Error::Source { row: 100_000, cause, .. } if cause.kind() == ErrorKind::UnexpectedEof)
+        matches!(error, Error::Io { context, source, .. } if context == "cannot read row 100000" && source.kind() == ErrorKind::UnexpectedEof)
     );
     assert!(loader.finish().unwrap_err().to_string().contains("already failed"));
-    assert!(matches!(client.stat("short"), Err(Error::NoSuchCache(_))));
+    assert!(matches!(client.stat("short"), Err(Error::NotFound(Missing::Cache(_)))));
 }
 
 #[test]
@@ -95,7 +98,10 @@ fn a_cache_may_have_no_rows_or_only_empty_ones() {
     loader.push_rows(&bytes_layout(0), 70_000, &[]).unwrap();
     loader.finish().unwrap();
     for client in server.both() {
-        assert!(matches!(client.open("none").unwrap().get(0), Err(Error::NoSuchRow { .. })));
+        assert!(matches!(
+            client.open("none").unwrap().get(0),
+            Err(Error::NotFound(Missing::Row(..)))
+        ));
         assert_eq!(client.open("empty").unwrap().get(69_999).unwrap().bytes(), b"");
     }
 }
@@ -150,8 +156,14 @@ fn only_the_cookie_lets_another_client_add_to_a_load() {
     let (cookie, row) = (loader.cookie(), ferrow_cache::RowRef::new(&layout, b"x").unwrap());
     assert_eq!(cookie.to_string().parse::<Cookie>().unwrap(), cookie);
     assert!("biscuit".parse::<Cookie>().is_err());
-    assert!(matches!(second.join_load("rows", "0".parse().unwrap()), Err(Error::WrongCookie(_))));
-    assert!(matches!(second.watch("rows").unwrap().put(0, row), Err(Error::WrongCookie(_))));
+    assert!(matches!(
+        second.join_load("rows", "0".parse().unwrap()),
+        Err(Error::Rejected { reason: Rejection::WrongCookie, .. })
+    ));
+    assert!(matches!(
+        second.watch("rows").unwrap().put(0, row),
+        Err(Error::Rejected { reason: Rejection::WrongCookie, .. })
+    ));
 
     let mut helper = second.join_load("rows", cookie).unwrap();
     helper.push_rows(&layout, 2, b"ab").unwrap();
@@ -161,8 +173,14 @@ fn only_the_cookie_lets_another_client_add_to_a_load() {
     let (mut cache, mut out) = (second.open("rows").unwrap(), [0; 3]);
     cache.gather(&[0, 1, 2], &mut out).unwrap();
     assert_eq!(&out, b"abc");
-    assert!(matches!(second.join_load("rows", cookie), Err(Error::WrongCookie(_))));
-    assert!(matches!(cache.put(3, row), Err(Error::WrongKind { assigns_ids: true, .. })));
+    assert!(matches!(
+        second.join_load("rows", cookie),
+        Err(Error::Rejected { reason: Rejection::WrongCookie, .. })
+    ));
+    assert!(matches!(
+        cache.put(3, row),
+        Err(Error::Rejected { reason: Rejection::WrongKind { assigns_ids: true }, .. })
+    ));
 }
 
 #[test]

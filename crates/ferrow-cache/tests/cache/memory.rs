@@ -53,7 +53,7 @@ fn a_full_server_refuses_a_new_cache_and_says_what_to_drop() {
     assert!(error.to_string().contains(r#"to make room, drop "half", 2"#), "{error}");
     put(&create(&client, "rest"), 0..5000, 1000);
     let error = client.create("new", CacheOptions::new()).unwrap_err();
-    assert!(matches!(error, Error::NoRoom { largest, .. } if largest.len() == 2));
+    assert!(matches!(error, Error::Full { largest, .. } if largest.len() == 2));
     assert_eq!(names(&client), ["half", "rest"]);
 }
 
@@ -152,7 +152,7 @@ fn caches_stop_short_of_the_limit_on_mappings_and_the_server_goes_on() {
     });
     let client = server.local();
     let error = (0..).find_map(|n| load(&client, &n.to_string(), 3, b"row").err()).unwrap();
-    assert!(matches!(error, Error::NoRoom { reason: Decline::Descriptors(100), .. }), "{error}");
+    assert!(matches!(error, Error::Full { reason: Decline::Descriptors(100), .. }), "{error}");
     assert_eq!(server.local().open("49").unwrap().get(0).unwrap().bytes(), b"row");
     client.drop_cache("0").unwrap();
     load(&client, "another", 3, b"row").unwrap();

@@ -1,6 +1,6 @@
 //! A pool never serves the rows of a cache that was dropped or replaced.
 
-use ferrow_cache::{Client, Error, Key};
+use ferrow_cache::{Client, Error, Key, Missing, Rejection};
 
 use crate::fixture::{Running, create, load, misses, pool, put, wait_until};
 
@@ -76,7 +76,10 @@ fn a_handle_on_a_dropped_cache_fails_and_does_not_make_it_again() {
 fn caches_that_members_have_of_their_own_are_neither_mixed_nor_destroyed() {
     let servers = [(); 2].map(|()| Running::new());
     servers.iter().for_each(|server| _ = load(&server.local(), "rows", 3, b"own").unwrap());
-    assert!(matches!(pool(&servers).open("rows"), Err(Error::OwnCache { .. })));
+    assert!(matches!(
+        pool(&servers).open("rows"),
+        Err(Error::Rejected { reason: Rejection::Standalone(_), .. })
+    ));
     assert!(servers[0].local().drop_cache("rows").unwrap());
     assert_eq!(pool(&servers).open("rows").unwrap().get(0).unwrap().bytes(), b"own");
 }
@@ -85,15 +88,15 @@ fn caches_that_members_have_of_their_own_are_neither_mixed_nor_destroyed() {
 fn sessions_and_fingerprints_mean_what_they_do_on_one_server() {
     let mut servers = [(); 2].map(|()| Running::new());
     let (client, name) = (pool(&servers), Key::new("rows").in_session("s"));
-    assert!(matches!(client.stat(&name), Err(Error::NoSuchSession(_))));
+    assert!(matches!(client.stat(&name), Err(Error::NotFound(Missing::Session(_)))));
     assert_eq!([(); 2].map(|()| client.create_session("s").unwrap()), [true, false]);
     servers[0].restart();
-    assert!(matches!(client.open(&name), Err(Error::NoSuchCache(_))));
+    assert!(matches!(client.open(&name), Err(Error::NotFound(Missing::Cache(_)))));
     _ = ["a", "b"].map(|fingerprint| create(&client, name.clone().with_fingerprint(fingerprint)));
     assert!(matches!(client.drop_cache(&name), Err(Error::Ambiguous { .. })));
     assert_eq!(Vec::from_iter(client.sessions().unwrap().iter().map(|it| it.caches)), [0, 2]);
     assert_eq!(client.drop_session("s").unwrap(), 2);
-    assert!(matches!(client.drop_session("s"), Err(Error::NoSuchSession(_))));
+    assert!(matches!(client.drop_session("s"), Err(Error::NotFound(Missing::Session(_)))));
 }
 
 #[test]

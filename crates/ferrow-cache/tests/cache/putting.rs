@@ -1,6 +1,6 @@
 use std::collections::BTreeMap;
 
-use ferrow_cache::{CacheState, Decline, ElementType, Error, Field, Row, Schema};
+use ferrow_cache::{CacheState, Decline, ElementType, Error, Field, Rejection, Row, Schema};
 
 use crate::fixture::{Running, bytes_layout, create, misses, put, row_of, wait_until};
 
@@ -95,11 +95,17 @@ fn a_schema_is_kept_and_rows_that_contradict_it_are_refused() {
     let schema = |length| Schema::new([Field::new("data", ElementType::U8).with_shape([length])]);
     assert_eq!(cache.schema().unwrap(), None);
     put(&cache, 0..1, 4);
-    assert!(matches!(cache.set_schema(&schema(Some(5))), Err(Error::SchemaMismatch { .. })));
+    assert!(matches!(
+        cache.set_schema(&schema(Some(5))),
+        Err(Error::Rejected { reason: Rejection::Schema(_), .. })
+    ));
     cache.set_schema(&schema(Some(4))).unwrap();
     server.restart();
     assert_eq!(cache.schema().unwrap(), Some(schema(Some(4))));
-    assert!(matches!(cache.set_schema(&schema(None)), Err(Error::SchemaMismatch { .. })));
+    assert!(matches!(
+        cache.set_schema(&schema(None)),
+        Err(Error::Rejected { reason: Rejection::Schema(_), .. })
+    ));
     let error = cache.put(1, row_of(1, 5).borrowed()).unwrap_err().to_string();
     assert!(error.contains("a row of data: uint8[5] does not fit data: uint8[4]"), "{error}");
 }

@@ -1,6 +1,6 @@
 use std::io::{self, Read};
 
-use ferrow_cache::{Batch, Column, ElementType, Error, Layout};
+use ferrow_cache::{Batch, Column, ElementType, Error, Layout, Missing, Rejection};
 
 use crate::fixture::{Running, bytes_layout, create, load, noise, put, row_of};
 
@@ -106,13 +106,19 @@ fn a_missing_row_is_named_or_marked_and_the_client_goes_on() {
         let (mut cache, mut batch) = (client.open("pairs").unwrap(), Batch::new());
         let error = cache.gather(&[0, 2, 1], &mut [0; 6]).unwrap_err();
         assert_eq!(error.to_string(), "the cache \"pairs\" has no row 2");
-        assert!(matches!(cache.get(u64::MAX), Err(Error::NoSuchRow { id: u64::MAX, .. })));
+        assert!(matches!(cache.get(u64::MAX), Err(Error::NotFound(Missing::Row(_, u64::MAX)))));
         cache.gather_batch(&[1, 9, 9, 1], &mut batch).unwrap();
         let rows: Vec<_> = batch.iter().map(|row| row.map(|row| row.bytes())).collect();
         assert_eq!(rows, [Some(&b"bb"[..]), None, None, Some(b"bb")]);
         assert_eq!(cache.gather(&[], &mut []).unwrap(), 0);
         let error = cache.gather(&[0, 1, 0], &mut [0; 3]).unwrap_err();
-        assert!(matches!(error, Error::BufferTooSmall { needed_bytes: 6, buffer_bytes: 3, .. }));
+        assert!(matches!(
+            error,
+            Error::Rejected {
+                reason: Rejection::BufferTooSmall { needed_bytes: 6, buffer_bytes: 3 },
+                ..
+            }
+        ));
     }
 }
 
@@ -179,9 +185,15 @@ fn rows_that_are_gathered_by_layout_must_all_have_it() {
             cache.gather_rows(&[50], &signed, &mut out[..100]).unwrap();
             let mut error =
                 |ids, layout| cache.gather_rows(ids, layout, &mut out[..200]).unwrap_err();
-            assert!(matches!(error(&[1, 50], &layout), Error::OtherLayout { id: 50, .. }));
-            assert!(matches!(error(&[1, 2], &signed), Error::OtherLayout { id: 1, .. }));
-            assert!(matches!(error(&[1, 51], &layout), Error::NoSuchRow { id: 51, .. }));
+            assert!(matches!(
+                error(&[1, 50], &layout),
+                Error::Rejected { reason: Rejection::Layout(50, _), .. }
+            ));
+            assert!(matches!(
+                error(&[1, 2], &signed),
+                Error::Rejected { reason: Rejection::Layout(1, _), .. }
+            ));
+            assert!(matches!(error(&[1, 51], &layout), Error::NotFound(Missing::Row(_, 51))));
             assert!(matches!(error(&[1], &layout), Error::Invalid(_)));
         }
     }
@@ -205,8 +217,8 @@ fn rows_that_come_in_order_are_found_across_segments_and_among_others() {
         assert_eq!(cache.gather(&ids, &mut out).unwrap(), due.len());
         assert!(out.starts_with(&due));
         let error = cache.gather(&ids[..2000], &mut out[..1_500_500]).unwrap_err();
-        assert!(matches!(error, Error::BufferTooSmall { .. }));
+        assert!(matches!(error, Error::Rejected { reason: Rejection::BufferTooSmall { .. }, .. }));
         let error = cache.gather(&Vec::from_iter((10..99).chain([7000])), &mut out).unwrap_err();
-        assert!(matches!(error, Error::NoSuchRow { id: 7000, .. }));
+        assert!(matches!(error, Error::NotFound(Missing::Row(_, 7000))));
     }
 }

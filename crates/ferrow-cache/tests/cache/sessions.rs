@@ -1,4 +1,4 @@
-use ferrow_cache::{CacheOptions, Error, Key};
+use ferrow_cache::{CacheOptions, Error, Key, Missing, Rejection};
 
 use crate::fixture::{Running, create, load, put};
 
@@ -7,7 +7,10 @@ fn a_session_goes_with_all_its_caches_and_no_others() {
     let server = Running::new();
     let client = server.local();
     let key = |name| Key::new(name).in_session("sweep");
-    assert!(matches!(client.create(key("a"), CacheOptions::new()), Err(Error::NoSuchSession(_))));
+    assert!(matches!(
+        client.create(key("a"), CacheOptions::new()),
+        Err(Error::NotFound(Missing::Session(_)))
+    ));
     assert_eq!([(); 2].map(|()| client.create_session("sweep").unwrap()), [true, false]);
     let [mut open, ..] = [key("a"), key("b"), Key::new("a")].map(|key| create(&client, key));
     let sessions =
@@ -17,8 +20,8 @@ fn a_session_goes_with_all_its_caches_and_no_others() {
     assert!(!client.drop_cache(key("c")).unwrap());
     assert_eq!(client.drop_session("sweep").unwrap(), 2);
     assert!(matches!(open.get(0), Err(Error::Dropped(_))));
-    assert!(matches!(client.drop_session("sweep"), Err(Error::NoSuchSession(_))));
-    assert!(matches!(client.drop_cache(key("a")), Err(Error::NoSuchSession(_))));
+    assert!(matches!(client.drop_session("sweep"), Err(Error::NotFound(Missing::Session(_)))));
+    assert!(matches!(client.drop_cache(key("a")), Err(Error::NotFound(Missing::Session(_)))));
     assert_eq!(client.drop_session("default").unwrap(), 1);
     assert_eq!(sessions(), [("default".into(), 0)]);
 }
@@ -65,7 +68,16 @@ fn one_kind_of_cache_is_not_taken_for_the_other() {
     let client = server.local();
     load(&client, "loaded", 3, b"row").unwrap();
     create(&client, "keyed");
-    assert!(matches!(client.create("loaded", CacheOptions::new()), Err(Error::WrongKind { .. })));
-    assert!(matches!(client.build("keyed", CacheOptions::new()), Err(Error::WrongKind { .. })));
-    assert!(matches!(client.open("loaded").unwrap().claim(&[0]), Err(Error::WrongKind { .. })));
+    assert!(matches!(
+        client.create("loaded", CacheOptions::new()),
+        Err(Error::Rejected { reason: Rejection::WrongKind { .. }, .. })
+    ));
+    assert!(matches!(
+        client.build("keyed", CacheOptions::new()),
+        Err(Error::Rejected { reason: Rejection::WrongKind { .. }, .. })
+    ));
+    assert!(matches!(
+        client.open("loaded").unwrap().claim(&[0]),
+        Err(Error::Rejected { reason: Rejection::WrongKind { .. }, .. })
+    ));
 }

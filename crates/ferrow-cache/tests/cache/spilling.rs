@@ -3,7 +3,7 @@ use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
-use ferrow_cache::{CacheOptions, Decline, Error, Server};
+use ferrow_cache::{CacheOptions, Decline, Error, Rejection, Server};
 use ferrow_core::TransportFactory;
 
 use crate::fixture::{
@@ -54,7 +54,7 @@ fn a_cache_can_opt_out_of_spilling_and_cannot_demand_it_without_a_directory() {
     assert_eq!(server.local().list().unwrap(), []);
 
     let refused = Running::new().local().create("rows", CacheOptions::new().spill(true));
-    assert!(matches!(refused, Err(Error::NoSpillDirectory(_))));
+    assert!(matches!(refused, Err(Error::Rejected { reason: Rejection::NoSpillDirectory, .. })));
 }
 
 #[test]

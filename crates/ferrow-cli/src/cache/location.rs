@@ -1,7 +1,7 @@
 //! Where the servers are, and which of its caches is meant.
 
 use anyhow::Result;
-use ferrow::cache::{Client, DEFAULT_SESSION, Error, Key, Servers};
+use ferrow::cache::{Client, DEFAULT_SESSION, Error, Key, Missing, Servers};
 
 use crate::failure::with_help;
 use crate::output;
@@ -43,7 +43,7 @@ impl ServerFlags {
 /// Fails unless the server has the session.
 pub(super) fn check_session(client: &Client, session: &str) -> Result<(), Error> {
     let is_known = client.sessions()?.iter().any(|known| known.name == session);
-    is_known.then_some(()).ok_or_else(|| Error::NoSuchSession(session.into()))
+    is_known.then_some(()).ok_or_else(|| Error::NotFound(Missing::Session(session.into())))
 }
 
 fn parse_servers(list: &str) -> Result<Servers, Error> {

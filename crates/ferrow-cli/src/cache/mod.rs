@@ -19,7 +19,7 @@ use std::io::ErrorKind;
 
 use anyhow::Result;
 use ferrow::EndReason;
-use ferrow::cache::{Decline, Error};
+use ferrow::cache::{Decline, Directory, Error, Missing, Rejection};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -97,20 +97,28 @@ pub(crate) fn help(error: &Error) -> Option<&'static str> {
                 Some(_) => SHARE,
             }
         }
-        Error::NoSuchSession(_) => "`ferrow cache session list` shows them, and `create` makes one",
-        Error::NoSuchCache(_) => "`ferrow cache list` shows the caches",
+        Error::NotFound(Missing::Session(_)) => {
+            "`ferrow cache session list` shows them, and `create` makes one"
+        }
+        Error::NotFound(Missing::Cache(_)) => "`ferrow cache list` shows the caches",
         Error::Ambiguous { .. } => "choose one with --fingerprint; `ferrow cache list` shows all",
-        Error::NoSuchRow { .. } => "ids start at 0; see `ferrow cache stat` and `missing`",
-        Error::Incomplete { .. } => {
+        Error::NotFound(Missing::Row(..)) => {
+            "ids start at 0; see `ferrow cache stat` and `missing`"
+        }
+        Error::NotFound(Missing::Shard(..)) => {
             "`ferrow cache stat` shows each member; bring it back, or drop the cache and load it again"
         }
-        Error::OwnCache { .. } => {
+        Error::Rejected { reason: Rejection::Standalone(_), .. } => {
             "`ferrow cache drop` it with only that --server, or choose another name"
         }
-        Error::NameTaken(_) => "choose another name, or `ferrow cache drop` this one first",
+        Error::Rejected { reason: Rejection::NameTaken, .. } => {
+            "choose another name, or `ferrow cache drop` this one first"
+        }
         Error::StillLoading(_) => "`ferrow cache wait` returns once the load has finished",
-        Error::NoSpillDirectory(_) => "start the server with --spill-dir, or leave out --spill",
-        Error::NoRoom { reason, .. } | Error::Declined { reason, .. } => match reason {
+        Error::Rejected { reason: Rejection::NoSpillDirectory, .. } => {
+            "start the server with --spill-dir, or leave out --spill"
+        }
+        Error::Full { reason, .. } => match reason {
             Decline::MemoryBudget(_) => {
                 "start the server with a larger --memory or with --spill-dir, or drop a cache"
             }
@@ -120,7 +128,8 @@ pub(crate) fn help(error: &Error) -> Option<&'static str> {
             Decline::Descriptors(_) => "drop a cache, or raise the server's `ulimit -n`",
             _ => "free some memory, or start the server with --spill-dir",
         },
-        Error::SpillDirectory { cause, .. } => match cause.kind() {
+        Error::Io { directory: Some(Directory::Spill), source: cause, .. }
+        | Error::SpillDirectory { cause, .. } => match cause.kind() {
             ErrorKind::ResourceBusy => "stop that server, or give --spill-dir another directory",
             ErrorKind::Unsupported => "use the newer ferrow, or give --spill-dir another directory",
             _ => "give --spill-dir a directory that you can write to",

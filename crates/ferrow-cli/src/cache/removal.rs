@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use ferrow::cache::{CacheInfo, Client, DEFAULT_SESSION, Error, Key};
+use ferrow::cache::{CacheInfo, Client, DEFAULT_SESSION, Error, Key, Missing};
 use indicatif::HumanBytes;
 
 use super::location::{ServerFlags, check_session};
@@ -74,7 +74,7 @@ impl Drop {
             output::note(format_args!("dropped {key}"));
             return Ok(());
         }
-        Err(Error::NoSuchCache(key).into())
+        Err(Error::NotFound(Missing::Cache(key)).into())
     }
 
     fn check_recomputable(&self, caches: &[CacheInfo], is_named: bool) -> Result<()> {

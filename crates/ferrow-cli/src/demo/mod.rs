@@ -115,7 +115,12 @@ impl Demo {
             }
         };
         let info = match filled.and_then(|()| Ok(loader.finish()?)) {
-            Err(error) if matches!(error.downcast_ref(), Some(Error::Declined { .. })) => {
+            Err(error)
+                if matches!(
+                    error.downcast_ref(),
+                    Some(Error::Full { loaded_rows: Some(_), .. })
+                ) =>
+            {
                 Err(error)
                     .help("the demo holds the rows twice; `ferrow cache load` holds them once")
             }

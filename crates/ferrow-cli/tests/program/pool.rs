@@ -198,8 +198,9 @@ fn rows_of_every_size_land_in_order_over_a_fabric_even_after_a_fetch_is_given_up
         let mut batch = Batch::new();
         client.open(name).unwrap().gather_batch(&[&ids[..], &[99]].concat(), &mut batch).unwrap();
         assert!(batch.iter().eq(rows.iter().map(|it| Some(it.borrowed())).chain([None])));
-        let given_up = client.open(name).unwrap().for_each(&ids, |_, _| Err(Error::Interrupted));
-        assert!(matches!(given_up, Err(Error::Interrupted)));
+        let given_up =
+            client.open(name).unwrap().for_each(&ids, |_, _| Err(Error::Invalid("enough".into())));
+        assert!(matches!(given_up, Err(Error::Invalid(text)) if text == "enough"));
         let expected = Vec::from_iter(rows.iter().map(Row::bytes)).concat();
         let mut out = vec![0; expected.len()];
         client.open(name).unwrap().gather(&ids, &mut out).unwrap();

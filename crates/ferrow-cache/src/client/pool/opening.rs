@@ -1,5 +1,6 @@
 //! Opening and creating a pool's cache, so that all clients come to the same generation.
 
+use crate::model::{Missing, Rejection};
 use std::sync::Arc;
 
 use super::member::is_absence;
@@ -23,7 +24,8 @@ pub(in crate::client) enum Opened {
 impl Pool {
     pub(in crate::client) fn open(self: &Arc<Self>, key: &Key) -> Result<Arc<Shares>, Error> {
         persist(|| {
-            let found = self.find(key)?.ok_or_else(|| Error::NoSuchCache(key.clone()))?;
+            let found =
+                self.find(key)?.ok_or_else(|| Error::NotFound(Missing::Cache(key.clone())))?;
             self.check_unrivalled(&found)?;
             Shares::open(self, Terms::new(&found.info, found.share, found.dropped))
         })
@@ -42,7 +44,7 @@ impl Pool {
             if let Some(found) = self.find(&key)? {
                 self.check_unrivalled(&found)?;
                 if found.info.state.assigns_ids() != assigns_ids {
-                    return Err(Error::WrongKind { key: key.clone(), assigns_ids: !assigns_ids });
+                    return Err(Rejection::WrongKind { assigns_ids: !assigns_ids }.about(&key));
                 }
                 let shares =
                     Shares::open(self, Terms::new(&found.info, found.share, found.dropped))?;
@@ -75,12 +77,14 @@ impl Pool {
             let target =
                 Target::Founded { key: key.clone(), options, owners: owners.clone(), after };
             match Attachment::open(&member.link, key, target) {
-                Err(error @ Error::NoRoom { .. }) if !assigns_ids => failure = Some(error),
+                Err(error @ Error::Full { .. }) if !assigns_ids => failure = Some(error),
                 Err(error) if is_absence(&error) => {
                     self.lose(member, &error);
                     return Err(error);
                 }
-                Err(Error::NameTaken(key)) => return Err(Error::Dropped(key)),
+                Err(Error::Rejected { key, reason: Rejection::NameTaken }) => {
+                    return Err(Error::Dropped(key));
+                }
                 attached => return Ok((identity, attached?)),
             }
         }

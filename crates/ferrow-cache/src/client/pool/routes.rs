@@ -1,5 +1,6 @@
 //! Who owns which rows of an open cache just now, and the handle on each owner's share.
 
+use crate::model::{Missing, Rejection};
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -38,17 +39,17 @@ impl Terms {
         let (key, options) = (&self.key, creates.then_some(self.options));
         let target = Target::Share { key: key.clone(), options, share: self.share.clone() };
         match Attachment::open(link, key, target.clone()) {
-            Err(Error::NameTaken(_)) => {}
+            Err(Error::Rejected { reason: Rejection::NameTaken, .. }) => {}
             attached => return attached,
         }
         let other = match link.ask_about(key, &Request::Stat(key.clone())).and_then(described) {
-            Err(Error::NoSuchCache(_) | Error::NoSuchSession(_)) => None,
+            Err(Error::NotFound(Missing::Cache(_) | Missing::Session(_))) => None,
             other => Some(other?),
         };
         if let Some(other) = other.filter(|it| it.pool_generation() != self.share.generation) {
             let through = other.pool_generation();
             if through > self.dropped && (other.is_own() || other.state.assigns_ids()) {
-                return Err(Error::OwnCache { key: key.clone(), address: link.address.clone() });
+                return Err(Rejection::Standalone(link.address.clone()).about(key));
             } else if through > self.share.generation {
                 return Err(Error::Dropped(key.clone()));
             }
@@ -124,7 +125,10 @@ impl Routes {
                     fresh.extend(created.then_some(identities[position]));
                     Ok(attachment.into())
                 }
-                Err(error @ (Error::Dropped(_) | Error::Interrupted)) => return Err(error),
+                Err(error @ Error::Dropped(_)) => return Err(error),
+                Err(error) if matches!(&error, Error::Io { source, .. } if source.kind() == std::io::ErrorKind::Interrupted) => {
+                    return Err(error);
+                }
                 Err(error) => {
                     pool.lose(&member, &error);
                     retry_at = Some(Instant::now() + RETRY_INTERVAL);

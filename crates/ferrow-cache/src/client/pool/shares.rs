@@ -1,5 +1,6 @@
 //! One generation of a cache, open on every member of a pool.
 
+use crate::model::{Missing, Rejection};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -36,7 +37,11 @@ impl Shares {
         let mut routes = Routes::new(pool, &terms, None)?;
         for seat in &mut routes.seats {
             let is_mistake = |it: &mut Arc<Error>| {
-                matches!(**it, Error::OwnCache { .. } | Error::NoSpillDirectory(_))
+                matches!(
+                    **it,
+                    Error::Rejected { reason: Rejection::Standalone(_), .. }
+                        | Error::Rejected { reason: Rejection::NoSpillDirectory, .. }
+                )
             };
             let mistake = seat.attachment.as_mut().err().and_then(|it| it.take_if(is_mistake));
             mistake.and_then(Arc::into_inner).map_or(Ok(()), Err)?;
@@ -155,7 +160,7 @@ impl Shares {
     /// Why rows found no owner to take them.
     pub(in crate::client) fn decline(&self) -> Result<Decline, Error> {
         let reason = |seat: &Seat| match seat.attachment.as_ref().err()?.as_deref()? {
-            Error::NoRoom { reason, .. } => Some(reason.clone()),
+            Error::Full { reason, .. } => Some(reason.clone()),
             _ => None,
         };
         Ok(self.routes()?.seats.iter().find_map(reason).unwrap_or(Decline::OwnerAway))
@@ -233,7 +238,7 @@ impl Shares {
     }
 
     fn incomplete_for(&self, problem: String) -> Error {
-        Error::Incomplete { key: self.terms.key.clone(), problem }
+        Missing::Shard(self.terms.key.clone(), problem).into()
     }
 
     fn dropped(&self) -> Error {

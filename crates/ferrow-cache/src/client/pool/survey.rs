@@ -1,5 +1,6 @@
 //! Finding out from all members which generation of each key is current, and dropping caches.
 
+use crate::model::{Missing, Rejection};
 use std::collections::BTreeMap;
 
 use super::Pool;
@@ -38,7 +39,7 @@ impl Pool {
     }
 
     pub(in crate::client) fn stat(&self, key: &Key) -> Result<CacheInfo, Error> {
-        let found = self.find(key)?.ok_or_else(|| Error::NoSuchCache(key.clone()))?;
+        let found = self.find(key)?.ok_or_else(|| Error::NotFound(Missing::Cache(key.clone())))?;
         self.check_unrivalled(&found).map(|()| found.info)
     }
 
@@ -104,8 +105,7 @@ impl Pool {
 
     pub(super) fn check_unrivalled(&self, found: &Found) -> Result<(), Error> {
         let rival = found.rival.and_then(|it| Some(self.present().get(&it)?.link.address.clone()));
-        rival
-            .map_or(Ok(()), |address| Err(Error::OwnCache { key: found.info.key.clone(), address }))
+        rival.map_or(Ok(()), |address| Err(Rejection::Standalone(address).about(&found.info.key)))
     }
 
     /// For each of `keys`, the latest generation that any member knows it to be dropped through.
@@ -154,7 +154,7 @@ impl Pool {
     /// What the members hold under `key`, of whatever generation.
     fn parts(&self, key: &Key) -> Result<Vec<CacheInfo>, Error> {
         let parts = self.on_each(|link| match link.ask_about(key, &Request::Stat(key.clone())) {
-            Err(Error::NoSuchCache(_) | Error::NoSuchSession(_)) => Ok(None),
+            Err(Error::NotFound(Missing::Cache(_) | Missing::Session(_))) => Ok(None),
             reply => described(reply?).map(Some),
         });
         Ok(parts?.into_iter().filter_map(|(_, part)| part).collect())
@@ -163,11 +163,15 @@ impl Pool {
     /// Makes `request` everywhere, and fails if no member has the session.
     fn on_session(&self, name: &str, request: &Request) -> Result<(), Error> {
         let has_it = self.on_each(|link| match link.ask(request) {
-            Err(Error::NoSuchSession(_)) => Ok(false),
-            Ok(_) | Err(Error::NoSuchCache(_) | Error::Ambiguous { .. }) => Ok(true),
+            Err(Error::NotFound(Missing::Session(_))) => Ok(false),
+            Ok(_) | Err(Error::NotFound(Missing::Cache(_)) | Error::Ambiguous { .. }) => Ok(true),
             Err(error) => Err(error),
         });
-        has_it?.iter().any(|(_, it)| *it).then_some(()).ok_or(Error::NoSuchSession(name.into()))
+        has_it?
+            .iter()
+            .any(|(_, it)| *it)
+            .then_some(())
+            .ok_or(Error::NotFound(Missing::Session(name.into())))
     }
 }
 
