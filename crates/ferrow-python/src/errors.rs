@@ -56,7 +56,7 @@ pub(crate) fn exception(error: &Error) -> PyErr {
         Error::Connect { .. } | Error::Disconnected { .. } | Error::TimedOut { .. } => {
             ServerGone::new_err(with(None))
         }
-        Error::NotFound(Missing::Shard(..)) => ServerGone::new_err(with(error.help())),
+        Error::NotFound(Missing::Share(..)) => ServerGone::new_err(with(error.help())),
         Error::Full { .. } => CacheFull::new_err(with(Some(MORE_ROOM))),
         Error::Dropped(_) | Error::NotFound(Missing::Cache(_) | Missing::Session(_)) => {
             CacheDropped::new_err(with(None))

@@ -367,7 +367,6 @@ fn translate(address: &Address, error: ferrow_runtime::Error, timeout: Duration)
         ferrow_runtime::Error::Forked => {
             Error::Invalid("this load was inherited across a fork".into())
         }
-        ferrow_runtime::Error::Transport(error) => Error::Transport(error),
-        other => Error::Protocol(other.to_string()),
+        other => Error::Transport(other.into()),
     }
 }

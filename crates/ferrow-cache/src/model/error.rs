@@ -232,7 +232,7 @@ pub enum Missing {
     Row(Key, u64),
     /// The part of this cache that is on a member of a pool. The text says which member, and why.
     #[error("the cache {0} is not whole: {1}")]
-    Shard(Key, String),
+    Share(Key, String),
 }
 
 /// Why a call was [rejected](Error::Rejected).
@@ -289,7 +289,7 @@ impl Error {
             Self::Disconnected { .. } => "try again once the server is back",
             Self::NotFound(Missing::Session(_)) => "create the session first, or list the sessions",
             Self::NotFound(Missing::Cache(_)) => "list the caches to see their names",
-            Self::NotFound(Missing::Shard(..)) => {
+            Self::NotFound(Missing::Share(..)) => {
                 "bring that member back, or drop the cache and make it again"
             }
             Self::Ambiguous { .. } => "give the fingerprint too",

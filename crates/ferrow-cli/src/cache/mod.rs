@@ -105,7 +105,7 @@ pub(crate) fn help(error: &Error) -> Option<&'static str> {
         Error::NotFound(Missing::Row(..)) => {
             "ids start at 0; see `ferrow cache stat` and `missing`"
         }
-        Error::NotFound(Missing::Shard(..)) => {
+        Error::NotFound(Missing::Share(..)) => {
             "`ferrow cache stat` shows each member; bring it back, or drop the cache and load it again"
         }
         Error::Rejected { reason: Rejection::Standalone(_), .. } => {

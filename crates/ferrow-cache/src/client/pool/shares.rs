@@ -238,7 +238,7 @@ impl Shares {
     }
 
     fn incomplete_for(&self, problem: String) -> Error {
-        Missing::Shard(self.terms.key.clone(), problem).into()
+        Missing::Share(self.terms.key.clone(), problem).into()
     }
 
     fn dropped(&self) -> Error {
