@@ -7,7 +7,7 @@ use super::Cache;
 use super::attachment::done;
 use super::line::unexpected_reply;
 use super::source::Source;
-use crate::protocol::{MAX_IDS, Operation, Reply, Standing};
+use crate::protocol::{ClaimStatus, MAX_IDS, Operation, Reply};
 use crate::{Decline, Error, Row};
 
 /// Rows that have been computed are put at least this often, which shows that they are coming.
@@ -118,7 +118,7 @@ impl Cache {
         let mut claim = Claim::default();
         for ids in distinct.chunks(MAX_IDS) {
             let waits = waits && claim.mine.is_empty();
-            let mut standings = vec![Standing::Yours as u8; ids.len()];
+            let mut standings = vec![ClaimStatus::Yours as u8; ids.len()];
             let asked = self.source.scatter(
                 ids,
                 |outlet, owned| outlet.send(Operation::Claim { waits }, &pick(ids, owned)),
@@ -138,8 +138,8 @@ impl Cache {
             asked?;
             for (&id, standing) in ids.iter().zip(standings) {
                 match standing {
-                    _ if standing == Standing::Present as u8 => claim.present.push(id),
-                    _ if standing == Standing::Taken as u8 => claim.taken.push(id),
+                    _ if standing == ClaimStatus::Present as u8 => claim.present.push(id),
+                    _ if standing == ClaimStatus::Taken as u8 => claim.taken.push(id),
                     _ => claim.mine.push(id),
                 }
             }

@@ -9,7 +9,7 @@ use ferrow_runtime::Endpoint;
 
 use super::line::{Exchange, unexpected_reply};
 use crate::Error;
-use crate::protocol::{LandedPart, Reply, Request, SLOT_BYTES, SLOTS};
+use crate::protocol::{Reply, Request, RmaPart, SLOT_BYTES, SLOTS};
 
 /// One connection's region, which is registered for as long as this lives.
 pub(super) struct Registered {
@@ -34,10 +34,10 @@ impl Drop for Registered {
 pub(super) struct Landing {
     region: Region,
     /// The notices that came before their turn.
-    early: BTreeMap<u64, Vec<LandedPart>>,
+    early: BTreeMap<u64, Vec<RmaPart>>,
     /// How many slots have been begun, and the parts of the last that have not.
     begun: u64,
-    parts: VecDeque<LandedPart>,
+    parts: VecDeque<RmaPart>,
     /// Where the current part starts and ends in the region.
     start: usize,
     end: usize,
@@ -58,11 +58,11 @@ impl Landing {
         number: u64,
     ) -> Result<(Reply, usize), Error> {
         loop {
-            if let Some(LandedPart { reply, bytes }) = self.parts.pop_front() {
+            if let Some(RmaPart { reply, bytes }) = self.parts.pop_front() {
                 (self.start, self.end) = (self.end, self.end + bytes as usize);
                 return Ok((exchange.interpret(&reply)?, bytes as usize));
             } else if self.begun > 0 {
-                exchange.notify(&Request::Vacated, number);
+                exchange.notify(&Request::FreeSlot, number);
             }
             self.parts = self.await_slot(exchange, number)?.into();
             if self.parts.iter().map(|it| u64::from(it.bytes)).sum::<u64>() > SLOT_BYTES as u64 {
@@ -90,13 +90,13 @@ impl Landing {
         &mut self,
         exchange: &mut Exchange<'_>,
         number: u64,
-    ) -> Result<Vec<LandedPart>, Error> {
+    ) -> Result<Vec<RmaPart>, Error> {
         loop {
             if let Some(parts) = self.early.remove(&self.begun) {
                 return Ok(parts);
             }
             match exchange.receive(number)?.0 {
-                Reply::Landed { sequence, parts }
+                Reply::RmaWritten { sequence, parts }
                     if (self.begun..self.begun + SLOTS).contains(&sequence) =>
                 {
                     self.early.insert(sequence, parts);

@@ -108,10 +108,10 @@ fn requests_keep_their_bytes() {
     keeps(Stage, &[&[11]]);
     keeps(Cancel, &[&[12]]);
     keeps(On(HandleId(2), Operation::Close), &[&[13, 2, 0]]);
-    keeps(Retire { scope: Scope(3), through: 4 }, &[&[14, 3, 4]]);
-    keeps(Retired, &[&[15]]);
+    keeps(DropScope { scope: Scope(3), through: 4 }, &[&[14, 3, 4]]);
+    keeps(Tombstones, &[&[15]]);
     keeps(Listen("t".into()), &[&[16, 1], b"t"]);
-    keeps(Vacated, &[&[17]]);
+    keeps(FreeSlot, &[&[17]]);
     keeps(Prune { generation: 2, last_used_micros: 3 }, &[&[18, 2, 3]]);
 }
 
@@ -121,7 +121,7 @@ fn targets_keep_their_bytes() {
     keeps(Target::Existing(key()), &[&[0], KEY]);
     keeps(Target::Created { key: key(), options, assigns_ids: true }, &[&[1], KEY, OPTIONS, &[1]]);
     keeps(Target::Load(key(), Cookie(7)), &[&[2], KEY, &[7]]);
-    let founded = Target::Founded { key: key(), options, owners: vec![6], after: 7 };
+    let founded = Target::FirstShare { key: key(), options, owners: vec![6], after: 7 };
     keeps(founded, &[&[4], KEY, OPTIONS, &[1, 6, 7]]);
     keeps(Target::Share { key: key(), options: None, share: share() }, &[&[5], KEY, &[0], SHARE]);
 }
@@ -207,9 +207,9 @@ fn replies_keep_their_bytes() {
     keeps(Reply::Claimed, &[&[13]]);
     keeps(Reply::Schema(Some(schema())), &[&[14, 1], SCHEMA]);
     keeps(Reply::Listening { address: "t".into(), secret: vec![7] }, &[&[15, 1, b't', 1, 7]]);
-    let parts = vec![LandedPart { reply: vec![1], bytes: 9 }];
-    keeps(Reply::Landed { sequence: 5, parts }, &[&[16, 5, 1, 1, 1, 9]]);
-    keeps(Reply::Retired, &[&[17]]);
+    let parts = vec![RmaPart { reply: vec![1], bytes: 9 }];
+    keeps(Reply::RmaWritten { sequence: 5, parts }, &[&[16, 5, 1, 1, 1, 9]]);
+    keeps(Reply::Tombstones, &[&[17]]);
 }
 
 #[test]

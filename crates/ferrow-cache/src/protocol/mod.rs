@@ -77,13 +77,13 @@ pub(crate) enum Request {
     On(HandleId, Operation),
     /// Drops the caches in `scope` up to a pool's generation, and remembers that. Answered by
     /// `Dropped`.
-    Retire { scope: Scope, through: u64 },
-    /// The payload is scopes. Answered by `Retired`.
-    Retired,
+    DropScope { scope: Scope, through: u64 },
+    /// The payload is scopes. Answered by `Tombstones`.
+    Tombstones,
     /// Takes clients at this address too. Answered by `Listening`.
     Listen(String),
     /// Frees the oldest slot of the `FetchInto` that has the same number. Not answered.
-    Vacated,
+    FreeSlot,
     /// Drops a recomputable cache, unless it is open or was used after that time. Answered by
     /// `Dropped` if it did, and otherwise by `Done`.
     Prune { generation: u64, last_used_micros: u64 },
@@ -104,7 +104,7 @@ pub(crate) enum Target {
     /// What the handle meant on an earlier connection.
     Generation(u64),
     /// A pool's cache. If this server has none, it starts a generation later than `after`.
-    Founded {
+    FirstShare {
         key: Key,
         options: CacheOptions,
         owners: Vec<u64>,
@@ -158,7 +158,7 @@ pub(crate) enum Operation {
     Flush,
     /// Keeps the handle's claims from lapsing, as a put does. Not answered.
     Progress,
-    /// Like `Fetch`, by RMA into the region with this handle. Answered by `Landed`, for each slot.
+    /// Like `Fetch`, by RMA into the region with this handle. Answered by `RmaWritten`, for each slot.
     FetchInto([u8; RegionHandle::BYTES]),
     /// Answered by `Done`, which carries the descriptor of the cache's counters if it has any.
     Counters,
@@ -235,7 +235,7 @@ pub(crate) enum Reply {
     Present {
         more: bool,
     },
-    /// The payload is a [`Standing`] for each id.
+    /// The payload is a [`ClaimStatus`] for each id.
     Claimed,
     Schema(Option<Schema>),
     Listening {
@@ -243,17 +243,17 @@ pub(crate) enum Reply {
         secret: Vec<u8>,
     },
     /// The notice of a write. The parts' payloads lie end to end in the slot of this sequence number.
-    Landed {
+    RmaWritten {
         sequence: u64,
-        parts: Vec<LandedPart>,
+        parts: Vec<RmaPart>,
     },
     /// The payload is the generation that each scope is retired through.
-    Retired,
+    Tombstones,
 }
 
 /// A reply to a fetch, encoded, and the length of the payload that it would have had.
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
-pub(crate) struct LandedPart {
+pub(crate) struct RmaPart {
     pub(crate) reply: Vec<u8>,
     pub(crate) bytes: u32,
 }
@@ -273,7 +273,7 @@ pub(crate) struct Mapped {
 
 /// How a claimed row stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Standing {
+pub(crate) enum ClaimStatus {
     Present = 0,
     Yours = 1,
     Taken = 2,

@@ -57,7 +57,7 @@ impl Service {
                     entry => Found::of_kind(entry?, assigns_ids),
                 }
             }
-            Target::Founded { key, options, owners, after } => {
+            Target::FirstShare { key, options, owners, after } => {
                 self.found(catalog, (key, options), owners, after)
             }
             Target::Share { key, options, share } => self.join(catalog, (key, options), share),

@@ -73,7 +73,7 @@ impl ServerBuilder {
     /// Derives the server's identity from `directory`, such as that of its socket, and from the
     /// host's name. A pool then gives it the same rows after a restart. A spill directory holds an
     /// identity of its own, and without either each run is another server.
-    pub fn home(self, directory: impl Into<PathBuf>) -> Self {
+    pub fn identity_from(self, directory: impl Into<PathBuf>) -> Self {
         Self { home: Some(directory.into()), ..self }
     }
 

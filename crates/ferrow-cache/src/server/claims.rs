@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use crate::protocol::Standing;
+use crate::protocol::ClaimStatus;
 
 /// The most rows of one cache whose claims are recorded at once.
 const MAX_CLAIMS: usize = 1 << 20;
@@ -33,13 +33,13 @@ impl Claims {
         by: Claimant,
         now: Instant,
         patience: Duration,
-    ) -> Standing {
+    ) -> ClaimStatus {
         let is_recent = |then: &Instant| now.saturating_duration_since(*then) < patience;
         let holds = |(holder, since): &(Claimant, Instant)| {
             is_recent(since) || self.progress.get(holder).is_some_and(is_recent)
         };
         match self.rows.get(&id) {
-            Some(claim) if holds(claim) => return Standing::Taken,
+            Some(claim) if holds(claim) => return ClaimStatus::Taken,
             None if self.rows.len() >= MAX_CLAIMS => {
                 if !self.purged.as_ref().is_some_and(is_recent) {
                     self.rows.retain(|_, claim| holds(claim));
@@ -47,14 +47,14 @@ impl Claims {
                     self.shrink();
                 }
                 if self.rows.len() >= MAX_CLAIMS {
-                    return Standing::Yours;
+                    return ClaimStatus::Yours;
                 }
             }
             _ => {}
         }
         self.rows.insert(id, (by, now));
         self.progress.entry(by).or_insert(now);
-        Standing::Yours
+        ClaimStatus::Yours
     }
 
     /// Notes that `by` is sending rows, and ends every claim on those that have been dealt with.
@@ -99,12 +99,12 @@ mod tests {
         let (mut claims, patience) = (Claims::default(), Duration::from_secs(5));
         let ([greedy, other], start) = ([1, 2].map(Claimant), Instant::now());
         for id in 0..MAX_CLAIMS as u64 + 10 {
-            assert_eq!(claims.claim(id, greedy, start, patience), Standing::Yours);
+            assert_eq!(claims.claim(id, greedy, start, patience), ClaimStatus::Yours);
         }
         assert_eq!(claims.rows.len(), MAX_CLAIMS);
         let later =
             [other, greedy].map(|by| claims.claim(u64::MAX, by, start + patience, patience));
-        assert_eq!(later, [Standing::Yours, Standing::Taken]);
+        assert_eq!(later, [ClaimStatus::Yours, ClaimStatus::Taken]);
         assert!(claims.rows.capacity() <= 4 * KEPT_CLAIMS);
     }
 
@@ -118,8 +118,8 @@ mod tests {
             claims.progress.extend(put_at.map(|seconds| (slow, at(seconds))));
             claims.claim(7, by, at(seconds), patience)
         };
-        assert_eq!(claim(slow, 0, None), Standing::Yours);
-        assert_eq!(claim(eager, 8, Some(4)), Standing::Taken);
-        assert_eq!(claim(eager, 9, None), Standing::Yours);
+        assert_eq!(claim(slow, 0, None), ClaimStatus::Yours);
+        assert_eq!(claim(eager, 8, Some(4)), ClaimStatus::Taken);
+        assert_eq!(claim(eager, 9, None), ClaimStatus::Yours);
     }
 }

@@ -106,16 +106,18 @@ impl Conversation {
             Request::Attach(id, target) => self.attach(id, target)?,
             Request::Stage => self.stage(message)?.into(),
             // They took effect when they arrived.
-            Request::Cancel | Request::Vacated => Answer::Never,
+            Request::Cancel | Request::FreeSlot => Answer::Never,
             Request::On(id, operation) => self.operate(id, operation, message)?,
-            Request::Retire { scope, through: through @ ..LAST_GENERATION } => {
+            Request::DropScope { scope, through: through @ ..LAST_GENERATION } => {
                 drop_caches(catalog().retire(scope, through), Service::save_retirements)
             }
-            Request::Retire { .. } => return Err(Refusal::invalid("there is no such generation")),
-            Request::Retired => {
+            Request::DropScope { .. } => {
+                return Err(Refusal::invalid("there is no such generation"));
+            }
+            Request::Tombstones => {
                 let (mut scopes, catalog) = (protocol::unpack_ids(message.payload())?, catalog());
                 scopes.iter_mut().for_each(|it| *it = catalog.retirements.of_scope(Scope(*it)));
-                Answer::Now(carrying(&Reply::Retired, protocol::pack_ids(&scopes)))
+                Answer::Now(carrying(&Reply::Tombstones, protocol::pack_ids(&scopes)))
             }
             Request::Listen(address) if self.is_local => Answer::Listening(address),
             Request::Listen(_) => {

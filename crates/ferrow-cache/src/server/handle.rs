@@ -14,7 +14,7 @@ use super::entry::Entry;
 use super::service::Service;
 use super::store::LongRow;
 use crate::format::view::Place;
-use crate::protocol::{self, Mapped, PRESENT_IDS, Refusal, Reply, Standing};
+use crate::protocol::{self, ClaimStatus, Mapped, PRESENT_IDS, Refusal, Reply};
 use crate::{CacheState, Error};
 
 /// Keeps its cache from being dropped to make room. Jobs share it, and so do the same.
@@ -83,14 +83,14 @@ impl Handle {
         let mut claims = self.entry.claims.lock();
         let (snapshot, now) = (self.entry.snapshot()?, Instant::now());
         let stand = |&id: &u64| match snapshot.view.place(id) {
-            Some(_) => Standing::Present,
+            Some(_) => ClaimStatus::Present,
             // A row that will not be stored is not worth waiting for.
-            None if is_declining || state == CacheState::ReadOnly => Standing::Yours,
+            None if is_declining || state == CacheState::ReadOnly => ClaimStatus::Yours,
             None => claims.claim(id, self.claimant, now, service.claim_patience),
         };
         let standings = ids.iter().map(stand).collect::<Vec<_>>();
         let is_worth_waiting =
-            standings.contains(&Standing::Taken) && !standings.contains(&Standing::Yours);
+            standings.contains(&ClaimStatus::Taken) && !standings.contains(&ClaimStatus::Yours);
         let reply =
             carrying(&Reply::Claimed, standings.into_iter().map(|it| it as u8).collect::<Vec<_>>());
         Ok(if waits && is_worth_waiting { Answer::Provisional(reply) } else { Answer::Now(reply) })

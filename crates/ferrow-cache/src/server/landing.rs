@@ -3,14 +3,14 @@
 use bytes::Bytes;
 use ferrow_core::{ConnectionId, Message, RegionHandle, RmaError, Token, Transfer, Transport};
 
-use crate::protocol::{LIST_BYTES, LandedPart, Reply, SLOT_BYTES, SLOTS};
+use crate::protocol::{LIST_BYTES, Reply, RmaPart, SLOT_BYTES, SLOTS};
 
 /// Fills the slots of the client's region in turn, each with as many parts as fit.
 pub(super) struct Landing {
     pub(super) number: u64,
     region: RegionHandle,
     /// What the next slot is to hold. Rows that lie in a segment are still there.
-    parts: Vec<LandedPart>,
+    parts: Vec<RmaPart>,
     payloads: Vec<Bytes>,
     /// Counts of slots: those whose writes have started, have ended, and have been read.
     started: u64,
@@ -35,7 +35,7 @@ impl Landing {
 
     pub(super) fn push(&mut self, part: &Message) {
         let bytes = part.payload().len() as u32;
-        self.parts.push(LandedPart { reply: part.metadata().to_vec(), bytes });
+        self.parts.push(RmaPart { reply: part.metadata().to_vec(), bytes });
         self.payloads.extend((bytes > 0).then(|| part.payload().clone()));
     }
 
@@ -55,7 +55,7 @@ impl Landing {
         } else if self.started >= self.vacated.saturating_add(SLOTS) {
             return Err(RmaError::Full);
         }
-        let notice = Reply::Landed { sequence: self.started, parts: self.parts.clone() };
+        let notice = Reply::RmaWritten { sequence: self.started, parts: self.parts.clone() };
         let offset = self.started % SLOTS * SLOT_BYTES as u64;
         let transfer = Transfer::gather(self.region, offset, self.payloads.iter().cloned());
         let transfer = transfer.with_notice(Message::from(notice).with_tag(self.number));

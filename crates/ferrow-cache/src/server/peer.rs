@@ -82,7 +82,7 @@ impl Peer {
                 self.cancelled = Some(message.tag());
                 self.inbox.pop_back_if(|(_, waiting)| waiting.tag() == message.tag());
             }
-            Ok(Request::Vacated) => {
+            Ok(Request::FreeSlot) => {
                 let landing = self.landing.as_mut().filter(|it| it.number == message.tag());
                 landing.into_iter().for_each(|landing| landing.vacated += 1);
             }

@@ -75,7 +75,7 @@ impl Running {
     /// Starts it again, at the same addresses.
     pub(crate) fn start(&mut self) {
         let builder = Server::builder(transports(self.secret).create().unwrap());
-        let builder = builder.home(self.directory.path());
+        let builder = builder.identity_from(self.directory.path());
         let mut server = (self.settings)(builder, &self.spill_directory()).build().unwrap();
         server.listen(&self.unix).unwrap();
         self.tcp = server.listen(&self.tcp).unwrap();

@@ -78,7 +78,7 @@ impl Serve {
         self.prepare_process()?;
         let mut transport = transports.create()?;
         let bound = self.listen(&mut *transport)?;
-        let builder = Server::builder(transport).home(local_directory()?);
+        let builder = Server::builder(transport).identity_from(local_directory()?);
         // The members of a group are let into the cache, and not told its user's secret.
         let builder = if self.group.is_some() { builder } else { builder.share_secret(secret) };
         let mut server = self.configure(builder).build()?;

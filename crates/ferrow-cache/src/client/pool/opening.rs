@@ -75,7 +75,7 @@ impl Pool {
         let owners = Vec::from_iter(present.keys().copied().filter(|_| assigns_ids));
         for (identity, member) in present {
             let target =
-                Target::Founded { key: key.clone(), options, owners: owners.clone(), after };
+                Target::FirstShare { key: key.clone(), options, owners: owners.clone(), after };
             match Attachment::open(&member.link, key, target) {
                 Err(error @ Error::Full { .. }) if !assigns_ids => failure = Some(error),
                 Err(error) if is_absence(&error) => {

@@ -53,7 +53,7 @@ impl Terms {
             } else if through > self.share.generation {
                 return Err(Error::Dropped(key.clone()));
             }
-            link.ask(&Request::Retire { scope: Scope::key(key), through })?;
+            link.ask(&Request::DropScope { scope: Scope::key(key), through })?;
         }
         Attachment::open(link, key, target)
     }
@@ -126,7 +126,8 @@ impl Routes {
                     Ok(attachment.into())
                 }
                 Err(error @ Error::Dropped(_)) => return Err(error),
-                Err(error) if matches!(&error, Error::Io { source, .. } if source.kind() == std::io::ErrorKind::Interrupted) => {
+                Err(error) if matches!(&error, Error::Io { source, .. } if source.kind() == std::io::ErrorKind::Interrupted) =>
+                {
                     return Err(error);
                 }
                 Err(error) => {

@@ -83,7 +83,7 @@ impl Pool {
 
     /// Drops the caches in `scope` up to a generation, and has every member remember it.
     pub(in crate::client) fn retire(&self, scope: Scope, through: u64) -> Result<(), Error> {
-        self.on_each(|link| link.ask(&Request::Retire { scope, through })).map(drop)
+        self.on_each(|link| link.ask(&Request::DropScope { scope, through })).map(drop)
     }
 
     /// The cache that `key` means, if there is one.
@@ -177,8 +177,8 @@ impl Pool {
 
 fn retired(link: &Link, scopes: &[u64]) -> Result<Vec<u64>, Error> {
     let payload = || protocol::pack_ids(scopes).into();
-    match link.persist(|line| line.call(&Key::new(""), &Request::Retired, payload()))? {
-        (Reply::Retired, message) => protocol::unpack_ids(message.payload()),
+    match link.persist(|line| line.call(&Key::new(""), &Request::Tombstones, payload()))? {
+        (Reply::Tombstones, message) => protocol::unpack_ids(message.payload()),
         _ => Err(unexpected_reply()),
     }
 }
