@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use crate::Address;
+use crate::address::Address;
 
 /// Names one connection of one transport. It carries a generation, so the id of a connection
 /// that has ended never names a later one.

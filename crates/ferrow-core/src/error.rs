@@ -1,6 +1,10 @@
 use std::io;
 
-use crate::{Address, ConnectionId, EndReason, Outcomes, RmaError};
+use crate::address::Address;
+use crate::connection::ConnectionId;
+use crate::event::{EndReason, Outcomes};
+use crate::message::SendError;
+use crate::rma::RmaError;
 
 /// Why a call on a transport, or on a handle to one, failed. A transport that is polled directly
 /// reports the first four cases as events or with errors of their own.
@@ -68,35 +72,18 @@ impl Error {
         matches!(self, Self::Ended { reason: EndReason::Closed | EndReason::PeerClosed, .. })
     }
 
+    /// The system refused to listen at `address`. That may be [`AddressInUse`](Self::AddressInUse).
+    pub fn listen(address: &Address, cause: io::Error) -> Self {
+        match cause.kind() {
+            io::ErrorKind::AddrInUse => Self::AddressInUse(address.clone()),
+            _ => Self::io(format!("listen on {address}"), cause),
+        }
+    }
+
     /// The system refused `action`, a phrase that can follow "cannot".
     pub fn io(action: impl Into<String>, cause: io::Error) -> Self {
         Self::Io { action: action.into(), cause }
     }
-}
-
-/// Why a message was not queued. Nothing of it was sent, and its token will not come back.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum SendError {
-    /// The peer is behind. Try again after [`Event::Writable`](crate::Event::Writable).
-    #[error("the send queue is full")]
-    Full,
-    /// A part of the message is over this side's limit, or the peer's.
-    #[error("the message's {part} is too large: {size}, where the limit is {limit}")]
-    TooLarge {
-        /// Which part, with its unit, in words for a person.
-        part: &'static str,
-        /// Its size.
-        size: usize,
-        /// The most that is allowed.
-        limit: usize,
-    },
-    /// The message carries descriptors, which this connection cannot pass.
-    #[error("this connection cannot pass descriptors")]
-    CannotPassDescriptors,
-    /// The connection is closing, has ended, or never was.
-    #[error("the connection is closed")]
-    Closed,
 }
 
 #[cfg(test)]

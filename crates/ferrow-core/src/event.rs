@@ -2,12 +2,10 @@ use std::fmt;
 
 use bytes::Bytes;
 
-use crate::{Address, ConnectionId, Message, RegionHandle, RmaError};
-
-/// The caller's name for one send or transfer. It comes back in [`Event::Completed`] or
-/// [`Event::Transferred`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Token(pub u64);
+use crate::address::Address;
+use crate::connection::ConnectionId;
+use crate::message::{Message, Token};
+use crate::rma::{RegionHandle, RmaError};
 
 /// What became of one send.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -151,3 +151,33 @@ impl<'a> From<&'a Message> for Outgoing<'a> {
         Self::Owned(message)
     }
 }
+
+/// The caller's name for one send or transfer. It comes back in [`Completed`](crate::Event::Completed) or
+/// [`Transferred`](crate::Event::Transferred).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Token(pub u64);
+
+/// Why a message was not queued. Nothing of it was sent, and its token will not come back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SendError {
+    /// The peer is behind. Try again after [`Event::Writable`](crate::Event::Writable).
+    #[error("the send queue is full")]
+    Full,
+    /// A part of the message is over this side's limit, or the peer's.
+    #[error("the message's {part} is too large: {size}, where the limit is {limit}")]
+    TooLarge {
+        /// Which part, with its unit, in words for a person.
+        part: &'static str,
+        /// Its size.
+        size: usize,
+        /// The most that is allowed.
+        limit: usize,
+    },
+    /// The message carries descriptors, which this connection cannot pass.
+    #[error("this connection cannot pass descriptors")]
+    CannotPassDescriptors,
+    /// The connection is closing, has ended, or never was.
+    #[error("the connection is closed")]
+    Closed,
+}

@@ -1,7 +1,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::Error;
+use crate::error::Error;
 
 /// A secret that both sides of a connection prove to each other, without sending it.
 #[derive(Clone)]

@@ -1,11 +1,13 @@
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
+use crate::address::Address;
+use crate::connection::{ConnectOptions, ConnectionId, Counters, PeerInfo};
+use crate::error::Error;
+use crate::event::Event;
+use crate::message::{Message, MessageRef, SendError, Token};
+use crate::rma::Rma;
 use crate::support::earliest;
-use crate::{
-    Address, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef, PeerInfo,
-    Rma, SendError, Token,
-};
 
 /// Carries messages over connections. It has one owner, never blocks, and reports through
 /// [`poll`](Self::poll), so a handler can reply without re-entrancy.

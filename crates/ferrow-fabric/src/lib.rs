@@ -29,19 +29,14 @@
 
 #![deny(unsafe_code)]
 
+mod backend;
 mod channel;
-mod lifeline;
-mod network;
-mod provider;
+mod providers;
 #[allow(unsafe_code)]
 mod raw;
 mod reactor;
-mod shelf;
-mod transport;
 
+pub use backend::FabricBuilder;
 pub use ferrow_wire::Settings;
-#[doc(hidden)]
-pub use provider::SCHEME_PREFIX;
-pub use provider::{ProviderInfo, Survey, survey};
+pub use providers::{ProviderInfo, SCHEME_PREFIX, Survey, survey};
 pub use reactor::{ChannelId, Data, Reactor, ReactorEvent};
-pub use transport::FabricBuilder;

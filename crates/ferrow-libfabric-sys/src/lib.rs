@@ -10,22 +10,19 @@
 //!
 //! The few real symbols are in [`Library`]. The rest of the C interface is inline functions that
 //! call through an object's tables, which is what `call!` does. That macro, the symbols and the
-//! generated types are hidden: they cover what `ferrow-fabric` needs, and may change in any release.
+//! generated types cover only what `ferrow-fabric` needs.
 
 #[rustfmt::skip]
 #[allow(missing_docs, non_camel_case_types, non_upper_case_globals, clippy::missing_safety_doc, clippy::undocumented_unsafe_blocks)]
 mod bindings;
 mod library;
 
-#[doc(hidden)]
 pub use bindings::*;
 pub use library::{Library, LoadError};
 
 /// The version of the interface that callers ask for: `FI_VERSION(1, 11)`.
-#[doc(hidden)]
 pub const API_VERSION: u32 = 1 << 16 | 11;
 /// Any peer, or the only one of a connected endpoint.
-#[doc(hidden)]
 pub const FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;
 
 /// Calls `function` from the `table` of `object`, with `object` as its first argument. So
@@ -33,7 +30,6 @@ pub const FI_ADDR_UNSPEC: fi_addr_t = u64::MAX;
 ///
 /// It must stand in an `unsafe` block: `object` must be open, and the arguments as the function's
 /// man page says. A function that the provider leaves out gives `-FI_ENOSYS`.
-#[doc(hidden)]
 #[macro_export]
 macro_rules! call {
     ($object:expr, $table:ident.$function:ident($($argument:expr),* $(,)?)) => {{

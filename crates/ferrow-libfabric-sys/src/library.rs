@@ -25,7 +25,6 @@ pub struct LoadError(String);
 #[non_exhaustive]
 pub struct Library {
     /// See fi_getinfo(3).
-    #[doc(hidden)]
     pub fi_getinfo: unsafe extern "C" fn(
         version: u32,
         node: *const c_char,
@@ -35,17 +34,14 @@ pub struct Library {
         info: *mut *mut fi_info,
     ) -> c_int,
     /// See fi_getinfo(3).
-    #[doc(hidden)]
     pub fi_freeinfo: unsafe extern "C" fn(info: *mut fi_info),
     /// See fi_fabric(3).
-    #[doc(hidden)]
     pub fi_fabric: unsafe extern "C" fn(
         attr: *mut fi_fabric_attr,
         fabric: *mut *mut fid_fabric,
         context: *mut c_void,
     ) -> c_int,
     /// See fi_errno(3).
-    #[doc(hidden)]
     pub fi_strerror: unsafe extern "C" fn(error: c_int) -> *const c_char,
     fi_version: extern "C" fn() -> u32,
 }

@@ -2,8 +2,8 @@ use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use nix::errno::Errno;
-use nix::libc;
-use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use nix::libc::{self, SO_PEERGROUPS, SOL_SOCKET, getsockopt};
+use nix::sys::socket::{self, sockopt::PeerCredentials};
 use nix::unistd::{getegid, getgroups};
 
 /// Linux's `NGROUPS_MAX`.
@@ -23,24 +23,16 @@ pub fn own_groups() -> io::Result<Vec<u32>> {
 /// When `socket` is not a connected unix socket.
 pub fn peer_groups(socket: BorrowedFd<'_>) -> io::Result<Vec<u32>> {
     let mut groups = supplementary(socket, 64).or_else(|_| supplementary(socket, MAX_GROUPS))?;
-    groups.push(getsockopt(&socket, PeerCredentials)?.gid());
+    groups.push(socket::getsockopt(&socket, PeerCredentials)?.gid());
     Ok(groups)
 }
 
 fn supplementary(socket: BorrowedFd<'_>, most: usize) -> nix::Result<Vec<u32>> {
     let mut groups = vec![0_u32; most];
     let mut bytes = size_of_val(&groups[..]) as libc::socklen_t;
-    let place = groups.as_mut_ptr().cast();
+    let (socket, place) = (socket.as_raw_fd(), groups.as_mut_ptr().cast());
     // SAFETY: the kernel writes at most `bytes` bytes, which is the size of `groups`.
-    Errno::result(unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_PEERGROUPS,
-            place,
-            &mut bytes,
-        )
-    })?;
+    Errno::result(unsafe { getsockopt(socket, SOL_SOCKET, SO_PEERGROUPS, place, &mut bytes) })?;
     groups.truncate(bytes as usize / size_of::<u32>());
     Ok(groups)
 }

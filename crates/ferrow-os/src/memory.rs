@@ -1,4 +1,7 @@
-use std::{fs, io};
+use std::io;
+
+use procfs_core::FromRead;
+use procfs_core::process::SmapsRollup;
 
 /// The bytes of memory that `process` holds, with each shared page split evenly among the
 /// processes that map it (its PSS). A sum over processes therefore counts every page once.
@@ -7,10 +10,9 @@ use std::{fs, io};
 /// When the process is gone, is another user's, or `/proc` is not mounted.
 pub fn proportional_memory(process: u32) -> io::Result<u64> {
     let path = format!("/proc/{process}/smaps_rollup");
-    let kibibytes = fs::read_to_string(&path)?.lines().find_map(|line| {
-        line.strip_prefix("Pss:")?.trim().strip_suffix(" kB")?.parse::<u64>().ok()
-    });
-    Ok(kibibytes.ok_or_else(|| io::Error::other(format!("{path} has no Pss line")))? * 1024)
+    let rollup = SmapsRollup::from_file(&path).map_err(io::Error::other)?.memory_map_rollup;
+    let pss = rollup.iter().find_map(|map| map.extension.map.get("Pss").copied());
+    pss.ok_or_else(|| io::Error::other(format!("{path} has no Pss line")))
 }
 
 #[cfg(test)]

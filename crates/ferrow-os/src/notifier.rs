@@ -1,5 +1,8 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicIsize, Ordering::SeqCst};
+use std::task::Wake;
 use std::time::Instant;
 
 use nix::errno::Errno;
@@ -9,7 +12,11 @@ use nix::sys::time::TimeSpec;
 
 /// An eventfd that wakes a sleeping thread. A notification is kept until a wait takes it.
 #[derive(Debug)]
-pub struct Notifier(EventFd);
+pub struct Notifier {
+    event: EventFd,
+    /// Notifications that have begun and were not read yet, so that `clear` seldom needs the kernel.
+    pending: AtomicIsize,
+}
 
 impl Notifier {
     /// One with no notification pending.
@@ -17,10 +24,10 @@ impl Notifier {
     /// # Errors
     /// When the process is out of descriptors.
     pub fn new() -> io::Result<Self> {
-        Ok(Self(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?))
+        let event = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        Ok(Self { event, pending: AtomicIsize::new(0) })
     }
 
-    /// Ends the current wait, or else the next one.
     /// Old name.
     pub fn ring(&self) {
         self.notify()
@@ -28,8 +35,18 @@ impl Notifier {
 
     /// Ends the current wait, or else the next one.
     pub fn notify(&self) {
+        self.pending.fetch_add(1, SeqCst);
         // This fails only when the counter is full, and then a notification is already pending.
-        _ = self.0.write(1);
+        _ = self.event.write(1);
+    }
+
+    /// Takes any pending notification without waiting. Returns whether there was one.
+    pub fn clear(&self) -> bool {
+        self.pending.load(SeqCst) != 0 && self.read()
+    }
+
+    fn read(&self) -> bool {
+        self.event.read().map(|count| self.pending.fetch_sub(count as isize, SeqCst)).is_ok()
     }
 
     /// Sleeps until notified, or until `descriptor` is readable, `deadline` passes or a signal is
@@ -40,15 +57,21 @@ impl Notifier {
     pub fn wait(&self, descriptor: Option<RawFd>, deadline: Option<Instant>) -> io::Result<bool> {
         // poll(2) skips a negative descriptor.
         let [notified, _] =
-            wait_readable([self.0.as_raw_fd(), descriptor.unwrap_or(-1)], deadline)?;
-        Ok(notified && self.0.read().is_ok())
+            wait_readable([self.event.as_raw_fd(), descriptor.unwrap_or(-1)], deadline)?;
+        Ok(notified && self.read())
+    }
+}
+
+impl Wake for Notifier {
+    fn wake(self: Arc<Self>) {
+        self.notify();
     }
 }
 
 impl AsFd for Notifier {
     /// Readable from a notification until the wait that takes it.
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.event.as_fd()
     }
 }
 

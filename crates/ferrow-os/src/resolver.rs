@@ -54,13 +54,10 @@ impl<K> Resolver<K> {
     /// Starts a look-up for `dial`.
     pub fn ask(&mut self, dial: K, host: &str, port: u16) {
         let name = (host.to_owned(), port);
-        self.waiting
-            .entry(name.clone())
-            .or_insert_with(|| {
-                self.queued.push_back(name);
-                Vec::new()
-            })
-            .push(dial);
+        if !self.waiting.contains_key(&name) {
+            self.queued.push_back(name.clone());
+        }
+        self.waiting.entry(name).or_default().push(dial);
         self.start_queued();
     }
 

@@ -9,7 +9,7 @@ use nix::libc::{self, SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM};
 pub fn keeping_signal_handlers<T>(foreign: impl FnOnce() -> T) -> T {
     // Otherwise one thread could take what another is about to undo for the program's own.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
-    let _delay = crate::ForkDelay::begin();
+    let _delay = crate::fork::ForkDelay::begin();
     let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
     let before = [SIGABRT, SIGBUS, SIGILL, SIGINT, SIGSEGV, SIGTERM].map(|at| (at, action(at)));
     let result = foreign();

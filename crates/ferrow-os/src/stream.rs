@@ -112,13 +112,8 @@ pub fn send(
     let (socket, flags) = (socket.as_raw_fd(), MsgFlags::MSG_NOSIGNAL);
     if !descriptors.is_empty() {
         let raw: Vec<RawFd> = descriptors.iter().map(AsRawFd::as_raw_fd).collect();
-        return Ok(socket::sendmsg::<()>(
-            socket,
-            parts,
-            &[ControlMessage::ScmRights(&raw)],
-            flags,
-            None,
-        )?);
+        let rights = [ControlMessage::ScmRights(&raw)];
+        return Ok(socket::sendmsg::<()>(socket, parts, &rights, flags, None)?);
     }
     if parts.iter().map(|part| part.len()).sum::<usize>() > JOINED_BYTES {
         return Ok(socket::sendmsg::<()>(socket, parts, &[], flags, None)?);

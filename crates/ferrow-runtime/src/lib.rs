@@ -20,12 +20,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! # Who drives the transport
-//!
-//! Waking a thread costs more than a round trip over loopback, so a caller that has to wait polls
-//! the transport itself. One caller does so at a time, and wakes the others. The network thread
-//! polls when nobody else does: it keeps heartbeats going while the program computes, writes
-//! sends that were held for coalescing, and wakes async tasks, on any executor.
+//! A caller that has to wait polls the transport itself; [`driver`] says how.
 //!
 //! # Fork
 //!
@@ -34,23 +29,11 @@
 
 #![forbid(unsafe_code)]
 
-mod connection;
-mod endpoint;
-mod error;
-mod mailbox;
-mod network_thread;
-mod request;
-mod rma;
+pub mod driver;
+mod handles;
 mod router;
-mod shared;
-mod sleeper;
-mod state;
-mod waiting;
 
-pub use connection::Connection;
-pub use endpoint::{Endpoint, EndpointBuilder};
-pub use error::Error;
-pub use request::Request;
-pub use rma::Completion;
+pub use driver::Sleeper;
+pub use ferrow_core::Error;
+pub use handles::{Completion, Connection, Endpoint, EndpointBuilder, Request};
 pub use router::{Path, Paths, Route, Router};
-pub use sleeper::Sleeper;

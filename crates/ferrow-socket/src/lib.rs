@@ -29,13 +29,10 @@
 
 #![forbid(unsafe_code)]
 
-mod dial;
-mod guest;
-mod listener;
 mod network;
-mod policy;
-mod rings;
-mod stream;
+mod poller;
+mod shm;
+mod tcp;
 mod transport;
 mod unix;
 

@@ -7,9 +7,7 @@ use ferrow_core::{Error, Secret, Transport, TransportFactory, Wait};
 use ferrow_os::Lookup;
 use ferrow_wire::{Network, Settings, StreamTransport};
 
-use crate::guest::{Invitation, SocketsAndGuest};
-use crate::network::Sockets;
-use crate::policy::Policy;
+use crate::network::{GuestFactory, Policy, Sockets, SocketsAndGuest};
 
 /// Connections over TCP, unix sockets and shared memory, driven by the thread that polls.
 ///
@@ -26,7 +24,7 @@ pub struct SocketBuilder {
     secret: Option<Secret>,
     policy: Policy,
     lookup: Lookup,
-    guest: Option<Invitation>,
+    guest: Option<GuestFactory>,
 }
 
 impl Default for SocketBuilder {
@@ -49,11 +47,7 @@ impl SocketBuilder {
 
     /// Makes both sides of every TCP connection prove `secret`. Traffic is not encrypted.
     pub fn secret(self, secret: Secret) -> Self {
-        Self {
-            secret: Some(secret),
-            policy: Policy { beyond_loopback: true, ..self.policy },
-            ..self
-        }
+        Self { secret: Some(secret), ..self.admit_anyone() }
     }
 
     /// Allows listening beyond loopback without a secret, for anyone who can reach the port.
@@ -85,14 +79,13 @@ impl SocketBuilder {
     /// Serves the schemes that start with `prefix` too, on a network that `make` makes when the
     /// first such address is used. Its streams must have the
     /// [`GUEST_BIT`](ferrow_wire::StreamId::GUEST_BIT).
-    #[doc(hidden)]
     pub fn guest<N: Network + 'static>(
         self,
         prefix: &'static str,
         make: impl Fn() -> Result<N, Error> + Send + Sync + 'static,
     ) -> Self {
         let make = Arc::new(move || Ok(Box::new(make()?) as _));
-        Self { guest: Some(Invitation { prefix, make }), ..self }
+        Self { guest: Some(GuestFactory { prefix, make }), ..self }
     }
 
     /// Makes a transport.

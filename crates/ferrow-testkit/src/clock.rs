@@ -4,7 +4,7 @@ use ferrow_core::Wait;
 
 /// How many transports one sleep can watch. With more, it wakes often enough to poll the rest.
 const WATCHED: usize = 8;
-const UNWATCHED_NAP: Duration = Duration::from_micros(100);
+const UNWATCHED_POLL_EVERY: Duration = Duration::from_micros(100);
 
 /// The time in which a [`Stage`](crate::Stage) runs.
 pub trait Clock {
@@ -30,7 +30,7 @@ impl Clock for RealTime {
         for (index, wait) in waits.iter().enumerate() {
             match (wait, descriptors.get_mut(index)) {
                 (Wait::Sleep { descriptor, .. }, Some(watched)) => *watched = *descriptor,
-                _ => deadline = deadline.min(Instant::now() + UNWATCHED_NAP),
+                _ => deadline = deadline.min(Instant::now() + UNWATCHED_POLL_EVERY),
             }
         }
         ferrow_os::wait_readable(descriptors, Some(deadline)).expect("waiting on descriptors");

@@ -35,12 +35,9 @@ mod stage;
 pub use clock::{Clock, RealTime};
 pub use conformance::check_conformance;
 pub use ferrow_wire::Settings;
+pub use mutants::check_mutants;
 pub use node::Node;
+pub use pattern::pattern;
+pub use proxy::{Cut, Proxy};
 pub use simulator::{Faults, Host, Simulator};
 pub use stage::{NodeId, Stage};
-#[doc(hidden)]
-pub use {
-    mutants::check_mutants,
-    pattern::pattern,
-    proxy::{Cut, Proxy},
-};

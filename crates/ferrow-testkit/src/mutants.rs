@@ -12,14 +12,14 @@ use fastrand::Rng;
 /// When `check` does, with the input. Also when it refuses a sample or takes every copy, since
 /// it is then not reaching what it was written for.
 pub fn check_mutants(samples: &[Vec<u8>], count: u64, check: impl Fn(&[u8]) -> bool) {
-    let is_sound = |input: &[u8]| {
+    let is_valid = |input: &[u8]| {
         let outcome = catch_unwind(AssertUnwindSafe(|| check(input)));
         outcome.unwrap_or_else(|_| panic!("the input was b\"{}\"", input.escape_ascii()))
     };
     for (number, sample) in samples.iter().enumerate() {
-        assert!(is_sound(sample), "sample {number} was refused");
+        assert!(is_valid(sample), "sample {number} was refused");
     }
-    let refused = (0..count).filter(|&seed| !is_sound(&mutant(samples, seed))).count();
+    let refused = (0..count).filter(|&seed| !is_valid(&mutant(samples, seed))).count();
     assert!(refused > 0, "no damage was ever noticed");
 }
 

@@ -18,11 +18,11 @@ pub struct Node {
     /// Every event but the messages, oldest first.
     pub events: Vec<Event>,
     messages: BTreeMap<ConnectionId, Vec<Message>>,
-    lives: BTreeMap<ConnectionId, Life>,
+    states: BTreeMap<ConnectionId, ConnectionState>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Life {
+enum ConnectionState {
     Open,
     Over,
 }
@@ -35,7 +35,7 @@ impl Node {
             frozen: false,
             events: Vec::new(),
             messages: BTreeMap::new(),
-            lives: BTreeMap::new(),
+            states: BTreeMap::new(),
         }
     }
 
@@ -61,21 +61,21 @@ impl Node {
     fn check_order(&mut self, event: &Event) {
         let (connection, allowed, next): (_, &[_], _) = match event {
             Event::Requested { connection, .. } => (connection, &[None], None),
-            Event::Connected { connection } => (connection, &[None], Some(Life::Open)),
+            Event::Connected { connection } => (connection, &[None], Some(ConnectionState::Open)),
             Event::Message { connection, .. } | Event::Transferred { connection, .. } => {
-                (connection, &[Some(Life::Open)], None)
+                (connection, &[Some(ConnectionState::Open)], None)
             }
             Event::Completed { connection, .. } | Event::Writable { connection } => {
-                (connection, &[None, Some(Life::Open)], None)
+                (connection, &[None, Some(ConnectionState::Open)], None)
             }
             Event::Ended { connection, .. } | Event::Merged { connection, .. } => {
-                (connection, &[None, Some(Life::Open)], Some(Life::Over))
+                (connection, &[None, Some(ConnectionState::Open)], Some(ConnectionState::Over))
             }
             _ => return,
         };
-        let life = self.lives.get(connection).copied();
-        assert!(allowed.contains(&life), "{event:?} came while the connection was {life:?}");
-        self.lives.extend(next.map(|next| (*connection, next)));
+        let state = self.states.get(connection).copied();
+        assert!(allowed.contains(&state), "{event:?} came while the connection was {state:?}");
+        self.states.extend(next.map(|next| (*connection, next)));
     }
 
     /// The messages that have arrived on `connection`.
@@ -84,7 +84,6 @@ impl Node {
     }
 
     /// The connections that peers have asked for, oldest first.
-    #[doc(hidden)]
     pub fn requests(&self) -> Vec<ConnectionId> {
         let requested = |event: &Event| match event {
             Event::Requested { connection, .. } => Some(*connection),
@@ -95,7 +94,11 @@ impl Node {
 
     /// The connections that are open now.
     pub fn open(&self) -> Vec<ConnectionId> {
-        self.lives.iter().filter(|(_, life)| **life == Life::Open).map(|(id, _)| *id).collect()
+        self.states
+            .iter()
+            .filter(|(_, state)| **state == ConnectionState::Open)
+            .map(|(id, _)| *id)
+            .collect()
     }
 
     /// How `connection` ended, if it has.
@@ -109,7 +112,6 @@ impl Node {
     }
 
     /// The tokens that have come back, in the order in which they did.
-    #[doc(hidden)]
     pub fn completions(&self) -> Vec<(Token, Outcome)> {
         let completed = |event: &Event| match event {
             Event::Completed { token, outcome, .. } => Some((*token, *outcome)),
@@ -119,7 +121,6 @@ impl Node {
     }
 
     /// How the transfer under `token` went, if it is over.
-    #[doc(hidden)]
     pub fn result_of(&self, token: Token) -> Option<&Result<Bytes, RmaError>> {
         self.events.iter().rev().find_map(|event| match event {
             Event::Transferred { token: over, result, .. } if *over == token => Some(result),
@@ -128,7 +129,6 @@ impl Node {
     }
 
     /// Whether the transport has let go of the region with `handle`.
-    #[doc(hidden)]
     pub fn has_deregistered(&self, handle: RegionHandle) -> bool {
         let is_it =
             |event: &Event| matches!(event, Event::Deregistered { region } if *region == handle);
@@ -136,7 +136,6 @@ impl Node {
     }
 
     /// Why callers were shut out, oldest first.
-    #[doc(hidden)]
     pub fn turned_away(&self) -> Vec<&EndReason> {
         let reasons = self.events.iter().filter_map(|event| match event {
             Event::TurnedAway { reason, .. } => Some(reason),

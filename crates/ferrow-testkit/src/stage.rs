@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use ferrow_core::{Address, ConnectOptions, ConnectionId, EndReason, Outcomes, Transport, Wait};
 
-use crate::{Clock, Node};
+use crate::clock::Clock;
+use crate::node::Node;
 
 /// How long a condition has to come true, by the stage's clock.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// Names a [`Node`] of a [`Stage`], which is indexed by it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,7 +51,7 @@ impl Stage {
     /// After two minutes, with `what` and the last events.
     #[track_caller]
     pub fn until(&mut self, what: &str, mut done: impl FnMut(&mut Self) -> bool) {
-        let deadline = self.now() + PATIENCE;
+        let deadline = self.now() + TIMEOUT;
         if !done(self) && !self.run(deadline, done) {
             let last = self
                 .nodes
@@ -101,7 +102,6 @@ impl Stage {
     /// Connects `client` to `address`, which leads to `server`. Returns the two ends, the
     /// client's first.
     #[track_caller]
-    #[doc(hidden)]
     pub fn connect(
         &mut self,
         client: NodeId,

@@ -7,8 +7,6 @@ use ferrow_core::{Message, MessageRef};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
-use crate::rma::PIECE_BYTES;
-
 /// Eight bytes are filler. With 24, a payload from malloc would lie 24 bytes further into the
 /// kernel's page than into its own, where some processors copy twenty times more slowly.
 pub(crate) const FRAME_HEADER_BYTES: usize = 32;
@@ -16,6 +14,9 @@ pub(crate) const MESSAGE_HEADER_BYTES: usize = 16;
 /// Nothing can interrupt a frame, so this bounds how long an acknowledgement waits behind data.
 /// A payload of 1 MiB fits with its header and any metadata.
 pub(crate) const MAX_FRAME_BYTES: usize = (1 << 20) + (128 << 10);
+
+/// The most data in one RMA request or answer. It is copied again while still in the cache.
+pub(crate) const PIECE_BYTES: usize = 256 << 10;
 
 /// Why a [`Link`](crate::Link) cannot go on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -47,7 +48,7 @@ pub enum LinkError {
     DescriptorMismatch,
     /// The peer gave an answer in RMA that does not fit what was asked.
     #[error("the peer's answer does not fit the request")]
-    Unasked,
+    UnexpectedAnswer,
     /// There is no memory for an arriving message.
     #[error("there is no memory for a message of {0} bytes")]
     OutOfMemory(usize),

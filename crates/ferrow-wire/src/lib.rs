@@ -29,6 +29,7 @@
 
 #![forbid(unsafe_code)]
 
+mod endpoint;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -37,16 +38,12 @@ mod link;
 mod network;
 mod rma;
 mod settings;
-mod transport;
 
+pub use endpoint::StreamTransport;
 pub use frame::LinkError;
 pub use link::{Context, Link};
-pub use network::{Network, Origin, ReadBuffers, StreamEvent, StreamId};
-pub use settings::Settings;
-pub use transport::StreamTransport;
-// What a fabric adds to a `Network`. It may change in any release.
-#[doc(hidden)]
-pub use {
-    network::Held,
-    rma::{DirectAccess, Ticket, Window},
+pub use network::{
+    DirectAccess, Network, Origin, ReadBuffers, StreamEvent, StreamId, Ticket, Window,
+    ZeroCopyPart, listen_on_first,
 };
+pub use settings::Settings;

@@ -1,6 +1,6 @@
 use std::fmt;
 
-use crate::RmaError;
+use super::RmaError;
 
 /// The version, and then six letters.
 const MAGIC: [u8; 8] = *b"\x01\x00FRWRMA";

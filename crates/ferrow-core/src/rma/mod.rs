@@ -7,7 +7,8 @@ mod transfer;
 pub use self::handle::RegionHandle;
 pub use self::region::{Access, Region};
 pub use self::transfer::{Direction, Transfer};
-use crate::{ConnectionId, SendError, Token};
+use crate::connection::ConnectionId;
+use crate::message::{SendError, Token};
 
 /// Reads and writes [regions](Region) of a peer's memory, without its program taking part. The
 /// peer still has to poll. Reach it through [`Transport::rma`](crate::Transport::rma).

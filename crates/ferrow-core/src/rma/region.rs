@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use bytes::Bytes;
 use zerocopy::{FromZeros, IntoBytes};
 
-use crate::{RegionHandle, RmaError};
+use super::{RegionHandle, RmaError};
 
 const WORD: usize = size_of::<AtomicU64>();
 

@@ -1,6 +1,7 @@
 use bytes::Bytes;
 
-use crate::{Message, RegionHandle};
+use super::RegionHandle;
+use crate::message::Message;
 
 /// One read or write of a peer's [`Region`](crate::Region). Cloning copies no data.
 ///

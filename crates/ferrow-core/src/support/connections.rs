@@ -1,6 +1,6 @@
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
-use crate::ConnectionId;
+use crate::connection::ConnectionId;
 
 /// Something for each connection. An id holds its slot's generation, so a stale one finds nothing.
 #[derive(Debug)]

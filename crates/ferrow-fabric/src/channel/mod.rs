@@ -1,24 +1,26 @@
 //! A connection over one endpoint.
 //!
 //! ```text
-//! Opening --> Open --> Closing --> Quiet --> dropped, once the peer cannot touch its memory
+//! Opening --> Open --> Closing --> Stopped --> dropped, once the peer cannot touch its memory
 //! ```
 //!
 //! Small things travel as packets, from a send buffer into a posted receive buffer. Large ones
 //! stay where they are: a packet offers them, and the receiver pulls them with an RMA read.
 
+mod connect;
+mod control;
 mod credits;
 mod header;
-mod opening;
-mod receiving;
+mod pool;
+mod receiver;
 mod revocations;
-mod sending;
+mod sender;
 mod transfers;
 
 use std::collections::VecDeque;
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::RawFd;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -26,16 +28,16 @@ use bytes::Bytes;
 use ferrow_core::Address;
 use ferrow_wire::Ticket;
 
+pub(crate) use self::control::ControlSocket;
 use self::credits::Credits;
-use self::receiving::Arrivals;
-pub(crate) use self::receiving::Next;
+use self::pool::ZeroedPool;
+use self::receiver::Arrivals;
+pub(crate) use self::receiver::Next;
 use self::revocations::Revocations;
-pub(crate) use self::sending::{MAX_OFFER_BYTES, MAX_PACKET_BYTES};
+pub(crate) use self::sender::{MAX_OFFER_BYTES, MAX_PACKET_BYTES};
 use self::transfers::Transfers;
-use crate::lifeline::Lifeline;
-use crate::provider::Provider;
-use crate::raw::{Endpoint, Exposure, Fault, SharedMemory};
-use crate::shelf::Shelf;
+use crate::providers::Provider;
+use crate::raw::{CompletionError, Endpoint, Exposure, SharedMemory};
 
 /// How long packets may still arrive after word that the peer is gone, which takes another path.
 const GRACE: Duration = Duration::from_millis(100);
@@ -58,7 +60,7 @@ enum Tag {
 
 /// What a channel tells its reactor's owner.
 #[derive(Debug)]
-pub(crate) enum News {
+pub(crate) enum ChannelEvent {
     Accepted(Address),
     Connected,
     /// A dial failed. Nothing follows.
@@ -70,7 +72,7 @@ pub(crate) enum News {
     },
     Transferred(Ticket, io::Result<Bytes>),
     /// Nothing can touch a region through this channel any more.
-    Unexposed(Ticket),
+    Withdrawn(Ticket),
     /// The channel is over, and all its buffers are back. It had this fault, or none.
     Gone(Option<io::Error>),
 }
@@ -81,26 +83,26 @@ enum Phase {
     Open,
     Closing {
         until: Instant,
-        said_goodbye: bool,
+        sent_goodbye: bool,
     },
     /// The endpoint will never be used again.
-    Quiet,
+    Stopped,
 }
 
 /// Whether a channel lets its owner sleep.
-pub(crate) enum Rest {
+pub(crate) enum Readiness {
     Busy,
     /// Its descriptors will signal.
-    Asleep,
+    Waitable,
     /// It has to be looked at from time to time.
-    Restless,
+    MustPoll,
 }
 
 /// The fields are in the order in which they must be dropped.
 pub(crate) struct Channel {
     endpoint: Endpoint<Tag>,
     shared_memory: Option<SharedMemory>,
-    lifeline: Option<Lifeline>,
+    control: Option<ControlSocket>,
     provider: Arc<Provider>,
     phase: Phase,
     /// Where the peer called from, unless this side dialled.
@@ -112,18 +114,18 @@ pub(crate) struct Channel {
     /// What the peer has yet to pull, oldest first.
     offers: VecDeque<Exposure>,
     transfers: Transfers,
-    pub(crate) shelf: Shelf,
+    pub(crate) buffers: ZeroedPool,
     revocations: Revocations,
     /// Whether a connectionless peer has had this endpoint's name.
-    has_told_name: bool,
+    has_sent_name: bool,
     owes_writable: bool,
     is_stalled: bool,
     retry_at: Option<Instant>,
     /// Why the peer seems to be gone, and until when to listen all the same.
-    doubt: Option<(io::Error, Option<Instant>)>,
+    suspected_loss: Option<(io::Error, Option<Instant>)>,
     /// Set once nothing more will arrive.
     end: Option<io::Result<()>>,
-    pub(crate) news: Vec<News>,
+    pub(crate) events: Vec<ChannelEvent>,
 }
 
 fn lost() -> io::Error {
@@ -131,17 +133,17 @@ fn lost() -> io::Error {
 }
 
 impl Channel {
-    /// The descriptor that calls for [`tend`](Self::tend).
-    pub(crate) fn control_descriptor(&self) -> Option<RawFd> {
-        self.lifeline.as_ref().map(Lifeline::descriptor).or(self.endpoint.event_descriptor())
+    /// The descriptor that calls for [`handle_ready`](Self::handle_ready).
+    pub(crate) fn control_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.control.as_ref().map(ControlSocket::descriptor).or(self.endpoint.event_descriptor())
     }
 
-    pub(crate) fn completion_descriptor(&self) -> Option<RawFd> {
+    pub(crate) fn completion_descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.endpoint.completion_descriptor()
     }
 
-    pub(crate) fn has_lifeline(&self) -> bool {
-        self.lifeline.is_some()
+    pub(crate) fn has_control_socket(&self) -> bool {
+        self.control.is_some()
     }
 
     pub(crate) fn is_opening(&self) -> bool {
@@ -149,8 +151,8 @@ impl Channel {
     }
 
     #[inline]
-    pub(crate) fn is_quiet(&self) -> bool {
-        self.phase == Phase::Quiet
+    pub(crate) fn is_stopped(&self) -> bool {
+        self.phase == Phase::Stopped
     }
 
     #[inline]
@@ -159,8 +161,8 @@ impl Channel {
     }
 
     /// Takes no more sends, and ends the channel once the [`GRACE`] is over.
-    fn doubt(&mut self, cause: io::Error) {
-        self.doubt.get_or_insert((cause, None));
+    fn suspect_peer(&mut self, cause: io::Error) {
+        self.suspected_loss.get_or_insert((cause, None));
     }
 
     fn fail(&mut self, cause: io::Error) {
@@ -168,9 +170,9 @@ impl Channel {
     }
 
     #[cold]
-    fn handle_fault(&mut self, Fault { cause, on_receive }: Fault) {
-        self.doubt(cause.unwrap_or_else(lost));
-        if let Some((cause, _)) = self.doubt.take_if(|_| on_receive) {
+    fn handle_fault(&mut self, CompletionError { cause, on_receive }: CompletionError) {
+        self.suspect_peer(cause.unwrap_or_else(lost));
+        if let Some((cause, _)) = self.suspected_loss.take_if(|_| on_receive) {
             self.fail(cause);
         }
     }
@@ -179,7 +181,7 @@ impl Channel {
     #[inline]
     pub(crate) fn progress(&mut self, now: Instant) {
         if self.is_working() {
-            self.repay();
+            self.return_credits();
             let progressed = self.endpoint.progress();
             self.take_packets();
             progressed.unwrap_or_else(|fault| self.handle_fault(fault));
@@ -192,10 +194,10 @@ impl Channel {
         }
         if self.owes_writable
             || self.is_stalled
-            || self.doubt.is_some()
+            || self.suspected_loss.is_some()
             || self.phase != Phase::Open
         {
-            self.keep_time(now);
+            self.handle_timers(now);
         }
     }
 
@@ -213,43 +215,43 @@ impl Channel {
         while let Some((tag, data)) = self.endpoint.finished.pop_front() {
             match tag {
                 Tag::Send(key) => {
-                    self.news.extend(key.map(|key| News::Sent { key, completed: true }))
+                    self.events.extend(key.map(|key| ChannelEvent::Sent { key, completed: true }))
                 }
                 Tag::Pull(number) => self.arrivals.finish_pull(number, data),
                 Tag::Transfer(ticket, index) => {
-                    self.news.extend(self.transfers.finish(ticket, index, data));
+                    self.events.extend(self.transfers.finish(ticket, index, data));
                 }
-                Tag::Window(ticket) => self.news.push(News::Unexposed(ticket)),
+                Tag::Window(ticket) => self.events.push(ChannelEvent::Withdrawn(ticket)),
             }
         }
     }
 
-    fn keep_time(&mut self, now: Instant) {
+    fn handle_timers(&mut self, now: Instant) {
         if self.is_stalled && *self.retry_at.get_or_insert(now + RETRY_AFTER) <= now {
             (self.is_stalled, self.retry_at) = (false, None);
         }
         let is_over = |(_, until): &mut (_, Option<_>)| *until.get_or_insert(now + GRACE) <= now;
-        if let Some((cause, _)) = self.doubt.take_if(is_over) {
+        if let Some((cause, _)) = self.suspected_loss.take_if(is_over) {
             self.fail(cause);
         }
         if self.owes_writable && !self.is_stalled && self.has_room() {
             self.owes_writable = false;
-            self.news.push(News::Writable);
+            self.events.push(ChannelEvent::Writable);
         }
-        if let Phase::Closing { until, said_goodbye } = self.phase {
+        if let Phase::Closing { until, sent_goodbye } = self.phase {
             // The peer hangs up first. If it sent to a closed endpoint, tcp could drop what it had
             // yet to read.
-            if until <= now || self.end.is_some() || self.doubt.is_some() {
-                self.fall_quiet();
-            } else if !said_goodbye && self.offers.is_empty() {
-                self.phase = Phase::Closing { until, said_goodbye: self.say_goodbye() };
+            if until <= now || self.end.is_some() || self.suspected_loss.is_some() {
+                self.stop();
+            } else if !sent_goodbye && self.offers.is_empty() {
+                self.phase = Phase::Closing { until, sent_goodbye: self.send_goodbye() };
             }
         }
     }
 
     /// Whether it has closed, and all that it sent has left.
-    pub(crate) fn has_said_all(&self) -> bool {
-        matches!(self.phase, Phase::Closing { said_goodbye: true, .. })
+    pub(crate) fn is_flushed(&self) -> bool {
+        matches!(self.phase, Phase::Closing { sent_goodbye: true, .. })
             && !self.endpoint.is_sending()
     }
 
@@ -257,35 +259,35 @@ impl Channel {
     pub(crate) fn deadline(&self) -> Option<Instant> {
         let closing =
             if let Phase::Closing { until, .. } = self.phase { Some(until) } else { None };
-        let grace = self.doubt.as_ref().and_then(|(_, until)| *until);
-        [closing, grace, self.retry_at, self.shelf.clear_at]
+        let grace = self.suspected_loss.as_ref().and_then(|(_, until)| *until);
+        [closing, grace, self.retry_at, self.buffers.clear_at]
             .into_iter()
             .flatten()
             .min()
-            .filter(|_| !self.is_quiet())
+            .filter(|_| !self.is_stopped())
     }
 
     /// Does what should not wait for the next wake-up, and says whether the owner may sleep.
-    pub(crate) fn rest(&mut self, now: Instant) -> Rest {
+    pub(crate) fn prepare_wait(&mut self, now: Instant) -> Readiness {
         self.progress(now);
         if self.is_working() {
-            self.repay();
-            self.keep_time(now);
+            self.return_credits();
+            self.handle_timers(now);
         }
-        self.shelf.tidy(now);
-        if !self.news.is_empty() || self.is_readable() {
-            return Rest::Busy;
+        self.buffers.shrink(now);
+        if !self.events.is_empty() || self.is_readable() {
+            return Readiness::Busy;
         }
         if !self.is_working() {
-            return Rest::Asleep;
+            return Readiness::Waitable;
         }
         if self.completion_descriptor().is_none() || self.endpoint.has_unposted() {
-            return Rest::Restless;
+            return Readiness::MustPoll;
         }
         match self.endpoint.may_wait() {
-            Ok(true) => Rest::Asleep,
-            Ok(false) => Rest::Busy,
-            Err(_) => Rest::Restless,
+            Ok(true) => Readiness::Waitable,
+            Ok(false) => Readiness::Busy,
+            Err(_) => Readiness::MustPoll,
         }
     }
 
@@ -294,42 +296,42 @@ impl Channel {
     pub(crate) fn close(&mut self, now: Instant) {
         match self.phase {
             Phase::Open if self.transfers.is_empty() => {
-                self.phase = Phase::Closing { until: now + LINGER, said_goodbye: false };
+                self.phase = Phase::Closing { until: now + LINGER, sent_goodbye: false };
                 self.owes_writable = false;
                 self.discard_arrivals();
-                self.keep_time(now);
+                self.handle_timers(now);
                 if self.endpoint.unfinished().any(|tag| matches!(tag, Tag::Window(_))) {
                     self.progress(now);
-                    self.fall_quiet();
+                    self.stop();
                 }
             }
-            Phase::Opening | Phase::Open => self.fall_quiet(),
-            Phase::Closing { .. } | Phase::Quiet => {}
+            Phase::Opening | Phase::Open => self.stop(),
+            Phase::Closing { .. } | Phase::Stopped => {}
         }
     }
 
-    pub(crate) fn fall_quiet(&mut self) {
-        self.phase = Phase::Quiet;
-        self.lifeline.iter().for_each(Lifeline::hang_up);
+    pub(crate) fn stop(&mut self) {
+        self.phase = Phase::Stopped;
+        self.control.iter().for_each(ControlSocket::hang_up);
     }
 
     /// Whether dropping the channel ends all use of its memory. On shm that takes the peer's word,
     /// or its death: the peer copies to and from this process itself.
     pub(crate) fn may_be_dropped(&mut self) -> bool {
-        self.is_quiet()
-            && (!(self.provider.shares_memory() && self.has_told_name)
-                || self.lifeline.as_mut().is_none_or(Lifeline::has_ended))
+        self.is_stopped()
+            && (!(self.provider.shares_memory() && self.has_sent_name)
+                || self.control.as_mut().is_none_or(ControlSocket::has_ended))
     }
 
-    /// Drops the channel, and returns the last of its news: every key and window that it held.
-    pub(crate) fn into_news(mut self: Box<Self>) -> Vec<News> {
+    /// Drops the channel, and returns the last of its events: every key and window that it held.
+    pub(crate) fn into_events(mut self: Box<Self>) -> Vec<ChannelEvent> {
         self.take_finished(Instant::now());
         let held = self.endpoint.unfinished().filter_map(|tag| match *tag {
-            Tag::Send(key) => key.map(|key| News::Sent { key, completed: false }),
-            Tag::Window(ticket) => Some(News::Unexposed(ticket)),
+            Tag::Send(key) => key.map(|key| ChannelEvent::Sent { key, completed: false }),
+            Tag::Window(ticket) => Some(ChannelEvent::Withdrawn(ticket)),
             Tag::Pull(_) | Tag::Transfer(..) => None,
         });
-        self.news.extend(held);
-        std::mem::take(&mut self.news)
+        self.events.extend(held);
+        std::mem::take(&mut self.events)
     }
 }

@@ -28,7 +28,7 @@ impl Revocations {
     }
 
     /// Takes a probe or an echo. `None` if it is wrong.
-    pub(super) fn hear(&mut self, kind: u8, body: &[u8]) -> Option<()> {
+    pub(super) fn receive(&mut self, kind: u8, body: &[u8]) -> Option<()> {
         let nonce = body.try_into().ok()?;
         match kind {
             PROBE => self.owed_echo = Some(nonce),
@@ -49,20 +49,20 @@ impl Channel {
     pub(super) fn advance_revocations(&mut self) {
         self.revocations.cleared.drain(..).for_each(|exposure| self.endpoint.withdraw(exposure));
         if let Some(nonce) = self.revocations.owed_echo
-            && self.say(ECHO, nonce)
+            && self.send_nonce(ECHO, nonce)
         {
             self.revocations.owed_echo = None;
         }
         if self.revocations.probe.is_none()
             && !self.revocations.unprobed.is_empty()
             && let Ok(nonce) = getrandom::u64().map(u64::to_ne_bytes)
-            && self.say(PROBE, nonce)
+            && self.send_nonce(PROBE, nonce)
         {
             self.revocations.probe = Some((nonce, mem::take(&mut self.revocations.unprobed)));
         }
     }
 
-    fn say(&mut self, kind: u8, nonce: Nonce) -> bool {
+    fn send_nonce(&mut self, kind: u8, nonce: Nonce) -> bool {
         self.is_usable()
             && self.credits.allow_bare()
             && self.post(kind, &nonce, &[], None, None).is_ok()

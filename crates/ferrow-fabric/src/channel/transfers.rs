@@ -7,9 +7,9 @@ use bytes::{Bytes, BytesMut};
 use ferrow_core::Region;
 use ferrow_wire::{Ticket, Window};
 
-use super::{Channel, News, Tag};
+use super::pool::{ZeroedPool, cut};
+use super::{Channel, ChannelEvent, Tag};
 use crate::raw::{Exposure, Memory};
-use crate::shelf::{Shelf, cut};
 
 /// Transfers go in chunks, of which only a few are under way, so that on a provider with one
 /// socket a heartbeat never waits behind a whole large one.
@@ -56,7 +56,7 @@ impl Transfers {
         ticket: Ticket,
         index: usize,
         data: Option<BytesMut>,
-    ) -> Option<News> {
+    ) -> Option<ChannelEvent> {
         self.under_way -= 1;
         let job = self.jobs.get_mut(&ticket)?;
         (job.read[index], job.chunks_left) = (data, job.chunks_left - 1);
@@ -66,17 +66,17 @@ impl Transfers {
         // The chunks were cut from one buffer, so joining them copies nothing.
         let mut whole = BytesMut::new();
         self.jobs.remove(&ticket)?.read.into_iter().flatten().for_each(|part| whole.unsplit(part));
-        Some(News::Transferred(ticket, Ok(whole.freeze())))
+        Some(ChannelEvent::Transferred(ticket, Ok(whole.freeze())))
     }
 }
 
 /// Joins each run of small parts into one.
-fn coalesce(parts: Vec<Bytes>, shelf: &mut Shelf) -> io::Result<Vec<Bytes>> {
+fn coalesce(parts: Vec<Bytes>, buffers: &mut ZeroedPool) -> io::Result<Vec<Bytes>> {
     let is_small = |part: &Bytes| part.len() < SMALL_PART_BYTES;
     let join = |run: &[Bytes]| match run {
         [only] => Ok(only.clone()),
         _ => {
-            let mut joined = shelf.take(run.iter().map(Bytes::len).sum())?;
+            let mut joined = buffers.take(run.iter().map(Bytes::len).sum())?;
             run.iter().for_each(|part| joined.extend_from_slice(part));
             Ok(joined.freeze())
         }
@@ -85,7 +85,7 @@ fn coalesce(parts: Vec<Bytes>, shelf: &mut Shelf) -> io::Result<Vec<Bytes>> {
 }
 
 impl Channel {
-    /// [`News::Unexposed`] follows a [`withdraw`](Self::withdraw), or the channel's end.
+    /// [`ChannelEvent::Withdrawn`] follows a [`withdraw`](Self::withdraw), or the channel's end.
     pub(crate) fn expose(&mut self, region: &Region, ticket: Ticket) -> Option<(Exposure, Window)> {
         if !self.is_usable() || self.provider.check_revokes().is_err() || region.size() == 0 {
             return None;
@@ -95,7 +95,7 @@ impl Channel {
     }
 
     pub(crate) fn write(&mut self, place: Window, parts: Vec<Bytes>, ticket: Ticket) {
-        let chunks = coalesce(parts, &mut self.shelf).map(|parts| {
+        let chunks = coalesce(parts, &mut self.buffers).map(|parts| {
             let pieces =
                 parts.iter().flat_map(|part| part.chunks(CHUNK_BYTES).map(|it| part.slice_ref(it)));
             pieces
@@ -107,7 +107,7 @@ impl Channel {
     }
 
     pub(crate) fn read(&mut self, place: Window, bytes: usize, ticket: Ticket) {
-        let chunks = self.shelf.take(bytes).map(|mut buffer| {
+        let chunks = self.buffers.take(bytes).map(|mut buffer| {
             let sizes = (0..bytes).step_by(CHUNK_BYTES).map(|start| CHUNK_BYTES.min(bytes - start));
             sizes.map(|size| (Memory::Sink(cut(&mut buffer, size)), size)).collect()
         });
@@ -120,7 +120,9 @@ impl Channel {
                 self.transfers.add(ticket, place, chunks);
                 self.start_reads_and_writes();
             }
-            nothing => self.news.push(News::Transferred(ticket, nothing.map(|_| Bytes::new()))),
+            nothing => {
+                self.events.push(ChannelEvent::Transferred(ticket, nothing.map(|_| Bytes::new())))
+            }
         }
     }
 

@@ -4,7 +4,6 @@
 //! and be notified of every packet.
 
 use std::ffi::c_int;
-use std::os::fd::RawFd;
 use std::{io, ptr};
 
 use libfabric_sys::*;
@@ -18,7 +17,7 @@ const BATCH: usize = 32;
 
 /// An operation or a queue failed.
 #[derive(Debug)]
-pub(crate) struct Fault {
+pub(crate) struct CompletionError {
     /// `None` when the operation was only cancelled, as all are once a connection is down.
     pub(crate) cause: Option<io::Error>,
     /// Whether nothing more will be received.
@@ -27,7 +26,6 @@ pub(crate) struct Fault {
 
 pub(super) struct CompletionQueue {
     pub(super) object: Object<fid_cq>,
-    pub(super) descriptor: Option<RawFd>,
     batch: Box<Batch>,
 }
 
@@ -54,19 +52,16 @@ impl CompletionQueue {
                 })
             }
         };
-        let with_descriptor = || {
-            let object = open(FI_WAIT_FD)?;
-            // SAFETY: it was just opened with `FI_WAIT_FD`.
-            let descriptor = Some(unsafe { object.descriptor() }?);
-            Ok(Self { object, descriptor, batch: Box::default() })
-        };
+        // SAFETY: it was just opened with `FI_WAIT_FD`.
+        let with_descriptor = || unsafe { open(FI_WAIT_FD)?.with_descriptor() };
         let is_unsupported = |error: &io::Error| {
             matches!(error.kind(), io::ErrorKind::Unsupported | io::ErrorKind::InvalidInput)
         };
-        match wanted.then(with_descriptor) {
-            Some(result) if !result.as_ref().is_err_and(is_unsupported) => result,
-            _ => Ok(Self { object: open(FI_WAIT_NONE)?, descriptor: None, batch: Box::default() }),
-        }
+        let object = match wanted.then(with_descriptor) {
+            Some(result) if !result.as_ref().is_err_and(is_unsupported) => result?,
+            _ => open(FI_WAIT_NONE)?,
+        };
+        Ok(Self { object, batch: Box::default() })
     }
 
     /// Makes the provider work, and hands one batch of completions to `handle`, each with the
@@ -76,7 +71,7 @@ impl CompletionQueue {
         &mut self,
         slab: &Slab,
         mut handle: impl FnMut(usize, &fi_cq_data_entry),
-    ) -> Result<(), Fault> {
+    ) -> Result<(), CompletionError> {
         let batch = &mut self.batch.0;
         // SAFETY: the queue is open, and `batch` holds that many entries of its format.
         match unsafe { call!(self.object.get(), ops.read(batch.as_mut_ptr().cast(), BATCH)) } {
@@ -94,8 +89,8 @@ impl CompletionQueue {
 
     /// An operation's error blocks the queue until it is read.
     #[cold]
-    fn read_error(&mut self, slab: &Slab, code: isize) -> Result<(), Fault> {
-        let broken = |cause| Fault { cause: Some(cause), on_receive: true };
+    fn read_error(&mut self, slab: &Slab, code: isize) -> Result<(), CompletionError> {
+        let broken = |cause| CompletionError { cause: Some(cause), on_receive: true };
         if code != -(FI_EAVAIL as isize) {
             return check("fi_cq_read", code).map(drop).map_err(broken);
         }
@@ -107,7 +102,7 @@ impl CompletionQueue {
         let fi_cq_err_entry { op_context, err, prov_errno, err_data, .. } = entry;
         let on_receive = slab.operation(op_context) < RECEIVES;
         if err.saturating_abs() == FI_ECANCELED as c_int {
-            return Err(Fault { cause: None, on_receive });
+            return Err(CompletionError { cause: None, on_receive });
         }
         let mut room = [0; 256];
         // SAFETY: the arguments are from the entry just read. The text is in `room`, whose last
@@ -118,7 +113,7 @@ impl CompletionQueue {
         };
         let subject = if on_receive { "a receive" } else { "a send or a transfer" };
         let cause = explain(subject, err.saturating_abs(), &detail.unwrap_or_default());
-        Err(Fault { cause: Some(cause), on_receive })
+        Err(CompletionError { cause: Some(cause), on_receive })
     }
 
     /// Whether the descriptor will signal the next completion.
@@ -127,7 +122,7 @@ impl CompletionQueue {
     /// The queue must be of `fabric`.
     pub(super) unsafe fn may_wait(&self, fabric: &Fabric) -> io::Result<bool> {
         // SAFETY: as the caller says, and only a queue with `FI_WAIT_FD` has a descriptor.
-        self.descriptor.map_or(Ok(false), |_| unsafe { fabric.may_wait(&self.object) })
+        self.object.descriptor().map_or(Ok(false), |_| unsafe { fabric.may_wait(&self.object) })
     }
 }
 
@@ -137,7 +132,7 @@ mod tests {
     use std::time::{Duration, Instant};
 
     use super::*;
-    use crate::provider::Provider;
+    use crate::providers::Provider;
     use crate::raw::{BUFFER_BYTES, Endpoint};
 
     #[test]
@@ -147,10 +142,10 @@ mod tests {
         let [mut sender, mut receiver] = [(); 2].map(|()| {
             let info = provider.info(([127, 0, 0, 1], 0).into(), None).unwrap();
             let domain = provider.domain(Fabric::open(&info).unwrap(), &info).unwrap();
-            let bell = Arc::new(ferrow_os::Notifier::new().unwrap());
-            Endpoint::<()>::open(domain, info, bell, drop).unwrap()
+            let notifier = Arc::new(ferrow_os::Notifier::new().unwrap());
+            Endpoint::<()>::open(domain, info, notifier, drop).unwrap()
         });
-        sender.meet(&receiver.name().unwrap()).unwrap();
+        sender.insert_peer(&receiver.name().unwrap()).unwrap();
         let (start, length, none) = (too_long.as_ptr().cast(), too_long.len(), ptr::null_mut());
         // SAFETY: the message outlives the endpoint, and this provider needs no registration.
         let code =

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::net::SocketAddr;
-use std::os::fd::RawFd;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::{io, mem, ptr};
 
@@ -17,7 +17,7 @@ use super::object::{Object, check};
 use super::packets::Receives;
 use super::slab::{OPERATIONS, RECEIVES, SENDS, Slab};
 use super::transfers::Loan;
-use super::{Change, Domain, Exposure, Fault, Info};
+use super::{CompletionError, ConnectionEvent, Domain, Exposure, Info};
 
 /// The longest name of an endpoint, which is shm's.
 pub(crate) const MAX_NAME_BYTES: usize = 256;
@@ -46,12 +46,12 @@ pub(crate) struct Endpoint<T> {
 }
 
 impl<T> Endpoint<T> {
-    /// `bell` is rung when a kept buffer is let go. If no endpoint comes to own the request that
+    /// `notifier` is told when a kept buffer is released. If no endpoint comes to own the request that
     /// `info` may stand for, `reject` gets it. One that does own it ends it by closing.
     pub(crate) fn open(
         domain: Domain,
         info: Info,
-        bell: Arc<Notifier>,
+        notifier: Arc<Notifier>,
         reject: impl FnOnce(Info),
     ) -> io::Result<Self> {
         // SAFETY: the endpoint is dropped before its domain, here and as a field.
@@ -60,7 +60,7 @@ impl<T> Endpoint<T> {
                 call!(domain.object.get(), ops.endpoint(info.as_ptr(), endpoint, ptr::null_mut()))
             })
         };
-        let (slab, object) = match Slab::new(bell).and_then(|slab| Ok((slab, open()?))) {
+        let (slab, object) = match Slab::new(notifier).and_then(|slab| Ok((slab, open()?))) {
             Ok(opened) => opened,
             Err(cause) => {
                 reject(info);
@@ -122,7 +122,7 @@ impl<T> Endpoint<T> {
     }
 
     /// Makes the connectionless endpoint with that [`name`](Self::name) the peer.
-    pub(crate) fn meet(&mut self, name: &[u8; MAX_NAME_BYTES]) -> io::Result<()> {
+    pub(crate) fn insert_peer(&mut self, name: &[u8; MAX_NAME_BYTES]) -> io::Result<()> {
         let table = self.domain.addresses.as_ref().ok_or(io::ErrorKind::Unsupported)?;
         let mut aligned = [0u64; MAX_NAME_BYTES / 8];
         zerocopy::IntoBytes::as_mut_bytes(&mut aligned)[..name.len() - 1]
@@ -138,16 +138,16 @@ impl<T> Endpoint<T> {
         }
     }
 
-    pub(crate) fn event_descriptor(&self) -> Option<RawFd> {
-        self.domain.events.as_ref().map(|events| events.descriptor)
+    pub(crate) fn event_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.domain.events.as_ref()?.object.descriptor()
     }
 
-    pub(crate) fn completion_descriptor(&self) -> Option<RawFd> {
-        self.domain.completions.descriptor
+    pub(crate) fn completion_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.domain.completions.object.descriptor()
     }
 
     /// The next change to the connection.
-    pub(crate) fn next_change(&mut self) -> io::Result<Option<Change>> {
+    pub(crate) fn next_event(&mut self) -> io::Result<Option<ConnectionEvent>> {
         self.domain.events.as_mut().map_or(Ok(None), |events| events.next())
     }
 
@@ -160,7 +160,7 @@ impl<T> Endpoint<T> {
     /// Reads a batch of completions. What has completed is then in `finished`, or is a
     /// [packet](Self::next_packet). What has failed keeps its memory until the endpoint closes.
     #[inline]
-    pub(crate) fn progress(&mut self) -> Result<(), Fault> {
+    pub(crate) fn progress(&mut self) -> Result<(), CompletionError> {
         self.domain.completions.read(&self.slab, |operation, entry| {
             if operation < RECEIVES {
                 return self.receives.complete(operation, entry);

@@ -1,6 +1,5 @@
 //! Event queues, which report on connections.
 
-use std::os::fd::RawFd;
 use std::sync::Arc;
 use std::{io, ptr};
 
@@ -9,7 +8,7 @@ use libfabric_sys::*;
 use super::Info;
 use super::object::{Fabric, Object, TRY_AGAIN, check, explain, text};
 
-pub(crate) enum Change {
+pub(crate) enum ConnectionEvent {
     Requested(Info),
     Connected,
     ShutDown,
@@ -21,7 +20,6 @@ struct Entry(fi_eq_cm_entry, [u8; 1024]);
 
 pub(super) struct EventQueue {
     pub(super) object: Object<fid_eq>,
-    pub(super) descriptor: RawFd,
     pub(super) fabric: Arc<Fabric>,
 }
 
@@ -33,12 +31,12 @@ impl EventQueue {
             let object = Object::open("fi_eq_open", |queue| {
                 call!(fabric.0.get(), ops.eq_open(&mut attributes, queue, ptr::null_mut()))
             })?;
-            Ok(Self { descriptor: object.descriptor()?, object, fabric })
+            Ok(Self { object: object.with_descriptor()?, fabric })
         }
     }
 
     /// The next change. After `None`, the descriptor signals that it is time to ask again.
-    pub(super) fn next(&mut self) -> io::Result<Option<Change>> {
+    pub(super) fn next(&mut self) -> io::Result<Option<ConnectionEvent>> {
         let (mut event, mut entry) = (0, Entry(fi_eq_cm_entry::default(), [0; _]));
         let (place, room) = ((&raw mut entry).cast(), size_of::<Entry>());
         // tcp in 1.17 takes the end of a caller's socket for whatever error was last seen, and
@@ -56,9 +54,9 @@ impl EventQueue {
         };
         Ok(match event {
             // SAFETY: fi_eq(3): the `info` of a request is the application's to free.
-            FI_CONNREQ => unsafe { Info::adopt(entry.0.info) }.map(Change::Requested),
-            FI_CONNECTED => Some(Change::Connected),
-            FI_SHUTDOWN => Some(Change::ShutDown),
+            FI_CONNREQ => unsafe { Info::adopt(entry.0.info) }.map(ConnectionEvent::Requested),
+            FI_CONNECTED => Some(ConnectionEvent::Connected),
+            FI_SHUTDOWN => Some(ConnectionEvent::ShutDown),
             _ => None,
         })
     }

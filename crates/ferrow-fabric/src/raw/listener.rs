@@ -1,7 +1,7 @@
 //! Passive endpoints, which take the requests of connected ones.
 
 use std::net::SocketAddr;
-use std::os::fd::RawFd;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::{io, ptr};
 
@@ -9,7 +9,7 @@ use libfabric_sys::{call, fid_pep};
 
 use super::events::EventQueue;
 use super::object::{Object, check};
-use super::{Change, Fabric, Info, MAX_NAME_BYTES, socket_address};
+use super::{ConnectionEvent, Fabric, Info, MAX_NAME_BYTES, socket_address};
 
 pub(crate) struct PassiveEndpoint {
     object: Object<fid_pep>,
@@ -46,14 +46,14 @@ impl PassiveEndpoint {
         self.events.fabric.clone()
     }
 
-    pub(crate) fn descriptor(&self) -> RawFd {
-        self.events.descriptor
+    pub(crate) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.events.object.descriptor()
     }
 
     /// The next request, which must be given to an endpoint or be [rejected](Self::reject).
     pub(crate) fn next_request(&mut self) -> io::Result<Option<Info>> {
         Ok(match self.events.next()? {
-            Some(Change::Requested(request)) => Some(request),
+            Some(ConnectionEvent::Requested(request)) => Some(request),
             _ => None,
         })
     }

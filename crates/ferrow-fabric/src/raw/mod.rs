@@ -15,10 +15,10 @@ mod shm;
 mod slab;
 mod transfers;
 
-pub(crate) use self::completions::Fault;
+pub(crate) use self::completions::CompletionError;
 pub(crate) use self::domain::Domain;
 pub(crate) use self::endpoint::{Endpoint, MAX_NAME_BYTES};
-pub(crate) use self::events::Change;
+pub(crate) use self::events::ConnectionEvent;
 pub(crate) use self::info::{Info, Kind, Query, socket_address};
 pub(crate) use self::listener::PassiveEndpoint;
 pub(crate) use self::object::{Fabric, library};

@@ -4,7 +4,7 @@
 //! runs under a [`ForkDelay`].
 
 use std::ffi::{CStr, c_char, c_int, c_void};
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 use std::sync::Arc;
 use std::{io, ptr};
 
@@ -58,6 +58,8 @@ pub(super) unsafe fn text(string: *const c_char) -> String {
 pub(super) struct Object<T> {
     pointer: *mut T,
     process: Process,
+    /// What a queue signals on. The queue owns it.
+    descriptor: Option<RawFd>,
 }
 
 // SAFETY: no object is tied to a thread. Each domain and all that is opened on it have one owner,
@@ -77,7 +79,7 @@ impl<T> Object<T> {
         let _delay = ForkDelay::begin();
         let mut pointer = ptr::null_mut();
         check(function, open(&raw mut pointer))?;
-        Ok(Self { pointer, process: Process::current() })
+        Ok(Self { pointer, process: Process::current(), descriptor: None })
     }
 
     /// Valid until [`close`](Self::close) succeeds.
@@ -106,12 +108,19 @@ impl<T> Object<T> {
 
     /// # Safety
     /// The object must be a queue that was opened with `FI_WAIT_FD`.
-    pub(super) unsafe fn descriptor(&self) -> io::Result<RawFd> {
+    pub(super) unsafe fn with_descriptor(mut self) -> io::Result<Self> {
         let mut descriptor: RawFd = -1;
         let place = (&raw mut descriptor).cast::<c_void>();
         // SAFETY: for such a queue, `FI_GETWAIT` stores an int.
         check("fi_control", unsafe { call!(self.fid(), ops.control(FI_GETWAIT as c_int, place)) })?;
-        Ok(descriptor)
+        self.descriptor = (descriptor >= 0).then_some(descriptor);
+        Ok(self)
+    }
+
+    /// That of a queue, after [`with_descriptor`](Self::with_descriptor).
+    pub(super) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        // SAFETY: a queue keeps its descriptor open until it is closed itself.
+        self.descriptor.map(|descriptor| unsafe { BorrowedFd::borrow_raw(descriptor) })
     }
 
     /// Returns whether the object is now closed.

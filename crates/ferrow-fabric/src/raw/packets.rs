@@ -82,8 +82,8 @@ impl AsRef<[u8]> for Kept {
 
 impl Drop for Kept {
     fn drop(&mut self) {
-        self.slab.let_go.fetch_or(1 << self.operation, Release);
-        self.slab.bell.ring();
+        self.slab.released.fetch_or(1 << self.operation, Release);
+        self.slab.notifier.notify();
     }
 }
 
@@ -96,9 +96,9 @@ impl<T> Endpoint<T> {
     /// Posts the buffers that have been given back, and returns how many those were.
     #[inline]
     pub(crate) fn post_receives(&mut self) -> io::Result<usize> {
-        if self.slab.let_go.load(Relaxed) != 0 {
-            let let_go = self.slab.let_go.swap(0, Acquire);
-            self.receives.unposted.extend((0..RECEIVES).filter(|bit| let_go >> bit & 1 == 1));
+        if self.slab.released.load(Relaxed) != 0 {
+            let released = self.slab.released.swap(0, Acquire);
+            self.receives.unposted.extend((0..RECEIVES).filter(|bit| released >> bit & 1 == 1));
         }
         let before = self.receives.posted.len();
         while let Some(&operation) = self.receives.unposted.last() {

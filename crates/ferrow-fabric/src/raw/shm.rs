@@ -24,27 +24,27 @@ const UNLOCK_EVERY: Duration = Duration::from_millis(5);
 /// The files of an endpoint and its peer.
 pub(crate) struct SharedMemory {
     own_file: Option<PathBuf>,
-    rescuer: Option<(mpsc::Sender<()>, thread::JoinHandle<()>)>,
+    unlocker: Option<(mpsc::Sender<()>, thread::JoinHandle<()>)>,
     process: Process,
 }
 
 impl SharedMemory {
-    /// Checks that the endpoint named `peer` can be reached. `lifeline` must get no more data, and
+    /// Checks that the endpoint named `peer` can be reached. `control` must get no more data, and
     /// reach its end only once the peer has stopped using its endpoint for good.
     pub(crate) fn watch(
         own: &[u8],
         peer: &[u8],
-        lifeline: Arc<CloseOnFork<Socket>>,
+        control: Arc<CloseOnFork<Socket>>,
     ) -> io::Result<Self> {
         let own_file = file_of(own)?;
         let headers = [map_header(&own_file)?, map_header(&file_of(peer)?)?];
-        let mut rescuer = None;
+        let mut unlocker = None;
         if library()?.version() == LOCKING_VERSION {
             let (stop, stopped) = mpsc::channel();
-            let work = move || rescue(&**lifeline, &headers, &stopped);
-            rescuer = Some((stop, thread::Builder::new().name("ferrow-shm".into()).spawn(work)?));
+            let work = move || unlock_after_peer(&**control, &headers, &stopped);
+            unlocker = Some((stop, thread::Builder::new().name("ferrow-shm".into()).spawn(work)?));
         }
-        Ok(Self { own_file: Some(own_file), rescuer, process: Process::current() })
+        Ok(Self { own_file: Some(own_file), unlocker, process: Process::current() })
     }
 
     /// Removes this side's file, which the peer has mapped by now. A kill then leaves nothing.
@@ -54,9 +54,9 @@ impl SharedMemory {
 }
 
 impl Drop for SharedMemory {
-    /// The lifeline must have reached its end.
+    /// The control socket must have reached its end.
     fn drop(&mut self) {
-        match self.rescuer.take() {
+        match self.unlocker.take() {
             Some((stop, thread)) if self.process.is_current() => {
                 drop(stop);
                 _ = thread.join();
@@ -90,8 +90,8 @@ fn map_header(path: &Path) -> io::Result<MmapRaw> {
 
 /// A peer that is killed inside the provider keeps a lock for ever, and this side's next call
 /// would spin on it. So once the peer is gone, this opens both locks until it is `stopped`.
-fn rescue(lifeline: &impl AsFd, headers: &[MmapRaw; 2], stopped: &mpsc::Receiver<()>) {
-    let mut watched = [PollFd::new(lifeline.as_fd(), PollFlags::POLLIN)];
+fn unlock_after_peer(control: &impl AsFd, headers: &[MmapRaw; 2], stopped: &mpsc::Receiver<()>) {
+    let mut watched = [PollFd::new(control.as_fd(), PollFlags::POLLIN)];
     while poll(&mut watched, PollTimeout::NONE).is_err() {}
     while stopped.recv_timeout(UNLOCK_EVERY) == Err(mpsc::RecvTimeoutError::Timeout) {
         for header in headers {

@@ -26,15 +26,15 @@ const FIRST_BUFFER: usize = OPERATIONS * CONTEXT_BYTES;
 /// costs nothing until it is touched or pinned.
 pub(super) struct Slab {
     memory: MmapRaw,
-    /// A bit for each kept receive buffer that has been let go since the last look.
-    pub(super) let_go: AtomicU32,
-    pub(super) bell: Arc<Notifier>,
+    /// A bit for each kept receive buffer that has been released since the last look.
+    pub(super) released: AtomicU32,
+    pub(super) notifier: Arc<Notifier>,
 }
 
 impl Slab {
-    pub(super) fn new(bell: Arc<Notifier>) -> io::Result<Arc<Self>> {
+    pub(super) fn new(notifier: Arc<Notifier>) -> io::Result<Arc<Self>> {
         let memory = MmapMut::map_anon(FIRST_BUFFER + (RECEIVES + SENDS) * STRIDE)?.into();
-        Ok(Arc::new(Self { memory, let_go: AtomicU32::new(0), bell }))
+        Ok(Arc::new(Self { memory, released: AtomicU32::new(0), notifier }))
     }
 
     pub(super) fn whole(&self) -> iovec {

@@ -21,7 +21,7 @@ pub(crate) enum Memory {
     None,
     /// To be read.
     Source(Bytes),
-    /// An empty buffer from a [`Shelf`](crate::shelf::Shelf), to be filled to its capacity.
+    /// An empty buffer from a channel's pool of zeroed memory, to be filled to its capacity.
     Sink(BytesMut),
     /// To be used as its access allows.
     Region(Region),
@@ -133,16 +133,13 @@ impl<T> Endpoint<T> {
         let (endpoint, delivered) = (self.object.get(), FI_COMPLETION | FI_DELIVERY_COMPLETE);
         // SAFETY: only a sink is written to, and the loan keeps it as above. Without
         // `FI_ASYNC_IOV` the provider is done with the request itself when the call returns.
-        let is_taken = unsafe {
+        let code = unsafe {
             match reads {
-                true => {
-                    taken("fi_read", call!(endpoint, rma.readmsg(&request, FI_COMPLETION.into())))
-                }
-                false => {
-                    taken("fi_write", call!(endpoint, rma.writemsg(&request, delivered.into())))
-                }
+                true => call!(endpoint, rma.readmsg(&request, FI_COMPLETION.into())),
+                false => call!(endpoint, rma.writemsg(&request, delivered.into())),
             }
-        }?;
+        };
+        let is_taken = taken(if reads { "fi_read" } else { "fi_write" }, code)?;
         if is_taken {
             let memory = std::mem::replace(memory, Memory::None);
             self.under_way[operation] = Some(vec![Loan { registration, memory, tag }]);

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use ferrow_core::Address;
 
 use super::{ChannelId, EntryId, Reactor};
-use crate::channel::{Channel, News, Next};
+use crate::channel::{Channel, ChannelEvent, Next};
 
 /// What has happened on a channel.
 #[derive(Debug)]
@@ -110,23 +110,23 @@ impl Reactor {
     pub fn poll(&mut self, mut handle: impl FnMut(ChannelId, ReactorEvent<'_>)) -> io::Result<()> {
         let mut readable = mem::take(&mut self.readable);
         self.turn(Instant::now(), |id| readable.push(id))?;
-        let mut all = mem::take(&mut self.news);
-        for (id, news) in all.drain(..) {
-            if matches!(news, News::Accepted(_) | News::Connected) {
+        let mut all = mem::take(&mut self.events);
+        for (id, event) in all.drain(..) {
+            if matches!(event, ChannelEvent::Accepted(_) | ChannelEvent::Connected) {
                 _ = self.channel(id).map(Channel::allow_pulls);
             }
-            let event = match news {
-                News::Accepted(from) => ReactorEvent::Accepted { from },
-                News::Connected => ReactorEvent::Connected,
-                News::Writable => ReactorEvent::Writable,
-                News::Sent { key, completed } => ReactorEvent::Sent { key, completed },
-                News::Failed(cause) => ReactorEvent::Closed { fault: Some(cause) },
-                News::Gone(fault) => ReactorEvent::Closed { fault },
-                News::Transferred(..) | News::Unexposed(_) => continue,
+            let event = match event {
+                ChannelEvent::Accepted(from) => ReactorEvent::Accepted { from },
+                ChannelEvent::Connected => ReactorEvent::Connected,
+                ChannelEvent::Writable => ReactorEvent::Writable,
+                ChannelEvent::Sent { key, completed } => ReactorEvent::Sent { key, completed },
+                ChannelEvent::Failed(cause) => ReactorEvent::Closed { fault: Some(cause) },
+                ChannelEvent::Gone(fault) => ReactorEvent::Closed { fault },
+                ChannelEvent::Transferred(..) | ChannelEvent::Withdrawn(_) => continue,
             };
             handle(ChannelId(id), event);
         }
-        self.news = all;
+        self.events = all;
         for id in readable.drain(..) {
             self.deliver(id, |event| handle(ChannelId(id), event));
         }

@@ -1,9 +1,9 @@
 //! Listeners, dials and channels behind one descriptor.
 
+mod connect;
 mod events;
-mod graveyard;
-mod opening;
-mod polling;
+mod poller;
+mod shutdown;
 
 use std::collections::BTreeMap;
 use std::io::{self, IoSlice};
@@ -20,10 +20,9 @@ use slotmap::SlotMap;
 use socket2::Socket;
 
 pub use self::events::{Data, ReactorEvent};
-use self::polling::Poller;
-use crate::channel::{Channel, MAX_OFFER_BYTES, MAX_PACKET_BYTES, News};
-use crate::lifeline::Lifeline;
-use crate::provider::Provider;
+use self::poller::Poller;
+use crate::channel::{Channel, ChannelEvent, ControlSocket, MAX_OFFER_BYTES, MAX_PACKET_BYTES};
+use crate::providers::Provider;
 use crate::raw::PassiveEndpoint;
 
 slotmap::new_key_type! {
@@ -34,18 +33,18 @@ slotmap::new_key_type! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ChannelId(pub(crate) EntryId);
 
-enum Thing {
+enum Resource {
     Listener(PassiveEndpoint),
-    LifelineListener(CloseOnFork<Socket>),
+    ControlListener(CloseOnFork<Socket>),
     /// A dial that has yet to get an address.
     Unresolved,
-    /// A lifeline that has yet to get an endpoint.
-    Call(Lifeline),
+    /// A control socket that has yet to get an endpoint.
+    Handshake(ControlSocket),
     Channel(Box<Channel>),
 }
 
 struct Entry {
-    thing: Thing,
+    resource: Resource,
     provider: Arc<Provider>,
     /// For a dial that has yet to open, the addresses that it has not tried.
     untried: Option<vec::IntoIter<SocketAddr>>,
@@ -53,7 +52,7 @@ struct Entry {
     is_known: bool,
     /// What to report then.
     fault: Option<io::Error>,
-    /// Whether it is in `active`, and whether it has done anything since that was last thinned.
+    /// Whether it is in `active`, and whether it has done anything since that was last pruned.
     is_active: bool,
     was_busy: bool,
     /// Whether the descriptor of its completion queue is in the poller.
@@ -70,12 +69,12 @@ pub struct Reactor {
     /// The channels that each poll looks at. The descriptors of the others will signal.
     active: Vec<EntryId>,
     readable: Vec<EntryId>,
-    pub(crate) news: Vec<(EntryId, News)>,
+    pub(crate) events: Vec<(EntryId, ChannelEvent)>,
     timers: Timers<EntryId>,
-    /// The calls that have yet to open, oldest first.
-    callers: Vec<EntryId>,
+    /// The incoming connections that have yet to open, oldest first.
+    incoming: Vec<EntryId>,
     poller: Poller,
-    bell: Arc<Notifier>,
+    notifier: Arc<Notifier>,
     resolver: Resolver<EntryId>,
     providers: BTreeMap<String, Arc<Provider>>,
     process: Process,
@@ -90,18 +89,18 @@ impl Reactor {
     /// # Errors
     /// When the process is out of descriptors.
     pub fn new() -> io::Result<Self> {
-        let bell = Arc::new(Notifier::new()?);
-        let ringer = bell.clone();
+        let notifier = Arc::new(Notifier::new()?);
+        let waker = notifier.clone();
         Ok(Self {
             entries: SlotMap::with_key(),
             active: Vec::new(),
             readable: Vec::new(),
-            news: Vec::new(),
+            events: Vec::new(),
             timers: Timers::default(),
-            callers: Vec::new(),
-            poller: Poller::new(&bell)?,
-            bell,
-            resolver: Resolver::new(Arc::new(ferrow_os::system_lookup), move || ringer.ring()),
+            incoming: Vec::new(),
+            poller: Poller::new(&notifier)?,
+            notifier,
+            resolver: Resolver::new(Arc::new(ferrow_os::system_lookup), move || waker.notify()),
             providers: BTreeMap::new(),
             process: Process::current(),
         })
@@ -143,7 +142,7 @@ impl Reactor {
                 .map(drop);
         }
         check_size(message)?;
-        let mut copy = self.channel(channel.0)?.shelf.take(message.len())?;
+        let mut copy = self.channel(channel.0)?.buffers.take(message.len())?;
         copy.extend_from_slice(message);
         self.send_zero_copy(channel, &copy.freeze(), key, immediate)
     }
@@ -179,7 +178,7 @@ impl Reactor {
     #[inline]
     pub(crate) fn channel(&mut self, id: EntryId) -> io::Result<&mut Channel> {
         match self.entries.get_mut(id) {
-            Some(Entry { thing: Thing::Channel(channel), is_active, was_busy, .. })
+            Some(Entry { resource: Resource::Channel(channel), is_active, was_busy, .. })
                 if self.process.is_current() =>
             {
                 *was_busy = true;

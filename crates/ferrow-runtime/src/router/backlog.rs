@@ -58,25 +58,25 @@ impl Router {
         self.hold(id, &copy.with_tag(message.tag), token)
     }
 
-    /// Hands the backlog to the leg, as far as it has room.
+    /// Hands the backlog to the subflow, as far as it has room.
     pub(super) fn drain(&mut self, id: ConnectionId) {
         let Some(routed) = self.connections.get_mut(id).filter(|routed| routed.search.is_none())
         else {
             return;
         };
-        let Some(leg) = routed.leg else { return };
-        let Some(transport) = self.lanes[leg.lane].transport() else { return };
+        let Some(subflow) = routed.subflow else { return };
+        let Some(transport) = self.routes[subflow.route].transport() else { return };
         while let Some((message, token)) = routed.backlog.front() {
-            match transport.send_owned(leg.id, message, *token) {
+            match transport.send_owned(subflow.id, message, *token) {
                 Ok(()) => routed.release_first(),
                 Err(SendError::Full | SendError::Closed) => return,
                 // Skipping the message would leave a gap.
-                Err(_) => return drop(transport.close(leg.id, Duration::ZERO)),
+                Err(_) => return drop(transport.close(subflow.id, Duration::ZERO)),
             }
         }
-        routed.direct = Some(leg);
+        routed.direct = Some(subflow);
         if let Some(deadline) = routed.close_by {
-            _ = transport.close(leg.id, deadline.saturating_duration_since(Instant::now()));
+            _ = transport.close(subflow.id, deadline.saturating_duration_since(Instant::now()));
         } else if std::mem::take(&mut routed.owes_writable) {
             self.pending.push(Event::Writable { connection: id });
         }
@@ -91,7 +91,7 @@ impl Router {
             self.timers.set(Timer::Close(id), deadline);
         }
         self.drain(id);
-        self.wake_lanes();
+        self.poll_all_next();
     }
 
     pub(super) fn fire_timers(&mut self) {
@@ -99,10 +99,12 @@ impl Router {
         while let Some(timer) = self.timers.pop_due(now) {
             let (Timer::Close(id) | Timer::Retry(id)) = timer;
             let Some(routed) = self.get(id) else { continue };
-            let reason = match (timer, routed.leg, &routed.search) {
+            let reason = match (timer, routed.subflow, &routed.search) {
                 (Timer::Close(_), _, Some(_)) => EndReason::Aborted,
-                (Timer::Close(_), Some(leg), None) => {
-                    _ = self.on_leg(leg, |transport| transport.close(leg.id, Duration::ZERO));
+                (Timer::Close(_), Some(subflow), None) => {
+                    _ = self.on_subflow(subflow, |transport| {
+                        transport.close(subflow.id, Duration::ZERO)
+                    });
                     continue;
                 }
                 (Timer::Retry(_), None, Some(search)) if search.deadline <= now => {
@@ -114,12 +116,12 @@ impl Router {
                 },
                 _ => continue,
             };
-            self.abandon_leg(id);
+            self.abandon_subflow(id);
             self.end(id, reason, Outcomes::default());
         }
     }
 
-    /// Ends the connection, adding to its leg's `outcomes` the sends that never got that far.
+    /// Ends the connection, adding to its subflow's `outcomes` the sends that never got that far.
     pub(super) fn end(&mut self, id: ConnectionId, mut reason: EndReason, mut outcomes: Outcomes) {
         let Some(routed) = self.remove(id) else { return };
         if matches!(reason, EndReason::Closed | EndReason::PeerClosed) && !routed.backlog.is_empty()

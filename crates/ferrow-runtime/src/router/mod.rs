@@ -1,30 +1,28 @@
 //! A transport made of others.
 
 mod backlog;
+mod connection;
+mod dial;
+mod events;
 mod names;
 mod paths;
-mod polling;
 mod rma;
 mod route;
-mod routed;
-mod search;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
-use ferrow_core::support::{Connections, Timers, after};
+use ferrow_core::support::{Connections, PollSchedule, Timers, after};
 use ferrow_core::{
     Address, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef, PeerInfo,
     Rma, SendError, Token, Transport, Wait,
 };
-use ferrow_os::WaitSet;
+use ferrow_os::Clock;
 
+use self::connection::{Connection, Subflow};
 pub use self::paths::{Path, Paths};
-use self::polling::WARM_POLLS;
-use self::route::Lane;
 pub use self::route::Route;
-use self::routed::{Leg, Routed};
 
 /// A [`Transport`] that takes the best of several routes to each peer.
 ///
@@ -52,24 +50,30 @@ use self::routed::{Leg, Routed};
 /// ```
 pub struct Router {
     /// Best first.
-    lanes: Vec<Lane>,
+    routes: Vec<Route>,
     name: Option<Address>,
     backlog_limit_bytes: usize,
-    connections: Connections<Routed>,
+    connections: Connections<Connection>,
     by_name: BTreeMap<Address, ConnectionId>,
     /// The peers that accepted a shared dial, and have made no request since.
-    outrun: BTreeSet<Address>,
+    stale_requesters: BTreeSet<Address>,
     aliases: BTreeMap<ConnectionId, ConnectionId>,
     paths: Paths,
     pending: Vec<Event>,
     timers: Timers<Timer>,
-    descriptors: WaitSet,
-    polls_until_cold: u32,
-    was_hurried: bool,
-    tick: Duration,
+    /// Readable when the descriptor of any route is. It is never polled itself.
+    descriptors: mio::Poll,
+    idle_routes: PollSchedule,
+    clock: Clock,
+    /// Whether the last poll returned a lone message without reading the clock.
+    skipped_clock: bool,
 }
 
-/// What a connection that has no leg to keep its time waits for.
+/// While some routes are in use, the others are polled this often. Polling a socket costs as much
+/// as a hop through shared memory.
+const IDLE_POLL_EVERY: Duration = Duration::from_micros(100);
+
+/// What a connection that has no subflow to keep its time waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
     Close(ConnectionId),
@@ -83,30 +87,29 @@ impl Router {
     /// # Errors
     /// When no route is available, with each one's reason, or the process is out of descriptors.
     pub fn new(routes: impl IntoIterator<Item = Route>) -> Result<Self, Error> {
-        let mut lanes: Vec<_> = routes.into_iter().map(Lane::new).collect();
-        lanes.sort_by_key(|lane| std::cmp::Reverse(lane.route.priority));
-        let excuse = |lane: &Lane| {
-            Some((lane.route.name.clone(), lane.route.transport.as_ref().err()?.clone()))
-        };
-        if let Some(excuses) = lanes.iter().map(excuse).collect::<Option<Vec<_>>>() {
-            let why = format!("no route is available ({})", paths::list(&excuses));
+        let mut routes: Vec<_> = routes.into_iter().collect();
+        routes.sort_by_key(|route| std::cmp::Reverse(route.priority));
+        let why_unavailable =
+            |route: &Route| Some((route.name.clone(), route.transport.as_ref().err()?.clone()));
+        if let Some(reasons) = routes.iter().map(why_unavailable).collect::<Option<Vec<_>>>() {
+            let why = format!("no route is available ({})", paths::list(&reasons));
             return Err(Error::io("make a router", io::Error::other(why)));
         }
         Ok(Self {
-            lanes,
+            routes,
             name: None,
             backlog_limit_bytes: 8 << 20,
             connections: Connections::default(),
             by_name: BTreeMap::new(),
-            outrun: BTreeSet::new(),
+            stale_requesters: BTreeSet::new(),
             aliases: BTreeMap::new(),
             paths: Paths::default(),
             pending: Vec::new(),
             timers: Timers::default(),
-            descriptors: WaitSet::new().map_err(|cause| Error::io("make a router", cause))?,
-            polls_until_cold: 0,
-            was_hurried: false,
-            tick: Duration::ZERO,
+            descriptors: mio::Poll::new().map_err(|cause| Error::io("make a router", cause))?,
+            idle_routes: PollSchedule::new(IDLE_POLL_EVERY),
+            clock: Clock::default(),
+            skipped_clock: false,
         })
     }
 
@@ -137,27 +140,27 @@ impl Router {
         *self.aliases.get(&id).unwrap_or(&id)
     }
 
-    fn get(&mut self, id: ConnectionId) -> Option<&mut Routed> {
+    fn get(&mut self, id: ConnectionId) -> Option<&mut Connection> {
         self.connections.get_mut(id)
     }
 
-    fn find(&self, id: ConnectionId) -> Result<&Routed, Error> {
+    fn find(&self, id: ConnectionId) -> Result<&Connection, Error> {
         self.connections.get(self.resolve(id)).ok_or(Error::UnknownConnection(id))
     }
 
     #[cold]
-    fn find_merged(&self, id: ConnectionId) -> Option<&Routed> {
+    fn find_merged(&self, id: ConnectionId) -> Option<&Connection> {
         self.find(id).ok()
     }
 
-    fn insert(&mut self, routed: Routed) -> ConnectionId {
+    fn insert(&mut self, routed: Connection) -> ConnectionId {
         self.connections.insert(|_| routed)
     }
 
-    fn remove(&mut self, id: ConnectionId) -> Option<Routed> {
+    fn remove(&mut self, id: ConnectionId) -> Option<Connection> {
         let routed = self.connections.remove(id)?;
-        if let Some(leg) = routed.leg {
-            self.lanes[leg.lane].unlink(leg.id);
+        if let Some(subflow) = routed.subflow {
+            self.routes[subflow.route].unlink(subflow.id);
         }
         self.timers.cancel(Timer::Close(id));
         self.timers.cancel(Timer::Retry(id));
@@ -172,26 +175,28 @@ impl Router {
         Some(routed)
     }
 
-    fn on_leg(
+    fn on_subflow(
         &mut self,
-        leg: Leg,
+        subflow: Subflow,
         call: impl FnOnce(&mut dyn Transport) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        self.wake_lanes();
-        call(self.lanes[leg.lane].transport().ok_or(Error::UnknownConnection(leg.id))?)
+        self.poll_all_next();
+        call(self.routes[subflow.route].transport().ok_or(Error::UnknownConnection(subflow.id))?)
     }
 
-    /// Answers a request, as `answer` does on its leg.
+    /// Answers a request, as `answer` does on its subflow.
     fn answer(
         &mut self,
         id: ConnectionId,
         answer: impl FnOnce(&mut dyn Transport, ConnectionId) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let leg = self.find(id)?.leg.ok_or(Error::NotRequested(id))?;
-        self.on_leg(leg, |transport| answer(transport, leg.id)).map_err(|error| match error {
-            Error::UnknownConnection(_) => Error::UnknownConnection(id),
-            Error::NotRequested(_) => Error::NotRequested(id),
-            error => error,
+        let subflow = self.find(id)?.subflow.ok_or(Error::NotRequested(id))?;
+        self.on_subflow(subflow, |transport| answer(transport, subflow.id)).map_err(|error| {
+            match error {
+                Error::UnknownConnection(_) => Error::UnknownConnection(id),
+                Error::NotRequested(_) => Error::NotRequested(id),
+                error => error,
+            }
         })
     }
 
@@ -201,15 +206,15 @@ impl Router {
         &mut self,
         id: ConnectionId,
     ) -> Option<(&mut (dyn Transport + 'static), ConnectionId)> {
-        let leg = self.connections.get(id).or_else(|| self.find_merged(id))?.direct?;
-        let lane = &mut self.lanes[leg.lane];
-        lane.warmth = WARM_POLLS;
-        Some((lane.transport()?, leg.id))
+        let subflow = self.connections.get(id).or_else(|| self.find_merged(id))?.direct?;
+        let route = &mut self.routes[subflow.route];
+        route.activity.mark();
+        Some((route.transport()?, subflow.id))
     }
 
-    fn leg_of(&self, routed: &Routed) -> Option<(&dyn Transport, ConnectionId)> {
-        let leg = routed.leg.filter(|_| routed.search.is_none())?;
-        Some((self.lanes[leg.lane].route.transport.as_deref().ok()?, leg.id))
+    fn subflow_of(&self, routed: &Connection) -> Option<(&dyn Transport, ConnectionId)> {
+        let subflow = routed.subflow.filter(|_| routed.search.is_none())?;
+        Some((self.routes[subflow.route].transport.as_deref().ok()?, subflow.id))
     }
 }
 
@@ -217,7 +222,7 @@ impl Transport for Router {
     /// Listens on the best route that serves the address's scheme.
     fn listen(&mut self, address: &Address) -> Result<Address, Error> {
         let mut all_served = Vec::new();
-        for transport in self.lanes.iter_mut().filter_map(Lane::transport) {
+        for transport in self.routes.iter_mut().filter_map(Route::transport) {
             match transport.listen(address) {
                 Err(Error::UnsupportedScheme { served, .. }) => all_served.push(served),
                 result => return result,
@@ -272,16 +277,16 @@ impl Transport for Router {
     }
 
     fn flush(&mut self) {
-        self.lanes.iter_mut().filter_map(Lane::transport).for_each(|transport| transport.flush());
+        self.routes.iter_mut().filter_map(Route::transport).for_each(|transport| transport.flush());
     }
 
     fn set_paused(&mut self, connection: ConnectionId, paused: bool) -> Result<(), Error> {
         let routed =
             self.get(self.resolve(connection)).ok_or(Error::UnknownConnection(connection))?;
         routed.paused = paused;
-        if let Some(leg) = routed.leg {
-            // A leg that has just ended reports that itself.
-            _ = self.on_leg(leg, |transport| transport.set_paused(leg.id, paused));
+        if let Some(subflow) = routed.subflow {
+            // A subflow that has just ended reports that itself.
+            _ = self.on_subflow(subflow, |transport| transport.set_paused(subflow.id, paused));
         }
         Ok(())
     }
@@ -297,7 +302,7 @@ impl Transport for Router {
             self.fire_timers();
             events.append(&mut self.pending);
         }
-        self.poll_lanes(events);
+        self.poll_routes(events);
     }
 
     fn prepare_wait(&mut self) -> Wait {
@@ -306,7 +311,8 @@ impl Transport for Router {
 
     fn peer_info(&self, connection: ConnectionId) -> Option<PeerInfo> {
         let routed = self.find(connection).ok()?;
-        let known = self.leg_of(routed).and_then(|(transport, inner)| transport.peer_info(inner));
+        let known =
+            self.subflow_of(routed).and_then(|(transport, inner)| transport.peer_info(inner));
         let mut info = known.unwrap_or_else(|| PeerInfo::new(routed.peer.clone()));
         (info.address, info.shared) = (routed.peer.clone(), routed.shared);
         Some(info)
@@ -314,7 +320,7 @@ impl Transport for Router {
 
     fn counters(&self, connection: ConnectionId) -> Option<Counters> {
         let routed = self.find(connection).ok()?;
-        let mut counters = match self.leg_of(routed) {
+        let mut counters = match self.subflow_of(routed) {
             Some((transport, inner)) => transport.counters(inner)?,
             None => Counters::default(),
         };
@@ -331,6 +337,6 @@ impl Transport for Router {
 
 impl fmt::Debug for Router {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.lanes.iter().map(|lane| &lane.route)).finish()
+        f.debug_list().entries(&self.routes).finish()
     }
 }

@@ -5,27 +5,28 @@
 use ferrow_core::{Address, Bytes, ConnectOptions, ConnectionId, Error, Event, Transport};
 
 use super::Router;
-use super::routed::{Leg, Routed};
+use super::connection::{Connection, Subflow};
 
 /// Starts the payload of a named router's shared request: a version, and then six letters. A
 /// length of two bytes, the name and the owner's payload follow.
-const INTRODUCTION: &[u8; 8] = b"\x01\x00FRWRTR";
+const NAME_PREFIX: &[u8; 8] = b"\x01\x00FRWRTR";
 /// The reason with which a router rejects a request that crossed its own.
-pub(super) const CROSSED: &str = "ferrow router: the connection is being made the other way";
+pub(super) const SIMULTANEOUS_DIAL: &str =
+    "ferrow router: the connection is being made the other way";
 
-fn introduce(name: &Address, payload: &[u8]) -> Bytes {
+fn prepend_name(name: &Address, payload: &[u8]) -> Bytes {
     let name = name.to_string();
-    [INTRODUCTION, &(name.len() as u16).to_le_bytes()[..], name.as_bytes(), payload].concat().into()
+    [NAME_PREFIX, &(name.len() as u16).to_le_bytes()[..], name.as_bytes(), payload].concat().into()
 }
 
-fn introduced(payload: &Bytes) -> Option<(Address, Bytes)> {
-    let (length, rest) = payload.strip_prefix(INTRODUCTION)?.split_first_chunk()?;
+fn split_name(payload: &Bytes) -> Option<(Address, Bytes)> {
+    let (length, rest) = payload.strip_prefix(NAME_PREFIX)?.split_first_chunk()?;
     let (name, rest) = rest.split_at_checked(u16::from_le_bytes(*length).into())?;
     Some((str::from_utf8(name).ok()?.parse().ok()?, payload.slice_ref(rest)))
 }
 
 impl Router {
-    fn shared_with(&mut self, peer: &Address) -> Option<(ConnectionId, &mut Routed)> {
+    fn shared_with(&mut self, peer: &Address) -> Option<(ConnectionId, &mut Connection)> {
         let id = *self.by_name.get(peer)?;
         self.get(id).filter(|routed| routed.close_by.is_none()).map(|routed| (id, routed))
     }
@@ -41,84 +42,87 @@ impl Router {
         }
         let mut options = options.clone().with_class(Default::default());
         if let Some(name) = &self.name {
-            options.payload = introduce(name, &options.payload);
+            options.payload = prepend_name(name, &options.payload);
         }
         self.dial(peer, options, true)
     }
 
     /// Asking for a peer accepts its request.
     fn accept_for_owner(&mut self, id: ConnectionId) {
-        if let Some(leg) =
-            self.get(id).filter(|routed| !routed.dialled).and_then(|routed| routed.leg)
+        if let Some(subflow) =
+            self.get(id).filter(|routed| !routed.dialled).and_then(|routed| routed.subflow)
         {
-            _ = self.on_leg(leg, |transport| transport.accept(leg.id));
+            _ = self.on_subflow(subflow, |transport| transport.accept(subflow.id));
         }
     }
 
-    pub(super) fn handle_request(&mut self, leg: Leg, payload: Bytes) {
-        let Some(info) =
-            self.lanes[leg.lane].transport().and_then(|transport| transport.peer_info(leg.id))
+    pub(super) fn handle_request(&mut self, subflow: Subflow, payload: Bytes) {
+        let Some(info) = self.routes[subflow.route]
+            .transport()
+            .and_then(|transport| transport.peer_info(subflow.id))
         else {
             return;
         };
-        let introduction = introduced(&payload).filter(|_| info.shared && self.name.is_some());
-        let named = introduction.is_some();
-        let (peer, payload) = introduction.unwrap_or((info.address, payload));
+        let name_and_payload = split_name(&payload).filter(|_| info.shared && self.name.is_some());
+        let named = name_and_payload.is_some();
+        let (peer, payload) = name_and_payload.unwrap_or((info.address, payload));
 
         let has_precedence = self.name.as_ref().is_some_and(|own| *own < peer);
         let (mut replaces, mut absorbs) = (named, None);
         // The dial that gave way to ours may arrive at any time, even once ours has closed, and has
         // nobody at its other end. A peer that means its request asks again.
-        let may_be_stale = named && self.outrun.remove(&peer);
+        let may_be_stale = named && self.stale_requesters.remove(&peer);
         let own = self.by_name.get(&peer).and_then(|id| Some((*id, self.find(*id).ok()?)));
         match own.filter(|(_, ours)| named && ours.dialled) {
             None if !may_be_stale => {}
             Some((_, ours))
-                if ours.leg.is_some_and(|own| own.lane == leg.lane)
+                if ours.subflow.is_some_and(|own| own.route == subflow.route)
                     && (ours.search.is_some() || ours.close_by.is_none()) =>
             {
                 replaces = false
             }
             Some((id, ours))
-                if ours.search.is_some() && (ours.leg.is_none() || !has_precedence) =>
+                if ours.search.is_some() && (ours.subflow.is_none() || !has_precedence) =>
             {
                 absorbs = Some(id)
             }
             _ => {
-                return drop(self.on_leg(leg, |transport| transport.reject(leg.id, CROSSED)));
+                return drop(self.on_subflow(subflow, |transport| {
+                    transport.reject(subflow.id, SIMULTANEOUS_DIAL)
+                }));
             }
         }
 
-        let id = self.insert(Routed {
-            leg: Some(leg),
-            direct: Some(leg),
+        let id = self.insert(Connection {
+            subflow: Some(subflow),
+            direct: Some(subflow),
             named,
-            ..Routed::new(peer.clone(), info.shared)
+            ..Connection::new(peer.clone(), info.shared)
         });
-        self.lanes[leg.lane].link(leg.id, id);
+        self.routes[subflow.route].link(subflow.id, id);
         if replaces {
             self.by_name.insert(peer, id);
         }
         self.pending.push(Event::Requested { connection: id, payload });
         if let Some(ours) = absorbs {
-            self.abandon_leg(ours);
+            self.abandon_subflow(ours);
             self.merge(ours, id);
         }
     }
 
     /// After a failed dial: merges it into the peer's own, if the peer has made one.
     pub(super) fn yield_to_peer(&mut self, id: ConnectionId) -> bool {
-        let Some(Routed { peer, shared: true, .. }) = self.connections.get(id) else {
+        let Some(Connection { peer, shared: true, .. }) = self.connections.get(id) else {
             return false;
         };
-        let is_theirs = |other: &Routed| {
+        let is_theirs = |other: &Connection| {
             other.named && !other.dialled && other.peer == *peer && other.close_by.is_none()
         };
         let theirs = self.connections.iter().find(|(_, other)| is_theirs(other)).map(|(id, _)| id);
         theirs.map(|theirs| self.merge(id, theirs)).is_some()
     }
 
-    /// Makes `id`, which has no leg, stand for `into`.
+    /// Makes `id`, which has no subflow, stand for `into`.
     pub(super) fn merge(&mut self, id: ConnectionId, into: ConnectionId) {
         let Some(mut merged) = self.remove(id) else { return };
         self.pending.push(Event::Merged { connection: id, into });

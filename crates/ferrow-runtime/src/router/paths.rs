@@ -43,7 +43,7 @@ pub struct Paths(Arc<Mutex<BTreeMap<Address, Record>>>);
 struct Record {
     path: Path,
     /// The routes on which a connection to the peer died, oldest first, and how.
-    deaths: Vec<(String, String)>,
+    failures: Vec<(String, String)>,
 }
 
 impl Paths {
@@ -59,22 +59,22 @@ impl Paths {
 
     pub(super) fn record(&self, peer: &Address, path: Path) {
         let mut records = self.0.lock();
-        let mut deaths = records.remove(peer).map(|record| record.deaths).unwrap_or_default();
-        deaths.retain(|(route, _)| *route != path.route);
+        let mut failures = records.remove(peer).map(|record| record.failures).unwrap_or_default();
+        failures.retain(|(route, _)| *route != path.route);
         if records.len() >= MAX_PEERS {
             records.pop_first();
         }
-        records.insert(peer.clone(), Record { path, deaths });
+        records.insert(peer.clone(), Record { path, failures });
     }
 
-    pub(super) fn record_death(&self, peer: &Address, route: &str, how: String) {
+    pub(super) fn record_failure(&self, peer: &Address, route: &str, how: String) {
         if let Some(record) = self.0.lock().get_mut(peer) {
-            record.deaths.retain(|(earlier, _)| earlier != route);
-            record.deaths.push((route.into(), how));
+            record.failures.retain(|(earlier, _)| earlier != route);
+            record.failures.push((route.into(), how));
         }
     }
 
-    pub(super) fn deaths(&self, peer: &Address) -> Vec<(String, String)> {
-        self.0.lock().get(peer).map(|record| record.deaths.clone()).unwrap_or_default()
+    pub(super) fn failures(&self, peer: &Address) -> Vec<(String, String)> {
+        self.0.lock().get(peer).map(|record| record.failures.clone()).unwrap_or_default()
     }
 }

@@ -3,10 +3,9 @@
 use ferrow_core::{ConnectionId, Event, Region, RegionHandle, Rma, RmaError, Token, Transfer};
 
 use super::Router;
-use super::polling::WARM_POLLS;
-use super::route::Lane;
+use super::route::Route;
 
-impl Lane {
+impl Route {
     fn rma(&mut self) -> Option<&mut dyn Rma> {
         self.transport()?.rma()
     }
@@ -14,14 +13,14 @@ impl Lane {
 
 impl Router {
     /// A route has let go of `region`. The last to do so is reported.
-    pub(super) fn handle_deregistered(&mut self, lane: usize, region: RegionHandle) {
-        if self.lanes[lane].deregistering.remove(&region) && !self.is_deregistering(region) {
+    pub(super) fn handle_deregistered(&mut self, route: usize, region: RegionHandle) {
+        if self.routes[route].deregistering.remove(&region) && !self.is_deregistering(region) {
             self.pending.push(Event::Deregistered { region });
         }
     }
 
     fn is_deregistering(&self, region: RegionHandle) -> bool {
-        self.lanes.iter().any(|lane| lane.deregistering.contains(&region))
+        self.routes.iter().any(|route| route.deregistering.contains(&region))
     }
 }
 
@@ -30,7 +29,7 @@ impl Rma for Router {
         if self.is_deregistering(region.handle()) {
             return Err(RmaError::Deregistering);
         }
-        let mut routes = self.lanes.iter_mut().filter_map(Lane::rma).peekable();
+        let mut routes = self.routes.iter_mut().filter_map(Route::rma).peekable();
         routes.peek().ok_or(RmaError::Unsupported)?;
         let registered = routes.try_for_each(|route| route.register(region));
         registered.inspect_err(|_| _ = self.deregister(region.handle()))
@@ -40,12 +39,12 @@ impl Rma for Router {
         if self.is_deregistering(region) {
             return Err(RmaError::Deregistering);
         }
-        for lane in &mut self.lanes {
-            if lane.rma().is_some_and(|route| route.deregister(region).is_ok()) {
-                lane.deregistering.insert(region);
+        for route in &mut self.routes {
+            if route.rma().is_some_and(|route| route.deregister(region).is_ok()) {
+                route.deregistering.insert(region);
             }
         }
-        self.wake_lanes();
+        self.poll_all_next();
         if self.is_deregistering(region) { Ok(()) } else { Err(RmaError::UnknownRegion) }
     }
 
@@ -59,13 +58,13 @@ impl Rma for Router {
         if routed.search.is_some() || routed.close_by.is_some() {
             return Err(RmaError::NotOpen);
         }
-        let Some(leg) = routed.direct else {
+        let Some(subflow) = routed.direct else {
             // A notice must not overtake the sends that waited for the route.
             self.get(self.resolve(connection)).ok_or(RmaError::NotOpen)?.owes_writable = true;
             return Err(RmaError::Full);
         };
-        let lane = &mut self.lanes[leg.lane];
-        lane.warmth = WARM_POLLS;
-        lane.rma().ok_or(RmaError::Unsupported)?.transfer(leg.id, transfer, token)
+        let route = &mut self.routes[subflow.route];
+        route.activity.mark();
+        route.rma().ok_or(RmaError::Unsupported)?.transfer(subflow.id, transfer, token)
     }
 }

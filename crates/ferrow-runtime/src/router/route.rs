@@ -1,6 +1,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+use ferrow_core::support::Activity;
 use ferrow_core::{Address, ConnectionId, RegionHandle, Transport};
 
 type Reach = Box<dyn Fn(&Address) -> Result<Address, String> + Send>;
@@ -12,6 +13,14 @@ pub struct Route {
     /// The transport, or why there is none.
     pub(super) transport: Result<Box<dyn Transport>, String>,
     pub(super) reach: Reach,
+    /// The router's id for each of the transport's connections.
+    ids: BTreeMap<ConnectionId, ConnectionId>,
+    last_found: Option<(ConnectionId, ConnectionId)>,
+    pub(super) activity: Activity,
+    /// Whether the transport's descriptor is registered with the router's.
+    pub(super) watched: bool,
+    /// The regions that the transport has yet to let go of.
+    pub(super) deregistering: BTreeSet<RegionHandle>,
 }
 
 impl Route {
@@ -28,6 +37,11 @@ impl Route {
             priority,
             transport: Err(why.into()),
             reach: Box::new(|peer| Ok(peer.clone())),
+            ids: BTreeMap::new(),
+            last_found: None,
+            activity: Activity::default(),
+            watched: false,
+            deregistering: BTreeSet::new(),
         }
     }
 
@@ -49,28 +63,10 @@ impl fmt::Debug for Route {
     }
 }
 
-/// A route at work.
-pub(super) struct Lane {
-    pub(super) route: Route,
-    /// The router's id for each of the transport's connections.
-    ids: BTreeMap<ConnectionId, ConnectionId>,
-    last_found: Option<(ConnectionId, ConnectionId)>,
-    /// For how many more polls it counts as in use.
-    pub(super) warmth: u32,
-    pub(super) watched: bool,
-    /// The regions that the transport has yet to let go of.
-    pub(super) deregistering: BTreeSet<RegionHandle>,
-}
-
-impl Lane {
-    pub(super) fn new(route: Route) -> Self {
-        let (ids, deregistering) = Default::default();
-        Self { route, ids, last_found: None, warmth: 0, watched: false, deregistering }
-    }
-
+impl Route {
     #[inline]
     pub(super) fn transport(&mut self) -> Option<&mut (dyn Transport + 'static)> {
-        self.route.transport.as_deref_mut().ok()
+        self.transport.as_deref_mut().ok()
     }
 
     pub(super) fn link(&mut self, inner: ConnectionId, outer: ConnectionId) {

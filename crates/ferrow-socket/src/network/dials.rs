@@ -5,16 +5,15 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::time::Instant;
 
-use ferrow_os::Answer;
-use ferrow_os::CloseOnFork;
+use ferrow_os::{Answer, CloseOnFork};
 use ferrow_wire::{Origin, StreamEvent, StreamId};
 use mio::Interest;
-use mio::unix::SourceFd;
 
+use super::stream::Stream;
+use super::target::{SocketKind, Target};
 use super::{Entry, Sockets, slot};
-use crate::dial::{self, Dial, Target};
-use crate::stream::{Medium, Stream};
-use crate::{policy, unix};
+use crate::tcp::{self, Dial};
+use crate::unix;
 
 impl Sockets {
     pub(super) fn add_dial(&mut self, target: Target<'_>) -> StreamId {
@@ -22,21 +21,24 @@ impl Sockets {
         match target {
             Target::Ip(ip) => self.begin_dial(id, Ok(vec![ip])),
             Target::Name(host, port) => self.resolver.ask(id, host, port),
-            Target::Path(path, medium) => {
-                let connected = self.connect_locally(id, path, medium);
+            Target::Path(path, kind) => {
+                let connected = self.connect_locally(id, path, kind);
                 self.report_dial(id, connected);
             }
         }
         id
     }
 
-    fn connect_locally(&mut self, id: StreamId, path: &Path, medium: Medium) -> io::Result<Origin> {
-        let socket = CloseOnFork::new(
-            unix::connect(path).map_err(|cause| policy::explain_denial(path, cause))?,
-        );
-        let origin = policy::origin(&socket, medium, || policy::shared_group(path));
-        self.start_stream(id, Stream::new(socket, medium)?)?;
-        Ok(origin)
+    fn connect_locally(
+        &mut self,
+        id: StreamId,
+        path: &Path,
+        kind: SocketKind,
+    ) -> io::Result<Origin> {
+        let socket = unix::connect(path).map_err(|cause| unix::explain_denial(path, cause))?;
+        let stream = Stream::new(CloseOnFork::new(socket), kind)?;
+        let origin = stream.origin(|| unix::shared_group(path));
+        self.start_stream(id, stream).map(|()| origin)
     }
 
     pub(super) fn begin_dial(&mut self, id: StreamId, addresses: Answer) {
@@ -51,9 +53,9 @@ impl Sockets {
     pub(super) fn advance_dial(&mut self, id: StreamId, cause: io::Error) {
         let Some(Entry::Dial(dial)) = self.entries.get_mut(slot(id)) else { return };
         let started = dial.advance(cause).map(AsRawFd::as_raw_fd);
-        self.timers.set(id, Instant::now() + dial::TURN);
+        self.timers.set(id, Instant::now() + tcp::ATTEMPT_TIMEOUT);
         if let Err(cause) =
-            started.and_then(|descriptor| self.register(descriptor, id, Interest::WRITABLE))
+            started.and_then(|descriptor| self.poller.add(descriptor, id, Interest::WRITABLE))
         {
             self.report_dial(id, Err(cause));
         }
@@ -64,8 +66,10 @@ impl Sockets {
         match dial.finish() {
             Ok(None) => {}
             Ok(Some(socket)) => {
-                let started = (self.poll.registry().deregister(&mut SourceFd(&socket.as_raw_fd())))
-                    .and_then(|()| self.start_stream(id, Stream::new(socket, Medium::Tcp)?));
+                let started = self
+                    .poller
+                    .remove(socket.as_raw_fd())
+                    .and_then(|()| self.start_stream(id, Stream::new(socket, SocketKind::Tcp)?));
                 self.report_dial(id, started.map(|()| Origin::Remote));
             }
             Err(cause) => self.advance_dial(id, cause),

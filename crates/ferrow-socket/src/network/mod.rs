@@ -1,31 +1,34 @@
 //! The mio driver: listeners, dials and streams behind one epoll descriptor.
 
 mod dials;
+mod guest;
 mod listeners;
+mod stream;
+mod target;
 
 use std::io::{self, IoSlice};
-use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use ferrow_core::support::Timers;
+use ferrow_core::support::{PollSchedule, Timers};
 use ferrow_core::{Address, Error, Wait};
 use ferrow_os::{Clock, Lookup, Process, Resolver};
 use ferrow_wire::{Network, ReadBuffers, StreamEvent, StreamId};
-use mio::unix::SourceFd;
-use mio::{Interest, Token};
+use mio::Interest;
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
-use crate::dial::{Dial, Target};
-use crate::listener::Listener;
-use crate::policy::Policy;
-use crate::stream::Stream;
+pub(crate) use self::guest::{GuestFactory, SocketsAndGuest};
+use self::listeners::Listener;
+pub(crate) use self::listeners::Policy;
+use self::stream::Stream;
+use self::target::Target;
+use crate::poller::{Poller, WAKE_UP};
+use crate::tcp::Dial;
 
-/// No slot has this key.
-const RESOLVER: Token = Token(0);
 const EPOLL_BATCH: usize = 256;
 /// After this many reads in a row from one socket, or from rings, a spinning owner looks there
 /// without asking epoll first, which takes a system call out of each message's latency.
-const FAVOURITE_READS: u32 = 8;
+const HOT_READS: u32 = 8;
 /// After this many with no sleep between them, the socket leaves epoll until the next sleep, so
 /// that the kernel has nobody to notify of each packet.
 const UNWATCH_READS: u32 = 64;
@@ -45,7 +48,7 @@ enum Source {
 }
 
 pub(crate) struct Sockets {
-    poll: mio::Poll,
+    poller: Poller,
     edges: mio::Events,
     entries: SlotMap<DefaultKey, Entry>,
     /// Streams whose sockets may be readable.
@@ -54,16 +57,17 @@ pub(crate) struct Sockets {
     with_rings: Vec<StreamId>,
     /// Whether the rings' peers have been asked for a wake-up.
     asleep: bool,
-    /// Other news for the next poll.
+    /// Other events for the next poll.
     reports: Vec<StreamEvent>,
-    /// When to tend a listener again, or move a dial on. Few entries have one.
+    /// When to serve a listener again, or move a dial on. Few entries have one.
     timers: Timers<StreamId>,
     resolver: Resolver<StreamId>,
     /// What was last read, and how many reads in a row it has had.
-    favourite: (Source, u32),
-    /// A favourite socket that was taken out of epoll, and so has to be tried on every poll.
+    hot: (Source, u32),
+    /// The hot socket, if it was taken out of epoll, and so has to be tried on every poll.
     unwatched: Option<StreamId>,
-    epoll_due: Option<Instant>,
+    /// When to ask epoll about the other sockets.
+    schedule: PollSchedule,
     clock: Clock,
     policy: Policy,
     process: Process,
@@ -74,17 +78,12 @@ fn slot(id: StreamId) -> DefaultKey {
     KeyData::from_ffi(id.0).into()
 }
 
-fn token(id: StreamId) -> Token {
-    Token(id.0 as usize)
-}
-
 impl Sockets {
     pub(crate) fn new(lookup: Lookup, policy: Policy) -> io::Result<Self> {
-        let poll = mio::Poll::new()?;
-        let waker = mio::Waker::new(poll.registry(), RESOLVER)?;
+        let (poller, waker) = Poller::new()?;
         Ok(Self {
             resolver: Resolver::new(lookup, move || _ = waker.wake()),
-            poll,
+            poller,
             edges: mio::Events::with_capacity(EPOLL_BATCH),
             entries: SlotMap::new(),
             readable: Vec::new(),
@@ -92,9 +91,9 @@ impl Sockets {
             asleep: false,
             reports: Vec::new(),
             timers: Timers::default(),
-            favourite: (Source::Rings, 0),
+            hot: (Source::Rings, 0),
             unwatched: None,
-            epoll_due: None,
+            schedule: PollSchedule::new(EPOLL_EVERY),
             clock: Clock::default(),
             policy,
             process: Process::current(),
@@ -104,11 +103,6 @@ impl Sockets {
     #[inline]
     pub(crate) fn check_process(&self) -> Result<(), Error> {
         if self.process.is_current() { Ok(()) } else { Err(Error::Forked) }
-    }
-
-    /// Makes this network's descriptor signal when `descriptor` does.
-    pub(crate) fn wake_on(&self, descriptor: RawFd) -> io::Result<()> {
-        self.poll.registry().register(&mut SourceFd(&descriptor), RESOLVER, Interest::READABLE)
     }
 
     fn insert(&mut self, entry: Entry) -> StreamId {
@@ -123,13 +117,9 @@ impl Sockets {
         }
     }
 
-    fn register(&self, descriptor: RawFd, id: StreamId, interest: Interest) -> io::Result<()> {
-        self.poll.registry().register(&mut SourceFd(&descriptor), token(id), interest)
-    }
-
     /// Puts `stream` in the place of the dial that `id` names.
     fn start_stream(&mut self, id: StreamId, stream: Stream) -> io::Result<()> {
-        self.register(stream.socket.as_raw_fd(), id, Interest::READABLE)?;
+        self.poller.add(stream.socket.as_raw_fd(), id, Interest::READABLE)?;
         self.with_rings.extend(stream.rings.is_some().then_some(id));
         self.entries[slot(id)] = Entry::Stream(stream);
         Ok(())
@@ -138,7 +128,7 @@ impl Sockets {
     /// Watches for room only while a write waits for it. A unix socket would otherwise wake its
     /// sleeping owner each time the peer reads.
     fn watch_for_room(&mut self, id: StreamId, awaits_room: bool) -> io::Result<()> {
-        self.interrupt_favourite();
+        self.cool_down();
         let stream = self.stream(id)?;
         if std::mem::replace(&mut stream.awaits_room, awaits_room) == awaits_room
             || stream.rings.is_some()
@@ -148,14 +138,13 @@ impl Sockets {
         let descriptor = stream.socket.as_raw_fd();
         let interest =
             if awaits_room { Interest::READABLE | Interest::WRITABLE } else { Interest::READABLE };
-        self.poll.registry().reregister(&mut SourceFd(&descriptor), token(id), interest)
+        self.poller.modify(descriptor, id, interest)
     }
 
     fn unwatch(&mut self, id: StreamId) {
         if let Ok(Stream { socket, awaits_room: false, .. }) = self.stream(id) {
             let descriptor = socket.as_raw_fd();
-            self.unwatched =
-                self.poll.registry().deregister(&mut SourceFd(&descriptor)).ok().map(|()| id);
+            self.unwatched = self.poller.remove(descriptor).ok().map(|()| id);
         }
     }
 
@@ -164,16 +153,16 @@ impl Sockets {
     fn rewatch(&mut self) {
         if let Some(id) = self.unwatched.take()
             && let Ok(descriptor) = self.stream(id).map(|stream| stream.socket.as_raw_fd())
-            && let Err(cause) = self.register(descriptor, id, Interest::READABLE)
+            && let Err(cause) = self.poller.add(descriptor, id, Interest::READABLE)
         {
             self.fail_stream(id, cause);
         }
     }
 
-    /// Notes that the owner is not spinning on its favourite without a break.
-    fn interrupt_favourite(&mut self) {
+    /// Notes that the owner is not spinning on its hot source without a break.
+    fn cool_down(&mut self) {
         self.rewatch();
-        self.favourite.1 = self.favourite.1.min(FAVOURITE_READS);
+        self.hot.1 = self.hot.1.min(HOT_READS);
     }
 
     fn mark_readable(&mut self, id: StreamId) {
@@ -198,12 +187,12 @@ impl Sockets {
         );
     }
 
-    fn ask_epoll(&mut self, now: Instant) -> io::Result<()> {
-        self.epoll_due = Some(now + EPOLL_EVERY);
+    fn poll_sockets(&mut self, now: Instant) -> io::Result<()> {
+        self.schedule.polled(now);
         let mut edges = std::mem::replace(&mut self.edges, mio::Events::with_capacity(0));
         // Enough rounds for every entry to have its turn, and no more.
         for _ in 0..=self.entries.len() / EPOLL_BATCH + 1 {
-            match self.poll.poll(&mut edges, Some(Duration::ZERO)) {
+            match self.poller.poll(&mut edges) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 result => result?,
             }
@@ -215,7 +204,7 @@ impl Sockets {
         self.edges = edges;
         while let Some(id) = self.timers.pop_due(now) {
             match self.entries.get(slot(id)) {
-                Some(Entry::Listener(_)) => self.tend_listener(now, id),
+                Some(Entry::Listener(_)) => self.serve_listener(now, id),
                 _ => self.advance_dial(id, io::ErrorKind::TimedOut.into()),
             }
         }
@@ -223,15 +212,15 @@ impl Sockets {
     }
 
     fn handle_edge(&mut self, now: Instant, edge: &mio::event::Event) {
-        if edge.token() == RESOLVER {
+        let id = StreamId(edge.token().0 as u64);
+        if id == WAKE_UP {
             while let Some((dials, answer)) = self.resolver.next_answer() {
                 dials.into_iter().for_each(|id| self.begin_dial(id, answer.clone()));
             }
             return;
         }
-        let id = StreamId(edge.token().0 as u64);
         match self.entries.get_mut(slot(id)) {
-            Some(Entry::Listener(_)) => self.tend_listener(now, id),
+            Some(Entry::Listener(_)) => self.serve_listener(now, id),
             Some(Entry::Dial(_)) => self.check_dial(id),
             Some(Entry::Stream(stream)) => {
                 stream.hung_up |= edge.is_read_closed() || edge.is_error();
@@ -285,8 +274,7 @@ impl Sockets {
 impl Network for Sockets {
     #[inline]
     fn now(&self) -> Instant {
-        self.clock
-            .read(matches!(self.favourite, (Source::Rings, FAVOURITE_READS..)) && !self.asleep)
+        self.clock.read(matches!(self.hot, (Source::Rings, HOT_READS..)) && !self.asleep)
     }
 
     fn listen(&mut self, address: &Address) -> Result<Address, Error> {
@@ -309,8 +297,8 @@ impl Network for Sockets {
         let stream = self.stream(id)?;
         let source = if stream.rings.is_some() { Source::Rings } else { Source::Socket(id) };
         let bytes = stream.read(buffers, descriptors)?;
-        let (last, reads) = self.favourite;
-        self.favourite = (source, if last == source { reads.saturating_add(1) } else { 1 });
+        let (last, reads) = self.hot;
+        self.hot = (source, if last == source { reads.saturating_add(1) } else { 1 });
         if last != source {
             self.rewatch();
         }
@@ -351,16 +339,16 @@ impl Network for Sockets {
     fn poll(&mut self, now: Instant, events: &mut Vec<StreamEvent>) -> io::Result<()> {
         self.check_process().map_err(io::Error::other)?;
         self.prune_readable();
-        match self.favourite {
+        match self.hot {
             (Source::Socket(id), UNWATCH_READS..) if self.unwatched.is_none() => {
                 self.unwatch(id);
                 self.mark_readable(id);
             }
-            (Source::Socket(id), FAVOURITE_READS..) => self.mark_readable(id),
+            (Source::Socket(id), HOT_READS..) => self.mark_readable(id),
             _ => {}
         }
-        if self.favourite.1 < FAVOURITE_READS || self.epoll_due.is_none_or(|due| due <= now) {
-            self.ask_epoll(now)?;
+        if self.schedule.is_due(now, self.hot.1 >= HOT_READS) {
+            self.poll_sockets(now)?;
         }
         events.append(&mut self.reports);
         events.extend(self.readable.iter().copied().map(StreamEvent::Readable));
@@ -369,19 +357,19 @@ impl Network for Sockets {
     }
 
     fn prepare_wait(&mut self) -> Wait {
-        self.interrupt_favourite();
+        self.cool_down();
         self.prune_readable();
         let is_idle = |sockets: &Self| sockets.readable.is_empty() && sockets.reports.is_empty();
         let may_sleep = self.process.is_current()
             && is_idle(self)
             // An owner with an edge-triggered loop is not woken for what epoll already holds.
-            && self.ask_epoll(Instant::now()).is_ok()
+            && self.poll_sockets(Instant::now()).is_ok()
             && is_idle(self)
             && self.rings_may_sleep();
-        self.epoll_due = None;
+        self.schedule.reset();
         if !may_sleep {
             return Wait::PollAgain;
         }
-        Wait::Sleep { descriptor: self.poll.as_raw_fd(), deadline: self.timers.next() }
+        Wait::Sleep { descriptor: self.poller.descriptor(), deadline: self.timers.next() }
     }
 }

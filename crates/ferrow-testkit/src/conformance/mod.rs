@@ -1,16 +1,17 @@
-mod closing;
-mod connecting;
+mod close;
+mod connect;
 mod peers;
 mod rma;
-mod sending;
+mod send;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ferrow_core::{Address, ConnectOptions, ConnectionId, Message, Transport, TransportFactory};
 
-use crate::{Clock, NodeId, Stage};
+use crate::clock::Clock;
+use crate::stage::{NodeId, Stage};
 
-type Check = (&'static str, fn(&mut Scene<'_>));
+type Check = (&'static str, fn(&mut Fixture<'_>));
 
 /// Lists check functions with their names, which are their claims.
 macro_rules! checks {
@@ -37,21 +38,15 @@ pub fn check_conformance(
     let has_rma = factory.create().expect("making a transport").rma().is_some();
     let rma = if has_rma { rma::CHECKS } else { &[] };
     for (claim, check) in
-        [connecting::CHECKS, sending::CHECKS, closing::CHECKS, peers::CHECKS, rma].concat()
+        [connect::CHECKS, send::CHECKS, close::CHECKS, peers::CHECKS, rma].concat()
     {
         let passed = catch_unwind(AssertUnwindSafe(|| {
             let mut stage = Stage::new(clock.clone());
             let [client, server] =
                 [(); 2].map(|()| stage.add(factory.create().expect("making a transport")));
             let listening = stage[server].transport.listen(&address()).expect("listening");
-            check(&mut Scene {
-                stage,
-                client,
-                server,
-                listening,
-                address: &mut address,
-                tokens: 0,
-            });
+            let address = &mut address;
+            check(&mut Fixture { stage, client, server, listening, address, tokens: 0 });
         }));
         failed.extend(passed.is_err().then_some(claim));
     }
@@ -59,7 +54,7 @@ pub fn check_conformance(
 }
 
 /// What every check starts with: a client, and a server that listens and accepts.
-struct Scene<'a> {
+struct Fixture<'a> {
     stage: Stage,
     client: NodeId,
     server: NodeId,
@@ -68,13 +63,19 @@ struct Scene<'a> {
     tokens: u64,
 }
 
-impl Scene<'_> {
+impl Fixture<'_> {
     fn client(&mut self) -> &mut dyn Transport {
         &mut *self.stage[self.client].transport
     }
 
     fn server(&mut self) -> &mut dyn Transport {
         &mut *self.stage[self.server].transport
+    }
+
+    /// Has the client send `message`, without a token.
+    #[track_caller]
+    fn send(&mut self, connection: ConnectionId, message: &Message) {
+        self.client().send_owned(connection, message, None).unwrap();
     }
 
     /// Starts a connection from the client.

@@ -5,7 +5,7 @@ use ferrow_core::{
     Rma, RmaError, Token, Transfer,
 };
 
-use super::{Scene, checks, numbered};
+use super::{Fixture, checks, numbered};
 
 checks![
     what_is_written_at_an_offset_lands_there_and_reads_back,
@@ -34,7 +34,7 @@ fn contents(region: &Region) -> Bytes {
 }
 
 /// The server has the regions, and the client starts the transfers.
-impl Scene<'_> {
+impl Fixture<'_> {
     fn initiator(&mut self) -> &mut dyn Rma {
         self.client().rma().expect("the transport offered RMA")
     }
@@ -81,60 +81,60 @@ impl Scene<'_> {
     }
 }
 
-fn what_is_written_at_an_offset_lands_there_and_reads_back(scene: &mut Scene<'_>) {
-    let (outgoing, _) = scene.connect();
-    let region = scene.region(6 * MIB, Access::ReadWrite);
+fn what_is_written_at_an_offset_lands_there_and_reads_back(test: &mut Fixture<'_>) {
+    let (outgoing, _) = test.connect();
+    let region = test.region(6 * MIB, Access::ReadWrite);
     let mut expected = vec![0; region.size()];
     for (offset, bytes) in [(0, 0), (3, 1), (9, 4099), (MIB - 1, 5 * MIB + 1), (6 * MIB, 0)] {
         let data = pattern(bytes as u64, bytes);
         expected[offset..][..bytes].copy_from_slice(&data);
         let write = Transfer::write(region.handle(), offset as u64, data.clone());
-        assert_eq!(scene.run(outgoing, &write), Ok(Bytes::new()));
+        assert_eq!(test.run(outgoing, &write), Ok(Bytes::new()));
         assert!(contents(&region) == expected, "{bytes} bytes at {offset} landed wrongly");
-        let read = scene.run(outgoing, &Transfer::read(region.handle(), offset as u64, bytes));
+        let read = test.run(outgoing, &Transfer::read(region.handle(), offset as u64, bytes));
         assert!(read.unwrap() == data, "{bytes} bytes at {offset} were read wrongly");
     }
-    let counters = scene.client().counters(outgoing).unwrap();
+    let counters = test.client().counters(outgoing).unwrap();
     assert_eq!((counters.messages_sent, counters.messages_received), (0, 0));
 }
 
-fn a_gathered_write_lands_end_to_end(scene: &mut Scene<'_>) {
-    let (outgoing, _) = scene.connect();
+fn a_gathered_write_lands_end_to_end(test: &mut Fixture<'_>) {
+    let (outgoing, _) = test.connect();
     let sizes = [0, 5, 300_000, 0, 0, 1, 70_000, 0].into_iter().chain([100; 600]);
     let parts: Vec<_> = (0..).zip(sizes).map(|(number, bytes)| pattern(number, bytes)).collect();
-    let region = scene.region(7 + parts.concat().len(), Access::Write);
-    scene.run(outgoing, &Transfer::gather(region.handle(), 7, parts.clone())).unwrap();
+    let region = test.region(7 + parts.concat().len(), Access::Write);
+    test.run(outgoing, &Transfer::gather(region.handle(), 7, parts.clone())).unwrap();
     assert!(contents(&region)[7..] == parts.concat());
 }
 
-fn a_notice_arrives_after_its_data_and_after_earlier_messages(scene: &mut Scene<'_>) {
-    let (outgoing, incoming) = scene.connect();
-    let (region, server) = (scene.region(3 * MIB, Access::ReadWrite), scene.server);
+fn a_notice_arrives_after_its_data_and_after_earlier_messages(test: &mut Fixture<'_>) {
+    let (outgoing, incoming) = test.connect();
+    let (region, server) = (test.region(3 * MIB, Access::ReadWrite), test.server);
     let mut expected = Vec::new();
     for round in 0..4 {
         let (data, earlier) = (pattern(round, 3 * MIB), numbered(round, 100_000));
         let notice = numbered(100 + round, 30).with_metadata("notice");
-        scene.client().send_owned(outgoing, &earlier, None).unwrap();
+        test.send(outgoing, &earlier);
         let transfer = if round % 2 == 0 {
             Transfer::write(region.handle(), 0, data.clone())
         } else {
             region.write(0, &data).unwrap();
             Transfer::read(region.handle(), 0, data.len())
         };
-        let token = scene.start(outgoing, &transfer.with_notice(notice.clone()));
+        let token = test.start(outgoing, &transfer.with_notice(notice.clone()));
         expected.extend([earlier, notice]);
-        scene.expect(server, incoming, &expected);
+        test.expect(server, incoming, &expected);
         // The notice makes the region its owner's again.
         assert!(contents(&region) == data, "the notice came before the data");
         region.write(0, &vec![0; 3 * MIB]).unwrap();
-        let read = scene.result(token).unwrap();
+        let read = test.result(token).unwrap();
         assert!(round % 2 == 0 || read == data, "the notice came before the data was read");
     }
 }
 
-fn a_refused_transfer_touches_nothing_sends_no_notice_and_harms_no_other(scene: &mut Scene<'_>) {
-    let (outgoing, incoming) = scene.connect();
-    let regions = [Access::Read, Access::Write].map(|access| scene.region(MIB, access));
+fn a_refused_transfer_touches_nothing_sends_no_notice_and_harms_no_other(test: &mut Fixture<'_>) {
+    let (outgoing, incoming) = test.connect();
+    let regions = [Access::Read, Access::Write].map(|access| test.region(MIB, access));
     let [readable, writable] = regions.each_ref().map(Region::handle);
     let altered = |at: usize| {
         let mut bytes = writable.to_bytes();
@@ -142,8 +142,8 @@ fn a_refused_transfer_touches_nothing_sends_no_notice_and_harms_no_other(scene: 
         RegionHandle::from_bytes(&bytes).unwrap()
     };
     // A transport may learn about a region from its first use.
-    scene.run(outgoing, &Transfer::read(readable, 0, 8)).unwrap();
-    scene.run(outgoing, &Transfer::write(writable, 0, vec![0; 8])).unwrap();
+    test.run(outgoing, &Transfer::read(readable, 0, 8)).unwrap();
+    test.run(outgoing, &Transfer::write(writable, 0, vec![0; 8])).unwrap();
     for (transfer, error) in [
         (Transfer::write(writable, 1, vec![1; MIB]), RmaError::OutOfBounds),
         (Transfer::write(writable, u64::MAX, "wraps"), RmaError::OutOfBounds),
@@ -154,18 +154,18 @@ fn a_refused_transfer_touches_nothing_sends_no_notice_and_harms_no_other(scene: 
         (Transfer::write(altered(31), 0, "another key"), RmaError::UnknownRegion),
         (Transfer::write(altered(12), 0, "another size"), RmaError::UnknownRegion),
     ] {
-        assert_eq!(scene.run(outgoing, &transfer.with_notice(Message::new("no"))), Err(error));
+        assert_eq!(test.run(outgoing, &transfer.with_notice(Message::new("no"))), Err(error));
     }
     assert!(regions.iter().all(|region| contents(region) == vec![0; MIB]));
 
     let good = Transfer::write(writable, 0, "good").with_notice(numbered(1, 1));
-    scene.run(outgoing, &good).unwrap();
-    scene.expect(scene.server, incoming, &[numbered(1, 1)]);
+    test.run(outgoing, &good).unwrap();
+    test.expect(test.server, incoming, &[numbered(1, 1)]);
 }
 
-fn a_fenced_transfer_waits_for_all_before_it(scene: &mut Scene<'_>) {
-    let (outgoing, _) = scene.connect();
-    let handle = scene.region(2 * MIB, Access::ReadWrite).handle();
+fn a_fenced_transfer_waits_for_all_before_it(test: &mut Fixture<'_>) {
+    let (outgoing, _) = test.connect();
+    let handle = test.region(2 * MIB, Access::ReadWrite).handle();
     let last = 2 * MIB as u64 - 4;
     let tokens = [
         Transfer::write(handle, 0, vec![b'a'; 2 * MIB]),
@@ -173,93 +173,93 @@ fn a_fenced_transfer_waits_for_all_before_it(scene: &mut Scene<'_>) {
         Transfer::write(handle, last, "bb").fenced(),
         Transfer::read(handle, last, 4).fenced(),
     ]
-    .map(|transfer| scene.start(outgoing, &transfer));
-    assert_eq!(scene.result(tokens[3]).unwrap(), "bbaa");
-    assert_eq!(scene.stage[scene.client].result_of(tokens[1]), Some(&Ok("aaaa".into())));
+    .map(|transfer| test.start(outgoing, &transfer));
+    assert_eq!(test.result(tokens[3]).unwrap(), "bbaa");
+    assert_eq!(test.stage[test.client].result_of(tokens[1]), Some(&Ok("aaaa".into())));
 }
 
-fn a_region_serves_any_connection_until_it_is_deregistered(scene: &mut Scene<'_>) {
-    let region = scene.region(8, Access::ReadWrite);
+fn a_region_serves_any_connection_until_it_is_deregistered(test: &mut Fixture<'_>) {
+    let region = test.region(8, Access::ReadWrite);
     let handle = region.handle();
-    let [(first, _), (second, _)] = [(); 2].map(|()| scene.connect());
-    scene.run(first, &Transfer::write(handle, 0, "one")).unwrap();
-    scene.run(second, &Transfer::write(handle, 3, "two")).unwrap();
-    scene.client().close(first, Duration::from_secs(100)).unwrap();
-    scene.stage.end_of(scene.client, first);
-    assert_eq!(scene.run(second, &Transfer::read(handle, 0, 6)).unwrap(), "onetwo");
+    let [(first, _), (second, _)] = [(); 2].map(|()| test.connect());
+    test.run(first, &Transfer::write(handle, 0, "one")).unwrap();
+    test.run(second, &Transfer::write(handle, 3, "two")).unwrap();
+    test.client().close(first, Duration::from_secs(100)).unwrap();
+    test.stage.end_of(test.client, first);
+    assert_eq!(test.run(second, &Transfer::read(handle, 0, 6)).unwrap(), "onetwo");
 
-    assert_eq!(scene.take_back(region), "onetwo\0\0");
-    assert_eq!(scene.run(second, &Transfer::write(handle, 0, "x")), Err(RmaError::UnknownRegion));
-    assert_eq!(scene.target().deregister(handle), Err(RmaError::UnknownRegion));
+    assert_eq!(test.take_back(region), "onetwo\0\0");
+    assert_eq!(test.run(second, &Transfer::write(handle, 0, "x")), Err(RmaError::UnknownRegion));
+    assert_eq!(test.target().deregister(handle), Err(RmaError::UnknownRegion));
 }
 
-fn deregistering_under_way_completes_every_transfer_and_frees_the_region(scene: &mut Scene<'_>) {
-    let (outgoing, _) = scene.connect();
-    let region = scene.region(6 * MIB, Access::Write);
+fn deregistering_under_way_completes_every_transfer_and_frees_the_region(test: &mut Fixture<'_>) {
+    let (outgoing, _) = test.connect();
+    let region = test.region(6 * MIB, Access::Write);
     let write = |part: usize| Transfer::write(region.handle(), (part * MIB) as u64, vec![7; MIB]);
-    let tokens: Vec<_> = (0..6).map(|part| scene.start(outgoing, &write(part))).collect();
-    scene.result(tokens[0]).unwrap();
-    let memory = scene.take_back(region);
+    let tokens: Vec<_> = (0..6).map(|part| test.start(outgoing, &write(part))).collect();
+    test.result(tokens[0]).unwrap();
+    let memory = test.take_back(region);
     for (token, part) in tokens.into_iter().zip(memory.chunks(MIB)) {
-        match scene.result(token) {
+        match test.result(token) {
             Ok(_) => assert!(part == vec![7; MIB], "a write that worked is not whole"),
             Err(error) => assert_eq!(error, RmaError::UnknownRegion),
         }
     }
 }
 
-fn transfers_meet_back_pressure_and_all_complete(scene: &mut Scene<'_>) {
-    let (outgoing, _) = scene.connect();
-    let (handle, client) = (scene.region(100_000, Access::Write).handle(), scene.client);
+fn transfers_meet_back_pressure_and_all_complete(test: &mut Fixture<'_>) {
+    let (outgoing, _) = test.connect();
+    let (handle, client) = (test.region(100_000, Access::Write).handle(), test.client);
     let write = Transfer::write(handle, 0, vec![1; 100_000]);
     let taken = (0..100_000)
-        .take_while(|number| scene.initiator().transfer(outgoing, &write, Token(*number)).is_ok())
+        .take_while(|number| test.initiator().transfer(outgoing, &write, Token(*number)).is_ok())
         .count() as u64;
-    assert_eq!(scene.initiator().transfer(outgoing, &write, Token(taken)), Err(RmaError::Full));
-    scene.stage.until("there is room", |stage| {
+    assert_eq!(test.initiator().transfer(outgoing, &write, Token(taken)), Err(RmaError::Full));
+    test.stage.until("there is room", |stage| {
         stage[client].events.iter().any(|event| matches!(event, Event::Writable { .. }))
     });
-    scene.initiator().transfer(outgoing, &write, Token(taken)).unwrap();
-    (0..=taken).for_each(|number| _ = scene.result(Token(number)).unwrap());
+    test.initiator().transfer(outgoing, &write, Token(taken)).unwrap();
+    (0..=taken).for_each(|number| _ = test.result(Token(number)).unwrap());
 }
 
-fn closing_waits_for_the_transfers_of_this_side(scene: &mut Scene<'_>) {
-    let (outgoing, incoming) = scene.connect();
-    let (region, data) = (scene.region(5 * MIB, Access::Write), pattern(1, 5 * MIB));
+fn closing_waits_for_the_transfers_of_this_side(test: &mut Fixture<'_>) {
+    let (outgoing, incoming) = test.connect();
+    let (region, data) = (test.region(5 * MIB, Access::Write), pattern(1, 5 * MIB));
     let write = Transfer::write(region.handle(), 0, data.clone()).with_notice(numbered(1, 1));
-    let token = scene.start(outgoing, &write);
-    scene.client().close(outgoing, Duration::from_secs(100)).unwrap();
-    assert_eq!(scene.initiator().transfer(outgoing, &write, Token(0)), Err(RmaError::NotOpen));
+    let token = test.start(outgoing, &write);
+    test.client().close(outgoing, Duration::from_secs(100)).unwrap();
+    assert_eq!(test.initiator().transfer(outgoing, &write, Token(0)), Err(RmaError::NotOpen));
 
-    assert_eq!(scene.stage.end_of(scene.client, outgoing).0, EndReason::Closed);
-    assert_eq!(scene.stage[scene.client].result_of(token), Some(&Ok(Bytes::new())));
-    scene.expect(scene.server, incoming, &[numbered(1, 1)]);
-    assert!(scene.take_back(region) == data);
+    assert_eq!(test.stage.end_of(test.client, outgoing).0, EndReason::Closed);
+    assert_eq!(test.stage[test.client].result_of(token), Some(&Ok(Bytes::new())));
+    test.expect(test.server, incoming, &[numbered(1, 1)]);
+    assert!(test.take_back(region) == data);
 }
 
-fn a_peer_that_goes_away_interrupts_transfers_and_frees_the_region(scene: &mut Scene<'_>) {
-    let (outgoing, incoming) = scene.connect();
+fn a_peer_that_goes_away_interrupts_transfers_and_frees_the_region(test: &mut Fixture<'_>) {
+    let (outgoing, incoming) = test.connect();
     let theirs = Region::new(MIB, Access::Read).unwrap();
-    scene.initiator().register(&theirs).unwrap();
-    let ours = scene.region(MIB, Access::Write);
-    scene.run(outgoing, &Transfer::write(ours.handle(), 0, "used")).unwrap();
+    test.initiator().register(&theirs).unwrap();
+    let ours = test.region(MIB, Access::Write);
+    test.run(outgoing, &Transfer::write(ours.handle(), 0, "used")).unwrap();
 
-    scene.stage[scene.client].frozen = true;
+    test.stage[test.client].frozen = true;
     let read = Transfer::read(theirs.handle(), 0, MIB);
-    scene.target().transfer(incoming, &read, Token(1)).unwrap();
-    scene.stage.remove(scene.client);
-    scene.stage.end_of(scene.server, incoming);
-    let result = scene.stage[scene.server].result_of(Token(1));
+    test.target().transfer(incoming, &read, Token(1)).unwrap();
+    test.stage.remove(test.client);
+    test.stage.end_of(test.server, incoming);
+    let result = test.stage[test.server].result_of(Token(1));
     assert!(matches!(result, Some(Err(RmaError::Interrupted(_)))), "{result:?}");
-    assert_eq!(scene.take_back(ours)[..4], *b"used");
+    assert_eq!(test.take_back(ours)[..4], *b"used");
     assert!(theirs.into_bytes().is_ok(), "a transport that was dropped still has its region");
 }
 
-fn a_connection_that_is_not_open_takes_no_transfer(scene: &mut Scene<'_>) {
-    let read = Transfer::read(scene.region(1, Access::Read).handle(), 0, 1);
-    let outgoing = scene.dial(&ConnectOptions::default());
-    assert_eq!(scene.initiator().transfer(outgoing, &read, Token(1)), Err(RmaError::NotOpen));
-    scene.client().close(outgoing, Duration::ZERO).unwrap();
-    scene.stage.end_of(scene.client, outgoing);
-    assert_eq!(scene.initiator().transfer(outgoing, &read, Token(1)), Err(RmaError::NotOpen));
+fn a_connection_that_is_not_open_takes_no_transfer(test: &mut Fixture<'_>) {
+    let read = Transfer::read(test.region(1, Access::Read).handle(), 0, 1);
+    let outgoing = test.dial(&ConnectOptions::default());
+    assert_eq!(test.initiator().transfer(outgoing, &read, Token(1)), Err(RmaError::NotOpen));
+    test.client().close(outgoing, Duration::ZERO).unwrap();
+    test.stage.end_of(test.client, outgoing);
+    assert_eq!(test.initiator().transfer(outgoing, &read, Token(1)), Err(RmaError::NotOpen));
 }

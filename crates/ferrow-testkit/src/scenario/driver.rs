@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 use ferrow_core::{Error, Transport};
 use ferrow_wire::Settings;
 
-use super::model::Breach;
-use super::playback::Playback;
-use super::rig::{Children, Make, Simulated};
-use super::{Processes, Script, Tally, Trace, shrink};
-use crate::Host;
+use super::environment::{ChildProcesses, Make, Simulated};
+use super::model::Violation;
+use super::runner::Runner;
+use super::{Coverage, Processes, Script, Trace, shrink};
+use crate::simulator::Host;
 
 const LAST_LINES: usize = 40;
 
@@ -19,7 +19,7 @@ const LAST_LINES: usize = 40;
 pub struct Driver {
     place: Place,
     shrink_for: Duration,
-    tally: Tally,
+    coverage: Coverage,
 }
 
 enum Place {
@@ -29,14 +29,14 @@ enum Place {
 
 /// A run that broke a promise. It prints the promise, the last lines and the script.
 pub struct Failure {
-    breach: Breach,
+    violation: Violation,
     script: Script,
     trace: Trace,
 }
 
 impl Driver {
     fn new(place: Place) -> Self {
-        Self { place, shrink_for: Duration::from_secs(60), tally: Tally::default() }
+        Self { place, shrink_for: Duration::from_secs(60), coverage: Coverage::default() }
     }
 
     /// Runs Ferrow's protocol in the [`Simulator`](crate::Simulator), where a script gives the
@@ -63,9 +63,8 @@ impl Driver {
     }
 
     /// What has occurred in all runs so far, but for those of shrinking.
-    #[doc(hidden)]
-    pub fn tally(&self) -> &Tally {
-        &self.tally
+    pub fn coverage(&self) -> &Coverage {
+        &self.coverage
     }
 
     /// Runs the scenario of each seed.
@@ -84,18 +83,18 @@ impl Driver {
     /// When a promise is broken, or a worker hangs or dies.
     pub fn run(&mut self, script: &Script) -> Result<Trace, Box<Failure>> {
         let result = self.attempt(script);
-        self.tally.add(result.as_ref().unwrap_or_else(|failure| &failure.trace));
+        self.coverage.add(result.as_ref().unwrap_or_else(|failure| &failure.trace));
         result
     }
 
     fn attempt(&mut self, script: &Script) -> Result<Trace, Box<Failure>> {
         let (trace, result) = match &mut self.place {
-            Place::Simulator(make) => Playback::run(&mut Simulated::new(make, script), script),
-            Place::Processes(how) => Playback::run(&mut Children::new(how, script), script),
+            Place::Simulator(make) => Runner::run(&mut Simulated::new(make, script), script),
+            Place::Processes(how) => Runner::run(&mut ChildProcesses::new(how, script), script),
         };
         match result {
             Ok(()) => Ok(trace),
-            Err(breach) => Err(Box::new(Failure { breach, script: script.clone(), trace })),
+            Err(violation) => Err(Box::new(Failure { violation, script: script.clone(), trace })),
         }
     }
 
@@ -117,7 +116,7 @@ impl Driver {
 impl Failure {
     /// The promise that was broken, such as "nothing arrives twice".
     pub fn claim(&self) -> &str {
-        self.breach.claim
+        self.violation.claim
     }
 
     /// The script that broke it.
@@ -133,7 +132,7 @@ impl Failure {
 
 impl Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Breach { claim, detail } = &self.breach;
+        let Violation { claim, detail } = &self.violation;
         writeln!(f, "seed {} breaks the promise that {claim}: {detail}", self.script.seed)?;
         writeln!(f, "\nThe last lines:")?;
         self.trace.write_last(f, LAST_LINES)?;

@@ -1,16 +1,16 @@
-//! Scripts from seeds. Each connection and each fault is a story of its own, and the stories are
-//! shuffled together. A seed uses only some kinds of fault, so that one does not hide another.
+//! Scripts from seeds. Each connection and each fault is a sequence of steps, and the sequences
+//! are interleaved. A seed uses only some kinds of fault, so that one does not hide another.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 use ferrow_core::Class;
 
-use super::model::AMPLE;
+use super::model::LONG_TIMEOUT;
 use super::text::{
-    Burst, Command, Condition, Dial, Label, Number, Span, Step, Verb, Weather, WorkerId,
+    Action, Burst, Command, Condition, Dial, Label, NetworkFaults, Number, Script, Span, Step,
+    Tuning, WorkerId,
 };
-use super::{Script, Tuning};
 
 /// One end of a connection.
 type Side = (WorkerId, Label);
@@ -22,7 +22,7 @@ struct Generator {
     scale: usize,
     labels: u32,
     numbers: Number,
-    story: VecDeque<Step>,
+    sequence: VecDeque<Step>,
 }
 
 impl Script {
@@ -36,10 +36,10 @@ impl Script {
             _ => 100,
         };
         let workers = random.usize(2..=3);
-        let story = VecDeque::new();
-        let mut generator = Generator { random, workers, scale, labels: 0, numbers: 0, story };
-        let (tuning, weather) = (generator.tuning(), generator.weather());
-        Self { seed, tuning, weather, steps: generator.steps() }
+        let sequence = VecDeque::new();
+        let mut generator = Generator { random, workers, scale, labels: 0, numbers: 0, sequence };
+        let (tuning, network) = (generator.tuning(), generator.network());
+        Self { seed, tuning, network, steps: generator.steps() }
     }
 }
 
@@ -65,11 +65,11 @@ impl Generator {
         }
     }
 
-    fn weather(&mut self) -> Weather {
+    fn network(&mut self) -> NetworkFaults {
         // A stream must outlast its handshake.
         let least = 250 + self.scale as u64 / 4;
         let delay = self.pick(&[0, 50, 1000, 5000]);
-        Weather {
+        NetworkFaults {
             delay: Duration::from_micros(delay),
             partial_io: self.one_in(2),
             direct_rma: self.one_in(3),
@@ -80,23 +80,26 @@ impl Generator {
     }
 
     fn steps(&mut self) -> Vec<Step> {
-        let mut plots: Vec<fn(&mut Self)> = vec![Self::connection; self.random.usize(1..=4)];
+        let mut builders: Vec<fn(&mut Self)> = vec![Self::connection; self.random.usize(1..=4)];
         let faults: [fn(&mut Self); 5] =
             [Self::stall, Self::cuts, Self::partition, Self::death, Self::sleeps];
         for fault in faults {
             let times = self.pick(&[0, 0, 0, 1, 2]);
-            plots.extend(std::iter::repeat_n(fault, times));
+            builders.extend(std::iter::repeat_n(fault, times));
         }
-        let mut stories = Vec::new();
-        for plot in plots {
-            plot(self);
-            stories.push(std::mem::take(&mut self.story));
+        let mut sequences = Vec::new();
+        for build in builders {
+            build(self);
+            sequences.push(std::mem::take(&mut self.sequence));
         }
-        // Each story goes on in proportion to what is left of it, so faults fall anywhere.
-        let mut turns: Vec<_> =
-            stories.iter().enumerate().flat_map(|(at, story)| vec![at; story.len()]).collect();
+        // Each sequence goes on in proportion to what is left of it, so faults fall anywhere.
+        let mut turns: Vec<_> = sequences
+            .iter()
+            .enumerate()
+            .flat_map(|(at, sequence)| vec![at; sequence.len()])
+            .collect();
         self.random.shuffle(&mut turns);
-        turns.into_iter().filter_map(|at| stories[at].pop_front()).collect()
+        turns.into_iter().filter_map(|at| sequences[at].pop_front()).collect()
     }
 
     fn worker(&mut self) -> WorkerId {
@@ -124,15 +127,15 @@ impl Generator {
     }
 
     fn tell(&mut self, worker: WorkerId, command: Command<WorkerId>) {
-        self.story.push_back(Step::Tell(worker, command));
+        self.sequence.push_back(Step::Tell(worker, command));
     }
 
-    fn act(&mut self, (worker, label): Side, verb: Verb) {
-        self.tell(worker, Command::On(label, verb));
+    fn act(&mut self, (worker, label): Side, action: Action) {
+        self.tell(worker, Command::On(label, action));
     }
 
     fn wait(&mut self, side: Side, condition: Condition) {
-        self.act(side, Verb::Wait(condition, None));
+        self.act(side, Action::Wait(condition, None));
     }
 
     fn maybe_wait(&mut self, side: Side, condition: Condition) {
@@ -144,14 +147,14 @@ impl Generator {
     fn maybe_sleep(&mut self) {
         if self.one_in(2) {
             let time = self.brief_time();
-            self.story.push_back(Step::Sleep(time));
+            self.sequence.push_back(Step::Sleep(time));
         }
     }
 
     /// A sleep that may outlast a keepalive, or even a connection.
     fn outage(&mut self) {
         let most = self.pick(&[5, 100, 4000, 4000, 80_000]);
-        self.story.push_back(Step::Sleep(Duration::from_millis(self.random.u64(..most))));
+        self.sequence.push_back(Step::Sleep(Duration::from_millis(self.random.u64(..most))));
     }
 
     fn sleeps(&mut self) {
@@ -166,30 +169,30 @@ impl Generator {
     }
 
     fn cuts(&mut self) {
-        self.story.extend([Step::Cut, Step::Cut]);
+        self.sequence.extend([Step::Cut, Step::Cut]);
     }
 
     fn partition(&mut self) {
-        self.story.push_back(Step::Partition);
+        self.sequence.push_back(Step::Partition);
         self.outage();
-        self.story.push_back(Step::Heal);
+        self.sequence.push_back(Step::Heal);
     }
 
     fn death(&mut self) {
         let worker = self.worker();
         let end =
             if self.one_in(3) { Step::Tell(worker, Command::Quit) } else { Step::Kill(worker) };
-        self.story.push_back(end);
+        self.sequence.push_back(end);
         if !self.one_in(4) {
-            self.story.push_back(Step::Restart(worker));
+            self.sequence.push_back(Step::Restart(worker));
         }
     }
 
-    fn dial(&mut self, (worker, label): Side, target: WorkerId, shared: bool, is_hasty: bool) {
+    fn dial(&mut self, (worker, label): Side, target: WorkerId, shared: bool, may_time_out: bool) {
         let classes = [Class::ReliableUnordered, Class::Unreliable];
         let dial = Dial {
             shared,
-            timeout: if is_hasty { self.brief_time() } else { AMPLE },
+            timeout: if may_time_out { self.brief_time() } else { LONG_TIMEOUT },
             class: if !shared && self.one_in(4) { self.pick(&classes) } else { Class::default() },
             waits_for_listener: self.one_in(4),
         };
@@ -206,21 +209,21 @@ impl Generator {
                 sides[1].1 = self.label();
                 self.crossed_dials(sides);
             }
-            7 if self.one_in(2) => return self.brief_visit(sides),
+            7 if self.one_in(2) => return self.early_close(sides),
             7 => {
                 sides[1] = sides[0];
                 self.dial(sides[0], a, true, false);
             }
             kind => {
-                let (is_late, is_hasty) = (self.one_in(4), self.one_in(12));
+                let (is_late, may_time_out) = (self.one_in(4), self.one_in(12));
                 if !is_late {
-                    self.act(sides[1], Verb::Accept);
+                    self.act(sides[1], Action::Accept);
                 }
-                self.dial(sides[0], b, kind < 10, is_hasty);
+                self.dial(sides[0], b, kind < 10, may_time_out);
                 self.maybe_send(sides[0]);
                 if is_late {
                     self.maybe_sleep();
-                    self.act(sides[1], Verb::Accept);
+                    self.act(sides[1], Action::Accept);
                 }
             }
         }
@@ -244,7 +247,7 @@ impl Generator {
     fn failed_dial(&mut self, [from, to]: [Side; 2]) {
         let rejects = self.one_in(2);
         if rejects {
-            self.act(to, Verb::Reject);
+            self.act(to, Action::Reject);
         }
         self.dial(from, to.0, false, !rejects);
         self.maybe_send(from);
@@ -252,12 +255,12 @@ impl Generator {
     }
 
     /// The listener closes at once, while the dialler has more queued than fits.
-    fn brief_visit(&mut self, [from, to]: [Side; 2]) {
+    fn early_close(&mut self, [from, to]: [Side; 2]) {
         self.dial(from, to.0, false, false);
         self.send(from, 6, self.scale / 2);
-        self.act(to, Verb::Accept);
+        self.act(to, Action::Accept);
         self.wait(to, Condition::Connection);
-        self.act(to, Verb::Disconnect(AMPLE));
+        self.act(to, Action::Disconnect(LONG_TIMEOUT));
     }
 
     fn crossed_dials(&mut self, [one, other]: [Side; 2]) {
@@ -267,13 +270,13 @@ impl Generator {
                 self.tell(side.0, Command::Stall);
             }
             if accepts {
-                self.act((peer, side.1), Verb::Accept);
+                self.act((peer, side.1), Action::Accept);
             }
             self.dial(side, peer, true, false);
             self.maybe_send(side);
         }
         if accepts && self.one_in(4) {
-            self.act(one, Verb::Disconnect(AMPLE));
+            self.act(one, Action::Disconnect(LONG_TIMEOUT));
         }
         if stalls {
             [one, other].into_iter().for_each(|(worker, _)| self.tell(worker, Command::Resume));
@@ -283,7 +286,7 @@ impl Generator {
     /// Returns the number of the last message.
     fn send(&mut self, side: Side, count: u32, bytes: usize) -> Number {
         let (first, owned, silent) = (self.take_numbers(count), self.one_in(2), self.one_in(4));
-        self.act(side, Verb::Send(Burst { first, count, bytes, owned, silent }));
+        self.act(side, Action::Send(Burst { first, count, bytes, owned, silent }));
         first + count - 1
     }
 
@@ -313,13 +316,13 @@ impl Generator {
     }
 
     fn back_pressure(&mut self, [from, to]: [Side; 2]) {
-        self.act(to, Verb::Pause);
+        self.act(to, Action::Pause);
         for _ in 0..2 {
             self.send(from, 4, self.scale / 2);
             self.maybe_sleep();
         }
         if !self.one_in(4) {
-            self.act(to, Verb::Unpause);
+            self.act(to, Action::Unpause);
             self.wait(from, Condition::Room);
         }
     }
@@ -327,11 +330,11 @@ impl Generator {
     fn transfers(&mut self, mut sides: [Side; 2]) {
         for side in sides {
             if self.one_in(2) {
-                self.act(side, Verb::Reuse);
+                self.act(side, Action::Reuse);
             }
             let number = self.take_numbers(1);
             self.wait(side, Condition::Room);
-            self.act(side, Verb::Exchange(number));
+            self.act(side, Action::Exchange(number));
         }
         sides.into_iter().for_each(|side| self.wait(side, Condition::Exchange));
         let (mut offset, mut started) = (self.random.usize(..100), Vec::new());
@@ -347,26 +350,26 @@ impl Generator {
                 self.send_some(initiator);
             }
             if self.one_in(2) {
-                self.act(initiator, Verb::Write(span));
+                self.act(initiator, Action::Write(span));
             } else {
-                self.act(target, Verb::Prepare(Span { fenced: false, ..span }));
-                self.act(initiator, Verb::Read(span));
+                self.act(target, Action::Prepare(Span { fenced: false, ..span }));
+                self.act(initiator, Action::Read(span));
             }
             started.extend(sides.map(|side| (side, Condition::Transfer(span.number))));
         }
         if !self.one_in(4) {
             started.into_iter().for_each(|(side, condition)| self.wait(side, condition));
-            sides.into_iter().for_each(|side| self.act(side, Verb::Free));
+            sides.into_iter().for_each(|side| self.act(side, Action::Free));
         }
     }
 
     fn close(&mut self, [first, second]: [Side; 2]) {
         self.maybe_send(first);
-        let timeout = if self.one_in(3) { self.brief_time() } else { AMPLE };
-        self.act(first, Verb::Disconnect(timeout));
+        let timeout = if self.one_in(3) { self.brief_time() } else { LONG_TIMEOUT };
+        self.act(first, Action::Disconnect(timeout));
         self.maybe_send(second);
         if self.one_in(4) {
-            self.act(second, Verb::Disconnect(AMPLE));
+            self.act(second, Action::Disconnect(LONG_TIMEOUT));
         }
         if self.one_in(8) {
             self.send_some(first);

@@ -23,19 +23,17 @@
 //! ```
 
 mod driver;
+mod environment;
 mod generator;
 mod model;
-mod playback;
-mod rig;
+mod runner;
 mod shrink;
 mod text;
 mod trace;
 mod worker;
 
 pub use self::driver::{Driver, Failure};
-pub use self::rig::{Launch, Processes};
+pub use self::environment::{Launch, Processes};
 pub use self::text::{Script, ScriptError, Tuning};
-#[doc(hidden)]
-pub use self::trace::Tally;
-pub use self::trace::Trace;
+pub use self::trace::{Coverage, Trace};
 pub use self::worker::serve;

@@ -1,33 +1,32 @@
 //! Making a failing script short.
 
-use super::text::{Command, Step, Verb};
-use super::{Script, Tuning};
+use super::text::{Action, Command, Script, Step, Tuning};
 
 const SIMPLER_SETTINGS: [fn(&mut Script); 9] = [
-    |script| script.weather.cut_every = None,
-    |script| script.weather.hold_every = None,
-    |script| script.weather.buffer_bytes = None,
-    |script| script.weather.partial_io = false,
-    |script| script.weather.direct_rma = false,
-    |script| script.weather.delay = Default::default(),
+    |script| script.network.cut_every = None,
+    |script| script.network.hold_every = None,
+    |script| script.network.buffer_bytes = None,
+    |script| script.network.partial_io = false,
+    |script| script.network.direct_rma = false,
+    |script| script.network.delay = Default::default(),
     |script| script.tuning.short_timeouts = false,
     |script| script.tuning.queue_bytes = Tuning::default().queue_bytes,
     |script| script.tuning.window_bytes = Tuning::default().window_bytes,
 ];
 
-const SIMPLER_VERBS: [fn(&mut Verb); 3] = [
-    |verb| {
-        if let Verb::Send(burst) = verb {
+const SIMPLER_ACTIONS: [fn(&mut Action); 3] = [
+    |action| {
+        if let Action::Send(burst) = action {
             burst.count = burst.count.div_ceil(2);
         }
     },
-    |verb| match verb {
-        Verb::Send(burst) => burst.bytes /= 2,
-        Verb::Write(span) => span.bytes /= 2,
+    |action| match action {
+        Action::Send(burst) => burst.bytes /= 2,
+        Action::Write(span) => span.bytes /= 2,
         _ => {}
     },
-    |verb| {
-        if let Verb::Send(burst) = verb {
+    |action| {
+        if let Action::Send(burst) = action {
             (burst.owned, burst.silent) = (false, false);
         }
     },
@@ -63,10 +62,10 @@ pub(super) fn minimize(
             attempt(&mut best, &simplify)?;
         }
         for at in 0..best.steps.len() {
-            for simplify in SIMPLER_VERBS {
+            for simplify in SIMPLER_ACTIONS {
                 let change = |script: &mut Script| {
-                    if let Step::Tell(_, Command::On(_, verb)) = &mut script.steps[at] {
-                        simplify(verb);
+                    if let Step::Tell(_, Command::On(_, action)) = &mut script.steps[at] {
+                        simplify(action);
                     }
                 };
                 while attempt(&mut best, &change)? {}

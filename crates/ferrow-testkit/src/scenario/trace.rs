@@ -2,6 +2,8 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display};
 use std::time::Duration;
 
+use ferrow_core::text::printable;
+
 use super::text::{Report, Step, WorkerId};
 
 /// All that happened in one run, a line each: `a:` starts a command, and `a>` a report.
@@ -15,9 +17,9 @@ pub(super) enum Entry {
     Step(Step),
     Skipped(Step),
     Report(WorkerId, Report),
-    Noise(WorkerId, String),
+    Log(WorkerId, String),
     CrossedDials,
-    Finale,
+    Teardown,
 }
 
 impl Trace {
@@ -35,9 +37,11 @@ impl Trace {
                 Entry::Step(step) => writeln!(f, "{step}"),
                 Entry::Skipped(step) => writeln!(f, "# skipped: {step}"),
                 Entry::Report(worker, report) => writeln!(f, "    {worker}> {report}"),
-                Entry::Noise(worker, line) => writeln!(f, "    {worker}! {}", line.escape_debug()),
+                Entry::Log(worker, line) => writeln!(f, "    {worker}! {}", printable(line)),
                 Entry::CrossedDials => writeln!(f, "# the two dials cross"),
-                Entry::Finale => writeln!(f, "# the script is over; the driver ends what is left"),
+                Entry::Teardown => {
+                    writeln!(f, "# the script is over; the driver ends what is left")
+                }
             }?;
         }
         Ok(())
@@ -65,14 +69,14 @@ const GROUPS: [(&str, &str); 3] = [("commands", STEPS), ("faults", FAULTS), ("ev
 
 /// How often each kind of command, fault and event has occurred. It prints as a table.
 #[derive(Clone, Debug, Default)]
-pub struct Tally(BTreeMap<(&'static str, &'static str), u64>);
+pub struct Coverage(BTreeMap<(&'static str, &'static str), u64>);
 
-impl Tally {
+impl Coverage {
     /// Counts a run. The commands with which the driver ends it are left out.
     pub(super) fn add(&mut self, trace: &Trace) {
         let mut is_scripted = true;
         for (_, entry) in &trace.entries {
-            is_scripted &= *entry != Entry::Finale;
+            is_scripted &= *entry != Entry::Teardown;
             let kind = match entry {
                 Entry::Report(_, report) => report.kind(),
                 Entry::Step(step) if is_scripted => (step.name(), ""),
@@ -98,7 +102,7 @@ impl Tally {
     }
 }
 
-impl Display for Tally {
+impl Display for Coverage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (group, kinds) in GROUPS {
             writeln!(f, "{group}")?;

@@ -12,7 +12,7 @@ use ferrow_wire::{
 };
 
 use super::Simulator;
-use super::windows::Flight;
+use super::windows::InFlight;
 use super::world::HostId;
 
 /// A simulated process, for a test that wants to choose its settings or kill it.
@@ -145,7 +145,15 @@ impl Interface {
     ) {
         let (mut world, host) = (self.0.simulator.world(), self.0.id);
         let lands_at = world.soon();
-        world.windows.launch(Flight { host, lands_at, stream, ticket, window, offset, direction });
+        world.windows.launch(InFlight {
+            host,
+            lands_at,
+            stream,
+            ticket,
+            window,
+            offset,
+            direction,
+        });
     }
 }
 

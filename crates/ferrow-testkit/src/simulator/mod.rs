@@ -14,7 +14,7 @@ use parking_lot::{Mutex, MutexGuard};
 pub use self::faults::Faults;
 pub use self::host::Host;
 use self::world::World;
-use crate::Clock;
+use crate::clock::Clock;
 
 /// What a round of polling costs, so that a transport that spins still runs out of time.
 const ROUND: Duration = Duration::from_micros(1);
@@ -83,8 +83,10 @@ impl Clock for Simulator {
         let mut world = self.world();
         // Asked only now, since one host's last write may have come after another's wait began.
         let waiting = std::mem::take(&mut world.waiting);
-        let next =
-            waiting.into_iter().filter_map(|host| world.news_at(host)).fold(deadline, Instant::min);
+        let next = waiting
+            .into_iter()
+            .filter_map(|host| world.next_event_at(host))
+            .fold(deadline, Instant::min);
         world.now = next.max(world.now + ROUND);
     }
 }

@@ -13,10 +13,10 @@ pub(super) struct Windows {
     /// A window's key is its ticket, and its address is its host.
     exposed: BTreeMap<(HostId, u64), Region>,
     withdrawn: Vec<(HostId, Ticket)>,
-    flights: Vec<Flight>,
+    in_flight: Vec<InFlight>,
 }
 
-pub(super) struct Flight {
+pub(super) struct InFlight {
     pub(super) host: HostId,
     pub(super) lands_at: Instant,
     pub(super) stream: StreamId,
@@ -37,13 +37,13 @@ impl Windows {
         self.withdrawn.push((host, ticket));
     }
 
-    pub(super) fn launch(&mut self, flight: Flight) {
-        self.flights.push(flight);
+    pub(super) fn launch(&mut self, transfer: InFlight) {
+        self.in_flight.push(transfer);
     }
 
     pub(super) fn remove_host(&mut self, host: HostId) {
         self.exposed.retain(|(owner, _), _| *owner != host);
-        self.flights.retain(|flight| flight.host != host);
+        self.in_flight.retain(|transfer| transfer.host != host);
     }
 
     /// Lands the host's transfers that are due. Those whose stream is not `intact` vanish.
@@ -56,9 +56,10 @@ impl Windows {
     ) {
         let withdrawn = self.withdrawn.extract_if(.., |(owner, _)| *owner == host);
         events.extend(withdrawn.map(|(_, ticket)| StreamEvent::Withdrawn(ticket)));
-        let due =
-            self.flights.extract_if(.., |flight| flight.host == host && flight.lands_at <= now);
-        for Flight { stream, ticket, window, offset, direction, .. } in due {
+        let due = self
+            .in_flight
+            .extract_if(.., |transfer| transfer.host == host && transfer.lands_at <= now);
+        for InFlight { stream, ticket, window, offset, direction, .. } in due {
             if intact(stream) {
                 let region = self.exposed.get(&(window.address, window.key));
                 let region = region.expect("no transfer uses a window that was withdrawn");
@@ -68,10 +69,10 @@ impl Windows {
         }
     }
 
-    pub(super) fn news_at(&self, host: HostId, now: Instant) -> Option<Instant> {
-        let flights = self.flights.iter().filter(|flight| flight.host == host);
+    pub(super) fn next_event_at(&self, host: HostId, now: Instant) -> Option<Instant> {
+        let in_flight = self.in_flight.iter().filter(|transfer| transfer.host == host);
         let withdrawn = self.withdrawn.iter().filter(|(owner, _)| *owner == host);
-        flights.map(|flight| flight.lands_at).chain(withdrawn.map(|_| now)).min()
+        in_flight.map(|transfer| transfer.lands_at).chain(withdrawn.map(|_| now)).min()
     }
 }
 

@@ -13,12 +13,13 @@ use super::windows::Windows;
 pub(super) type HostId = u64;
 
 /// One end of a stream.
+#[derive(Default)]
 struct End {
     host: HostId,
     /// `None` once bytes written here go nowhere.
     peer: Option<StreamId>,
-    /// News that its host has yet to hear, before which nothing else is reported.
-    greeting: Option<(Instant, StreamEvent)>,
+    /// The event that announces it to its host, before which nothing else is reported.
+    first_event: Option<(Instant, StreamEvent)>,
     incoming: VecDeque<(Instant, Bytes)>,
     incoming_bytes: usize,
     /// When the end of the stream shows, behind the incoming bytes.
@@ -34,8 +35,8 @@ impl End {
         self.incoming.front().map(|(at, _)| *at).or(self.hangs_up_at)
     }
 
-    fn news_at(&self) -> Option<Instant> {
-        self.greeting.as_ref().map(|(at, _)| *at).or(self.readable_at())
+    fn next_event_at(&self) -> Option<Instant> {
+        self.first_event.as_ref().map(|(at, _)| *at).or(self.readable_at())
     }
 }
 
@@ -85,27 +86,14 @@ impl World {
         id: StreamId,
         host: HostId,
         peer: Option<StreamId>,
-        greeting: Option<StreamEvent>,
+        first_event: Option<StreamEvent>,
     ) {
-        let end = End {
-            host,
-            peer,
-            greeting: greeting.map(|event| (self.soon(), event)),
-            incoming: VecDeque::new(),
-            incoming_bytes: 0,
-            hangs_up_at: None,
-            awaits_room: false,
-            bytes_until_cut: self
-                .faults
-                .cut_every
-                .clone()
-                .map_or(u64::MAX, |bytes| self.random.u64(bytes).max(1)),
-            bytes_until_stall: self
-                .faults
-                .stall_every
-                .clone()
-                .map_or(u64::MAX, |(bytes, _)| self.random.u64(bytes)),
-        };
+        let first_event = first_event.map(|event| (self.soon(), event));
+        let Faults { cut_every, stall_every, .. } = self.faults.clone();
+        let bytes_until_cut = cut_every.map_or(u64::MAX, |bytes| self.random.u64(bytes).max(1));
+        let bytes_until_stall = stall_every.map_or(u64::MAX, |(bytes, _)| self.random.u64(bytes));
+        let end =
+            End { host, peer, first_event, bytes_until_cut, bytes_until_stall, ..End::default() };
         self.ends.insert(id, end);
     }
 
@@ -254,9 +242,11 @@ impl World {
         for stream in streams {
             let has_room = self.room(&self.ends[&stream]) > 0;
             let Some(end) = self.ends.get_mut(&stream) else { continue };
-            if end.news_at().is_some_and(|at| at <= self.now) {
+            if end.next_event_at().is_some_and(|at| at <= self.now) {
                 events.push(
-                    end.greeting.take().map_or(StreamEvent::Readable(stream), |(_, event)| event),
+                    end.first_event
+                        .take()
+                        .map_or(StreamEvent::Readable(stream), |(_, event)| event),
                 );
             }
             if has_room && std::mem::take(&mut end.awaits_room) {
@@ -266,11 +256,11 @@ impl World {
     }
 
     /// When the host next has something to poll for.
-    pub(super) fn news_at(&self, host: HostId) -> Option<Instant> {
+    pub(super) fn next_event_at(&self, host: HostId) -> Option<Instant> {
         let at = |end: &End| {
-            if end.awaits_room && self.room(end) > 0 { Some(self.now) } else { end.news_at() }
+            if end.awaits_room && self.room(end) > 0 { Some(self.now) } else { end.next_event_at() }
         };
         let streams = self.ends.values().filter(|end| end.host == host).filter_map(at);
-        streams.chain(self.windows.news_at(host, self.now)).min()
+        streams.chain(self.windows.next_event_at(host, self.now)).min()
     }
 }

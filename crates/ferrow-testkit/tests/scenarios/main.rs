@@ -9,7 +9,7 @@ use ferrow_testkit::scenario::{Driver, Script};
 fn generated_scenarios_pass_and_reach_every_kind_of_event_and_fault() {
     let mut driver = Driver::simulated();
     driver.check(0..1000).unwrap();
-    assert_eq!(driver.tally().unreached(), [""; 0]);
+    assert_eq!(driver.coverage().unreached(), [""; 0]);
 }
 
 #[test]

@@ -56,12 +56,12 @@ impl Scenarios {
         let seconds = started.elapsed().as_secs_f64();
 
         let mut output = io::stdout();
-        write!(output, "{}", driver.tally())?;
+        write!(output, "{}", driver.coverage())?;
         result.map_err(|failure| {
             let replay = format!("cargo xtask scenarios --transport {target} --script FILE");
             anyhow!("{failure}\nTo replay it, save the script and run: {replay}")
         })?;
-        let unreached = driver.tally().unreached();
+        let unreached = driver.coverage().unreached();
         if !unreached.is_empty() {
             writeln!(output, "not reached: {}", unreached.join(", "))?;
         }

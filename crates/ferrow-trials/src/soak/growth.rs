@@ -3,6 +3,8 @@
 use std::fs;
 
 use anyhow::{Context, Result};
+use procfs_core::FromRead;
+use procfs_core::process::Status;
 
 /// Two for each quarter of the run.
 pub(super) const FEWEST_SAMPLES: usize = 8;
@@ -24,19 +26,14 @@ impl Watch {
 
     pub(super) fn sample(&mut self) -> Result<()> {
         let path = |file| format!("/proc/{}/{file}", self.process);
-        let status = fs::read_to_string(path("status"))?;
-        let field = |name| {
-            let value =
-                status.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next());
-            value
-                .and_then(|it| it.parse::<u64>().ok())
-                .with_context(|| format!("the {} has died", self.name))
-        };
+        let status = Status::from_file(path("status"))?;
+        let memory =
+            [status.rssanon, status.rssshmem, status.vmswap].into_iter().sum::<Option<u64>>();
         let values = [
-            field("RssAnon:")? + field("RssShmem:")? + field("VmSwap:")?,
+            memory.with_context(|| format!("the {} has died", self.name))?,
             fs::read_to_string(path("maps"))?.lines().count() as u64,
             fs::read_dir(path("fd"))?.count() as u64,
-            field("Threads:")?,
+            status.threads,
         ];
         self.samples.iter_mut().zip(values).for_each(|(samples, value)| samples.push(value));
         Ok(())

@@ -11,7 +11,7 @@ use ferrow_core::{
 };
 
 use super::rig::{Rig, hello, request, step, steps};
-use crate::Settings;
+use crate::settings::Settings;
 
 /// The peer sends the step's bytes as they are, or in a frame, or as a message whose first byte
 /// says its kind and whose second the length of its metadata.
@@ -242,7 +242,7 @@ fn number(bytes: &[u8]) -> usize {
     bytes.iter().rfold(0, |sum, &byte| sum << 8 | usize::from(byte))
 }
 
-/// The frames' slices, end to end. This and [`messages`] follow `docs/formats/wire-protocol.md`, and check nothing.
+/// The frames' slices, end to end. This and [`messages`] follow `docs/formats/cx-protocol.md`, and check nothing.
 fn sequence(streams: &[Vec<u8>]) -> Vec<u8> {
     let mut sequence = Vec::new();
     for mut stream in streams.iter().map(Vec::as_slice) {

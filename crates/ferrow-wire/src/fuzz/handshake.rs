@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use ferrow_core::{ConnectOptions, Event, Secret, Transport};
 
-use super::rig::{Rig, TERMS, address, hello, request, step, steps};
-use crate::{Origin, Settings};
+use super::rig::{PARAMETERS, Rig, address, hello, request, step, steps};
+use crate::network::Origin;
+use crate::settings::Settings;
 
 const HAS_SECRET: u8 = 1;
 const IS_LOCAL: u8 = 2;
@@ -33,10 +34,11 @@ pub fn check(input: &[u8]) -> bool {
     rig.world().read_bytes = 1 << (7 - (options >> 5));
     let origin = match options {
         _ if options & IS_LOCAL != 0 => Origin::Local { passes_descriptors: false },
-        _ if options & IS_STRANGER != 0 => Origin::Stranger("another user".into()),
+        _ if options & IS_STRANGER != 0 => Origin::Untrusted("another user".into()),
         _ => Origin::Remote,
     };
-    let is_shut = matches!((&origin, secret), (Origin::Remote, Some(_)) | (Origin::Stranger(_), _));
+    let is_shut =
+        matches!((&origin, secret), (Origin::Remote, Some(_)) | (Origin::Untrusted(_), _));
     rig.world().origin = origin;
 
     let (mut dialled, mut called) = (Vec::new(), Vec::new());
@@ -102,7 +104,8 @@ pub fn samples() -> Vec<Vec<u8>> {
         [act(CALL), step(ARRIVES, &hello(incarnation)), step(ARRIVES, &request(intent, attempt))]
             .concat()
     };
-    let (greeted, verdict) = (step(ARRIVES, &hello(9)), [b"\0\0\x01\0", TERMS, &[0; 32]].concat());
+    let (greeted, verdict) =
+        (step(ARRIVES, &hello(9)), [b"\0\0\x01\0", PARAMETERS, &[0; 32]].concat());
     let accepted = [greeted.clone(), step(ARRIVES, &verdict)].concat();
     vec![
         [vec![0], ask(9, 1, 1), act(ACCEPT), act(HANG_UP), ask(9, 3, 2)].concat(),

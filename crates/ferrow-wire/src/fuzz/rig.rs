@@ -9,10 +9,11 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use ferrow_core::{Address, ConnectionId, Error, Event, Region, Secret, Transport, Wait};
 
-use crate::{
-    DirectAccess, Network, Origin, ReadBuffers, Settings, StreamEvent, StreamId, StreamTransport,
-    Ticket, Window,
+use crate::endpoint::StreamTransport;
+use crate::network::{
+    DirectAccess, Network, Origin, ReadBuffers, StreamEvent, StreamId, Ticket, Window,
 };
+use crate::settings::Settings;
 
 /// Splits an input into steps. Each is a byte that says what to do, a length, and that many bytes.
 pub(super) fn steps(mut input: &[u8]) -> impl Iterator<Item = (u8, &[u8])> {
@@ -31,11 +32,11 @@ pub(super) fn hello(incarnation: u8) -> Vec<u8> {
 }
 
 /// A keepalive of 10 s, a largest payload of 1 MiB and a first credit of 4 KiB.
-pub(super) const TERMS: &[u8] = b"\x10\x27\0\0\0\0\x10\0\0\x10\0\0";
+pub(super) const PARAMETERS: &[u8] = b"\x10\x27\0\0\0\0\x10\0\0\x10\0\0";
 
 /// Asks for a reliable connection, with the payload "hi" and the proof of no secret.
 pub(super) fn request(intent: u8, attempt: u64) -> Vec<u8> {
-    let start = [&[2, 0, intent, 1], TERMS, b"\x10\x27\0\0"].concat();
+    let start = [&[2, 0, intent, 1], PARAMETERS, b"\x10\x27\0\0"].concat();
     [&start[..], &attempt.to_le_bytes(), &[0x33; 16], b"hi", &[0; 32]].concat()
 }
 

@@ -19,7 +19,7 @@ use ferrow_core::{ConnectOptions, EndReason, Secret};
 use self::record::{
     HELLO_BYTES, MAGIC, MAX_REASON_BYTES, PREAMBLE_BYTES, REQUEST_BYTES, VERDICT_BYTES, VERSION,
 };
-pub(crate) use self::record::{Hello, Incarnation, Intent, LinkKey, Request, Verdict};
+pub(crate) use self::record::{Hello, Incarnation, Intent, LinkKey, Parameters, Request, Verdict};
 
 const PROOF_BYTES: usize = 32;
 
@@ -35,7 +35,7 @@ impl ProofKey {
 
 /// A whole record from the other side.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Heard {
+pub(crate) enum Received {
     Hello(Hello),
     Request(Request),
     Verdict(Verdict),
@@ -79,7 +79,7 @@ impl Handshake {
             output: BytesMut::new(),
         };
         if dialled {
-            handshake.say(&handshake.own.encode());
+            handshake.queue(&handshake.own.encode());
         }
         handshake
     }
@@ -113,9 +113,9 @@ impl Handshake {
 
     /// Looks at [`input`](Self::input) after more was appended. After an error, write what is in
     /// [`output`](Self::output) and close the stream.
-    pub(crate) fn handle_input(&mut self) -> Result<Option<Heard>, EndReason> {
+    pub(crate) fn handle_input(&mut self) -> Result<Option<Received>, EndReason> {
         let limit = match self.expected {
-            Expected::Hello => return self.hear_hello(),
+            Expected::Hello => return self.read_hello(),
             Expected::Request => ConnectOptions::MAX_PAYLOAD_BYTES,
             Expected::Verdict => MAX_REASON_BYTES,
             Expected::Nothing => {
@@ -128,10 +128,10 @@ impl Handshake {
                 "a handshake claims {length} bytes, where the limit is {limit}"
             )));
         }
-        if self.wanted() > 0 { Ok(None) } else { self.hear_proved_record().map(Some) }
+        if self.wanted() > 0 { Ok(None) } else { self.read_proved_record().map(Some) }
     }
 
-    fn hear_hello(&mut self) -> Result<Option<Heard>, EndReason> {
+    fn read_hello(&mut self) -> Result<Option<Received>, EndReason> {
         if !self.input.iter().zip(MAGIC).all(|(byte, magic)| *byte == magic) {
             if !self.dialled {
                 self.output.extend_from_slice(&self.own.encode()[..PREAMBLE_BYTES]);
@@ -152,7 +152,7 @@ impl Handshake {
         self.transcript.extend(self.input.split());
         if !self.dialled {
             // Also ahead of an error, so that the dialler can name the cause too.
-            self.say(&self.own.encode());
+            self.queue(&self.own.encode());
         }
         let Some(hello) = hello.filter(|_| version == VERSION) else {
             return Err(EndReason::Protocol(format!(
@@ -163,47 +163,47 @@ impl Handshake {
         let problem = match (self.own.has_secret, hello.has_secret) {
             (true, false) => "this side has a shared secret, and the peer has none",
             (false, true) => "the peer requires a shared secret, and none was given",
-            _ => return Ok(Some(Heard::Hello(hello))),
+            _ => return Ok(Some(Received::Hello(hello))),
         };
         Err(EndReason::Unauthorized(problem.into()))
     }
 
-    fn hear_proved_record(&mut self) -> Result<Heard, EndReason> {
+    fn read_proved_record(&mut self) -> Result<Received, EndReason> {
         let input = self.input.split();
         let (record, proof) = input.split_at(input.len() - PROOF_BYTES);
         self.transcript.extend(record);
         // `Hash` compares in constant time.
         let proved = self.proof() == *proof;
         self.transcript.extend(proof);
-        let heard = match std::mem::replace(&mut self.expected, Expected::Nothing) {
-            Expected::Request => Request::decode(record).map(Heard::Request),
-            _ => Verdict::decode(record).map(Heard::Verdict),
+        let received = match std::mem::replace(&mut self.expected, Expected::Nothing) {
+            Expected::Request => Request::decode(record).map(Received::Request),
+            _ => Verdict::decode(record).map(Received::Verdict),
         };
-        if !proved && !matches!(heard, Some(Heard::Verdict(Verdict::Unauthorized(_)))) {
+        if !proved && !matches!(received, Some(Received::Verdict(Verdict::Unauthorized(_)))) {
             let problem = "the shared secret is wrong";
             if !self.dialled {
-                self.say_verdict(&Verdict::Unauthorized(problem.into()));
+                self.queue_verdict(&Verdict::Unauthorized(problem.into()));
             }
             return Err(EndReason::Unauthorized(problem.into()));
         }
-        heard.ok_or_else(|| EndReason::Protocol("a handshake record is malformed".into()))
+        received.ok_or_else(|| EndReason::Protocol("a handshake record is malformed".into()))
     }
 
-    pub(crate) fn say_request(&mut self, request: &Request) {
-        self.say(&request.encode());
-        self.say(self.proof().as_bytes());
+    pub(crate) fn queue_request(&mut self, request: &Request) {
+        self.queue(&request.encode());
+        self.queue(self.proof().as_bytes());
     }
 
-    pub(crate) fn say_verdict(&mut self, verdict: &Verdict) {
-        self.say(&verdict.encode());
+    pub(crate) fn queue_verdict(&mut self, verdict: &Verdict) {
+        self.queue(&verdict.encode());
         match verdict {
             // A proof would let a stranger test guesses at the secret offline.
-            Verdict::Unauthorized(_) => self.say(&[0; PROOF_BYTES]),
-            _ => self.say(self.proof().as_bytes()),
+            Verdict::Unauthorized(_) => self.queue(&[0; PROOF_BYTES]),
+            _ => self.queue(self.proof().as_bytes()),
         }
     }
 
-    fn say(&mut self, bytes: &[u8]) {
+    fn queue(&mut self, bytes: &[u8]) {
         self.transcript.extend(bytes);
         self.output.extend_from_slice(bytes);
     }

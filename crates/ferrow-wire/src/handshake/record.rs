@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use ferrow_core::Class;
+use ferrow_core::text::printable;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 
-use crate::link::Terms;
+use crate::settings::Settings;
 
 pub(super) const MAGIC: [u8; 6] = *b"FERROW";
 pub(super) const VERSION: u16 = 1;
@@ -27,6 +28,25 @@ pub(crate) struct Incarnation(pub(crate) [u8; 16]);
 /// Names a connection across its streams. It is random, so a third party cannot resume it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct LinkKey(pub(crate) [u8; 16]);
+
+/// What one side tells the other of itself before a stream carries their link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Parameters {
+    pub(crate) keepalive: Option<Duration>,
+    pub(crate) max_payload_bytes: usize,
+    /// What may be sent on the first stream without waiting for a frame.
+    pub(crate) first_credit: u32,
+}
+
+impl Parameters {
+    pub(crate) fn new(settings: &Settings, keepalive: Option<Duration>) -> Self {
+        Self {
+            keepalive,
+            max_payload_bytes: settings.max_payload_bytes.min(u32::MAX as usize),
+            first_credit: settings.receive_window_bytes.try_into().unwrap_or(u32::MAX),
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Hello {
@@ -50,13 +70,13 @@ pub(crate) struct Request {
     pub(crate) key: LinkKey,
     /// Rises with every request of one incarnation, so that one which was delayed is known.
     pub(crate) attempt: u64,
-    pub(crate) terms: Terms,
+    pub(crate) parameters: Parameters,
     pub(crate) payload: Bytes,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Verdict {
-    Accepted(Terms),
+    Accepted(Parameters),
     Rejected(String),
     Unauthorized(String),
     /// There is no such connection to resume.
@@ -81,7 +101,7 @@ struct RawRequest {
     payload_bytes: U16,
     intent: u8,
     class: u8,
-    terms: RawTerms,
+    parameters: RawParameters,
     timeout_ms: U32,
     attempt: U64,
     key: [u8; 16],
@@ -92,12 +112,12 @@ struct RawRequest {
 struct RawVerdict {
     reason_bytes: U16,
     code: U16,
-    terms: RawTerms,
+    parameters: RawParameters,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct RawTerms {
+struct RawParameters {
     keepalive_ms: U32,
     max_payload_bytes: U32,
     first_credit: U32,
@@ -107,18 +127,18 @@ fn milliseconds(duration: Duration) -> U32 {
     u32::try_from(duration.as_nanos().div_ceil(1_000_000)).unwrap_or(u32::MAX).into()
 }
 
-impl From<Terms> for RawTerms {
-    fn from(terms: Terms) -> Self {
+impl From<Parameters> for RawParameters {
+    fn from(parameters: Parameters) -> Self {
         Self {
-            keepalive_ms: terms.keepalive.map_or(U32::ZERO, milliseconds),
-            max_payload_bytes: (terms.max_payload_bytes as u32).into(),
-            first_credit: terms.first_credit.into(),
+            keepalive_ms: parameters.keepalive.map_or(U32::ZERO, milliseconds),
+            max_payload_bytes: (parameters.max_payload_bytes as u32).into(),
+            first_credit: parameters.first_credit.into(),
         }
     }
 }
 
-impl From<RawTerms> for Terms {
-    fn from(raw: RawTerms) -> Self {
+impl From<RawParameters> for Parameters {
+    fn from(raw: RawParameters) -> Self {
         let keepalive = Duration::from_millis(raw.keepalive_ms.get().into());
         Self {
             keepalive: (!keepalive.is_zero()).then_some(keepalive),
@@ -160,7 +180,7 @@ impl Request {
                 Class::Unreliable => 3,
                 _ => 1,
             },
-            terms: self.terms.into(),
+            parameters: self.parameters.into(),
             timeout_ms: milliseconds(self.timeout),
             attempt: self.attempt.into(),
             key: self.key.0,
@@ -178,7 +198,7 @@ impl Request {
             timeout: Duration::from_millis(raw.timeout_ms.get().into()).min(LONGEST_REQUEST),
             key: LinkKey(raw.key),
             attempt: raw.attempt.get(),
-            terms: raw.terms.into(),
+            parameters: raw.parameters.into(),
             payload: Bytes::copy_from_slice(payload),
         };
         (request.intent != Intent::Shared || request.class == Class::ReliableOrdered)
@@ -188,44 +208,32 @@ impl Request {
 
 impl Verdict {
     pub(super) fn encode(&self) -> Vec<u8> {
-        let (code, terms, reason) = match self {
-            Self::Accepted(terms) => (1, *terms, ""),
-            Self::Rejected(reason) => (2, Terms::default(), reason.as_str()),
-            Self::Unauthorized(reason) => (3, Terms::default(), reason.as_str()),
-            Self::Forgotten => (4, Terms::default(), ""),
-            Self::Busy => (5, Terms::default(), ""),
+        let (code, parameters, reason) = match self {
+            Self::Accepted(parameters) => (1, *parameters, ""),
+            Self::Rejected(reason) => (2, Parameters::default(), reason.as_str()),
+            Self::Unauthorized(reason) => (3, Parameters::default(), reason.as_str()),
+            Self::Forgotten => (4, Parameters::default(), ""),
+            Self::Busy => (5, Parameters::default(), ""),
         };
         let reason = &reason[..reason.floor_char_boundary(MAX_REASON_BYTES)];
         let raw = RawVerdict {
             reason_bytes: (reason.len() as u16).into(),
             code: code.into(),
-            terms: terms.into(),
+            parameters: parameters.into(),
         };
         [raw.as_bytes(), reason.as_bytes()].concat()
     }
 
     pub(super) fn decode(bytes: &[u8]) -> Option<Self> {
         let (raw, reason) = RawVerdict::read_from_prefix(bytes).ok()?;
+        let text = || printable(&String::from_utf8_lossy(reason));
         Some(match raw.code.get() {
-            1 => Self::Accepted(raw.terms.into()),
-            2 => Self::Rejected(printable(reason)),
-            3 => Self::Unauthorized(printable(reason)),
+            1 => Self::Accepted(raw.parameters.into()),
+            2 => Self::Rejected(text()),
+            3 => Self::Unauthorized(text()),
             4 => Self::Forgotten,
             5 => Self::Busy,
             _ => return None,
         })
     }
-}
-
-/// A peer's text, made safe for a terminal or a log.
-fn printable(bytes: &[u8]) -> String {
-    let mut text = String::new();
-    for character in String::from_utf8_lossy(bytes).chars() {
-        if character.is_control() {
-            text.extend(character.escape_default());
-        } else {
-            text.push(character);
-        }
-    }
-    text
 }

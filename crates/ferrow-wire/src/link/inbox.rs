@@ -6,8 +6,8 @@ use ferrow_core::support::{BufferPool, append};
 use ferrow_core::{ConnectionId, Event, Message};
 
 use super::Context;
-use super::lease::{LARGE_BUFFER_BYTES, Lease};
-use super::padding::Padding;
+use super::buffer::{LARGE_BUFFER_BYTES, PooledBuffer};
+use super::overhead::Overhead;
 use crate::frame::{LinkError, MESSAGE_HEADER_BYTES, MessageHeader, MessageKind, PartialHeader};
 
 /// Cuts the incoming sequence into messages.
@@ -20,12 +20,12 @@ pub(super) struct Inbox {
     max_payload_bytes: usize,
     header: PartialHeader<MESSAGE_HEADER_BYTES>,
     assembling: Option<MessageHeader>,
-    pub(super) assembly: Lease,
+    pub(super) assembly: PooledBuffer,
     /// The payload so far, while all of it has come as adjacent parts of one buffer.
     adopted: BytesMut,
     /// Descriptors that arrived ahead of the messages that announce them.
     pub(super) descriptors: Vec<OwnedFd>,
-    pub(super) padding: Padding,
+    pub(super) overhead: Overhead,
     /// How many messages have been completed, and how many of those were for RMA.
     pub(super) delivered: u64,
     pub(super) controls_delivered: u64,
@@ -40,10 +40,10 @@ impl Inbox {
             max_payload_bytes,
             header: PartialHeader::EMPTY,
             assembling: None,
-            assembly: Lease::default(),
+            assembly: PooledBuffer::default(),
             adopted: BytesMut::new(),
             descriptors: Vec::new(),
-            padding: Padding::default(),
+            overhead: Overhead::default(),
             delivered: 0,
             controls_delivered: 0,
             expects_controls: false,
@@ -72,7 +72,7 @@ impl Inbox {
             self.handle(context, &adopted, &adopted)?;
         }
         while !input.is_empty() {
-            if self.is_between_messages() && !self.padding.is_excessive() {
+            if self.is_between_messages() && !self.overhead.is_excessive() {
                 input = self.take_plain(&mut context.events, read, input);
             }
             if input.is_empty() {
@@ -84,7 +84,7 @@ impl Inbox {
                 self.finish_assembly(context)?;
             } else if let Some(bytes) = self.header.fill(&mut input) {
                 let header = MessageHeader::decode(bytes, self.max_payload_bytes)?;
-                if self.padding.is_excessive() && header.kind() != MessageKind::Record {
+                if self.overhead.is_excessive() && header.kind() != MessageKind::Record {
                     self.begin_assembly(&mut context.pool, header);
                     self.finish_assembly(context)?;
                     continue;
@@ -156,7 +156,7 @@ impl Inbox {
         if self.assembly.room() < size {
             self.assembly.release(pool);
             match pool.reuse(size) {
-                Some(buffer) => self.assembly = Lease { buffer, size },
+                Some(buffer) => self.assembly = PooledBuffer { buffer, size },
                 None => self.assembly.renew(pool, size.min(LARGE_BUFFER_BYTES)),
             }
         }
@@ -217,7 +217,7 @@ impl Inbox {
             kind => {
                 self.controls_delivered += 1;
                 if kind == MessageKind::Record {
-                    self.padding.add_record(MESSAGE_HEADER_BYTES + header.body_bytes());
+                    self.overhead.add_record(MESSAGE_HEADER_BYTES + header.body_bytes());
                 }
                 self.controls.push_back((kind, message));
             }

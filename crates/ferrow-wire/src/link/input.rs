@@ -7,10 +7,10 @@ use bytes::{Buf, Bytes, BytesMut};
 use ferrow_core::support::BufferPool;
 use ferrow_core::{Message, Outcome};
 
-use super::lease::{LARGE_BUFFER_BYTES, Lease, SMALL_BUFFER_BYTES};
+use super::buffer::{LARGE_BUFFER_BYTES, PooledBuffer, SMALL_BUFFER_BYTES};
 use super::{Context, Link};
-use crate::ReadBuffers;
 use crate::frame::{Abort, FRAME_HEADER_BYTES, FrameHeader, FrameKind, LinkError, PartialHeader};
+use crate::network::ReadBuffers;
 
 /// From this size on, a message is read straight into its own buffer.
 const DIRECT_READ_BYTES: usize = 64 << 10;
@@ -25,9 +25,9 @@ pub(super) struct Reader {
     /// Whether the next frame says from where to go on writing.
     awaits_resume: bool,
     /// Where reads land, unless they go straight into a large message.
-    landing: Lease,
-    /// The size of the next landing buffer. It grows while reads fill what they are offered.
-    landing_bytes: usize,
+    pooled: PooledBuffer,
+    /// The size of the next read buffer. It grows while reads fill what they are offered.
+    buffer_bytes: usize,
 }
 
 impl Reader {
@@ -36,21 +36,21 @@ impl Reader {
             header: PartialHeader::EMPTY,
             body_left: 0,
             awaits_resume,
-            landing: Lease::default(),
-            landing_bytes: SMALL_BUFFER_BYTES,
+            pooled: PooledBuffer::default(),
+            buffer_bytes: SMALL_BUFFER_BYTES,
         }
     }
 
     /// After a read that filled its buffer with `messages`, in `bytes` that were not headers.
-    fn fit_landing(&mut self, bytes: u64, messages: u64) {
+    fn fit_buffer(&mut self, bytes: u64, messages: u64) {
         let fitting = bytes.saturating_mul(MESSAGES_PER_READ) / messages.max(1);
         let wanted = (fitting.min(4 * bytes) as usize).next_power_of_two();
-        self.landing_bytes = wanted.clamp(SMALL_BUFFER_BYTES, LARGE_BUFFER_BYTES);
+        self.buffer_bytes = wanted.clamp(SMALL_BUFFER_BYTES, LARGE_BUFFER_BYTES);
     }
 
     pub(super) fn shrink(&mut self, pool: &mut BufferPool) {
-        self.landing.shrink(pool);
-        self.landing_bytes = SMALL_BUFFER_BYTES;
+        self.pooled.shrink(pool);
+        self.buffer_bytes = SMALL_BUFFER_BYTES;
     }
 }
 
@@ -88,29 +88,29 @@ impl Link {
         if self.inbox.assembling_bytes() >= DIRECT_READ_BYTES && !self.inbox.is_adopting() {
             direct = self.inbox.make_room()?.min(reader.body_left);
             // What follows a large message is likely another, whose start would be copied.
-            reader.landing_bytes = SMALL_BUFFER_BYTES;
+            reader.buffer_bytes = SMALL_BUFFER_BYTES;
         }
-        if reader.landing.room() < reader.landing_bytes / 2 {
-            reader.landing.renew(&mut context.pool, reader.landing_bytes);
+        if reader.pooled.room() < reader.buffer_bytes / 2 {
+            reader.pooled.renew(&mut context.pool, reader.buffer_bytes);
         }
-        let offered = reader.landing.room().min(reader.landing_bytes);
+        let offered = reader.pooled.room().min(reader.buffer_bytes);
         let buffers =
-            [(&mut self.inbox.assembly.buffer, direct), (&mut reader.landing.buffer, offered)];
+            [(&mut self.inbox.assembly.buffer, direct), (&mut reader.pooled.buffer, offered)];
         let count = match read(buffers, &mut self.inbox.descriptors) {
             Ok(count) if count > 0 => count,
             nothing => return Ok(nothing),
         };
 
         stream.heartbeat.last_heard = context.now;
-        let landed = reader.landing.buffer.split().freeze();
+        let filled = reader.pooled.buffer.split().freeze();
         let (was_filled, before) =
-            (direct == 0 && landed.len() == offered, (self.received, self.inbox.delivered));
+            (direct == 0 && filled.len() == offered, (self.received, self.inbox.delivered));
         if direct > 0 {
             self.take_body(count.min(direct), |link| link.inbox.finish_assembly(context))?;
         }
-        self.handle_input(context, landed)?;
+        self.handle_input(context, filled)?;
         if let Some(stream) = self.stream.as_mut().filter(|_| was_filled) {
-            stream.reader.fit_landing(self.received - before.0, self.inbox.delivered - before.1);
+            stream.reader.fit_buffer(self.received - before.0, self.inbox.delivered - before.1);
         }
         // One message's descriptors may wait for its body, and the next one's for its header.
         if self.inbox.descriptors.len() > 2 * Message::MAX_DESCRIPTORS {
@@ -120,7 +120,7 @@ impl Link {
     }
 
     /// Takes the next bytes of the stream, which have a buffer of their own. Returns their number.
-    pub(crate) fn receive_held(
+    pub(crate) fn receive_zero_copy(
         &mut self,
         context: &mut Context,
         held: BytesMut,
@@ -144,7 +144,7 @@ impl Link {
     ) -> Result<(), LinkError> {
         let delivered = self.inbox.delivered;
         deliver(self)?;
-        self.inbox.padding.make_up(bytes);
+        self.inbox.overhead.credit_payload(bytes);
         self.received += bytes as u64;
         self.bytes_received += bytes as u64;
         self.progressed = true;
@@ -161,7 +161,7 @@ impl Link {
         context: &mut Context,
         header: FrameHeader,
     ) -> Result<(), LinkError> {
-        self.inbox.padding.add(FRAME_HEADER_BYTES);
+        self.inbox.overhead.add(FRAME_HEADER_BYTES);
         self.handle_acknowledged(context, header)?;
         match header.kind {
             FrameKind::Data(0) => {}

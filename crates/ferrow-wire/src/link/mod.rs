@@ -4,17 +4,17 @@
 //! received, so a later stream starts with one frame each way and then goes on from the exact byte
 //! at which the old one broke. Nothing is received twice, so there are no duplicates to filter.
 
+mod buffer;
 mod control;
 mod heartbeat;
 mod inbox;
 mod input;
-mod lease;
 mod outbox;
 mod output;
-mod padding;
+mod overhead;
 mod replay;
 mod round_trip;
-mod unsettled;
+mod unacknowledged;
 
 use std::time::{Duration, Instant};
 
@@ -29,8 +29,9 @@ use self::input::Reader;
 use self::outbox::Outbox;
 use self::output::Writer;
 use self::round_trip::RoundTrip;
-pub(crate) use self::unsettled::Unsettled;
-use crate::Settings;
+pub(crate) use self::unacknowledged::Unacknowledged;
+use crate::handshake::Parameters;
+use crate::settings::Settings;
 
 /// What the links of one owner share.
 #[derive(Debug)]
@@ -50,33 +51,14 @@ impl Context {
     }
 }
 
-/// What one side tells the other of itself before a stream carries their link.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Terms {
-    pub(crate) keepalive: Option<Duration>,
-    pub(crate) max_payload_bytes: usize,
-    /// What may be sent on the first stream without waiting for a frame.
-    pub(crate) first_credit: u32,
-}
-
-impl Terms {
-    pub(crate) fn new(settings: &Settings, keepalive: Option<Duration>) -> Self {
-        Self {
-            keepalive,
-            max_payload_bytes: settings.max_payload_bytes.min(u32::MAX as usize),
-            first_credit: settings.receive_window_bytes.try_into().unwrap_or(u32::MAX),
-        }
-    }
-}
-
 /// One side of a connection: it delivers messages once and in order over a succession of byte
 /// streams, each of which may break at any byte. See the [crate's example](crate).
 #[derive(Debug)]
 pub struct Link {
     connection: ConnectionId,
     class: Class,
-    own: Terms,
-    peers: Terms,
+    own: Parameters,
+    peers: Parameters,
     /// Whether written bytes are kept until they are acknowledged.
     replays: bool,
     outbox: Outbox,
@@ -114,21 +96,21 @@ impl Link {
     /// A link without a stream, whose events name `connection`. It takes the peer to have the
     /// same `settings`.
     pub fn new(connection: ConnectionId, class: Class, settings: &Settings) -> Self {
-        let terms = Terms::new(settings, settings.keepalive);
+        let parameters = Parameters::new(settings, settings.keepalive);
         Self {
             connection,
             class,
-            own: terms,
-            peers: terms,
+            own: parameters,
+            peers: parameters,
             replays: class != Class::Unreliable,
             outbox: Outbox::default(),
             send_queue_bytes: settings.send_queue_bytes.max(1) as u64,
             written: 0,
             owes_writable: false,
-            inbox: Inbox::new(connection, terms.max_payload_bytes),
+            inbox: Inbox::new(connection, parameters.max_payload_bytes),
             received: 0,
             window_bytes: settings.receive_window_bytes.max(1) as u64,
-            granted: terms.first_credit.into(),
+            granted: parameters.first_credit.into(),
             paused: false,
             closing: false,
             transferring: false,
@@ -143,9 +125,9 @@ impl Link {
     }
 
     /// Records what a handshake settled. A link that will never resume needs no replay.
-    pub(crate) fn agree(&mut self, own: Terms, peers: Terms, resumes: bool) {
+    pub(crate) fn set_parameters(&mut self, own: Parameters, peers: Parameters, resumes: bool) {
         self.own = own;
-        self.peers = Terms {
+        self.peers = Parameters {
             max_payload_bytes: peers.max_payload_bytes.min(own.max_payload_bytes),
             ..peers
         };
@@ -308,7 +290,7 @@ impl Link {
     }
 
     /// Makes [`end`](Self::end) report every remaining send as unknown.
-    pub(crate) fn doubt_unsent(&mut self) {
+    pub(crate) fn mark_unsent_unknown(&mut self) {
         self.written = self.outbox.bytes.end();
     }
 

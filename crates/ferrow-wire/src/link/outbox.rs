@@ -4,7 +4,7 @@ use bytes::Bytes;
 use ferrow_core::support::BufferPool;
 use ferrow_core::{Message, MessageRef, Outcome, Outcomes, Token};
 
-use super::Unsettled;
+use super::Unacknowledged;
 use super::replay::ReplayBuffer;
 use crate::frame::{MessageHeader, MessageKind};
 
@@ -27,7 +27,7 @@ pub(super) struct Outbox {
     /// Messages whose descriptors have not left, each with the offset at which it starts.
     pub(super) with_descriptors: VecDeque<(u64, Message)>,
     /// RMA has its own limits, so its messages take no room from sends.
-    controls: Unsettled,
+    controls: Unacknowledged,
 }
 
 impl Outbox {
@@ -57,7 +57,7 @@ impl Outbox {
         message: MessageRef<'_>,
         token: Option<Token>,
     ) {
-        self.push_front_matter(pool, MessageKind::Send, message, 0);
+        self.push_header(pool, MessageKind::Send, message, 0);
         self.bytes.copy(pool, message.payload);
         self.finish_message(token);
     }
@@ -73,7 +73,7 @@ impl Outbox {
             self.with_descriptors.push_back((self.bytes.end(), message.clone()));
         }
         let descriptors = message.descriptors().len();
-        self.push_front_matter(pool, MessageKind::Send, message.borrowed(), descriptors);
+        self.push_header(pool, MessageKind::Send, message.borrowed(), descriptors);
         self.push_payload(pool, message.payload());
         self.finish_message(token);
     }
@@ -87,7 +87,7 @@ impl Outbox {
         payload: &Bytes,
     ) {
         let start = self.bytes.end();
-        self.push_front_matter(pool, kind, message, 0);
+        self.push_header(pool, kind, message, 0);
         self.push_payload(pool, payload);
         self.controls.push(self.bytes.end(), self.bytes.end() - start);
     }
@@ -102,7 +102,7 @@ impl Outbox {
     }
 
     #[inline(always)]
-    fn push_front_matter(
+    fn push_header(
         &mut self,
         pool: &mut BufferPool,
         kind: MessageKind,

@@ -6,8 +6,8 @@ use std::os::fd::OwnedFd;
 use bytes::{Bytes, BytesMut};
 
 use super::{Context, Link};
-use crate::Held;
 use crate::frame::{Abort, FRAME_HEADER_BYTES, FrameHeader, FrameKind, MAX_FRAME_BYTES};
+use crate::network::ZeroCopyPart;
 
 /// The most slices in one write.
 const MAX_PARTS: usize = 16;
@@ -81,7 +81,7 @@ impl Link {
     pub(crate) fn transmit(
         &mut self,
         context: &mut Context,
-        write: impl FnOnce(&[IoSlice<'_>], &[OwnedFd], Option<Held<'_>>) -> io::Result<usize>,
+        write: impl FnOnce(&[IoSlice<'_>], &[OwnedFd], Option<ZeroCopyPart<'_>>) -> io::Result<usize>,
     ) -> io::Result<bool> {
         if let Some(kind) = self.next_frame() {
             self.begin_frame(kind);
@@ -105,7 +105,7 @@ impl Link {
             None => {
                 many = [header; MAX_PARTS];
                 let (used, held) = self.outbox.bytes.gather(body, &mut many[1..]);
-                (&many[..1 + used], held.map(|held| Held { index: 1 + held.index, ..held }))
+                (&many[..1 + used], held.map(|held| ZeroCopyPart { index: 1 + held.index, ..held }))
             }
         };
         let taken = write(parts, descriptors, held.filter(|_| attached.is_none()))?;

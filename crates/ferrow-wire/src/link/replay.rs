@@ -5,11 +5,11 @@ use std::ops::Range;
 use bytes::Bytes;
 use ferrow_core::support::{BufferPool, append};
 
-use super::lease::{LARGE_BUFFER_BYTES, Lease, SMALL_BUFFER_BYTES};
-use crate::Held;
+use super::buffer::{LARGE_BUFFER_BYTES, PooledBuffer, SMALL_BUFFER_BYTES};
+use crate::network::ZeroCopyPart;
 
 /// From this size on, a piece is worth a network's effort to send it without a copy.
-const HELD_BYTES: usize = 128 << 10;
+const ZERO_COPY_PART_BYTES: usize = 128 << 10;
 
 /// The outgoing bytes that may still have to be written, addressed by their offset in the
 /// link's sequence.
@@ -18,7 +18,7 @@ pub(super) struct ReplayBuffer {
     /// Finished pieces, each with the offset at which it ends.
     pieces: VecDeque<(u64, Bytes)>,
     /// The bytes after the last piece, to which copies are appended.
-    tail: Lease,
+    tail: PooledBuffer,
     end: u64,
 }
 
@@ -91,7 +91,7 @@ impl ReplayBuffer {
         &'a self,
         range: Range<u64>,
         parts: &mut [IoSlice<'a>],
-    ) -> (usize, Option<Held<'a>>) {
+    ) -> (usize, Option<ZeroCopyPart<'a>>) {
         let first = self.pieces.partition_point(|(end, _)| *end <= range.start);
         let pieces = self.pieces.range(first..).map(|(end, bytes)| (*end, &bytes[..]));
         let (mut used, mut at) = (0, range.start);
@@ -104,8 +104,8 @@ impl ReplayBuffer {
             (used, at) = (used + 1, at + wanted as u64);
         }
         let mut finished = self.pieces.range(first..).take(used).enumerate();
-        let large = finished.find(|(_, (_, piece))| piece.len() >= HELD_BYTES);
-        (used, large.map(|(index, (_, whole))| Held { index, whole }))
+        let large = finished.find(|(_, (_, piece))| piece.len() >= ZERO_COPY_PART_BYTES);
+        (used, large.map(|(index, (_, whole))| ZeroCopyPart { index, whole }))
     }
 
     /// Lets go of the pieces that end at or before `offset`.

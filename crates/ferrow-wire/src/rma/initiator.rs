@@ -5,22 +5,22 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use bytes::Bytes;
 use ferrow_core::{Access, Event, RegionHandle, RmaError, Token, Transfer};
 
-use super::job::{Job, Stage};
+use super::operation::{Operation, Stage};
 use super::record::{COST_BYTES, Refusal};
-use super::{Record, Ticket, UNANSWERED_BYTES, Window, Wire};
-use crate::frame::MessageKind;
-use crate::{LinkError, StreamId};
+use super::{Record, RmaContext, UNANSWERED_BYTES};
+use crate::frame::{LinkError, MessageKind};
+use crate::network::{StreamId, Ticket, Window};
 
 /// The most transfers under way on one connection.
-const MAX_JOBS: usize = 4096;
+const MAX_OPERATIONS: usize = 4096;
 /// Past this many regions without a window, all are forgotten and asked about again.
 const MAX_WINDOWLESS: usize = 4096;
 
 #[derive(Debug, Default)]
 pub(crate) struct Initiator {
     /// The transfers that have yet to complete, in the order in which they were started.
-    jobs: BTreeMap<Ticket, Job>,
-    /// The jobs that have something left to issue.
+    operations: BTreeMap<Ticket, Operation>,
+    /// The operations that have something left to issue.
     waiting: VecDeque<Ticket>,
     tickets: u64,
     held_bytes: u64,
@@ -28,7 +28,7 @@ pub(crate) struct Initiator {
     /// Oldest first.
     unanswered: VecDeque<Unanswered>,
     unanswered_bytes: u64,
-    windows: BTreeMap<RegionHandle, Held>,
+    windows: BTreeMap<RegionHandle, PeerWindow>,
     /// The regions for which the peer gave no window. A lookup holds up every later transfer.
     windowless: BTreeSet<RegionHandle>,
     /// The stream on which the latest lookup was made.
@@ -52,7 +52,7 @@ enum Request {
 }
 
 #[derive(Debug)]
-struct Held {
+struct PeerWindow {
     window: Window,
     /// The only stream on which the window is good.
     stream: Option<StreamId>,
@@ -64,131 +64,139 @@ struct Held {
 impl Initiator {
     /// How many transfers have yet to complete.
     pub(crate) fn len(&self) -> u64 {
-        self.jobs.len() as u64
+        self.operations.len() as u64
     }
 
     pub(crate) fn start(
         &mut self,
-        wire: &mut Wire<'_>,
+        cx: &mut RmaContext<'_>,
         transfer: &Transfer,
         token: Token,
     ) -> Result<(), RmaError> {
         if let Some(notice) = &transfer.notice {
-            wire.link.check_notice(notice).map_err(RmaError::Notice)?;
+            cx.link.check_notice(notice).map_err(RmaError::Notice)?;
         }
-        let job = Job::new(transfer, token, wire.direct.is_some())?;
-        if self.jobs.len() >= MAX_JOBS || self.held_bytes >= wire.link.send_queue_bytes() {
+        let op = Operation::new(transfer, token, cx.direct.is_some())?;
+        if self.operations.len() >= MAX_OPERATIONS || self.held_bytes >= cx.link.send_queue_bytes()
+        {
             self.owes_writable = true;
             return Err(RmaError::Full);
         }
         self.tickets += 1;
-        self.held_bytes += job.weight;
-        self.jobs.insert(Ticket(self.tickets), job);
+        self.held_bytes += op.weight;
+        self.operations.insert(Ticket(self.tickets), op);
         self.waiting.push_back(Ticket(self.tickets));
-        wire.link.set_transferring(true);
+        cx.link.set_transferring(true);
         Ok(())
     }
 
     /// Issues what may go now.
-    pub(crate) fn advance(&mut self, wire: &mut Wire<'_>) {
+    pub(crate) fn advance(&mut self, cx: &mut RmaContext<'_>) {
         while let Some(&ticket) = self.waiting.front()
             && self.unanswered_bytes < UNANSWERED_BYTES
         {
-            let is_first = self.jobs.keys().next() == Some(&ticket);
-            let Some(job) = self.jobs.get_mut(&ticket) else { return };
-            match job.stage {
-                _ if job.is_fenced() && !is_first => return,
-                Stage::Asking => return,
-                Stage::Unasked if wire.stream.is_none() => return,
-                Stage::Unasked => self.use_window(wire, ticket),
-                Stage::Cutting => {
-                    let (piece, data) = job.cut_piece();
+            let is_first = self.operations.keys().next() == Some(&ticket);
+            let Some(op) = self.operations.get_mut(&ticket) else { return };
+            match op.stage {
+                _ if op.is_fenced() && !is_first => return,
+                Stage::AwaitingWindow => return,
+                Stage::NeedsWindow if cx.stream.is_none() => return,
+                Stage::NeedsWindow => self.use_window(cx, ticket),
+                Stage::Emulated => {
+                    let (piece, data) = op.next_piece();
                     let read = if piece.writes { 0 } else { piece.read_bytes() };
-                    Record::Piece(piece).send(wire, &data);
-                    self.expect(wire, ticket, Request::Work(read), read + data.len());
+                    Record::Piece(piece).send(cx, &data);
+                    self.expect(cx, ticket, Request::Work(read), read + data.len());
                     if piece.announces {
-                        self.send_notice(wire, ticket);
+                        self.send_notice(cx, ticket);
                     }
                 }
                 Stage::Direct | Stage::Issued => {
                     self.waiting.pop_front();
-                    self.sweep(wire, ticket);
+                    self.finish_if_done(cx, ticket);
                 }
             }
         }
     }
 
-    fn use_window(&mut self, wire: &mut Wire<'_>, ticket: Ticket) {
-        let Some(job) = self.jobs.get_mut(&ticket) else { return };
-        let piece = job.piece();
-        match (self.windows.get_mut(&piece.region), &mut wire.direct, wire.stream) {
+    fn use_window(&mut self, cx: &mut RmaContext<'_>, ticket: Ticket) {
+        let Some(op) = self.operations.get_mut(&ticket) else { return };
+        let piece = op.piece();
+        match (self.windows.get_mut(&piece.region), &mut cx.direct, cx.stream) {
             (Some(held), Some(direct), Some(stream))
                 if !held.revoked
-                    && held.stream == wire.stream
+                    && held.stream == cx.stream
                     && piece.check(held.access).is_ok() =>
             {
                 held.transfers += 1;
-                job.hand_over(*direct, stream, held.window, ticket);
+                op.start_direct(*direct, stream, held.window, ticket);
             }
-            (Some(held), ..) if held.revoked || held.stream == wire.stream => {
-                job.stage = Stage::Cutting;
+            (Some(held), ..) if held.revoked || held.stream == cx.stream => {
+                op.stage = Stage::Emulated;
             }
-            _ if self.windowless.contains(&piece.region) => job.stage = Stage::Cutting,
+            _ if self.windowless.contains(&piece.region) => op.stage = Stage::Emulated,
             _ => {
-                self.asked_on = wire.stream;
-                job.stage = Stage::Asking;
-                Record::Lookup(piece.region).send(wire, &Bytes::new());
-                self.expect(wire, ticket, Request::Lookup, 0);
+                self.asked_on = cx.stream;
+                op.stage = Stage::AwaitingWindow;
+                Record::Lookup(piece.region).send(cx, &Bytes::new());
+                self.expect(cx, ticket, Request::Lookup, 0);
             }
         }
     }
 
-    fn send_notice(&mut self, wire: &mut Wire<'_>, ticket: Ticket) {
-        let Some(notice) = self.jobs.get_mut(&ticket).and_then(Job::take_notice) else { return };
+    fn send_notice(&mut self, cx: &mut RmaContext<'_>, ticket: Ticket) {
+        let Some(notice) = self.operations.get_mut(&ticket).and_then(Operation::take_notice) else {
+            return;
+        };
         let (tag, metadata, payload) = (notice.tag(), notice.metadata(), notice.payload());
-        wire.link.send_control(wire.context, MessageKind::Notice, tag, metadata, payload);
-        self.expect(wire, ticket, Request::Work(0), 0);
+        cx.link.send_control(cx.context, MessageKind::Notice, tag, metadata, payload);
+        self.expect(cx, ticket, Request::Work(0), 0);
     }
 
-    fn expect(&mut self, wire: &Wire<'_>, ticket: Ticket, request: Request, data_bytes: usize) {
+    fn expect(&mut self, cx: &RmaContext<'_>, ticket: Ticket, request: Request, data_bytes: usize) {
         let cost = COST_BYTES + data_bytes as u64;
-        self.unanswered.push_back(Unanswered { ticket, request, cost, end: wire.link.queue_end() });
+        self.unanswered.push_back(Unanswered { ticket, request, cost, end: cx.link.queue_end() });
         self.unanswered_bytes += cost;
-        self.jobs.entry(ticket).and_modify(|job| job.unanswered += 1);
+        self.operations.entry(ticket).and_modify(|op| op.unanswered += 1);
     }
 
     /// The oldest request, which has now been answered.
-    fn answered(&mut self, wire: &Wire<'_>) -> Result<(Ticket, Request, &mut Job), LinkError> {
+    fn answered(
+        &mut self,
+        cx: &RmaContext<'_>,
+    ) -> Result<(Ticket, Request, &mut Operation), LinkError> {
         // A peer that answered without acknowledging would make the link keep every request.
-        let oldest = self.unanswered.pop_front_if(|oldest| oldest.end <= wire.link.settled());
-        let Unanswered { ticket, request, cost, .. } = oldest.ok_or(LinkError::Unasked)?;
+        let oldest = self.unanswered.pop_front_if(|oldest| oldest.end <= cx.link.settled());
+        let Unanswered { ticket, request, cost, .. } = oldest.ok_or(LinkError::UnexpectedAnswer)?;
         self.unanswered_bytes -= cost;
-        let job = self.jobs.get_mut(&ticket).ok_or(LinkError::Unasked)?;
-        job.unanswered -= 1;
-        Ok((ticket, request, job))
+        let op = self.operations.get_mut(&ticket).ok_or(LinkError::UnexpectedAnswer)?;
+        op.unanswered -= 1;
+        Ok((ticket, request, op))
     }
 
     pub(crate) fn handle_answer(
         &mut self,
-        wire: &mut Wire<'_>,
+        cx: &mut RmaContext<'_>,
         refusal: Option<Refusal>,
         data: Bytes,
     ) -> Result<(), LinkError> {
-        let (ticket, request, job) = self.answered(wire)?;
+        let (ticket, request, op) = self.answered(cx)?;
         match (request, refusal) {
             (Request::Lookup, _) => {
-                job.stage = Stage::Cutting;
-                let region = job.piece().region;
+                op.stage = Stage::Emulated;
+                let region = op.piece().region;
                 // An unknown region may yet be registered, and another stream may give a window.
-                if refusal.is_none() && self.asked_on == wire.stream {
+                if refusal.is_none() && self.asked_on == cx.stream {
                     self.note_windowless(region);
                 }
             }
-            (_, Some(refusal)) => job.fail(refusal.into()),
-            (Request::Work(bytes), None) if bytes != data.len() => return Err(LinkError::Unasked),
-            (_, None) => job.collect(&mut wire.context.pool, data),
+            (_, Some(refusal)) => op.fail(refusal.into()),
+            (Request::Work(bytes), None) if bytes != data.len() => {
+                return Err(LinkError::UnexpectedAnswer);
+            }
+            (_, None) => op.collect(&mut cx.context.pool, data),
         }
-        self.sweep(wire, ticket);
+        self.finish_if_done(cx, ticket);
         Ok(())
     }
 
@@ -201,96 +209,98 @@ impl Initiator {
 
     pub(crate) fn handle_grant(
         &mut self,
-        wire: &Wire<'_>,
+        cx: &RmaContext<'_>,
         region: RegionHandle,
         access: Access,
         window: Window,
     ) -> Result<(), LinkError> {
         // Asking until one stream outlasts a lookup could take for ever. Pieces outlast streams.
-        let next = if self.asked_on == wire.stream { Stage::Unasked } else { Stage::Cutting };
-        match self.answered(wire)? {
-            (_, Request::Lookup, job) if job.piece().region == region => job.stage = next,
-            _ => return Err(LinkError::Unasked),
+        let next = if self.asked_on == cx.stream { Stage::NeedsWindow } else { Stage::Emulated };
+        match self.answered(cx)? {
+            (_, Request::Lookup, op) if op.piece().region == region => op.stage = next,
+            _ => return Err(LinkError::UnexpectedAnswer),
         }
         let stream = self.asked_on;
-        self.windows.insert(region, Held { window, stream, access, transfers: 0, revoked: false });
+        self.windows
+            .insert(region, PeerWindow { window, stream, access, transfers: 0, revoked: false });
         Ok(())
     }
 
-    pub(crate) fn handle_revoke(&mut self, wire: &mut Wire<'_>, region: RegionHandle) {
-        self.update_window(wire, region, |held| held.revoked = true);
+    pub(crate) fn handle_revoke(&mut self, cx: &mut RmaContext<'_>, region: RegionHandle) {
+        self.update_window(cx, region, |held| held.revoked = true);
     }
 
     /// Changes a window, and gives it back if that is due.
     fn update_window(
         &mut self,
-        wire: &mut Wire<'_>,
+        cx: &mut RmaContext<'_>,
         region: RegionHandle,
-        change: impl FnOnce(&mut Held),
+        change: impl FnOnce(&mut PeerWindow),
     ) {
         let Some(held) = self.windows.get_mut(&region) else { return };
         change(held);
         if held.revoked && held.transfers == 0 {
             self.windows.remove(&region);
-            Record::Release(region).send(wire, &Bytes::new());
+            Record::Release(region).send(cx, &Bytes::new());
         }
     }
 
     /// The network has finished a transfer.
     pub(crate) fn handle_direct(
         &mut self,
-        wire: &mut Wire<'_>,
+        cx: &mut RmaContext<'_>,
         ticket: Ticket,
         result: Result<Bytes, RmaError>,
     ) {
-        let Some(job) = self.jobs.get_mut(&ticket).filter(|job| job.stage == Stage::Direct) else {
+        let Some(op) = self.operations.get_mut(&ticket).filter(|op| op.stage == Stage::Direct)
+        else {
             return;
         };
-        job.stage = Stage::Issued;
+        op.stage = Stage::Issued;
         match result {
-            Ok(data) => job.collect(&mut wire.context.pool, data),
-            Err(error) => job.fail(error),
+            Ok(data) => op.collect(&mut cx.context.pool, data),
+            Err(error) => op.fail(error),
         }
-        let region = job.piece().region;
-        self.send_notice(wire, ticket);
-        self.update_window(wire, region, |held| held.transfers -= 1);
-        self.sweep(wire, ticket);
+        let region = op.piece().region;
+        self.send_notice(cx, ticket);
+        self.update_window(cx, region, |held| held.transfers -= 1);
+        self.finish_if_done(cx, ticket);
     }
 
     /// The network's own transfers do not outlive their stream.
-    pub(crate) fn handle_lost_stream(&mut self, wire: &mut Wire<'_>) {
+    pub(crate) fn handle_lost_stream(&mut self, cx: &mut RmaContext<'_>) {
         self.windowless.clear();
-        let direct = self.jobs.iter().filter(|(_, job)| job.stage == Stage::Direct);
+        let direct = self.operations.iter().filter(|(_, op)| op.stage == Stage::Direct);
         for ticket in direct.map(|(ticket, _)| *ticket).collect::<Vec<_>>() {
             let error = RmaError::Interrupted("the path to the peer was closed".into());
-            self.handle_direct(wire, ticket, Err(error));
+            self.handle_direct(cx, ticket, Err(error));
         }
     }
 
-    /// Completes the job, if nothing more will happen to it.
-    fn sweep(&mut self, wire: &mut Wire<'_>, ticket: Ticket) {
-        let is_over = |job: &Job| job.stage == Stage::Issued && job.unanswered == 0;
-        if self.jobs.get(&ticket).is_some_and(is_over)
-            && let Some(job) = self.jobs.remove(&ticket)
+    /// Completes the operation, if nothing more will happen to it.
+    fn finish_if_done(&mut self, cx: &mut RmaContext<'_>, ticket: Ticket) {
+        let is_over = |op: &Operation| op.stage == Stage::Issued && op.unanswered == 0;
+        if self.operations.get(&ticket).is_some_and(is_over)
+            && let Some(op) = self.operations.remove(&ticket)
         {
             self.waiting.pop_front_if(|first| *first == ticket);
-            self.held_bytes -= job.weight;
-            job.complete(wire);
+            self.held_bytes -= op.weight;
+            op.complete(cx);
         }
-        wire.link.set_transferring(!self.jobs.is_empty());
-        let has_room = self.jobs.len() <= MAX_JOBS / 2
-            && self.held_bytes < wire.link.send_queue_bytes().div_ceil(2);
-        if has_room && !wire.link.is_closing() && std::mem::take(&mut self.owes_writable) {
-            wire.context.events.push(Event::Writable { connection: wire.connection });
+        cx.link.set_transferring(!self.operations.is_empty());
+        let has_room = self.operations.len() <= MAX_OPERATIONS / 2
+            && self.held_bytes < cx.link.send_queue_bytes().div_ceil(2);
+        if has_room && !cx.link.is_closing() && std::mem::take(&mut self.owes_writable) {
+            cx.context.events.push(Event::Writable { connection: cx.connection });
         }
     }
 
     /// Gives up every transfer, because no more answers will come.
-    pub(crate) fn interrupt(&mut self, wire: &mut Wire<'_>, why: &dyn ToString) {
-        for mut job in std::mem::take(self).jobs.into_values() {
-            job.fail(RmaError::Interrupted(why.to_string()));
-            job.complete(wire);
+    pub(crate) fn interrupt(&mut self, cx: &mut RmaContext<'_>, why: &dyn ToString) {
+        for mut op in std::mem::take(self).operations.into_values() {
+            op.fail(RmaError::Interrupted(why.to_string()));
+            op.complete(cx);
         }
-        wire.link.set_transferring(false);
+        cx.link.set_transferring(false);
     }
 }

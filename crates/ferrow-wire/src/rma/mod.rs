@@ -7,28 +7,27 @@
 //! then moves the data itself. Whatever a window does not allow goes by requests, so only the
 //! target ever refuses a transfer, and a provider never sees a bad one.
 
-mod direct;
 mod initiator;
-mod job;
+mod operation;
 mod record;
 mod regions;
 mod target;
 
 use ferrow_core::ConnectionId;
 
-pub use self::direct::{DirectAccess, Ticket, Window};
 pub(crate) use self::initiator::Initiator;
-pub(crate) use self::record::{PIECE_BYTES, Record};
+pub(crate) use self::record::Record;
 pub(crate) use self::regions::Regions;
 pub(crate) use self::target::Target;
-use crate::{Context, Link, StreamId};
+use crate::link::{Context, Link};
+use crate::network::{DirectAccess, StreamId};
 
 /// The most that an initiator may have unanswered: the data that it writes or asks for, and
 /// [`record::COST_BYTES`] for each request.
 const UNANSWERED_BYTES: u64 = 4 << 20;
 
 /// What both roles need of their connection.
-pub(crate) struct Wire<'a> {
+pub(crate) struct RmaContext<'a> {
     pub(crate) connection: ConnectionId,
     pub(crate) link: &'a mut Link,
     pub(crate) context: &'a mut Context,

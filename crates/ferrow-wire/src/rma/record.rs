@@ -5,12 +5,10 @@ use ferrow_core::{Access, RegionHandle, RmaError};
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
-use super::{Window, Wire};
-use crate::LinkError;
-use crate::frame::{MESSAGE_HEADER_BYTES, MessageKind};
+use super::RmaContext;
+use crate::frame::{LinkError, MESSAGE_HEADER_BYTES, MessageKind, PIECE_BYTES};
+use crate::network::Window;
 
-/// The most data in one request or answer. It is copied again while it is still in the cache.
-pub(crate) const PIECE_BYTES: usize = 256 << 10;
 /// What a record takes in the sequence, besides its data.
 pub(super) const COST_BYTES: u64 = (MESSAGE_HEADER_BYTES + size_of::<Raw>()) as u64;
 
@@ -132,8 +130,8 @@ impl Record {
     }
 
     /// Queues the record with `data`.
-    pub(super) fn send(self, wire: &mut Wire<'_>, data: &Bytes) {
+    pub(super) fn send(self, cx: &mut RmaContext<'_>, data: &Bytes) {
         let raw = self.encode();
-        wire.link.send_control(wire.context, MessageKind::Record, 0, raw.as_bytes(), data);
+        cx.link.send_control(cx.context, MessageKind::Record, 0, raw.as_bytes(), data);
     }
 }

@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ferrow_core::{ConnectionId, Event, Region, RegionHandle, RmaError};
 
-use super::Ticket;
+use crate::network::Ticket;
 
 const MAX_REGIONS: usize = 1 << 16;
 
@@ -53,7 +53,7 @@ impl Regions {
         let entry = self.entries.get_mut(&handle).ok_or(RmaError::UnknownRegion)?;
         entry.region.take().ok_or(RmaError::Deregistering)?;
         let holders = entry.windows.values().copied().collect();
-        self.sweep(handle, events);
+        self.finish_if_done(handle, events);
         Ok(holders)
     }
 
@@ -83,7 +83,7 @@ impl Regions {
         if let Some(entry) = self.entries.get_mut(&handle) {
             entry.windows.remove(&ticket);
         }
-        self.sweep(handle, events);
+        self.finish_if_done(handle, events);
     }
 
     /// The owner has had every event so far.
@@ -94,7 +94,7 @@ impl Regions {
         }
     }
 
-    fn sweep(&mut self, region: RegionHandle, events: &mut Vec<Event>) {
+    fn finish_if_done(&mut self, region: RegionHandle, events: &mut Vec<Event>) {
         let is_gone = |entry: &Entry| entry.region.is_none() && entry.windows.is_empty();
         if self.entries.get(&region).is_some_and(is_gone) {
             self.entries.remove(&region);

@@ -7,9 +7,10 @@ use bytes::Bytes;
 use ferrow_core::{Event, Message, RegionHandle};
 
 use super::record::{COST_BYTES, Piece, Refusal};
-use super::{DirectAccess, Record, Regions, Ticket, UNANSWERED_BYTES, Window, Wire};
-use crate::link::Unsettled;
-use crate::{LinkError, StreamId};
+use super::{Record, Regions, RmaContext, UNANSWERED_BYTES};
+use crate::frame::LinkError;
+use crate::link::Unacknowledged;
+use crate::network::{DirectAccess, StreamId, Ticket, Window};
 
 /// How long a peer has to give a window back, before it loses its connection.
 const RELEASE_WITHIN: Duration = Duration::from_secs(60);
@@ -19,7 +20,7 @@ pub(crate) struct Target {
     /// Why an earlier piece of the current transfer was refused.
     refusal: Option<Refusal>,
     withholds_notice: bool,
-    answers: Unsettled,
+    answers: Unacknowledged,
     granted: BTreeMap<RegionHandle, Granted>,
     revoked: BTreeSet<(Instant, RegionHandle)>,
 }
@@ -35,41 +36,41 @@ struct Granted {
 impl Target {
     pub(crate) fn handle_piece(
         &mut self,
-        wire: &mut Wire<'_>,
+        cx: &mut RmaContext<'_>,
         regions: &Regions,
         piece: Piece,
         data: &[u8],
     ) -> Result<(), LinkError> {
         let result = match self.refusal.filter(|_| piece.position > 0) {
             Some(refusal) => Err(refusal),
-            None => copy(wire, regions, piece, data),
+            None => copy(cx, regions, piece, data),
         };
         self.refusal = result.as_ref().err().copied();
         self.withholds_notice = piece.announces && result.is_err();
-        self.answer(wire, Record::Answer(self.refusal), &result.unwrap_or_default())
+        self.answer(cx, Record::Answer(self.refusal), &result.unwrap_or_default())
     }
 
     pub(crate) fn handle_notice(
         &mut self,
-        wire: &mut Wire<'_>,
+        cx: &mut RmaContext<'_>,
         message: Message,
     ) -> Result<(), LinkError> {
         if !std::mem::take(&mut self.withholds_notice) {
-            wire.context.events.push(Event::Message { connection: wire.connection, message });
+            cx.context.events.push(Event::Message { connection: cx.connection, message });
         }
-        self.answer(wire, Record::Answer(None), &Bytes::new())
+        self.answer(cx, Record::Answer(None), &Bytes::new())
     }
 
     pub(crate) fn handle_lookup(
         &mut self,
-        wire: &mut Wire<'_>,
+        cx: &mut RmaContext<'_>,
         regions: &mut Regions,
         handle: RegionHandle,
     ) -> Result<(), LinkError> {
         if !self.granted.contains_key(&handle)
-            && let (Some(direct), Some(stream)) = (&mut wire.direct, wire.stream)
+            && let (Some(direct), Some(stream)) = (&mut cx.direct, cx.stream)
         {
-            let granted = regions.open_window(handle, wire.connection, |region, ticket| {
+            let granted = regions.open_window(handle, cx.connection, |region, ticket| {
                 let window = direct.expose(stream, region, ticket)?;
                 Some((handle, Granted { window, stream, ticket, release_by: None }))
             });
@@ -77,25 +78,25 @@ impl Target {
         }
         let grant =
             regions.get(handle).zip(self.granted.get_mut(&handle)).and_then(|(region, it)| {
-                if let Some(stream) = wire.stream.filter(|stream| *stream != it.stream) {
-                    it.window = wire.direct.as_mut()?.expose(stream, region, it.ticket)?;
+                if let Some(stream) = cx.stream.filter(|stream| *stream != it.stream) {
+                    it.window = cx.direct.as_mut()?.expose(stream, region, it.ticket)?;
                     it.stream = stream;
                 }
                 Some(Record::Grant(handle, region.access(), it.window))
             });
         let refusal = regions.get(handle).is_none().then_some(Refusal::UnknownRegion);
-        self.answer(wire, grant.unwrap_or(Record::Answer(refusal)), &Bytes::new())
+        self.answer(cx, grant.unwrap_or(Record::Answer(refusal)), &Bytes::new())
     }
 
     fn answer(
         &mut self,
-        wire: &mut Wire<'_>,
+        cx: &mut RmaContext<'_>,
         answer: Record,
         data: &Bytes,
     ) -> Result<(), LinkError> {
-        answer.send(wire, data);
-        self.answers.push(wire.link.queue_end(), COST_BYTES + data.len() as u64);
-        self.answers.settle(wire.link.settled());
+        answer.send(cx, data);
+        self.answers.push(cx.link.queue_end(), COST_BYTES + data.len() as u64);
+        self.answers.settle(cx.link.settled());
         // The frame of a request acknowledges the answers that made room for it.
         if self.answers.bytes() > 2 * UNANSWERED_BYTES {
             return Err(LinkError::CreditExceeded);
@@ -104,12 +105,12 @@ impl Target {
     }
 
     /// Asks for the window on a region back.
-    pub(crate) fn revoke(&mut self, wire: &mut Wire<'_>, handle: RegionHandle) {
+    pub(crate) fn revoke(&mut self, cx: &mut RmaContext<'_>, handle: RegionHandle) {
         let Some(granted) = self.granted.get_mut(&handle) else { return };
         if granted.release_by.is_none() {
-            let due = *granted.release_by.insert(wire.context.now + RELEASE_WITHIN);
+            let due = *granted.release_by.insert(cx.context.now + RELEASE_WITHIN);
             self.revoked.insert((due, handle));
-            Record::Revoke(handle).send(wire, &Bytes::new());
+            Record::Revoke(handle).send(cx, &Bytes::new());
         }
     }
 
@@ -120,16 +121,16 @@ impl Target {
 
     pub(crate) fn handle_release(
         &mut self,
-        wire: &mut Wire<'_>,
+        cx: &mut RmaContext<'_>,
         handle: RegionHandle,
     ) -> Result<(), LinkError> {
         let granted = self.granted.get(&handle).copied();
         let Some(Granted { ticket, release_by: Some(due), .. }) = granted else {
-            return Err(LinkError::Unasked);
+            return Err(LinkError::UnexpectedAnswer);
         };
         self.granted.remove(&handle);
         self.revoked.remove(&(due, handle));
-        if let Some(direct) = &mut wire.direct {
+        if let Some(direct) = &mut cx.direct {
             direct.withdraw(ticket);
         }
         Ok(())
@@ -143,7 +144,7 @@ impl Target {
 
 /// Does what `piece` asks, and returns what it read.
 fn copy(
-    wire: &mut Wire<'_>,
+    cx: &mut RmaContext<'_>,
     regions: &Regions,
     piece: Piece,
     data: &[u8],
@@ -155,10 +156,10 @@ fn copy(
         region.write(at, data).map(|()| Bytes::new())
     } else {
         let bytes = piece.read_bytes();
-        let mut buffer = wire.context.pool.take(bytes);
+        let mut buffer = cx.context.pool.take(bytes);
         buffer.resize(bytes, 0);
         let read = region.read(at, &mut buffer).map(|()| buffer.split().freeze());
-        wire.context.pool.give_back(buffer, bytes);
+        cx.context.pool.give_back(buffer, bytes);
         read
     };
     copied.map_err(|_| Refusal::OutOfBounds)

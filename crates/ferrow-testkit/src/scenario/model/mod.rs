@@ -14,43 +14,49 @@ use std::time::Duration;
 use ferrow_core::{Class, Outcome, Outcomes};
 
 pub(super) use self::permits::Permit;
-use super::text::{Answer, Command, Dial, Label, Number, Span, Verb, WorkerId};
+use super::text::{Action, Answer, Command, Dial, Label, Number, Span, WorkerId};
 
 /// A timeout of this length never runs out. A shorter one may, on a busy machine.
-pub(super) const AMPLE: Duration = Duration::from_secs(24 * 60 * 60);
+pub(super) const LONG_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 /// A connection that is kept from working for this long in all may be given up.
-const PATIENCE: Duration = Duration::from_secs(10);
+const TOLERATED_DELAY: Duration = Duration::from_secs(10);
 
 /// A promise that was broken.
 #[derive(Debug)]
-pub(super) struct Breach {
+pub(super) struct Violation {
     /// The same for all breaches of one kind.
     pub(super) claim: &'static str,
     pub(super) detail: String,
 }
 
-/// Fails with a [`Breach`] of the claim, unless the condition holds.
+impl Violation {
+    pub(super) fn new(claim: &'static str, detail: impl Into<String>) -> Self {
+        Self { claim, detail: detail.into() }
+    }
+}
+
+/// Fails with a [`Violation`] of the claim, unless the condition holds.
 macro_rules! require {
     ($holds:expr, $claim:expr, $($detail:tt)+) => {
         if !$holds {
-            let (claim, detail) = ($claim, format!($($detail)+));
-            return Err($crate::scenario::model::Breach { claim, detail });
+            return Err($crate::scenario::model::Violation::new($claim, format!($($detail)+)));
         }
     };
 }
 pub(super) use require;
 
 /// What the transports and their network are like.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Conditions {
     pub(super) has_rma: bool,
     pub(super) short_timeouts: bool,
     /// Whether streams may break under a connection.
-    pub(super) is_rough: bool,
+    pub(super) streams_may_break: bool,
     /// Whether a connection whose other end has gone ends well within the driver's deadline.
     pub(super) notices_loss: bool,
 }
 
+#[derive(Default)]
 pub(super) struct Model {
     conditions: Conditions,
     /// The workers that run now.
@@ -85,20 +91,21 @@ struct Link {
     closed_by: BTreeSet<WorkerId>,
     rejected: bool,
     /// Whether a dial or a close had a timeout that may run out.
-    hurried: bool,
+    may_time_out: bool,
     killed: bool,
     silence: Duration,
     has_regions: bool,
 }
 
 /// One worker's end of a connection.
+#[derive(Default)]
 struct End {
     worker: WorkerId,
     label: Label,
     link: usize,
     dialled: bool,
     opened: bool,
-    fate: Option<Fate>,
+    termination: Option<Termination>,
     close_within: Option<Duration>,
     paused: bool,
     /// The sends that the transport took, and the messages that it delivered, in order.
@@ -110,12 +117,13 @@ struct End {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Fate {
+enum Termination {
     Merged,
     Ended(Outcomes),
     Killed,
 }
 
+#[derive(Default)]
 struct Send {
     /// The end at which it was offered.
     from: usize,
@@ -127,6 +135,7 @@ struct Send {
     arrived_at: Option<usize>,
 }
 
+#[derive(Default)]
 struct Transfer {
     span: Span,
     /// The end whose region it covers.
@@ -148,7 +157,7 @@ impl Link {
 
 impl End {
     fn is_live(&self) -> bool {
-        self.fate.is_none()
+        self.termination.is_none()
     }
 
     fn close(&mut self, timeout: Option<Duration>) {
@@ -158,16 +167,7 @@ impl End {
 
 impl Model {
     pub(super) fn new(conditions: Conditions) -> Self {
-        Self {
-            conditions,
-            runs: BTreeMap::new(),
-            is_partitioned: false,
-            links: Vec::new(),
-            dials: BTreeMap::new(),
-            ends: Vec::new(),
-            sends: BTreeMap::new(),
-            transfers: BTreeMap::new(),
-        }
+        Self { conditions, ..Self::default() }
     }
 
     pub(super) fn is_running(&self, worker: WorkerId) -> bool {
@@ -183,15 +183,15 @@ impl Model {
     }
 
     /// The worker is about to go. Its last reports are still to be heard.
-    pub(super) fn doom(&mut self, worker: WorkerId) {
+    pub(super) fn mark_dying(&mut self, worker: WorkerId) {
         for link in &mut self.links {
             link.killed |= link.workers.contains(&worker);
         }
     }
 
-    pub(super) fn bury(&mut self, worker: WorkerId) {
+    pub(super) fn mark_dead(&mut self, worker: WorkerId) {
         for end in self.runs.remove(&worker).unwrap_or_default().ends.into_values() {
-            self.ends[end].fate.get_or_insert(Fate::Killed);
+            self.ends[end].termination.get_or_insert(Termination::Killed);
         }
     }
 
@@ -210,11 +210,14 @@ impl Model {
 
     /// Whether the link has had cause to lose what was sent on it.
     fn is_lossy(&self, link: &Link) -> bool {
-        link.killed || link.hurried || link.silence >= PATIENCE || self.conditions.short_timeouts
+        link.killed
+            || link.may_time_out
+            || link.silence >= TOLERATED_DELAY
+            || self.conditions.short_timeouts
     }
 
-    fn is_rough(&self, link: &Link) -> bool {
-        self.conditions.is_rough || link.silence >= PATIENCE / 20
+    fn streams_may_break(&self, link: &Link) -> bool {
+        self.conditions.streams_may_break || link.silence >= TOLERATED_DELAY / 20
     }
 
     /// Whether both of its workers have dialled, as one that dials itself has.
@@ -239,48 +242,35 @@ impl Model {
         let at = self.ends.len();
         self.run(worker).ends.insert(label, at);
         self.links[link].ends.push(at);
-        self.ends.push(End {
-            worker,
-            label,
-            link,
-            dialled,
-            opened: false,
-            fate: None,
-            close_within: None,
-            paused: false,
-            sends: Vec::new(),
-            arrivals: Vec::new(),
-            handle: None,
-            peers_handle: None,
-        });
+        self.ends.push(End { worker, label, link, dialled, ..End::default() });
     }
 
     /// Records a command that has its [`Permit`], before the worker gets it.
     pub(super) fn tell(&mut self, worker: WorkerId, command: &Command<WorkerId>) {
         match *command {
             Command::Dial(label, dial, target) => self.dial(worker, label, dial, target),
-            Command::On(label, Verb::Accept) => {
+            Command::On(label, Action::Accept) => {
                 self.run(worker).answers.insert(label.dial, Answer::Accepted);
             }
-            Command::On(label, Verb::Reject) => {
+            Command::On(label, Action::Reject) => {
                 self.run(worker).answers.insert(label.dial, Answer::Rejected);
                 if let Some(&(link, _)) = self.dials.get(&label.dial) {
                     self.links[link].rejected = true;
                 }
             }
-            Command::On(label, verb) => {
-                self.end_at(worker, label).into_iter().for_each(|end| self.act(end, verb));
+            Command::On(label, action) => {
+                self.end_at(worker, label).into_iter().for_each(|end| self.act(end, action));
             }
             Command::Stall => self.run(worker).is_stalled = true,
             Command::Resume => self.run(worker).is_stalled = false,
-            Command::Quit => self.doom(worker),
+            Command::Quit => self.mark_dying(worker),
             Command::Sync => {}
         }
     }
 
     /// Records what a command does to the reports that come after its `idle`.
     pub(super) fn finish(&mut self, worker: WorkerId, command: &Command<WorkerId>) {
-        if let Command::On(label, Verb::Free) = *command
+        if let Command::On(label, Action::Free) = *command
             && let Some(end) = self.end_at(worker, label)
         {
             (self.ends[end].handle, self.ends[end].peers_handle) = (None, None);
@@ -301,7 +291,7 @@ impl Model {
         let (answer, is_there) = (self.answer(target, label.dial), self.is_running(target));
         let link = &mut self.links[at];
         link.dials.push(label.dial);
-        link.hurried |= dial.timeout < AMPLE;
+        link.may_time_out |= dial.timeout < LONG_TIMEOUT;
         link.killed |= !is_there;
         link.rejected |= answer == Answer::Rejected;
         self.dials.insert(label.dial, (at, dial));
@@ -313,7 +303,7 @@ impl Model {
         answer.copied().unwrap_or(Answer::Ignored)
     }
 
-    fn act(&mut self, at: usize, verb: Verb) {
+    fn act(&mut self, at: usize, action: Action) {
         let end = &mut self.ends[at];
         let link = &mut self.links[end.link];
         let offer = |bytes, has_token, is_handle| Send {
@@ -321,41 +311,33 @@ impl Model {
             bytes,
             has_token,
             is_handle,
-            is_taken: false,
-            outcome: None,
-            arrived_at: None,
+            ..Send::default()
         };
-        let plan = |span, target, initiator| Transfer {
-            span,
-            target,
-            initiator,
-            follows: None,
-            succeeded: None,
-            noticed_after: None,
-        };
-        match verb {
-            Verb::Disconnect(timeout) => {
+        let plan =
+            |span, target, initiator| Transfer { span, target, initiator, ..Transfer::default() };
+        match action {
+            Action::Disconnect(timeout) => {
                 end.close(Some(timeout));
                 link.closed_by.insert(end.worker);
-                link.hurried |= timeout < AMPLE;
+                link.may_time_out |= timeout < LONG_TIMEOUT;
                 link.rejected |= !end.dialled && !end.opened;
             }
-            Verb::Pause | Verb::Unpause => end.paused = verb == Verb::Pause,
-            Verb::Send(burst) => {
+            Action::Pause | Action::Unpause => end.paused = action == Action::Pause,
+            Action::Send(burst) => {
                 let offered = |number| (number, offer(burst.bytes, !burst.silent, false));
                 self.sends.extend(burst.numbers().map(offered));
             }
-            Verb::Exchange(number) => {
+            Action::Exchange(number) => {
                 (end.handle, link.has_regions) = (Some(number), true);
                 self.sends.insert(number, offer(ferrow_core::RegionHandle::BYTES, true, true));
             }
-            Verb::Prepare(span) => _ = self.transfers.insert(span.number, plan(span, at, None)),
-            Verb::Read(span) | Verb::Write(span) => {
+            Action::Prepare(span) => _ = self.transfers.insert(span.number, plan(span, at, None)),
+            Action::Read(span) | Action::Write(span) => {
                 if let Some(target) = self.target_of(at) {
                     self.transfers.insert(span.number, plan(span, target, Some(at)));
                 }
             }
-            Verb::Accept | Verb::Reject | Verb::Reuse | Verb::Free | Verb::Wait(..) => {}
+            Action::Accept | Action::Reject | Action::Reuse | Action::Free | Action::Wait(..) => {}
         }
     }
 

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use ferrow_core::Class;
 
-use super::{AMPLE, Link, Model, PATIENCE};
-use crate::scenario::text::{Answer, Command, Condition, Label, Number, Span, Verb, WorkerId};
+use super::{LONG_TIMEOUT, Link, Model, TOLERATED_DELAY};
+use crate::scenario::text::{Action, Answer, Command, Condition, Label, Number, Span, WorkerId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Permit {
@@ -28,15 +28,15 @@ impl Model {
             Command::Dial(label, dial, target) => {
                 !self.dials.contains_key(&label.dial) && (dial.shared || target != worker)
             }
-            Command::On(label, Verb::Accept | Verb::Reject) => {
+            Command::On(label, Action::Accept | Action::Reject) => {
                 self.answer(worker, label.dial) == Answer::Ignored
                     && !self.end_at(worker, label).is_some_and(|end| self.ends[end].dialled)
             }
-            Command::On(label, Verb::Wait(condition, _)) => {
+            Command::On(label, Action::Wait(condition, _)) => {
                 return self.permit_wait(worker, label, condition);
             }
-            Command::On(label, verb) => {
-                self.end_at(worker, label).is_some_and(|end| self.allows(end, verb))
+            Command::On(label, action) => {
+                self.end_at(worker, label).is_some_and(|end| self.allows(end, action))
             }
             Command::Stall | Command::Resume => {
                 self.is_stalled(worker) == (*command == Command::Resume)
@@ -46,7 +46,7 @@ impl Model {
         if may { Permit::Go } else { Permit::Skip }
     }
 
-    fn allows(&self, at: usize, verb: Verb) -> bool {
+    fn allows(&self, at: usize, action: Action) -> bool {
         let end = &self.ends[at];
         let has_rma = self.conditions.has_rma && self.links[end.link].class != Class::Unreliable;
         let is_new = |n: Number| !self.sends.contains_key(&n) && !self.transfers.contains_key(&n);
@@ -58,13 +58,13 @@ impl Model {
         let is_free = |target, span: Span| {
             is_new(span.number) && !in_use(target).any(|it| it.span.overlaps(span))
         };
-        match verb {
-            Verb::Send(burst) => (end.dialled || end.opened) && burst.numbers().all(is_new),
-            Verb::Exchange(number) => has_rma && end.opened && is_new(number),
-            Verb::Free => end.handle.is_some() && in_use(at).all(|it| it.initiator.is_none()),
-            Verb::Prepare(span) => end.handle.is_some() && is_free(at, span),
-            Verb::Write(span) => self.target_of(at).is_some_and(|target| is_free(target, span)),
-            Verb::Read(span) => self.transfers.get(&span.number).is_some_and(|prepared| {
+        match action {
+            Action::Send(burst) => (end.dialled || end.opened) && burst.numbers().all(is_new),
+            Action::Exchange(number) => has_rma && end.opened && is_new(number),
+            Action::Free => end.handle.is_some() && in_use(at).all(|it| it.initiator.is_none()),
+            Action::Prepare(span) => end.handle.is_some() && is_free(at, span),
+            Action::Write(span) => self.target_of(at).is_some_and(|target| is_free(target, span)),
+            Action::Read(span) => self.transfers.get(&span.number).is_some_and(|prepared| {
                 (prepared.span.offset, prepared.span.bytes) == (span.offset, span.bytes)
                     && prepared.initiator.is_none()
                     && self.target_of(at) == Some(prepared.target)
@@ -74,7 +74,7 @@ impl Model {
     }
 
     /// Whether every dial of the link will be accepted, and nothing gives it cause to fail.
-    fn is_sound(&self, link: &Link) -> bool {
+    fn is_healthy(&self, link: &Link) -> bool {
         let mut diallers = link.ends.iter().map(|end| &self.ends[*end]).filter(|end| end.dialled);
         // Asking for a peer accepts its request.
         let is_mutual = link.closed_by.is_empty() && self.is_mutual(link);
@@ -87,13 +87,13 @@ impl Model {
     }
 
     fn is_flowing(&self, link: &Link) -> bool {
-        self.is_sound(link) && !self.is_paused(link)
+        self.is_healthy(link) && !self.is_paused(link)
     }
 
     /// Whether a close in good order would end both sides soon. A cut can take the last word of a
     /// side that then forgets the connection, and leave the other to its timeouts.
     fn closes_promptly(&self, link: &Link) -> bool {
-        self.is_flowing(link) && (self.conditions.notices_loss || !self.is_rough(link))
+        self.is_flowing(link) && (self.conditions.notices_loss || !self.streams_may_break(link))
     }
 
     fn permit_wait(&self, worker: WorkerId, label: Label, condition: Condition) -> Permit {
@@ -106,7 +106,7 @@ impl Model {
                 && link.workers.contains(&worker)
                 && self.answer(worker, label.dial) == Answer::Accepted =>
             {
-                Some(self.is_sound(link) && link.dials.len() == 1 && label.repeat == 0)
+                Some(self.is_healthy(link) && link.dials.len() == 1 && label.repeat == 0)
             }
             None => None,
         };
@@ -134,9 +134,9 @@ impl Model {
                 // A shared dial waits for the close of the last, which a pause holds up.
                 let has_way = !link.shared || end.dialled && (is_flowing || !is_closed);
                 end.opened
-                    || self.is_sound(link) && has_way
+                    || self.is_healthy(link) && has_way
                     || end.dialled && !link.shared && {
-                        self.dials[&end.label.dial].1.timeout <= PATIENCE
+                        self.dials[&end.label.dial].1.timeout <= TOLERATED_DELAY
                             || answer == Answer::Rejected && !self.is_lossy(link)
                     }
             }
@@ -164,12 +164,16 @@ impl Model {
             }
             Condition::Transfer(number) => {
                 let transfer = self.transfers.get(&number).filter(|it| it.follows.is_some())?;
-                let will_succeed = is_flowing && !is_closed && !self.is_rough(link);
+                let will_succeed = is_flowing && !is_closed && !self.streams_may_break(link);
                 transfer.initiator == Some(at) && is_flowing
                     || transfer.target == at && transfer.succeeded.unwrap_or(will_succeed)
             }
         };
-        Some(is_sure || !end.is_live() || end.close_within.is_some_and(|time| time <= PATIENCE))
+        Some(
+            is_sure
+                || !end.is_live()
+                || end.close_within.is_some_and(|time| time <= TOLERATED_DELAY),
+        )
     }
 
     /// Whether the end is open, and must find out that the other has gone.
@@ -193,31 +197,31 @@ impl Model {
     }
 
     /// The commands that see everything through that is under way.
-    pub(crate) fn loose_ends(&self) -> Vec<(WorkerId, Command<WorkerId>)> {
+    pub(crate) fn unfinished_work(&self) -> Vec<(WorkerId, Command<WorkerId>)> {
         let live = || self.ends.iter().filter(|end| end.is_live());
-        let unpause = live().filter(|end| end.paused).map(|end| (end, Verb::Unpause));
+        let unpause = live().filter(|end| end.paused).map(|end| (end, Action::Unpause));
         let waits = live().flat_map(|end| {
-            [Condition::Connection, Condition::Flush].map(|it| (end, Verb::Wait(it, None)))
+            [Condition::Connection, Condition::Flush].map(|it| (end, Action::Wait(it, None)))
         });
         let transfers = self.transfers.iter().filter(|(_, it)| it.succeeded.is_none());
         let transfers = transfers.filter_map(|(number, it)| {
-            Some((&self.ends[it.initiator?], Verb::Wait(Condition::Transfer(*number), None)))
+            Some((&self.ends[it.initiator?], Action::Wait(Condition::Transfer(*number), None)))
         });
         let all = unpause.chain(waits).chain(transfers);
-        all.map(|(end, verb)| (end.worker, Command::On(end.label, verb))).collect()
+        all.map(|(end, action)| (end.worker, Command::On(end.label, action))).collect()
     }
 
     /// The next command towards the end of every connection, by the gentlest means that is sure.
     pub(crate) fn next_to_close(&self) -> Option<(WorkerId, Command<WorkerId>)> {
         let at = self.ends.iter().position(|end| end.is_live())?;
         let end = &self.ends[at];
-        let verb = if self.will_hold(at, Condition::End) == Some(true) {
-            Verb::Wait(Condition::End, None)
+        let action = if self.will_hold(at, Condition::End) == Some(true) {
+            Action::Wait(Condition::End, None)
         } else if end.close_within.is_none() && self.closes_promptly(&self.links[end.link]) {
-            Verb::Disconnect(AMPLE)
+            Action::Disconnect(LONG_TIMEOUT)
         } else {
-            Verb::Disconnect(Duration::ZERO)
+            Action::Disconnect(Duration::ZERO)
         };
-        Some((end.worker, Command::On(end.label, verb)))
+        Some((end.worker, Command::On(end.label, action)))
     }
 }

@@ -2,69 +2,51 @@
 
 use ferrow_core::{Class, Outcome, Outcomes};
 
-use super::{Breach, End, Fate, Model, Transfer, require};
-use crate::scenario::text::{Answer, Ending, Label, Number, Report, WorkerId, outcome_word};
+use super::{End, Model, Termination, Transfer, Violation, require};
+use crate::scenario::text::{Answer, EndKind, Label, Number, Report, WorkerId, outcome_word};
 
 const ONE_OUTCOME: &str = "every send and transfer has one outcome";
 const IN_TURN: &str = "a connection's events come in their order";
 const HAS_CAUSE: &str = "nothing fails without a cause";
-const ONLY_SENT: &str = "what arrives was sent there";
+pub(super) const ONLY_SENT: &str = "what arrives was sent there";
 
 impl Model {
-    pub(crate) fn hear(&mut self, worker: WorkerId, report: &Report) -> Result<(), Breach> {
-        let label = match *report {
-            Report::Idle | Report::Deregistered | Report::TurnedAway(_) => return Ok(()),
-            Report::Error(ref why) => {
-                let detail = format!("{worker}: {why}");
-                return Err(Breach { claim: "a worker finds nothing wrong", detail });
+    pub(crate) fn check(&mut self, worker: WorkerId, report: &Report) -> Result<(), Violation> {
+        let label = match (report, report.label()) {
+            (Report::Error(why), _) => {
+                return Err(Violation::new(
+                    "a worker finds nothing wrong",
+                    format!("{worker}: {why}"),
+                ));
             }
-            Report::Requested(label, _) => return self.request(worker, label),
-            Report::Connected(label)
-            | Report::Resumed(label)
-            | Report::Merged(label, _)
-            | Report::Queued(label, _)
-            | Report::Started(label, _)
-            | Report::Full(label, _)
-            | Report::Shut(label, _)
-            | Report::Writable(label)
-            | Report::Received(label, ..)
-            | Report::Completed(label, ..)
-            | Report::Transferred(label, _)
-            | Report::Interrupted(label, _)
-            | Report::Noticed(label, _)
-            | Report::Ended(label, ..) => label,
+            (Report::Requested(label, _), _) => return self.request(worker, *label),
+            (_, Some(label)) => label,
+            (_, None) => return Ok(()),
         };
-        let heard = match self.end_at(worker, label) {
-            Some(end) => self.hear_of(end, report),
-            None => Err(Breach { claim: IN_TURN, detail: "the connection never began".into() }),
+        let output = match self.end_at(worker, label) {
+            Some(end) => self.check_report(end, report),
+            None => Err(Violation::new(IN_TURN, "the connection never began")),
         };
-        heard.map_err(|it| Breach {
-            detail: format!("at \"{worker}> {report}\", {}", it.detail),
-            ..it
+        output.map_err(|it| {
+            Violation::new(it.claim, format!("at \"{worker}> {report}\", {}", it.detail))
         })
     }
 
-    fn request(&mut self, worker: WorkerId, label: Label) -> Result<(), Breach> {
+    fn request(&mut self, worker: WorkerId, label: Label) -> Result<(), Violation> {
         let link = self.dials.get(&label.dial).map(|(link, _)| *link);
         let Some(at) = link.filter(|link| self.links[*link].workers.contains(&worker)) else {
-            return Err(Breach {
-                claim: ONLY_SENT,
-                detail: format!("{label} is not for {worker}"),
-            });
+            return Err(Violation::new(ONLY_SENT, format!("{label} is not for {worker}")));
         };
         let link = &self.links[at];
         // An answer that a cut swallows has to be asked for again, unless it opened something.
-        let may_repeat = self.is_lossy(link) || link.rejected && self.is_rough(link);
-        require!(
-            label.repeat == 0 || may_repeat,
-            "a dial makes one request",
-            "{worker} got {label}"
-        );
+        let may_repeat = self.is_lossy(link) || link.rejected && self.streams_may_break(link);
+        let is_allowed = label.repeat == 0 || may_repeat;
+        require!(is_allowed, "a dial makes one request", "{worker} got {label}");
         self.add_end(worker, label, at, false);
         Ok(())
     }
 
-    fn hear_of(&mut self, at: usize, report: &Report) -> Result<(), Breach> {
+    fn check_report(&mut self, at: usize, report: &Report) -> Result<(), Violation> {
         let end = &self.ends[at];
         let link = &self.links[end.link];
         let has_trouble = self.is_lossy(link) || link.rejected || !link.closed_by.is_empty();
@@ -73,7 +55,9 @@ impl Model {
             Report::Connected(_) => return self.open(at),
             Report::Merged(_, into) => return self.merge(at, into),
             Report::Received(_, number, bytes) => return self.receive(at, number, bytes),
-            Report::Ended(_, ending, outcomes, _) => return self.conclude(at, ending, outcomes),
+            Report::Ended(_, end_kind, outcomes, _) => {
+                return self.conclude(at, end_kind, outcomes);
+            }
             Report::Queued(_, number) => {
                 require!(end.close_within.is_none(), IN_TURN, "it had been closed");
                 self.sends.entry(number).and_modify(|send| send.is_taken = true);
@@ -95,11 +79,8 @@ impl Model {
             }
             Report::Transferred(_, number) | Report::Interrupted(_, number) => {
                 let succeeded = matches!(report, Report::Transferred(..));
-                require!(
-                    succeeded || has_trouble || self.is_rough(link),
-                    HAS_CAUSE,
-                    "all was well"
-                );
+                let has_cause = succeeded || has_trouble || self.streams_may_break(link);
+                require!(has_cause, HAS_CAUSE, "all was well");
                 let transfer =
                     self.transfers.get_mut(&number).filter(|it| it.initiator == Some(at));
                 let is_first = transfer.is_some_and(|it| it.succeeded.replace(succeeded).is_none());
@@ -116,7 +97,7 @@ impl Model {
         Ok(())
     }
 
-    fn open(&mut self, at: usize) -> Result<(), Breach> {
+    fn open(&mut self, at: usize) -> Result<(), Violation> {
         let end = &self.ends[at];
         let link = &self.links[end.link];
         require!(!end.opened, IN_TURN, "it was open already");
@@ -133,13 +114,13 @@ impl Model {
         Ok(())
     }
 
-    fn merge(&mut self, at: usize, into: Label) -> Result<(), Breach> {
+    fn merge(&mut self, at: usize, into: Label) -> Result<(), Violation> {
         let End { worker, link, opened, .. } = self.ends[at];
         let fits = |other: &usize| *other != at && self.ends[*other].link == link;
         let Some(into) = self.end_at(worker, into).filter(fits).filter(|_| !opened) else {
-            return Err(Breach { claim: IN_TURN, detail: "these two cannot merge".into() });
+            return Err(Violation::new(IN_TURN, "these two cannot merge"));
         };
-        self.ends[at].fate = Some(Fate::Merged);
+        self.ends[at].termination = Some(Termination::Merged);
         let End { close_within, paused, ref mut sends, .. } = self.ends[at];
         let moved = std::mem::take(sends);
         let survivor = &mut self.ends[into];
@@ -152,14 +133,14 @@ impl Model {
         Ok(())
     }
 
-    fn receive(&mut self, at: usize, number: Number, bytes: usize) -> Result<(), Breach> {
+    fn receive(&mut self, at: usize, number: Number, bytes: usize) -> Result<(), Violation> {
         let End { worker, link, opened, .. } = self.ends[at];
         require!(opened, IN_TURN, "it is not open");
         let sender = self.links[link].other(worker);
         let is_meant = |from: &End| from.link == link && from.worker == sender;
         let send = self.sends.get_mut(&number).filter(|send| is_meant(&self.ends[send.from]));
         let Some(send) = send.filter(|send| send.bytes == bytes) else {
-            return Err(Breach { claim: ONLY_SENT, detail: "no such message was".into() });
+            return Err(Violation::new(ONLY_SENT, "no such message was"));
         };
         require!(send.arrived_at.replace(at).is_none(), "nothing arrives twice", "this did");
         let end = &mut self.ends[at];
@@ -170,26 +151,34 @@ impl Model {
         Ok(())
     }
 
-    fn conclude(&mut self, at: usize, ending: Ending, outcomes: Outcomes) -> Result<(), Breach> {
+    fn conclude(
+        &mut self,
+        at: usize,
+        end_kind: EndKind,
+        outcomes: Outcomes,
+    ) -> Result<(), Violation> {
         let end = &self.ends[at];
         let link = &self.links[end.link];
         let (is_lossy, is_closed_here) =
             (self.is_lossy(link), link.closed_by.contains(&end.worker));
         // A cut can take the last word of a close, after everything has been delivered.
-        let is_unconfirmed = !link.closed_by.is_empty() && self.is_rough(link) && end.opened;
-        let has_cause = match ending {
-            Ending::Closed => is_closed_here || link.rejected && !end.opened,
-            Ending::PeerClosed => link.closed_by.contains(&link.other(end.worker)),
-            Ending::Aborted => is_closed_here && link.hurried,
-            Ending::Rejected => link.rejected && !end.opened,
-            Ending::PeerRestarted => link.killed,
-            Ending::Refused | Ending::TimedOut => is_lossy,
-            Ending::PeerAborted | Ending::Lapsed | Ending::PeerLost => is_lossy || is_unconfirmed,
-            Ending::Broken => false,
+        let is_unconfirmed =
+            !link.closed_by.is_empty() && self.streams_may_break(link) && end.opened;
+        let has_cause = match end_kind {
+            EndKind::Closed => is_closed_here || link.rejected && !end.opened,
+            EndKind::PeerClosed => link.closed_by.contains(&link.other(end.worker)),
+            EndKind::Aborted => is_closed_here && link.may_time_out,
+            EndKind::Rejected => link.rejected && !end.opened,
+            EndKind::PeerRestarted => link.killed,
+            EndKind::Refused | EndKind::TimedOut => is_lossy,
+            EndKind::PeerAborted | EndKind::Lapsed | EndKind::PeerLost => {
+                is_lossy || is_unconfirmed
+            }
+            EndKind::Broken => false,
         };
         require!(has_cause, HAS_CAUSE, "the script gave none");
 
-        let is_orderly = end.opened && matches!(ending, Ending::Closed | Ending::PeerClosed);
+        let is_orderly = end.opened && matches!(end_kind, EndKind::Closed | EndKind::PeerClosed);
         let owes_all =
             link.class != Class::Unreliable && (is_orderly || !is_lossy && !link.rejected);
         require!(outcomes.all_acknowledged() || !owes_all, "a close delivers all", "it did not");
@@ -200,13 +189,13 @@ impl Model {
         if let Some(transfer) = self.transfers.values().find(is_open) {
             require!(false, ONE_OUTCOME, "transfer {} has none", transfer.span.number);
         }
-        self.ends[at].fate = Some(Fate::Ended(outcomes));
+        self.ends[at].termination = Some(Termination::Ended(outcomes));
         self.settle_sends(at, outcomes)
     }
 
     /// Holds the counts at a connection's end against the tokens that came back, and gives the
     /// sends without one their outcome where the counts fix it.
-    fn settle_sends(&mut self, at: usize, counts: Outcomes) -> Result<(), Breach> {
+    fn settle_sends(&mut self, at: usize, counts: Outcomes) -> Result<(), Violation> {
         let end = &self.ends[at];
         let is_ordered = self.links[end.link].class == Class::ReliableOrdered;
         let mut left = [
@@ -238,15 +227,15 @@ impl Model {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::scenario::model::{AMPLE, Conditions};
-    use crate::scenario::text::{Command, Dial, Verb};
+    use crate::scenario::model::{Conditions, LONG_TIMEOUT};
+    use crate::scenario::text::{Action, Command, Dial};
 
     #[test]
     fn a_shared_dial_opens_only_if_its_target_accepts_or_dials_too() {
         let (a, b) = (WorkerId(0), WorkerId(1));
         let dial = Dial {
             shared: true,
-            timeout: AMPLE,
+            timeout: LONG_TIMEOUT,
             class: Class::default(),
             waits_for_listener: false,
         };
@@ -254,15 +243,15 @@ mod tests {
             let mut model = Model::new(Conditions {
                 has_rma: false,
                 short_timeouts: false,
-                is_rough: false,
+                streams_may_break: false,
                 notices_loss: true,
             });
             [a, b].into_iter().for_each(|worker| model.start(worker));
             model.tell(a, &Command::Dial(Label::of(1), dial, b));
             model.tell(b, &answer);
-            model.hear(a, &Report::Connected(Label::of(1))).map_err(|it| it.claim)
+            model.check(a, &Report::Connected(Label::of(1))).map_err(|it| it.claim)
         };
-        assert_eq!(opens_after(Command::On(Label::of(1), Verb::Accept)), Ok(()));
+        assert_eq!(opens_after(Command::On(Label::of(1), Action::Accept)), Ok(()));
         assert_eq!(opens_after(Command::Dial(Label::of(2), dial, a)), Ok(()));
         assert_eq!(opens_after(Command::Sync), Err("only what is accepted opens"));
     }

@@ -4,6 +4,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use ferrow_core::{Class, ConnectOptions};
+use strum::IntoStaticStr;
 
 use super::words::{Time, Words, name_of, write_flags};
 
@@ -15,17 +16,18 @@ const MAX_BURST_MESSAGES: usize = 100_000;
 pub(crate) type Number = u32;
 
 /// Names a connection at both its ends. If the same dial makes a second request, that is `7.1`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Default)]
 pub(crate) struct Label {
     pub(crate) dial: u32,
     pub(crate) repeat: u32,
 }
 
 /// What a worker is told. A `Target` is an address, or in a script the worker that has it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub(crate) enum Command<Target> {
     Dial(Label, Dial, Target),
-    On(Label, Verb),
+    On(Label, Action),
     Stall,
     Resume,
     Sync,
@@ -41,8 +43,9 @@ pub(crate) struct Dial {
 }
 
 /// What is done to one connection.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Verb {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
+pub(crate) enum Action {
     Accept,
     Reject,
     Disconnect(Duration),
@@ -70,7 +73,7 @@ pub(crate) struct Burst {
 }
 
 /// The part of a region that one transfer covers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Default)]
 pub(crate) struct Span {
     pub(crate) number: Number,
     pub(crate) offset: usize,
@@ -79,7 +82,8 @@ pub(crate) struct Span {
 }
 
 /// What a wait is for. The end of the connection ends any wait.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "lowercase", prefix = "wait ")]
 pub(crate) enum Condition {
     Connection,
     Room,
@@ -173,43 +177,24 @@ impl Condition {
 impl<Target> Command<Target> {
     /// The words with which it starts.
     pub(crate) fn name(&self) -> &'static str {
-        let verb = match self {
-            Self::Dial(_, Dial { shared: false, .. }, _) => return "connect",
-            Self::Dial(..) => return "peer",
-            Self::Stall => return "stall",
-            Self::Resume => return "resume",
-            Self::Sync => return "sync",
-            Self::Quit => return "quit",
-            Self::On(_, verb) => verb,
-        };
-        match verb {
-            Verb::Accept => "accept",
-            Verb::Reject => "reject",
-            Verb::Disconnect(_) => "disconnect",
-            Verb::Pause => "pause",
-            Verb::Unpause => "unpause",
-            Verb::Send(_) => "send",
-            Verb::Exchange(_) => "exchange",
-            Verb::Reuse => "reuse",
-            Verb::Free => "free",
-            Verb::Prepare(_) => "prepare",
-            Verb::Read(_) => "read",
-            Verb::Write(_) => "write",
-            Verb::Wait(Condition::Connection, _) => "wait connection",
-            Verb::Wait(Condition::Room, _) => "wait room",
-            Verb::Wait(Condition::Flush, _) => "wait flush",
-            Verb::Wait(Condition::End, _) => "wait end",
-            Verb::Wait(Condition::Exchange, _) => "wait exchange",
-            Verb::Wait(Condition::Message(_), _) => "wait message",
-            Verb::Wait(Condition::Completion(_), _) => "wait completion",
-            Verb::Wait(Condition::Transfer(_), _) => "wait transfer",
+        match self {
+            Self::Dial(_, dial, _) => {
+                if dial.shared {
+                    "peer"
+                } else {
+                    "connect"
+                }
+            }
+            Self::On(_, Action::Wait(condition, _)) => condition.into(),
+            Self::On(_, action) => action.into(),
+            other => other.into(),
         }
     }
 
     pub(crate) fn map_target<T>(&self, map: impl FnOnce(&Target) -> T) -> Command<T> {
         match self {
             Self::Dial(label, dial, target) => Command::Dial(*label, *dial, map(target)),
-            Self::On(label, verb) => Command::On(*label, *verb),
+            Self::On(label, action) => Command::On(*label, *action),
             Self::Stall => Command::Stall,
             Self::Resume => Command::Resume,
             Self::Sync => Command::Sync,
@@ -226,7 +211,7 @@ impl<Target: FromStr<Err: Display>> FromStr for Command<Target> {
         let timeout = |words: &mut Words<'_>| {
             words.time("timeout").map(|given| given.unwrap_or(ConnectOptions::default().timeout))
         };
-        let verb = match words.word("the command")? {
+        let action = match words.word("the command")? {
             "stall" => return words.finish(Self::Stall),
             "resume" => return words.finish(Self::Resume),
             "sync" => return words.finish(Self::Sync),
@@ -243,26 +228,26 @@ impl<Target: FromStr<Err: Display>> FromStr for Command<Target> {
                 let label = Label::of(words.next("the connection")?);
                 return words.finish(Self::Dial(label, dial, target));
             }
-            "accept" => Verb::Accept,
-            "reject" => Verb::Reject,
-            "disconnect" => Verb::Disconnect(timeout(&mut words)?),
-            "pause" => Verb::Pause,
-            "unpause" => Verb::Unpause,
-            "send" => Verb::Send(Burst::parse(&mut words)?),
-            "exchange" => Verb::Exchange(words.value("id")?),
-            "reuse" => Verb::Reuse,
-            "free" => Verb::Free,
-            "prepare" => Verb::Prepare(Span::parse(&mut words)?),
-            "read" => Verb::Read(Span::parse(&mut words)?),
-            "write" => Verb::Write(Span::parse(&mut words)?),
+            "accept" => Action::Accept,
+            "reject" => Action::Reject,
+            "disconnect" => Action::Disconnect(timeout(&mut words)?),
+            "pause" => Action::Pause,
+            "unpause" => Action::Unpause,
+            "send" => Action::Send(Burst::parse(&mut words)?),
+            "exchange" => Action::Exchange(words.value("id")?),
+            "reuse" => Action::Reuse,
+            "free" => Action::Free,
+            "prepare" => Action::Prepare(Span::parse(&mut words)?),
+            "read" => Action::Read(Span::parse(&mut words)?),
+            "write" => Action::Write(Span::parse(&mut words)?),
             "wait" => {
                 let condition = Condition::parse(words.word("what to wait for")?, &mut words)?;
-                Verb::Wait(condition, words.time("timeout")?)
+                Action::Wait(condition, words.time("timeout")?)
             }
             word => return Err(format!("{word:?} is not a command")),
         };
         let label = words.next("the connection")?;
-        words.finish(Self::On(label, verb))
+        words.finish(Self::On(label, action))
     }
 }
 
@@ -276,13 +261,13 @@ impl<Target: Display> Display for Command<Target> {
                 write_flags(f, &[class, ("patient", *waits_for_listener)])?;
                 write!(f, " to={target}")
             }
-            Self::On(label, verb) => write!(f, " {label}").and_then(|()| verb.write_values(f)),
+            Self::On(label, action) => write!(f, " {label}").and_then(|()| action.write_values(f)),
             _ => Ok(()),
         }
     }
 }
 
-impl Verb {
+impl Action {
     fn write_values(self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         use Condition::{Completion, Message, Transfer};
         if let Self::Exchange(id) | Self::Wait(Message(id) | Completion(id) | Transfer(id), _) =

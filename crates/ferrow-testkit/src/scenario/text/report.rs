@@ -1,13 +1,16 @@
 use std::fmt::{self, Display};
 use std::str::FromStr;
 
+use ferrow_core::text::printable;
 use ferrow_core::{EndReason, Outcome, Outcomes};
+use strum::{IntoStaticStr, VariantArray};
 
 use super::words::{Words, name_of};
 use super::{Label, Number};
 
 /// What a worker says.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, IntoStaticStr)]
+#[strum(serialize_all = "kebab-case")]
 pub(crate) enum Report {
     Requested(Label, Answer),
     Connected(Label),
@@ -29,7 +32,7 @@ pub(crate) enum Report {
     Interrupted(Label, Number),
     /// The notice of the peer's transfer arrived. If it wrote, its pattern was there.
     Noticed(Label, Number),
-    Ended(Label, Ending, Outcomes, String),
+    Ended(Label, EndKind, Outcomes, String),
     Deregistered,
     TurnedAway(String),
     Error(String),
@@ -37,7 +40,8 @@ pub(crate) enum Report {
 }
 
 /// What the worker did with a request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
 pub(crate) enum Answer {
     Accepted,
     Rejected,
@@ -45,8 +49,9 @@ pub(crate) enum Answer {
 }
 
 /// An [`EndReason`] without its text.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Ending {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "kebab-case")]
+pub(crate) enum EndKind {
     Closed,
     PeerClosed,
     Aborted,
@@ -71,26 +76,7 @@ pub(crate) fn outcome_word(outcome: Outcome) -> &'static str {
     name_of(&OUTCOMES, outcome)
 }
 
-impl Answer {
-    const WORDS: [(&str, Self); 3] =
-        [("accepted", Self::Accepted), ("rejected", Self::Rejected), ("ignored", Self::Ignored)];
-}
-
-impl Ending {
-    const WORDS: [(&str, Self); 11] = [
-        ("closed", Self::Closed),
-        ("peer-closed", Self::PeerClosed),
-        ("aborted", Self::Aborted),
-        ("peer-aborted", Self::PeerAborted),
-        ("refused", Self::Refused),
-        ("rejected", Self::Rejected),
-        ("timed-out", Self::TimedOut),
-        ("lapsed", Self::Lapsed),
-        ("peer-restarted", Self::PeerRestarted),
-        ("peer-lost", Self::PeerLost),
-        ("broken", Self::Broken),
-    ];
-
+impl EndKind {
     pub(crate) fn of(reason: &EndReason) -> Self {
         match reason {
             EndReason::Closed => Self::Closed,
@@ -111,32 +97,40 @@ impl Ending {
 impl Report {
     /// Its first word, and the one that says which case of that it is.
     pub(crate) fn kind(&self) -> (&'static str, &'static str) {
-        match self {
-            Self::Requested(_, answer) => ("requested", name_of(&Answer::WORDS, *answer)),
-            Self::Connected(_) => ("connected", ""),
-            Self::Resumed(_) => ("resumed", ""),
-            Self::Merged(..) => ("merged", ""),
-            Self::Queued(..) => ("queued", ""),
-            Self::Started(..) => ("started", ""),
-            Self::Full(..) => ("full", ""),
-            Self::Shut(..) => ("shut", ""),
-            Self::Writable(_) => ("writable", ""),
-            Self::Received(..) => ("received", ""),
-            Self::Completed(.., outcome) => ("completed", outcome_word(*outcome)),
-            Self::Transferred(..) => ("transferred", ""),
-            Self::Interrupted(..) => ("interrupted", ""),
-            Self::Noticed(..) => ("noticed", ""),
-            Self::Ended(_, ending, ..) => ("ended", name_of(&Ending::WORDS, *ending)),
-            Self::Deregistered => ("deregistered", ""),
-            Self::TurnedAway(_) => ("turned-away", ""),
-            Self::Error(_) => ("error", ""),
-            Self::Idle => ("idle", ""),
+        let case = match *self {
+            Self::Requested(_, answer) => answer.into(),
+            Self::Completed(.., outcome) => outcome_word(outcome),
+            Self::Ended(_, end_kind, ..) => end_kind.into(),
+            _ => "",
+        };
+        (self.into(), case)
+    }
+
+    /// The connection that it is about.
+    pub(crate) fn label(&self) -> Option<Label> {
+        match *self {
+            Self::Requested(label, _)
+            | Self::Connected(label)
+            | Self::Resumed(label)
+            | Self::Merged(label, _)
+            | Self::Queued(label, _)
+            | Self::Started(label, _)
+            | Self::Full(label, _)
+            | Self::Shut(label, _)
+            | Self::Writable(label)
+            | Self::Received(label, ..)
+            | Self::Completed(label, ..)
+            | Self::Transferred(label, _)
+            | Self::Interrupted(label, _)
+            | Self::Noticed(label, _)
+            | Self::Ended(label, ..) => Some(label),
+            Self::Deregistered | Self::TurnedAway(_) | Self::Error(_) | Self::Idle => None,
         }
     }
 
     fn parse_about(word: &str, label: Label, words: &mut Words<'_>) -> Result<Self, String> {
         Ok(match word {
-            "requested" => Self::Requested(label, words.one_of("the answer", &Answer::WORDS)?),
+            "requested" => Self::Requested(label, words.variant("the answer")?),
             "connected" => Self::Connected(label),
             "resumed" => Self::Resumed(label),
             "merged" => Self::Merged(label, words.value("into")?),
@@ -153,13 +147,13 @@ impl Report {
             "interrupted" => Self::Interrupted(label, words.value("id")?),
             "noticed" => Self::Noticed(label, words.value("id")?),
             "ended" => {
-                let ending = words.one_of("the reason", &Ending::WORDS)?;
+                let end_kind = words.variant("the reason")?;
                 let outcomes = Outcomes {
                     acknowledged: words.value("acknowledged")?,
                     unknown: words.value("unknown")?,
                     not_sent: words.value("not-sent")?,
                 };
-                Self::Ended(label, ending, outcomes, words.value("why")?)
+                Self::Ended(label, end_kind, outcomes, words.value("why")?)
             }
             _ => return Err(format!("{word:?} is not a report")),
         })
@@ -185,31 +179,26 @@ impl FromStr for Report {
 impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (word, case) = self.kind();
-        let one_line = |text: &str| text.replace(char::is_control, " ");
         f.write_str(word)?;
+        self.label().iter().try_for_each(|label| write!(f, " {label}"))?;
         match self {
-            Self::Requested(label, _) => write!(f, " {label} {case}"),
-            Self::Connected(label) | Self::Resumed(label) | Self::Writable(label) => {
-                write!(f, " {label}")
+            Self::Requested(..) => write!(f, " {case}"),
+            Self::Merged(_, into) => write!(f, " into={into}"),
+            Self::Queued(_, id)
+            | Self::Started(_, id)
+            | Self::Full(_, id)
+            | Self::Shut(_, id)
+            | Self::Transferred(_, id)
+            | Self::Interrupted(_, id)
+            | Self::Noticed(_, id) => write!(f, " id={id}"),
+            Self::Received(_, id, bytes) => write!(f, " id={id} bytes={bytes}"),
+            Self::Completed(_, id, _) => write!(f, " id={id} {case}"),
+            Self::Ended(_, _, Outcomes { acknowledged, unknown, not_sent }, why) => {
+                write!(f, " {case} acknowledged={acknowledged} unknown={unknown}")?;
+                write!(f, " not-sent={not_sent} why={}", printable(why))
             }
-            Self::Merged(label, into) => write!(f, " {label} into={into}"),
-            Self::Queued(label, id)
-            | Self::Started(label, id)
-            | Self::Full(label, id)
-            | Self::Shut(label, id)
-            | Self::Transferred(label, id)
-            | Self::Interrupted(label, id)
-            | Self::Noticed(label, id) => write!(f, " {label} id={id}"),
-            Self::Received(label, id, bytes) => write!(f, " {label} id={id} bytes={bytes}"),
-            Self::Completed(label, id, _) => write!(f, " {label} id={id} {case}"),
-            Self::Ended(label, _, Outcomes { acknowledged, unknown, not_sent }, why) => write!(
-                f,
-                " {label} {case} acknowledged={acknowledged} unknown={unknown} \
-                 not-sent={not_sent} why={}",
-                one_line(why)
-            ),
-            Self::TurnedAway(why) | Self::Error(why) => write!(f, " why={}", one_line(why)),
-            Self::Deregistered | Self::Idle => Ok(()),
+            Self::TurnedAway(why) | Self::Error(why) => write!(f, " why={}", printable(why)),
+            _ => Ok(()),
         }
     }
 }

@@ -27,13 +27,13 @@ pub struct Script {
     /// Seeds the network's own choices.
     pub(crate) seed: u64,
     pub(crate) tuning: Tuning,
-    pub(crate) weather: Weather,
+    pub(crate) network: NetworkFaults,
     pub(crate) steps: Vec<Step>,
 }
 
 /// What the network does unasked. Real networks only follow `cut_every`.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Weather {
+pub(crate) struct NetworkFaults {
     pub(crate) delay: Duration,
     pub(crate) partial_io: bool,
     pub(crate) direct_rma: bool,
@@ -42,7 +42,8 @@ pub(crate) struct Weather {
     pub(crate) hold_every: Option<Range<u64>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub(crate) enum Step {
     Tell(WorkerId, Command<WorkerId>),
     Sleep(Duration),
@@ -54,7 +55,7 @@ pub(crate) enum Step {
 }
 
 /// A worker, through all its restarts. As text it is a letter.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Default)]
 pub(crate) struct WorkerId(pub(crate) usize);
 
 /// Text that is not a [`Script`], or not a [`Tuning`].
@@ -106,7 +107,7 @@ impl Script {
                 return Tuning::read(&line["tuning".len()..]).map(|tuning| self.tuning = tuning);
             }
             "network" => {
-                self.weather = Weather::parse(&mut words)?;
+                self.network = NetworkFaults::parse(&mut words)?;
                 return words.finish(());
             }
             "sleep" => match words.next("the time")? {
@@ -150,8 +151,8 @@ impl Display for Script {
         if self.tuning != Tuning::default() {
             writeln!(f, "tuning {}", self.tuning)?;
         }
-        if self.weather != Weather::default() {
-            writeln!(f, "network{}", self.weather)?;
+        if self.network != NetworkFaults::default() {
+            writeln!(f, "network{}", self.network)?;
         }
         self.steps.iter().try_for_each(|step| writeln!(f, "{step}"))
     }
@@ -161,12 +162,7 @@ impl Step {
     pub(crate) fn name(&self) -> &'static str {
         match self {
             Self::Tell(_, command) => command.name(),
-            Self::Sleep(_) => "sleep",
-            Self::Cut => "cut",
-            Self::Partition => "partition",
-            Self::Heal => "heal",
-            Self::Kill(_) => "kill",
-            Self::Restart(_) => "restart",
+            other => other.into(),
         }
     }
 }
@@ -182,7 +178,7 @@ impl Display for Step {
     }
 }
 
-impl Weather {
+impl NetworkFaults {
     fn parse(words: &mut Words<'_>) -> Result<Self, String> {
         let delay = words.time("delay")?.unwrap_or_default();
         if delay > LONGEST_DELAY {
@@ -199,7 +195,7 @@ impl Weather {
     }
 }
 
-impl Display for Weather {
+impl Display for NetworkFaults {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if !self.delay.is_zero() {
             write!(f, " delay={}", Time(self.delay))?;

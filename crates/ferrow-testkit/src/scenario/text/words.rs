@@ -5,6 +5,8 @@ use std::ops::Range;
 use std::str::FromStr;
 use std::time::Duration;
 
+use strum::VariantArray;
+
 /// The value of one of these keys is the rest of the line.
 const LAST_KEYS: [&str; 2] = ["to=", "why="];
 
@@ -35,6 +37,14 @@ impl<'a> Words<'a> {
             let names: Vec<_> = all.iter().map(|(name, _)| *name).collect();
             format!("{what} is {word:?}, and must be one of {}", names.join(", "))
         })
+    }
+
+    /// The variant that the next word names.
+    pub(super) fn variant<T: VariantArray + Copy + Into<&'static str>>(
+        &mut self,
+        what: &str,
+    ) -> Result<T, String> {
+        self.one_of(what, &Vec::from_iter(T::VARIANTS.iter().map(|&it| (it.into(), it))))
     }
 
     pub(super) fn flag(&mut self, name: &str) -> bool {

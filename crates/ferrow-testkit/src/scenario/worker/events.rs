@@ -4,7 +4,7 @@ use ferrow_core::{ConnectionId, Event, Message};
 
 use super::content::{self, Content};
 use super::{Connection, State, Worker};
-use crate::scenario::text::{Answer, Ending, Label, Number, Report};
+use crate::scenario::text::{Answer, EndKind, Label, Number, Report};
 
 const HELD_MESSAGES: usize = 4;
 
@@ -40,7 +40,7 @@ impl Worker {
             }
             Event::Ended { connection, reason, outcomes } => {
                 let label = self.advance(connection, State::Over)?;
-                Report::Ended(label, Ending::of(&reason), outcomes, reason.to_string())
+                Report::Ended(label, EndKind::of(&reason), outcomes, reason.to_string())
             }
             Event::Deregistered { .. } => Report::Deregistered,
             Event::TurnedAway { from, reason } => Report::TurnedAway(format!("{from}: {reason}")),

@@ -15,7 +15,7 @@ use ferrow_core::{
 };
 
 pub use self::serve::serve;
-use super::text::{Answer, Burst, Command, Condition, Dial, Label, Number, Report, Verb};
+use super::text::{Action, Answer, Burst, Command, Condition, Dial, Label, Number, Report};
 
 pub(super) struct Worker {
     transport: Box<dyn Transport>,
@@ -36,8 +36,9 @@ pub(super) struct Worker {
     is_stalled: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Default)]
 enum State {
+    #[default]
     Dialling,
     Requested,
     Open,
@@ -45,6 +46,7 @@ enum State {
     Over,
 }
 
+#[derive(Default)]
 struct Connection {
     label: Label,
     state: State,
@@ -80,10 +82,10 @@ impl Worker {
     }
 
     /// Carries out a command, or says why it is none. Quitting is left to the caller.
-    pub(super) fn obey(&mut self, command: Result<Command<Address>, String>, now: Instant) {
+    pub(super) fn execute(&mut self, command: Result<Command<Address>, String>, now: Instant) {
         let result = command.and_then(|command| match command {
             Command::Dial(label, dial, address) => self.dial(label, dial, &address),
-            Command::On(label, verb) => self.act(label, verb, now),
+            Command::On(label, action) => self.act(label, action, now),
             Command::Stall | Command::Resume => {
                 self.is_stalled = command == Command::Stall;
                 Ok(())
@@ -109,15 +111,8 @@ impl Worker {
 
     /// When the next turn is due, or `None` if none is until the next command.
     pub(super) fn prepare_wait(&mut self) -> Option<Wait> {
-        let given_up = self.waiting.and_then(|(.., deadline)| deadline);
-        let earliest = |timer: Option<Instant>| timer.into_iter().chain(given_up).min();
-        (!self.is_stalled).then(|| match self.transport.prepare_wait() {
-            Wait::PollAgain => Wait::PollAgain,
-            Wait::Sleep { descriptor, deadline } => {
-                Wait::Sleep { descriptor, deadline: earliest(deadline) }
-            }
-            Wait::NoDescriptor { deadline } => Wait::NoDescriptor { deadline: earliest(deadline) },
-        })
+        let deadline = self.waiting.and_then(|(.., deadline)| deadline);
+        (!self.is_stalled).then(|| self.transport.prepare_wait().until(deadline))
     }
 
     fn id(&self, label: Label) -> Result<ConnectionId, String> {
@@ -137,17 +132,8 @@ impl Worker {
         if let Some(earlier) = self.connections.get(&id) {
             return Err(format!("connection {label} has the id of connection {}", earlier.label));
         }
-        let connection = Connection {
-            label,
-            state,
-            is_full: false,
-            reconnects: 0,
-            region: None,
-            handle_sent: None,
-            peers_handle: None,
-        };
         self.ids.insert(label, id);
-        self.connections.insert(id, connection);
+        self.connections.insert(id, Connection { label, state, ..Connection::default() });
         Ok(())
     }
 
@@ -172,22 +158,22 @@ impl Worker {
         }
     }
 
-    fn act(&mut self, label: Label, verb: Verb, now: Instant) -> Result<(), String> {
+    fn act(&mut self, label: Label, action: Action, now: Instant) -> Result<(), String> {
         let id = self.id(label);
-        match verb {
-            Verb::Accept => self.decide(label, Answer::Accepted),
-            Verb::Reject => self.decide(label, Answer::Rejected),
-            Verb::Disconnect(timeout) => unless_ended(self.transport.close(id?, timeout)),
-            Verb::Pause => unless_ended(self.transport.set_paused(id?, true)),
-            Verb::Unpause => unless_ended(self.transport.set_paused(id?, false)),
-            Verb::Send(burst) => self.send_burst(label, burst),
-            Verb::Exchange(number) => self.exchange(label, number),
-            Verb::Reuse => id.map(|_| _ = self.reusers.insert(label)),
-            Verb::Free => self.free(label),
-            Verb::Prepare(span) => self.prepare(label, span),
-            Verb::Read(span) => self.transfer(label, span, false),
-            Verb::Write(span) => self.transfer(label, span, true),
-            Verb::Wait(condition, timeout) => {
+        match action {
+            Action::Accept => self.decide(label, Answer::Accepted),
+            Action::Reject => self.decide(label, Answer::Rejected),
+            Action::Disconnect(timeout) => unless_ended(self.transport.close(id?, timeout)),
+            Action::Pause => unless_ended(self.transport.set_paused(id?, true)),
+            Action::Unpause => unless_ended(self.transport.set_paused(id?, false)),
+            Action::Send(burst) => self.send_burst(label, burst),
+            Action::Exchange(number) => self.exchange(label, number),
+            Action::Reuse => id.map(|_| _ = self.reusers.insert(label)),
+            Action::Free => self.free(label),
+            Action::Prepare(span) => self.prepare(label, span),
+            Action::Read(span) => self.transfer(label, span, false),
+            Action::Write(span) => self.transfer(label, span, true),
+            Action::Wait(condition, timeout) => {
                 if !(condition == Condition::Connection && self.answers.contains_key(&label.dial)) {
                     id?;
                 }

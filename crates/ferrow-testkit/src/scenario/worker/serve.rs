@@ -12,7 +12,7 @@ use crate::scenario::text::{Command, Lines};
 /// How long a wait may go on without a report once standard input has ended.
 const ORPHANED_WAIT: Duration = Duration::from_secs(30);
 /// A transport without a descriptor is polled after pauses that double from one to the other.
-const NAPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(1)];
+const POLL_PAUSES: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(1)];
 
 /// Makes this process a worker. It listens at `address`, prints the address as bound, and then
 /// obeys standard input until `quit` or its end, reporting on standard output.
@@ -23,36 +23,37 @@ const NAPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(1)
 pub fn serve(factory: &dyn TransportFactory, address: &Address) -> Result<(), Error> {
     let mut transport = factory.create()?;
     let bound = transport.listen(address)?;
-    converse(Worker::new(transport), &bound).map_err(|cause| Error::io("serve as a worker", cause))
+    serve_commands(Worker::new(transport), &bound)
+        .map_err(|cause| Error::io("serve as a worker", cause))
 }
 
-fn converse(mut worker: Worker, address: &Address) -> io::Result<()> {
+fn serve_commands(mut worker: Worker, address: &Address) -> io::Result<()> {
     let mut input = Lines::new(io::stdin().as_fd().try_clone_to_owned()?);
     writeln!(io::stdout(), "{address}")?;
-    let (mut last_report, mut nap) = (Instant::now(), NAPS[0]);
+    let (mut last_report, mut pause) = (Instant::now(), POLL_PAUSES[0]);
     loop {
         let line = if worker.is_busy() { None } else { input.next() };
         let command = line.map(|line| line.and_then(|line| parse(&line)));
-        let (obeys, quits) = (command.is_some(), command == Some(Ok(Command::Quit)));
+        let (executes, quits) = (command.is_some(), command == Some(Ok(Command::Quit)));
         match command {
-            Some(command) => worker.obey(command, Instant::now()),
+            Some(command) => worker.execute(command, Instant::now()),
             None if input.has_ended() && !worker.is_busy() => return Ok(()),
             None => worker.turn(Instant::now()),
         }
-        let has_news = !worker.reports.is_empty();
-        if has_news {
+        let has_reports = !worker.reports.is_empty();
+        if has_reports {
             let text: String = worker.reports.drain(..).map(|it| format!("{it}\n")).collect();
             io::stdout().write_all(text.as_bytes())?;
-            (last_report, nap) = (Instant::now(), NAPS[0]);
+            (last_report, pause) = (Instant::now(), POLL_PAUSES[0]);
         }
         if quits {
             return Ok(());
-        } else if obeys || has_news {
+        } else if executes || has_reports {
             continue;
         }
 
-        let given_up = input.has_ended().then_some(last_report + ORPHANED_WAIT);
-        if given_up.is_some_and(|at| at <= Instant::now()) {
+        let give_up_at = input.has_ended().then_some(last_report + ORPHANED_WAIT);
+        if give_up_at.is_some_and(|at| at <= Instant::now()) {
             return Err(io::Error::other("the input has ended, and the last wait has not"));
         }
         let (descriptor, timers) = match worker.prepare_wait() {
@@ -60,11 +61,11 @@ fn converse(mut worker: Worker, address: &Address) -> io::Result<()> {
             Some(Wait::PollAgain) => (-1, [Some(Instant::now()), None]),
             Some(Wait::Sleep { descriptor, deadline }) => (descriptor, [deadline, None]),
             Some(Wait::NoDescriptor { deadline }) => {
-                nap = NAPS[1].min(2 * nap);
-                (-1, [deadline, Some(Instant::now() + nap)])
+                pause = POLL_PAUSES[1].min(2 * pause);
+                (-1, [deadline, Some(Instant::now() + pause)])
             }
         };
-        let until = timers.into_iter().flatten().chain(given_up).min();
+        let until = timers.into_iter().flatten().chain(give_up_at).min();
         if let [true, _] = ferrow_os::wait_readable([input.descriptor(), descriptor], until)? {
             input.fill();
         }

@@ -1,0 +1,271 @@
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use ferrow_core::{Address, ConnectOptions, ConnectionId, Counters, Error, Message, Transport};
+
+use super::mailbox::Status;
+use super::state::{Attempt, FOREVER, State};
+use super::{Connection, Request};
+use crate::driver::Driver;
+
+/// How long an endpoint that has delivered everything waits for its peers to close their side.
+const CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
+
+/// A handle to a transport, from which connections are made. Clones share it, on any thread.
+///
+/// Dropping the last handle, its connections' included, closes every connection. That blocks
+/// while messages or transfers are under way, for at most the [linger](EndpointBuilder::linger).
+#[derive(Clone)]
+pub struct Endpoint(pub(super) Arc<EndpointInner>);
+
+/// Configures an [`Endpoint`].
+#[derive(Clone, Debug)]
+pub struct EndpointBuilder {
+    spin: Duration,
+    linger: Duration,
+    starts_thread: bool,
+}
+
+/// What handles hold. The network thread does not, so this goes with the last of them.
+pub(super) struct EndpointInner {
+    pub(super) driver: Arc<Driver<State>>,
+    pub(super) linger: Duration,
+}
+
+impl Default for EndpointBuilder {
+    fn default() -> Self {
+        Self {
+            spin: Duration::from_micros(50),
+            linger: Duration::from_secs(10),
+            starts_thread: true,
+        }
+    }
+}
+
+impl EndpointBuilder {
+    /// How long a blocking call polls before it sleeps: 50 µs by default. A call does not spin if
+    /// the last wait took more than four times this, or the process has only one CPU.
+    pub fn spin(self, spin: Duration) -> Self {
+        Self { spin, ..self }
+    }
+
+    /// How long a dropped connection has to deliver what is queued: 10 s by default.
+    pub fn linger(self, linger: Duration) -> Self {
+        Self { linger, ..self }
+    }
+
+    /// Starts no network thread until one is needed: for an async call, or for a second caller
+    /// that waits. Until then nothing moves between calls, heartbeats included, so this suits
+    /// connections within the machine.
+    pub fn caller_driven(self) -> Self {
+        Self { starts_thread: false, ..self }
+    }
+
+    /// Makes an endpoint that owns `transport`.
+    ///
+    /// # Errors
+    /// When the process is out of descriptors or threads.
+    pub fn build(&self, transport: Box<dyn Transport>) -> Result<Endpoint, Error> {
+        let driver = Driver::new(State::new(transport), self.spin)?;
+        if self.starts_thread {
+            driver.start_thread(&mut driver.lock()?)?;
+        }
+        Ok(Endpoint(Arc::new(EndpointInner { driver, linger: self.linger })))
+    }
+}
+
+impl Endpoint {
+    /// An endpoint with a network thread and the default settings.
+    ///
+    /// # Errors
+    /// When the process is out of descriptors or threads.
+    pub fn new(transport: Box<dyn Transport>) -> Result<Self, Error> {
+        Self::builder().build(transport)
+    }
+
+    /// Starts from the default settings.
+    pub fn builder() -> EndpointBuilder {
+        EndpointBuilder::default()
+    }
+
+    /// Starts to take requests at `address`, and returns the address as bound.
+    ///
+    /// # Errors
+    /// As [`Transport::listen`].
+    pub fn listen(&self, address: &Address) -> Result<Address, Error> {
+        self.0.driver.lock()?.transport.listen(address)
+    }
+
+    /// Makes a new connection, and waits until it is accepted.
+    ///
+    /// # Errors
+    /// [`Error::Ended`] when it is refused or rejected, or the timeout in `options` passes.
+    pub fn connect(
+        &self,
+        address: &Address,
+        options: &ConnectOptions,
+    ) -> Result<Connection, Error> {
+        self.dial(|transport| transport.connect(address, options))?.opened()
+    }
+
+    /// [`connect`](Self::connect), as a future.
+    pub async fn connect_async(
+        &self,
+        address: &Address,
+        options: &ConnectOptions,
+    ) -> Result<Connection, Error> {
+        self.dial(|transport| transport.connect(address, options))?.opened_async().await
+    }
+
+    /// The one shared connection to the peer at `address`, as [`Transport::peer`] has it. A new
+    /// one opens once the peer accepts it or asks for this endpoint in turn. The endpoint keeps
+    /// it open without a handle.
+    ///
+    /// # Errors
+    /// As [`connect`](Self::connect).
+    pub fn peer(&self, address: &Address, options: &ConnectOptions) -> Result<Connection, Error> {
+        self.dial(|transport| transport.peer(address, options))?.opened()
+    }
+
+    /// [`peer`](Self::peer), as a future.
+    pub async fn peer_async(
+        &self,
+        address: &Address,
+        options: &ConnectOptions,
+    ) -> Result<Connection, Error> {
+        self.dial(|transport| transport.peer(address, options))?.opened_async().await
+    }
+
+    /// The shared connection to the peer at `address`, without dialling. Unlike
+    /// [`peer`](Self::peer), it also finds one that has ended with messages unread.
+    pub fn known_peer(&self, address: &Address) -> Option<Connection> {
+        let mut locked = self.0.driver.lock().ok()?;
+        let (&id, _) = locked.mailboxes.iter().find(|(_, mailbox)| {
+            let is_of_use = mailbox.opened && !(mailbox.is_over() && mailbox.is_empty());
+            is_of_use && mailbox.info.shared && mailbox.info.address == *address
+        })?;
+        Some(Connection::new(&self.0, &mut locked, id))
+    }
+
+    /// Waits for a request to connect.
+    ///
+    /// # Errors
+    /// When the transport has failed.
+    pub fn request(&self) -> Result<Request, Error> {
+        self.request_timeout(FOREVER)
+    }
+
+    /// [`request`](Self::request), or [`Error::TimedOut`].
+    pub fn request_timeout(&self, timeout: Duration) -> Result<Request, Error> {
+        self.0.driver.block(None, timeout, self.try_request())
+    }
+
+    /// [`request`](Self::request), as a future. It is cancel-safe.
+    pub async fn request_async(&self) -> Result<Request, Error> {
+        self.0.driver.block_async(None, self.try_request()).await
+    }
+
+    /// Waits for a request, and accepts it.
+    ///
+    /// # Errors
+    /// When the transport has failed.
+    pub fn accept(&self) -> Result<Connection, Error> {
+        loop {
+            // A request that was withdrawn just now is as if it had never been made.
+            if let Ok(connection) = self.request()?.accept() {
+                return Ok(connection);
+            }
+        }
+    }
+
+    /// Accepts every request from now on, and keeps those connections open without a handle.
+    /// Their messages come from [`recv`](Self::recv).
+    ///
+    /// # Errors
+    /// [`Error::Forked`].
+    pub fn accept_all(&self) -> Result<(), Error> {
+        let mut state = self.0.driver.lock()?;
+        state.accepts_all = true;
+        state.accept_queued();
+        Ok(())
+    }
+
+    /// Waits for a message on any connection. Connections with messages take turns.
+    ///
+    /// # Errors
+    /// When the transport has failed. The end of one connection is no error here.
+    pub fn recv(&self) -> Result<(Connection, Message), Error> {
+        self.recv_timeout(FOREVER)
+    }
+
+    /// [`recv`](Self::recv), or [`Error::TimedOut`].
+    pub fn recv_timeout(&self, timeout: Duration) -> Result<(Connection, Message), Error> {
+        self.0.driver.block(None, timeout, self.try_recv())
+    }
+
+    /// [`recv`](Self::recv), as a future. It is cancel-safe.
+    pub async fn recv_async(&self) -> Result<(Connection, Message), Error> {
+        self.0.driver.block_async(None, self.try_recv()).await
+    }
+
+    fn dial(
+        &self,
+        start: impl FnOnce(&mut dyn Transport) -> Result<ConnectionId, Error>,
+    ) -> Result<Connection, Error> {
+        let mut locked = self.0.driver.lock()?;
+        let id = start(&mut *locked.transport)?;
+        locked.waiters.unflushed = true;
+        locked.open_mailbox(id, Status::Connecting);
+        Ok(Connection::new(&self.0, &mut locked, id))
+    }
+
+    fn try_request(&self) -> impl Attempt<Request> {
+        |state: &mut State| {
+            let Some((_, (id, payload))) = state.requests.pop_first() else {
+                return state.failure();
+            };
+            let info = state.mailboxes.get(&id)?.info.clone();
+            Some(Ok(Request { connection: Connection::new(&self.0, state, id), payload, info }))
+        }
+    }
+
+    fn try_recv(&self) -> impl Attempt<(Connection, Message)> {
+        |state: &mut State| {
+            let Some((id, message)) = state.take_any_message() else {
+                return state.failure();
+            };
+            Some(Ok((Connection { owner: self.0.clone(), id }, message)))
+        }
+    }
+}
+
+impl Drop for EndpointInner {
+    fn drop(&mut self) {
+        self.driver.stop();
+        let Ok(mut locked) = self.driver.lock() else { return };
+        locked.accepts_all = false;
+        let ids: Vec<_> = locked.mailboxes.keys().copied().collect();
+        ids.iter().for_each(|id| locked.abandon(*id, self.linger));
+        drop(locked);
+
+        let wait = |timeout, is_busy: fn(Counters) -> bool| {
+            let mut left = ids.clone();
+            _ = self.driver.block(None, timeout, |state| {
+                while left
+                    .pop_if(|id| !state.transport.counters(*id).is_some_and(is_busy))
+                    .is_some()
+                {}
+                left.is_empty().then_some(Ok::<_, Error>(()))
+            });
+        };
+        wait(self.linger, |counters| counters.queued_messages + counters.queued_transfers > 0);
+        wait(CLOSE_TIMEOUT.min(self.linger), |_| true);
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint").finish_non_exhaustive()
+    }
+}

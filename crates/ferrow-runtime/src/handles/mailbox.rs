@@ -1,0 +1,128 @@
+use std::collections::VecDeque;
+
+use ferrow_core::{ConnectionId, EndReason, Error, Message, Outcomes, PeerInfo};
+use nix::sys::resource::{Resource, getrlimit};
+
+/// With this much unread, a connection is paused. It goes on at half.
+const PAUSE_AT_BYTES: usize = 4 << 20;
+
+#[derive(Debug)]
+pub(super) enum Status {
+    Connecting,
+    /// Waiting for the owner's answer, under this number in the queue of requests.
+    Requested(u64),
+    Open,
+    Merged(ConnectionId),
+    Ended(EndReason, Outcomes),
+}
+
+/// What the runtime holds for one connection. It outlives the connection while it is of use.
+#[derive(Debug)]
+pub(super) struct Mailbox {
+    pub(super) status: Status,
+    pub(super) info: PeerInfo,
+    /// Whether it was ever open.
+    pub(super) opened: bool,
+    pub(super) handles: usize,
+    /// Whether the endpoint keeps it open, and its messages, without any handle.
+    pub(super) kept: bool,
+    /// Whether it is in the endpoint's queue of connections with messages.
+    pub(super) is_queued: bool,
+    /// The burst in which it last sent, and how many sends it made in it.
+    pub(super) sends: (u64, u32),
+    /// Whether a transfer was interrupted, since the close began if it has.
+    pub(super) interrupted: bool,
+    paused: bool,
+    messages: VecDeque<Message>,
+    pub(super) unread_bytes: usize,
+    unread_descriptors: usize,
+    /// Why the runtime gave the connection up, which its transport cannot know.
+    pub(super) abort_reason: Option<EndReason>,
+    /// What was unread when the connection ended.
+    pub(super) orphaned_bytes: usize,
+}
+
+impl Mailbox {
+    pub(super) fn new(status: Status, info: PeerInfo) -> Self {
+        Self {
+            status,
+            kept: false,
+            info,
+            opened: false,
+            handles: 0,
+            is_queued: false,
+            sends: (0, 0),
+            interrupted: false,
+            paused: false,
+            messages: VecDeque::new(),
+            unread_bytes: 0,
+            unread_descriptors: 0,
+            abort_reason: None,
+            orphaned_bytes: 0,
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.messages.is_empty()
+    }
+
+    /// Whether anybody can still receive from it.
+    pub(super) fn is_wanted(&self) -> bool {
+        self.handles > 0 || self.kept
+    }
+
+    pub(super) fn is_over(&self) -> bool {
+        matches!(self.status, Status::Ended(..) | Status::Merged(_))
+    }
+
+    pub(super) fn push(&mut self, message: Message) {
+        self.unread_bytes += message.footprint();
+        self.unread_descriptors += message.descriptors().len();
+        self.messages.push_back(message);
+    }
+
+    pub(super) fn pop(&mut self) -> Option<Message> {
+        let message = self.messages.pop_front()?;
+        self.unread_bytes -= message.footprint();
+        self.unread_descriptors -= message.descriptors().len();
+        Some(message)
+    }
+
+    pub(super) fn clear(&mut self) {
+        self.messages = VecDeque::new();
+        (self.unread_bytes, self.unread_descriptors) = (0, 0);
+    }
+
+    /// Whether it has just come to hold too many descriptors. Pausing would not stop them: the
+    /// peer's credit counts bytes, and what it has already covers more than any process may open.
+    #[inline]
+    pub(super) fn is_flooded(&mut self) -> bool {
+        let held = self.unread_descriptors as u64;
+        let is_flooded = held > 0
+            && self.abort_reason.is_none()
+            && getrlimit(Resource::RLIMIT_NOFILE).is_ok_and(|(limit, _)| held > limit / 2);
+        if is_flooded {
+            self.abort_reason = Some(EndReason::EndpointFailed(format!(
+                "unread messages hold {held} descriptors, over half of what this process may open"
+            )));
+        }
+        is_flooded
+    }
+
+    /// Whether the connection should now be paused, if that has changed.
+    pub(super) fn pressure_change(&mut self) -> Option<bool> {
+        let limit = if self.paused { PAUSE_AT_BYTES / 2 } else { PAUSE_AT_BYTES };
+        let paused = self.unread_bytes >= limit;
+        (std::mem::replace(&mut self.paused, paused) != paused).then_some(paused)
+    }
+
+    /// The error for a call on a connection that has ended.
+    pub(super) fn end(&self) -> Option<Error> {
+        match &self.status {
+            Status::Ended(reason, outcomes) => {
+                Some(Error::Ended { reason: reason.clone(), outcomes: *outcomes })
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,13 @@
+//! Blocking, timed and async handles to a transport and its connections.
+
+mod connection;
+mod endpoint;
+mod mailbox;
+mod request;
+mod rma;
+mod state;
+
+pub use self::connection::Connection;
+pub use self::endpoint::{Endpoint, EndpointBuilder};
+pub use self::request::Request;
+pub use self::rma::Completion;

@@ -1,0 +1,173 @@
+//! How a connection gains a stream, loses one, and ends.
+
+use std::io::IoSlice;
+use std::time::Duration;
+
+use ferrow_core::support::after;
+use ferrow_core::{ConnectionId, EndReason, Event};
+
+use super::StreamTransport;
+use super::backoff::Backoff;
+use super::connection::{Connection, Phase};
+use super::timers::Timer;
+use crate::frame::Abort;
+use crate::handshake::Verdict;
+use crate::network::{Network, StreamId};
+
+/// The most that a listener allows for the dialler to notice a break, whatever its keepalive.
+const LONGEST_UNNOTICED: Duration = Duration::from_secs(600);
+
+impl<N: Network> StreamTransport<N> {
+    /// Hands a stream whose handshake is over to its connection.
+    pub(super) fn attach_stream(&mut self, id: ConnectionId, stream: StreamId) {
+        self.forget_pending(stream);
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        connection.phase = Phase::Attached(stream);
+        connection.candidate = None;
+        connection.blocked = false;
+        connection.streams_attached += 1;
+        connection.link.attach(&self.context);
+        self.attached.insert(stream, id);
+        if connection.rma.is_some() {
+            self.with_rma(id, |_, _, _| ());
+        }
+        self.mark_dirty(id);
+        self.arm_timer(id);
+    }
+
+    /// Closes whatever streams the connection has.
+    pub(super) fn drop_streams(&mut self, id: ConnectionId) {
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        if let Phase::Attached(stream) = connection.phase {
+            connection.phase = Phase::Detached;
+            connection.link.detach(&mut self.context);
+            self.attached.remove(&stream);
+            self.network.close(stream);
+            if connection.rma.is_some() {
+                let (rma, mut cx) = connection.rma_parts(id, &mut self.context, &mut self.network);
+                rma.initiator.handle_lost_stream(&mut cx);
+            }
+        }
+        if let Some(stream) = connection.candidate.take() {
+            self.close_pending(stream);
+        }
+    }
+
+    /// The stream of an open connection has broken: resume, wait for the peer to, or end.
+    pub(super) fn lose_stream(&mut self, id: ConnectionId, last_error: EndReason) {
+        self.drop_streams(id);
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        if connection.link.is_complete() || !connection.resumes {
+            return self.end_unless_complete(id, last_error);
+        }
+        // Only progress buys more time. A path that connects but carries nothing runs out of it.
+        if connection.link.take_progress() {
+            let mut grace = self.settings.reconnect_timeout;
+            match &mut connection.dialler {
+                Some(dialler) => dialler.backoff = Backoff::default(),
+                None => {
+                    let unnoticed =
+                        connection.link.peer_keepalive().unwrap_or_default().min(LONGEST_UNNOTICED);
+                    let waited = self
+                        .settings
+                        .keepalive
+                        .filter(|_| last_error == EndReason::KeepaliveLapsed);
+                    grace =
+                        grace.saturating_add(unnoticed.saturating_sub(waited.unwrap_or_default()));
+                }
+            }
+            connection.deadline = after(self.context.now, grace);
+        }
+        connection.last_error = last_error;
+        self.schedule_retry(id);
+    }
+
+    pub(super) fn begin_close(&mut self, id: ConnectionId, timeout: Duration) {
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        if connection.phase == Phase::Requested {
+            return self.reject_request(id, "it was closed before it was accepted");
+        }
+        let deadline = after(self.context.now, timeout);
+        connection.close_by =
+            Some(connection.close_by.map_or(deadline, |earlier| earlier.min(deadline)));
+        connection.link.close();
+        if timeout.is_zero() {
+            return self.abort(id, Abort::Deadline, EndReason::Aborted);
+        }
+        self.mark_dirty(id);
+        self.arm_timer(id);
+    }
+
+    pub(super) fn reject_request(&mut self, id: ConnectionId, reason: &str) {
+        if let Some(stream) =
+            self.connections.get_mut(id).and_then(|connection| connection.candidate.take())
+        {
+            self.refuse(stream, Some(&Verdict::Rejected(reason.into())));
+        }
+        self.end(id, EndReason::Closed);
+    }
+
+    /// Ends the connection, and tells the peer if the stream has room.
+    pub(super) fn abort(&mut self, id: ConnectionId, why: Abort, reason: EndReason) {
+        if let Some(connection) = self.connections.get(id)
+            && let Phase::Attached(stream) = connection.phase
+            && let Some(frame) = connection.link.abort_frame(why)
+        {
+            _ = self.network.write(stream, &[IoSlice::new(&frame)], &[]);
+        }
+        self.end(id, reason);
+    }
+
+    /// Ends the connection for `last_error`, or in good order if both sides were done anyway.
+    pub(super) fn end_unless_complete(&mut self, id: ConnectionId, last_error: EndReason) {
+        let complete = self.connections.get(id).filter(|connection| connection.link.is_complete());
+        self.end(id, complete.map_or(last_error, Connection::orderly_end));
+    }
+
+    pub(super) fn end(&mut self, id: ConnectionId, reason: EndReason) {
+        if let Some(mut connection) = self.remove(id) {
+            self.end_rma(id, &mut connection, &reason);
+            let outcomes = connection.link.end(&mut self.context);
+            self.context.events.push(Event::Ended { connection: id, reason, outcomes });
+        }
+    }
+
+    /// Takes the connection out of every table.
+    pub(super) fn remove(&mut self, id: ConnectionId) -> Option<Connection> {
+        self.drop_streams(id);
+        let connection = self.connections.remove(id)?;
+        self.timers.cancel(Timer::Connection(id));
+        if let (None, Some(peer)) = (&connection.dialler, connection.peer) {
+            self.accepted.remove(&(peer, connection.key));
+            self.mark_requests_stale(peer, connection.attempt);
+        }
+        self.peers.forget(id, &connection);
+        Some(connection)
+    }
+
+    /// Ends everything, because the network is unusable.
+    pub(super) fn fail(&mut self, reason: String) {
+        // This may be a forked child, whose parent will send what is queued here.
+        self.connections.values_mut().for_each(|connection| connection.link.mark_unsent_unknown());
+        for id in self.connections.ids() {
+            self.end(id, EndReason::EndpointFailed(reason.clone()));
+        }
+        while let Some(&stream) = self.handshakes.keys().next() {
+            self.close_pending(stream);
+        }
+        self.timers = Default::default();
+        self.context.events.push(Event::EndpointFailed { reason: reason.clone() });
+        self.failure = Some(reason);
+    }
+}
+
+impl<N: Network> Drop for StreamTransport<N> {
+    /// Writes what goes without waiting, and tells the peers, so that none waits for a resume.
+    fn drop(&mut self) {
+        for id in self.connections.ids() {
+            // Room may have come since the last poll.
+            self.unblock(id);
+            self.abort(id, Abort::Dropped, EndReason::Aborted);
+        }
+    }
+}

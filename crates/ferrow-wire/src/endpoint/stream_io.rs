@@ -1,0 +1,175 @@
+//! Moving the bytes of open connections.
+
+use std::io;
+
+use ferrow_core::{ConnectionId, EndReason, SendError};
+
+use super::StreamTransport;
+use super::connection::{Connection, Phase};
+use crate::frame::{Abort, FRAME_HEADER_BYTES, LinkError};
+use crate::link::Context;
+use crate::network::{Network, StreamId, ZeroCopyPart};
+
+/// With this much queued, waiting for more would save nothing.
+pub(super) const WRITE_AT_BYTES: u64 = 64 << 10;
+/// A stream is read again while reads bring at least this much and at most one message, up to a turn.
+const LARGE_READ_BYTES: usize = 32 << 10;
+const TURN_BYTES: usize = 512 << 10;
+
+impl<N: Network> StreamTransport<N> {
+    /// Lets `queue` put a message into the connection's link.
+    #[inline]
+    pub(super) fn send_with(
+        &mut self,
+        id: ConnectionId,
+        queue: impl FnOnce(&mut Connection, &mut Context) -> Result<(), SendError>,
+    ) -> Result<(), SendError> {
+        let id = self.resolve(id);
+        let connection = self.connections.get_mut(id).ok_or(SendError::Closed)?;
+        queue(connection, &mut self.context)?;
+        let write_now = connection.link.queue_end() >= connection.write_at;
+        if !(connection.dirty && connection.busy) {
+            connection.busy = true;
+            self.mark_dirty(id);
+            self.schedule_shrink();
+        }
+        if write_now {
+            self.context.now = self.network.now();
+            // Room may have come since the last poll, and the peer should not starve till the next.
+            self.unblock(id);
+        }
+        Ok(())
+    }
+
+    /// Notes that the connection may have something to write.
+    pub(super) fn mark_dirty(&mut self, id: ConnectionId) {
+        if let Some(connection) = self.connections.get_mut(id)
+            && !std::mem::replace(&mut connection.dirty, true)
+        {
+            self.dirty.push_back(id);
+        }
+    }
+
+    pub(super) fn write_dirty(&mut self) {
+        for _ in 0..self.dirty.len() {
+            if let Some(id) = self.dirty.pop_front()
+                && let Some(connection) = self.connections.get_mut(id)
+            {
+                connection.dirty = false;
+                self.write(id);
+            }
+        }
+    }
+
+    pub(super) fn write(&mut self, id: ConnectionId) {
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        connection.write_at = connection.link.queue_end() + WRITE_AT_BYTES;
+        match connection.phase {
+            Phase::Attached(stream) => {
+                while !connection.blocked {
+                    let write = |parts: &[io::IoSlice<'_>],
+                                 descriptors: &_,
+                                 held: Option<ZeroCopyPart<'_>>| {
+                        match held {
+                            Some(held) => self.network.write_zero_copy(stream, parts, held),
+                            None => self.network.write(stream, parts, descriptors),
+                        }
+                    };
+                    match connection.link.transmit(&mut self.context, write) {
+                        Ok(true) => {}
+                        Ok(false) => break,
+                        // If the stream has failed, the read side says so once it has given up
+                        // what had already arrived.
+                        Err(_) => connection.blocked = true,
+                    }
+                }
+            }
+            Phase::Loopback => {
+                if let Some(bytes) = connection.link.poll_output(&mut self.context) {
+                    return match connection.link.handle_input(&mut self.context, bytes) {
+                        Ok(()) if connection.has_rma_input() => self.handle_controls(id),
+                        Ok(()) => self.mark_dirty(id),
+                        Err(error) => self.fail_link(id, error),
+                    };
+                }
+            }
+            _ => return,
+        }
+        if connection.link.is_finished() {
+            let reason = connection.orderly_end();
+            self.end(id, reason);
+        }
+    }
+
+    /// Gives the stream its turn, and returns how many bytes it had.
+    pub(super) fn read(&mut self, id: ConnectionId, stream: StreamId) -> usize {
+        let mut total = 0;
+        loop {
+            let before = self.context.events.len();
+            let bytes = self.read_once(id, stream).unwrap_or(0);
+            total += bytes;
+            // Large messages come one to a read, and each turn's acknowledgement wakes the sender.
+            if bytes < LARGE_READ_BYTES
+                || self.context.events.len() > before + 1
+                || total >= TURN_BYTES
+                || !self.attached.contains_key(&stream)
+            {
+                return total;
+            }
+        }
+    }
+
+    fn read_once(&mut self, id: ConnectionId, stream: StreamId) -> Option<usize> {
+        let connection = self.connections.get_mut(id)?;
+        let received = match self.network.read_zero_copy(stream) {
+            Some(held) => connection.link.receive_zero_copy(&mut self.context, held).map(Ok),
+            None => connection.link.receive(&mut self.context, |buffers, descriptors| {
+                self.network.read(stream, buffers, descriptors)
+            }),
+        };
+        let has_rma_input = connection.has_rma_input();
+        if matches!(received, Ok(Ok(bytes)) if bytes > FRAME_HEADER_BYTES) {
+            connection.busy = true;
+            self.schedule_shrink();
+        }
+        if has_rma_input {
+            self.handle_controls(id);
+        }
+        match received {
+            Ok(Ok(0)) => self.lose_stream(id, EndReason::PeerLost("its socket was closed".into())),
+            Ok(Ok(bytes)) => {
+                // The acknowledgement waits for the next flush, so that it can ride on a reply.
+                self.mark_dirty(id);
+                return Some(bytes);
+            }
+            Ok(Err(error)) => match error.kind() {
+                io::ErrorKind::WouldBlock => {}
+                io::ErrorKind::InvalidData => self.end(id, EndReason::Protocol(error.to_string())),
+                _ => self.lose_stream(id, EndReason::PeerLost(error.to_string())),
+            },
+            Err(error) => self.fail_link(id, error),
+        }
+        None
+    }
+
+    pub(super) fn unblock(&mut self, id: ConnectionId) {
+        if let Some(connection) = self.connections.get_mut(id) {
+            connection.blocked = false;
+            self.write(id);
+        }
+    }
+
+    pub(super) fn fail_link(&mut self, id: ConnectionId, error: LinkError) {
+        let text = error.to_string();
+        match error {
+            LinkError::PeerAborted(_) => self.end_unless_complete(id, EndReason::PeerAborted(text)),
+            LinkError::OutOfMemory(_) => {
+                self.abort(id, Abort::OutOfMemory, EndReason::EndpointFailed(text))
+            }
+            LinkError::PayloadTooLarge(_) => {
+                self.abort(id, Abort::TooLarge, EndReason::Protocol(text))
+            }
+            _ => self.abort(id, Abort::Protocol, EndReason::Protocol(text)),
+        }
+    }
+}

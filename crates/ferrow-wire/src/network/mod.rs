@@ -1,0 +1,218 @@
+//! What the protocol needs from below: byte streams, a clock and, on a fabric, RMA.
+
+mod direct;
+
+use std::io::{self, IoSlice};
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+use std::time::Instant;
+
+use bytes::{Bytes, BytesMut};
+use ferrow_core::{Address, Error, Wait};
+
+pub use self::direct::{DirectAccess, Ticket, Window};
+
+/// A [`Network`]'s name for one byte stream. It is never used for another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct StreamId(pub u64);
+
+impl StreamId {
+    /// A network that can be another's guest sets this bit in all its ids, and its host in none.
+    pub const GUEST_BIT: u64 = 1 << 31;
+
+    /// Whether it has the [`GUEST_BIT`](Self::GUEST_BIT).
+    #[inline]
+    pub fn is_guest(self) -> bool {
+        self.0 & Self::GUEST_BIT != 0
+    }
+}
+
+/// A part of a write that lies in a large buffer, which a network may hold in place of a copy.
+#[derive(Clone, Copy, Debug)]
+pub struct ZeroCopyPart<'a> {
+    /// Which part.
+    pub index: usize,
+    /// The buffer. Whatever follows the part in it comes in the next writes.
+    pub whole: &'a Bytes,
+}
+
+/// Where a read puts its bytes: appended to each buffer in turn, up to the number given with it.
+/// Each buffer has the capacity for that.
+pub type ReadBuffers<'a> = [(&'a mut BytesMut, usize); 2];
+
+/// Who is at the other end of a stream, as far as the network can tell.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Origin {
+    /// Anybody. The peer proves the secret, if there is one, and a broken stream is resumed.
+    Remote,
+    /// A process that the network vouches for, as the kernel does for one of this user. No secret
+    /// is asked for, and the end of the stream is final.
+    Local {
+        /// Whether descriptors can travel with the bytes.
+        passes_descriptors: bool,
+    },
+    /// A process that is not admitted, for the reason given.
+    Untrusted(String),
+}
+
+/// What a [`Network`] reports.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum StreamEvent {
+    /// A listener has a new stream.
+    Accepted {
+        /// The stream.
+        stream: StreamId,
+        /// Where it came from.
+        from: Address,
+        /// Who is there.
+        origin: Origin,
+    },
+    /// A dial succeeded.
+    Connected {
+        /// The stream.
+        stream: StreamId,
+        /// Who is there.
+        origin: Origin,
+    },
+    /// A dial failed. `ConnectionReset`, `TimedOut` and `WouldBlock` invite another try.
+    Failed {
+        /// The stream, which still has to be closed.
+        stream: StreamId,
+        /// Why.
+        cause: io::Error,
+    },
+    /// A read may get bytes, the end of the stream or an error. This is repeated on every poll
+    /// for as long as it holds.
+    Readable(StreamId),
+    /// A stream whose write answered `WouldBlock` has room.
+    Writable(StreamId),
+    /// A read or write of [`DirectAccess`] is over.
+    Transferred {
+        /// The stream.
+        stream: StreamId,
+        /// What it was started under.
+        ticket: Ticket,
+        /// All that a read asked for. A write brings no bytes.
+        result: io::Result<Bytes>,
+    },
+    /// Nothing can touch a region through the [withdrawn](DirectAccess::withdraw) window.
+    Withdrawn(Ticket),
+}
+
+/// Byte streams and a clock: all that a [`StreamTransport`](crate::StreamTransport) needs of the
+/// world. No call blocks.
+pub trait Network: Send {
+    /// The time, which never goes back.
+    fn now(&self) -> Instant;
+
+    /// Starts to accept streams at `address`, and returns the address as bound.
+    ///
+    /// # Errors
+    /// As [`Transport::listen`](ferrow_core::Transport::listen).
+    fn listen(&mut self, address: &Address) -> Result<Address, Error>;
+
+    /// Starts a stream to `address`. [`StreamEvent::Connected`] or `Failed` follows.
+    ///
+    /// # Errors
+    /// [`Error::UnsupportedScheme`].
+    fn dial(&mut self, address: &Address) -> Result<StreamId, Error>;
+
+    /// Reads once, and returns the bytes appended. Zero is the end of the stream.
+    ///
+    /// # Errors
+    /// `WouldBlock` when there is nothing yet. Any other error is final, and `InvalidData`
+    /// says that the peer is at fault.
+    fn read(
+        &mut self,
+        stream: StreamId,
+        buffers: ReadBuffers<'_>,
+        descriptors: &mut Vec<OwnedFd>,
+    ) -> io::Result<usize>;
+
+    /// Writes at least one byte of `parts`, with `descriptors` attached to the first, and returns
+    /// how many went.
+    ///
+    /// # Errors
+    /// `WouldBlock` when there is no room. After any other error, reads give what had already
+    /// arrived and then the end of the stream.
+    fn write(
+        &mut self,
+        stream: StreamId,
+        parts: &[IoSlice<'_>],
+        descriptors: &[OwnedFd],
+    ) -> io::Result<usize>;
+
+    /// As [`write`](Self::write), for a network that can send without a copy.
+    ///
+    /// # Errors
+    /// As for `write`.
+    #[inline]
+    fn write_zero_copy(
+        &mut self,
+        stream: StreamId,
+        parts: &[IoSlice<'_>],
+        _held: ZeroCopyPart<'_>,
+    ) -> io::Result<usize> {
+        self.write(stream, parts, &[])
+    }
+
+    /// The next bytes, if they were written as [`ZeroCopyPart`] and have arrived in a buffer of their own.
+    /// [`read`](Self::read) never goes past such bytes. A payload is not copied again if its
+    /// pieces are adjacent parts of one buffer.
+    #[inline]
+    fn read_zero_copy(&mut self, _stream: StreamId) -> Option<BytesMut> {
+        None
+    }
+
+    /// Ends the stream, or the dial. Bytes already written still go.
+    fn close(&mut self, stream: StreamId);
+
+    /// Appends what has happened to `events`. `now` is a reading of [`now`](Self::now).
+    ///
+    /// # Errors
+    /// Only when the whole network is unusable.
+    fn poll(&mut self, now: Instant, events: &mut Vec<StreamEvent>) -> io::Result<()>;
+
+    /// As [`Transport::prepare_wait`](ferrow_core::Transport::prepare_wait).
+    fn prepare_wait(&mut self) -> Wait;
+
+    /// The network's own RMA, if it has any. Once it has, it keeps it.
+    fn direct_access(&mut self) -> Option<&mut dyn DirectAccess> {
+        None
+    }
+
+    /// Whether that RMA reaches the peer of `stream`.
+    fn has_direct_access(&mut self, _stream: StreamId) -> bool {
+        self.direct_access().is_some()
+    }
+}
+
+/// Serves [`Network::listen`] on IP: calls `bind` with each of the `resolved` addresses of
+/// `address` until one works. Unless `beyond_loopback`, they must be loopback addresses.
+///
+/// # Errors
+/// As for `listen`.
+pub fn listen_on_first<T>(
+    address: &Address,
+    resolved: io::Result<Vec<SocketAddr>>,
+    beyond_loopback: bool,
+    mut bind: impl FnMut(SocketAddr) -> io::Result<T>,
+) -> Result<T, Error> {
+    let mut failure = io::Error::other("the name has no address");
+    for candidate in resolved.map_err(|cause| Error::listen(address, cause))? {
+        if !beyond_loopback && !candidate.ip().to_canonical().is_loopback() {
+            return Err(Error::SecretRequired(address.clone()));
+        }
+        match bind(candidate) {
+            Ok(listener) => return Ok(listener),
+            Err(cause) => failure = cause,
+        }
+        // On another address it would be a second server under the same name.
+        if failure.kind() == io::ErrorKind::AddrInUse {
+            break;
+        }
+    }
+    Err(Error::listen(address, failure))
+}
