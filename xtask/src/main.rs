@@ -4,6 +4,7 @@
 
 mod api;
 mod bindings;
+mod folders;
 mod fuzz;
 mod outside;
 mod portability;
@@ -35,7 +36,7 @@ enum Task {
     /// Hold the cache to a model, through kills, power cuts and damage
     #[command(disable_help_flag = true)]
     CacheModel(Forwarded),
-    /// Check which crate uses which, and where `unsafe` may live
+    /// Check which crate and which folder uses which, and where `unsafe` may live
     Check,
     /// Fuzz the parsers
     Fuzz(fuzz::Fuzz),
@@ -75,9 +76,17 @@ fn main() -> Result<()> {
         Task::Soak(Forwarded { arguments }) => trial("soak", arguments),
         Task::Check => {
             let workspace = workspace::Workspace::read()?;
-            let breaches = rules::breaches(&workspace);
+            let mut breaches = rules::breaches(&workspace);
+            for member in workspace.members.iter().map(|id| &workspace.crates[id]) {
+                for (root, _) in member.roots.iter().filter(|(root, _)| root.ends_with("lib.rs")) {
+                    breaches.extend(folders::cycles(root)?);
+                }
+            }
             ensure!(breaches.is_empty(), "rules are broken:\n  {}", breaches.join("\n  "));
-            println!("{} crates keep the rules on edges and `unsafe`", workspace.members.len());
+            println!(
+                "{} crates keep the rules on edges, folders and `unsafe`",
+                workspace.members.len()
+            );
             Ok(())
         }
     }

@@ -8,7 +8,8 @@ const EDGES: &[(&str, &[&str])] = &[
     ("os", &[]),
     ("shm", &["core", "os"]),
     ("socket", &["core", "wire", "os", "shm"]),
-    ("oob", &["core", "wire", "os", "socket"]),
+    ("oob", &["core", "wire", "os", "socket", "runtime"]),
+    ("job", &["core", "wire", "os", "socket", "oob", "runtime"]),
     ("libfabric-sys", &["os"]),
     ("fabric", &["core", "wire", "os", "libfabric-sys"]),
     ("runtime", &["core", "os"]),
@@ -18,8 +19,19 @@ const EDGES: &[(&str, &[&str])] = &[
     ("python", &["ferrow", "cli", "os"]),
     ("testkit", &["core", "wire", "os", "runtime"]),
 ];
-const BELOW_THE_FACADE: &[&str] =
-    &["core", "wire", "os", "shm", "socket", "oob", "libfabric-sys", "fabric", "runtime", "cache"];
+const BELOW_THE_FACADE: &[&str] = &[
+    "core",
+    "wire",
+    "os",
+    "shm",
+    "socket",
+    "oob",
+    "libfabric-sys",
+    "fabric",
+    "runtime",
+    "job",
+    "cache",
+];
 
 /// Unpublished crates that test and measure the others.
 const EXEMPT: &[&str] = &["benches", "examples", "trials", "xtask"];
