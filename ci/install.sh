@@ -1,14 +1,17 @@
 #!/usr/bin/env bash
-# Usage: ci/install.sh [PACKAGE=PROOF]...
-# Installs whatever ci/test.sh needs and this machine lacks. For Debian and its relatives.
+# Usage: ci/install.sh [--build | PACKAGE=PROOF...]
+# Installs whatever ci/test.sh needs and this machine lacks, or with --build only what compiling
+# needs. For Debian and its relatives.
 set -euo pipefail
 
 # Each package, with a command or a file that shows it is there.
 declare -A proofs=(
     [build-essential]=cc
-    [bzip2]=bzip2
     [ca-certificates]=/etc/ssl/certs/ca-certificates.crt
     [curl]=curl
+)
+[[ ${1-} == --build ]] && shift || proofs+=(
+    [bzip2]=bzip2
     [dataset-fashion-mnist]=/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz
     [iproute2]=/bin/ip
     [libfabric-bin]=fi_pingpong
