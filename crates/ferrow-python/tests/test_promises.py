@@ -118,7 +118,7 @@ def test_the_manual_names_every_flag_key_and_variable():
     sources = [*ROOT.glob("crates/*/src/**/*.rs"), *Path(ferrow.__file__).parent.rglob("*.py")]
     published = (path for path in sources if not {"ferrow-trials", "tests"} & {*path.parts})
     read = {name for path in published for name in re.findall(r'"(FERROW_\w+)"', path.read_text())}
-    assert read == set(re.findall(r"FERROW_\w+", PAGES["docs/environment.md"]))
+    assert read == set(re.findall(r"FERROW_\w+", PAGES["docs/reference/environment.md"]))
 
 
 Pair = collections.namedtuple("Pair", "x y", module="pairs")
@@ -137,7 +137,7 @@ def group(*values, tag=b"("):
     return tag + bytes([len(values), 0, 0, 0]) + b"".join(values)
 
 
-#: Written from docs/python-format.md: a row, the names of its columns, and their bytes.
+#: Written from docs/formats/python-rows.md: a row, the names of its columns, and their bytes.
 STORED = [
     (BYTE, ["data"], b"\7"),
     (np.int16(7), ["data"], b"\7\0"),

@@ -69,12 +69,14 @@ class Filler:
                 _native.note_uncheckable("data that was changed in place")
             self._ask(self.log.append, self.pipeline.recorder, [])
             return None
-        made = self._fill([*dict.fromkeys(ids[at] for at in missing)])
+        last_places = {ids[at]: at for at in missing}
+        made = self._fill(list(last_places))
         given = set[int]()
         for at in missing:
             if (id := ids[at]) in given and id in self._random_ids:
                 self._compute([id], made, stores=False)
-            row = made[id]
+            # Once a packed row is freed, the next one is unpacked into its pages.
+            row = made.pop(id) if at == last_places[id] else made[id]
             is_packed = type(row) is PackedRow
             rows[at] = row.unpack() if is_packed else private_copy(row) if id in given else row
             given.add(id)
