@@ -1,51 +1,63 @@
-//! How an error reaches the user: the thing and the cause on one line, the way out on the next.
+//! How an error reaches the user: the thing and the cause on one line, the help on the next.
 
 use std::fmt;
 
 use anyhow::{Error, Result};
 
-use crate::output::{self, ReaderLeft};
+use crate::output::{self, OutputClosed};
 
-/// An error that knows its way out. Context can be added above it as above any other.
+/// An error that knows its help text. Context can be added above it as above any other.
 #[derive(Debug)]
-struct Helped {
+struct WithHelp {
     error: Error,
     help: String,
 }
 
-impl fmt::Display for Helped {
+impl fmt::Display for WithHelp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:#}", self.error)
+        f.write_str(&describe(&self.error))
     }
 }
 
-impl std::error::Error for Helped {}
+impl std::error::Error for WithHelp {}
 
-/// A new error, with its way out.
+/// A new error, with its help text.
 pub(crate) fn with_help(problem: impl Into<String>, help: impl Into<String>) -> Error {
-    Helped { error: Error::msg(problem.into()), help: help.into() }.into()
+    WithHelp { error: Error::msg(problem.into()), help: help.into() }.into()
 }
 
 pub(crate) trait Help<T> {
-    /// Gives the error its way out, in place of any that it had.
+    /// Gives the error its help text, in place of any that it had.
     fn help(self, help: impl Into<String>) -> Result<T>;
 }
 
 impl<T, E: Into<Error>> Help<T> for Result<T, E> {
     fn help(self, help: impl Into<String>) -> Result<T> {
-        self.map_err(|error| Helped { error: error.into(), help: help.into() }.into())
+        self.map_err(|error| WithHelp { error: error.into(), help: help.into() }.into())
     }
 }
 
 /// Prints `error`, and returns the exit status.
 pub(crate) fn report(error: Error) -> u8 {
-    if error.is::<ReaderLeft>() {
+    if error.is::<OutputClosed>() {
         return 0;
     }
-    output::note(format_args!("error: {error:#}"));
-    let own = error.downcast_ref::<Helped>().map(|helped| helped.help.as_str());
-    if let Some(help) = own.or_else(|| crate::cache::help(error.downcast_ref()?)) {
+    let own = error.downcast_ref::<WithHelp>().map(|error| error.help.as_str());
+    print(&describe(&error), own.or_else(|| crate::cache::help(error.downcast_ref()?)));
+    1
+}
+
+pub(crate) fn print(problem: &str, help: Option<&str>) {
+    output::note(format_args!("error: {problem}"));
+    if let Some(help) = help {
         output::note(format_args!("  help: {help}"));
     }
-    1
+}
+
+/// `error` and its causes on one line. A cause that the error above it quotes is not repeated.
+pub(crate) fn describe(error: &Error) -> String {
+    let causes = error.chain().skip(1).map(ToString::to_string);
+    causes.fold(error.to_string(), |line, cause| {
+        if line.ends_with(&cause) { line } else { format!("{line}: {cause}") }
+    })
 }

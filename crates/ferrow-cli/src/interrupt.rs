@@ -40,13 +40,13 @@ impl Interrupt {
     }
 
     /// Sleeps until `transport` has work or the sleeper is woken, and then polls.
-    pub(crate) fn turn(&self, transport: &mut dyn Transport) -> Result<Vec<Event>> {
+    pub(crate) fn poll(&self, transport: &mut dyn Transport) -> Result<Vec<Event>> {
         self.check()?;
-        self.turn_regardless(transport)
+        self.poll_ignoring_signal(transport)
     }
 
     /// The same, even after a signal.
-    pub(crate) fn turn_regardless(&self, transport: &mut dyn Transport) -> Result<Vec<Event>> {
+    pub(crate) fn poll_ignoring_signal(&self, transport: &mut dyn Transport) -> Result<Vec<Event>> {
         self.sleeper.sleep(transport.prepare_wait(), None);
         let mut events = Vec::new();
         transport.poll(&mut events);

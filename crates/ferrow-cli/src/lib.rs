@@ -17,12 +17,12 @@ mod duration;
 mod failure;
 mod interrupt;
 mod output;
+mod peers;
 mod perf;
 mod pipe;
 mod progress;
 mod run;
 mod secret;
-mod sides;
 mod signals;
 mod size;
 mod source;
@@ -31,7 +31,6 @@ use std::ffi::OsString;
 
 use clap::{CommandFactory, Parser};
 #[cfg(any(test, fuzzing))]
-#[doc(hidden)]
 pub use source::fuzz;
 
 /// Ferries rows: one copy of a data set, read by many processes at memory speed.
@@ -63,7 +62,6 @@ enum Command {
 /// Runs the command in `arguments`, and returns its exit status. It may take over signals.
 ///
 /// `program` is the command line that would start this program again, without any arguments.
-#[doc(hidden)]
 pub fn run(program: &[OsString], arguments: impl IntoIterator<Item = OsString>) -> u8 {
     let arguments: Vec<_> = arguments.into_iter().collect();
     let outcome = match Command::try_parse_from([&"ferrow".into()].into_iter().chain(&arguments)) {

@@ -4,13 +4,14 @@ use std::fmt::{self, Display};
 use std::io::{self, Write};
 
 use anyhow::{Error, Result};
+use ferrow::text::{self, printable};
 use unicode_width::UnicodeWidthStr;
 
 /// Whoever read standard output has had enough, as `head` does. The program ends quietly.
 #[derive(Debug)]
-pub(crate) struct ReaderLeft;
+pub(crate) struct OutputClosed;
 
-impl Display for ReaderLeft {
+impl Display for OutputClosed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("standard output was closed")
     }
@@ -19,7 +20,7 @@ impl Display for ReaderLeft {
 /// What a failure to write to standard output means.
 pub(crate) fn failed(cause: io::Error) -> Error {
     match cause.kind() {
-        io::ErrorKind::BrokenPipe => Error::msg(ReaderLeft),
+        io::ErrorKind::BrokenPipe => Error::msg(OutputClosed),
         _ => Error::new(cause).context("cannot write to standard output"),
     }
 }
@@ -48,11 +49,5 @@ pub(crate) fn table<const N: usize>(rows: impl IntoIterator<Item = [String; N]>)
 
 /// As in "1 row" and "60,000 rows".
 pub(crate) fn count(number: u64, noun: &str) -> String {
-    format!("{} {noun}{}", indicatif::HumanCount(number), if number == 1 { "" } else { "s" })
-}
-
-/// Escapes whatever would move a terminal's cursor, or command it.
-fn printable(text: &str) -> String {
-    let escape = |c: char| if c.is_control() { c.escape_debug().to_string() } else { c.into() };
-    text.chars().map(escape).collect()
+    format!("{} {noun}{}", text::count(number), if number == 1 { "" } else { "s" })
 }

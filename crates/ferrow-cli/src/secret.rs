@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use ferrow::{Secret, Transports};
 
-const LONGEST_FILE: u64 = 64 << 10;
+const MAX_FILE_BYTES: u64 = 64 << 10;
 
 #[derive(clap::Args)]
 pub(crate) struct SecretFlags {
@@ -50,20 +50,12 @@ pub(crate) fn random_text() -> Result<String> {
 
 fn read_file(path: &Path) -> Result<Secret> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(LONGEST_FILE + 1).read_to_end(&mut bytes)?;
+    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(
-        bytes.len() as u64 <= LONGEST_FILE,
+        bytes.len() as u64 <= MAX_FILE_BYTES,
         "it is over 64 KiB, so it is probably not a secret"
     );
-    Ok(Secret::new(from_utf16(&bytes).map_or(bytes, String::into_bytes))?)
-}
-
-/// PowerShell and Notepad may save text as UTF-16, behind a byte-order mark.
-fn from_utf16(bytes: &[u8]) -> Option<String> {
-    let (decode, units): (fn([u8; 2]) -> u16, _) = match bytes.as_chunks() {
-        ([[0xff, 0xfe], units @ ..], []) => (u16::from_le_bytes, units),
-        ([[0xfe, 0xff], units @ ..], []) => (u16::from_be_bytes, units),
-        _ => return None,
-    };
-    char::decode_utf16(units.iter().copied().map(decode)).collect::<Result<_, _>>().ok()
+    // PowerShell and Notepad may save text as UTF-16. A secret that is not text stays as it is.
+    let (text, _, is_binary) = encoding_rs::UTF_8.decode(&bytes);
+    Ok(Secret::new(if is_binary { &bytes } else { text.as_bytes() })?)
 }

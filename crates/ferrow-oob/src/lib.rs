@@ -16,7 +16,7 @@
 //!     Ok::<_, ferrow_oob::Error>(channel.get(1 - rank, "host"))
 //! };
 //! std::thread::scope(|scope| {
-//!     scope.spawn(|| daemon.run(|_news| {}));
+//!     scope.spawn(|| daemon.run(|_event| {}));
 //!     scope.spawn(|| rank(1));
 //!     assert_eq!(rank(0).unwrap().unwrap(), "node-1");
 //!     handle.shut_down();
@@ -31,7 +31,7 @@
 //! ```
 //!
 //! A process holds one connection to its [`Daemon`]. The [`Channel`] uses it for put, fence, get,
-//! pings and news of failures. The transport that comes with the channel uses it for byte streams,
+//! pings and reports of failures. The transport that comes with the channel uses it for byte streams,
 //! which the daemons relay without looking inside. Ferrow's own protocol runs over those streams,
 //! so an acknowledgement comes from the destination rank, and never from a daemon.
 
@@ -39,18 +39,11 @@
 
 mod channel;
 mod daemon;
-mod error;
-mod name;
-mod outbox;
 mod protocol;
-mod session;
-mod values;
 
 pub use channel::{Channel, ChannelBuilder};
 #[cfg(any(test, fuzzing))]
 pub use daemon::fuzz;
-pub use daemon::{Daemon, DaemonBuilder, DaemonHandle, News, Reach};
-pub use error::Error;
+pub use daemon::{Daemon, DaemonBuilder, DaemonEvent, DaemonHandle, Reach};
 pub use ferrow_wire::Settings;
-pub use name::{JobId, MAX_RANKS, PeerState, Role};
-pub use session::Session;
+pub use protocol::{Error, JobId, MAX_RANKS, PeerState, Role, Session};

@@ -1,6 +1,6 @@
 //! Many rows in one call. Rows that are one array each never become Python objects.
 
-use ferrow::cache::{ElementType, Error, Layout, Row, Stored};
+use ferrow::cache::{ElementType, Error, Layout, Rejection, Row, Stored};
 use pyo3::exceptions::PyKeyError;
 use pyo3::prelude::*;
 
@@ -58,7 +58,9 @@ fn get_as_expected<'py>(
     for ids in ids.chunks((READ_BYTES / row_bytes.max(1)).max(1)) {
         let part = space.split_off_mut(..ids.len() * row_bytes).expect("it was made for them");
         match ask(py, || cache.gather_rows(ids, layout, part)) {
-            Err(Failure::Cache(Error::OtherLayout { .. })) => return Ok(None),
+            Err(Failure::Cache(Error::Rejected { reason: Rejection::Layout(..), .. })) => {
+                return Ok(None);
+            }
             copied => copied?,
         }
         py.check_signals()?;

@@ -1,4 +1,4 @@
-//! How a Python row lies in the cache. `docs/python-format.md` gives the bytes.
+//! How a Python row lies in the cache. `docs/formats/python-rows.md` gives the bytes.
 //!
 //! A row that is one array, tensor or `bytes` is one column, whose name says which. Any other has
 //! a column for each of those, named `0`, `1` and so on, and then an *outline*: the rest of the row
@@ -19,6 +19,8 @@ pub(crate) const MAX_DEPTH: usize = 64;
 const MAX_COLUMNS: usize = 96;
 const OUTLINE: &str = "python-outline-1";
 const ANY_OUTLINE: &str = "python-outline-";
+/// Starts the name of an empty column, `numpy-fields-COLUMN-N:TEXT`, that describes a record.
+const FIELDS: &str = "numpy-fields-";
 
 /// The kind of an instance of a class. Its attributes follow the rest, and may refer back to it.
 pub(crate) const OBJECT: &str = "object";
@@ -63,6 +65,7 @@ impl Flavour {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Elements<'a> {
     pub(crate) flavour: Flavour,
     pub(crate) element: ElementType,
@@ -70,6 +73,7 @@ pub(crate) struct Elements<'a> {
     pub(crate) bytes: &'a [u8],
 }
 
+#[derive(Clone)]
 pub(crate) enum Token<'a> {
     None,
     Bool(bool),
@@ -178,13 +182,12 @@ pub(crate) struct Reader<'a> {
     source: Source<'a>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 enum Source<'a> {
     Outline(&'a [u8]),
-    /// What comes next of a row without an outline.
-    Dict,
-    Name,
-    Column,
+    OnlyColumn,
+    /// What is left of any other row.
+    Tokens(std::vec::IntoIter<Token<'a>>),
 }
 
 impl<'a> Reader<'a> {
@@ -194,38 +197,31 @@ impl<'a> Reader<'a> {
             Some((last, _)) if last.name().starts_with(ANY_OUTLINE) => {
                 return Err(CacheError::new_err("a newer version of ferrow stored this row"));
             }
-            _ if only_column(row.layout()).is_some() => Source::Column,
-            _ => Source::Dict,
+            _ if only_column(row.layout()).is_some() => Source::OnlyColumn,
+            _ => Source::Tokens(tokens_of_columns(row).into_iter()),
         };
         Ok(Self { row, next_column: 0, source })
     }
 
     /// The next token, which lies inside `depth` containers.
     pub(crate) fn next(&mut self, depth: usize) -> PyResult<Token<'a>> {
-        let columns = self.row.layout().columns();
-        let (token, source) = match self.source {
-            Source::Outline(mut rest) => (self.parse(&mut rest), Source::Outline(rest)),
-            Source::Dict => (Some(Token::Dict(columns.len())), Source::Name),
-            Source::Name => {
-                (columns.get(self.next_column).map(|it| Token::Text(it.name())), Source::Column)
+        let token = match self.source {
+            Source::Outline(mut rest) => {
+                let token = self.parse(&mut rest);
+                self.source = Source::Outline(rest);
+                token
             }
-            Source::Column => (self.column(None), Source::Name),
+            Source::OnlyColumn => self.column(None),
+            Source::Tokens(ref mut tokens) => tokens.next(),
         };
-        self.source = source;
-        let token = token.filter(|_| depth <= MAX_DEPTH);
-        token.ok_or_else(malformed)
+        token.filter(|_| depth <= MAX_DEPTH).ok_or_else(malformed)
     }
 
     fn column(&mut self, flavour: Option<Flavour>) -> Option<Token<'a>> {
         let (layout, position) = (self.row.layout(), self.next_column);
         let column = layout.columns().get(position)?;
         self.next_column += 1;
-        Some(Token::Elements(Elements {
-            flavour: flavour.unwrap_or_else(|| Flavour::of(column)),
-            element: column.element(),
-            shape: column.shape().into(),
-            bytes: &self.row.bytes()[layout.ranges()[position].clone()],
-        }))
+        Some(elements(column, &self.row.bytes()[layout.ranges()[position].clone()], flavour))
     }
 
     fn parse(&mut self, input: &mut &'a [u8]) -> Option<Token<'a>> {
@@ -245,6 +241,51 @@ impl<'a> Reader<'a> {
             _ => return None,
         })
     }
+}
+
+fn elements<'a>(column: &'a Column, bytes: &'a [u8], flavour: Option<Flavour>) -> Token<'a> {
+    let flavour = flavour.unwrap_or_else(|| Flavour::of(column));
+    Token::Elements(Elements {
+        flavour,
+        element: column.element(),
+        shape: column.shape().into(),
+        bytes,
+    })
+}
+
+/// Another program's row: a dict by name, or its one column. Of the rows that `ferrow cache load`
+/// makes, a file's path becomes text, and a record gets its fields.
+fn tokens_of_columns(row: &Row) -> Vec<Token<'_>> {
+    let piece = |name| {
+        let (place, text) = str::strip_prefix(name, FIELDS)?.split_once(':')?;
+        Some((place.split_once('-')?.0.parse::<usize>().ok()?, text))
+    };
+    let (pieces, columns): (Vec<_>, Vec<_>) =
+        row.columns().partition(|(column, _)| piece(column.name()).is_some());
+    let is_bytes = |it: &Column, name| {
+        (it.name(), it.element(), it.shape().len()) == (name, ElementType::U8, 1)
+    };
+    let is_file =
+        matches!(columns[..], [(a, _), (b, _)] if is_bytes(a, "data") && is_bytes(b, "path"));
+    let is_dict = columns.len() != 1;
+    let mut tokens = Vec::from_iter(is_dict.then_some(Token::Dict(columns.len())));
+    for (index, (column, bytes)) in columns.into_iter().enumerate() {
+        tokens.extend(is_dict.then_some(Token::Text(column.name())));
+        let own = pieces.iter().filter_map(|(it, _)| piece(it.name())).filter(|it| it.0 == index);
+        let fields = Vec::from_iter(own.map(|(_, text)| Token::Text(text)));
+        let flavour = if is_file && index == 1 {
+            tokens.extend([Token::Adapted, Token::Text("file name"), Token::None]);
+            Some(Flavour::Bytes)
+        } else if !fields.is_empty() {
+            tokens.extend([Token::Adapted, Token::Text("npy records"), Token::Tuple(fields.len())]);
+            tokens.extend(fields);
+            Some(Flavour::Array)
+        } else {
+            None
+        };
+        tokens.push(elements(column, bytes, flavour));
+    }
+    tokens
 }
 
 pub(crate) fn malformed() -> PyErr {

@@ -29,7 +29,7 @@ pub(crate) fn next_value<'py>(
     mode: Mode,
     depth: usize,
 ) -> PyResult<Bound<'py, PyAny>> {
-    Walk { py, reader, enclosing: Vec::new() }.next(mode, depth)
+    Decoder { py, reader, enclosing: Vec::new() }.next(mode, depth)
 }
 
 /// The value that starts with `token`, and goes on in `reader`.
@@ -39,17 +39,17 @@ pub(crate) fn value_from<'py>(
     mode: Mode,
     depth: usize,
 ) -> PyResult<Bound<'py, PyAny>> {
-    Walk { py, reader, enclosing: Vec::new() }.value(token, mode, depth)
+    Decoder { py, reader, enclosing: Vec::new() }.value(token, mode, depth)
 }
 
-struct Walk<'a, 'row, 'py> {
+struct Decoder<'a, 'row, 'py> {
     py: Python<'py>,
     reader: &'a mut Reader<'row>,
     /// The objects that are being read, outermost first. Each is made before its attributes.
     enclosing: Vec<Option<Bound<'py, PyAny>>>,
 }
 
-impl<'py> Walk<'_, '_, 'py> {
+impl<'py> Decoder<'_, '_, 'py> {
     fn next(&mut self, mode: Mode, depth: usize) -> PyResult<Bound<'py, PyAny>> {
         let token = self.reader.next(depth)?;
         self.value(token, mode, depth)
@@ -107,7 +107,7 @@ impl<'py> Walk<'_, '_, 'py> {
 }
 
 /// An array or a tensor, as `flavour` says.
-pub(crate) fn dressed(dense: Dense<'_>, flavour: Flavour) -> PyResult<Bound<'_, PyAny>> {
+pub(crate) fn array_or_tensor(dense: Dense<'_>, flavour: Flavour) -> PyResult<Bound<'_, PyAny>> {
     if flavour == Flavour::Tensor { dense.into_tensor() } else { Ok(dense.into_array()) }
 }
 
@@ -126,7 +126,7 @@ fn copy<'py>(py: Python<'py>, elements: &Elements<'_>, mode: Mode) -> PyResult<B
     fill(dense.bytes_mut());
     match flavour {
         Flavour::Scalar => dense.into_array().get_item(()),
-        _ => dressed(dense, flavour),
+        _ => array_or_tensor(dense, flavour),
     }
 }
 

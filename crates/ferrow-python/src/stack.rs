@@ -8,7 +8,7 @@ use pyo3::types::{PyDict, PyList, PyTuple};
 use crate::array::Dense;
 use crate::capture::{Step, field_name};
 use crate::format::{Elements, Flavour, Reader, Token};
-use crate::restore::{Mode, dressed, next_value, value_from};
+use crate::restore::{Mode, array_or_tensor, next_value, value_from};
 use crate::{imports, spares, waiting};
 
 /// Stacks `rows`, of which there is at least one, and whose ids are `ids`.
@@ -42,20 +42,20 @@ impl<'a, 'py> Stack<'a, 'py> {
         let tokens: Vec<Token<'a>> = tokens.collect::<PyResult<_>>()?;
         match tokens[0] {
             Token::Elements(ref first) if first.flavour != Flavour::Bytes => {
-                self.check_alike(&tokens)?;
+                self.check_same_type(&tokens)?;
                 self.elements(first, &tokens, out)
             }
             _ if out.is_some() => {
                 Err(PyTypeError::new_err("out is only for rows that are one array or tensor each"))
             }
             Token::Tuple(length) => {
-                self.check_alike(&tokens)?;
+                self.check_same_type(&tokens)?;
                 let fields = (0..length).map(|index| self.inside(Step::Index(index), depth));
                 let fields: Vec<_> = fields.collect::<PyResult<_>>()?;
                 Ok(PyTuple::new(self.py, fields)?.into_any())
             }
             Token::Dict(length) => {
-                self.check_alike(&tokens)?;
+                self.check_same_type(&tokens)?;
                 let dict = PyDict::new(self.py);
                 for _ in 0..length {
                     let key = self.common(depth)?;
@@ -122,13 +122,13 @@ impl<'a, 'py> Stack<'a, 'py> {
         for position in 1..self.readers.len() {
             let other = next_value(self.py, &mut self.readers[position], Mode::Copy, depth + 1)?;
             if !other.eq(&first)? {
-                return Err(self.unlike(position, [first, other].map(|it| format!("has {it:?}"))));
+                return Err(self.mismatch(position, [first, other].map(|it| format!("has {it:?}"))));
             }
         }
         Ok(first)
     }
 
-    fn check_alike(&self, tokens: &[Token<'_>]) -> PyResult<()> {
+    fn check_same_type(&self, tokens: &[Token<'_>]) -> PyResult<()> {
         let is_like_first = |token: &Token<'_>| match (&tokens[0], token) {
             (Token::Elements(a), Token::Elements(b)) => {
                 (a.flavour, a.element, &a.shape) == (b.flavour, b.element, &b.shape)
@@ -137,12 +137,12 @@ impl<'a, 'py> Stack<'a, 'py> {
             _ => false,
         };
         match tokens.iter().position(|token| !is_like_first(token)) {
-            Some(at) => Err(self.unlike(at, [&tokens[0], &tokens[at]].map(describe))),
+            Some(at) => Err(self.mismatch(at, [&tokens[0], &tokens[at]].map(describe))),
             None => Ok(()),
         }
     }
 
-    fn unlike(&self, position: usize, [first, other]: [String; 2]) -> PyErr {
+    fn mismatch(&self, position: usize, [first, other]: [String; 2]) -> PyErr {
         let (field, first_id, other_id) = (field_name(&self.path), self.ids[0], self.ids[position]);
         PyValueError::new_err(format!(
             "cannot stack {field}: it {first} for id {first_id}, and {other} for id {other_id}; \
@@ -187,6 +187,6 @@ impl<'a, 'py> Batch<'a, 'py> {
     }
 
     pub(crate) fn finish(self, flavour: Flavour) -> PyResult<Bound<'py, PyAny>> {
-        self.out.map_or_else(|| dressed(self.dense, flavour), |out| Ok(out.clone()))
+        self.out.map_or_else(|| array_or_tensor(self.dense, flavour), |out| Ok(out.clone()))
     }
 }

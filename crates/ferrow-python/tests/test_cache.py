@@ -278,7 +278,7 @@ def test_the_command_and_python_read_each_others_rows(tmp_path):
     assert command("cache", "cat", "ours").stdout == "abcd"
     assert (ferrow.Cache("array").get_batch([8, 1]) == ROWS[[8, 1]]).all()
     file = ferrow.Cache("files").get(0)
-    assert {name: bytes(it) for name, it in file.items()} == {"data": b"text", "path": b"a.txt"}
+    assert (list(file), bytes(file["data"]), file["path"]) == (["data", "path"], b"text", "a.txt")
 
 
 def test_threads_share_a_cache(cache):

@@ -21,30 +21,35 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `socket` | `Transports`, for `tcp://`, `unix://` and `shm://` addresses, to be polled |
-//! | `runtime` | `Transports::endpoint`: blocking and async handles. Also the router |
+//! | `runtime` | `Endpoint` and `Connection`, the blocking and async handles, and `Router` |
 //! | `fabric` | `ofi+PROVIDER://` addresses, and the completion reactor |
-//! | `oob` | `Job`, and a job's daemon. It brings `runtime` |
+//! | `oob` | `Job`, and the module `job` with the launcher. It brings `runtime` |
 //! | `cache` | The cache's server and client |
 
 #![forbid(unsafe_code)]
 
-#[cfg(feature = "oob")]
-mod job;
 #[cfg(feature = "socket")]
 mod transports;
 
 #[cfg(feature = "cache")]
 pub use ferrow_cache as cache;
-pub use ferrow_core::*;
+pub use ferrow_core::{
+    Access, Address, AddressError, Bytes, Class, ConnectOptions, ConnectionId, Counters, Direction,
+    EndReason, Error, Event, Message, MessageRef, Outcome, Outcomes, Outgoing, PeerInfo, Region,
+    RegionHandle, Rma, RmaError, Secret, SendError, Token, Transfer, Transport, TransportFactory,
+    Wait, forward_transport, text,
+};
 #[cfg(feature = "fabric")]
 pub use ferrow_fabric as fabric;
 #[cfg(feature = "oob")]
+pub use ferrow_job::{self as job, Job, JobError};
+#[cfg(feature = "oob")]
 pub use ferrow_oob as oob;
 #[cfg(feature = "runtime")]
-pub use ferrow_runtime as runtime;
+pub use ferrow_runtime::{
+    self as runtime, Completion, Connection, Endpoint, EndpointBuilder, Request, Route, Router,
+};
 #[cfg(feature = "socket")]
 pub use ferrow_socket::{self as socket, Settings};
-#[cfg(feature = "oob")]
-pub use job::{Job, JobError};
 #[cfg(feature = "socket")]
 pub use transports::Transports;

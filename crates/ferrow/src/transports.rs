@@ -1,4 +1,11 @@
+//! From an address to the transport that serves it.
+
+#[cfg(feature = "runtime")]
+use std::time::Duration;
+
 use ferrow_core::{Error, Secret, Transport, TransportFactory};
+#[cfg(feature = "runtime")]
+use ferrow_runtime::{Endpoint, EndpointBuilder};
 use ferrow_socket::{Settings, SocketBuilder};
 
 /// Makes transports that serve every kind of address: `tcp://`, `unix://` and `shm://`, and with
@@ -8,6 +15,8 @@ use ferrow_socket::{Settings, SocketBuilder};
 pub struct Transports {
     socket: SocketBuilder,
     beyond_loopback: bool,
+    #[cfg(feature = "runtime")]
+    endpoint: EndpointBuilder,
 }
 
 impl Transports {
@@ -18,12 +27,12 @@ impl Transports {
 
     /// Makes both sides of every network connection prove `secret`. Traffic is not encrypted.
     pub fn secret(self, secret: Secret) -> Self {
-        Self { socket: self.socket.secret(secret), beyond_loopback: true }
+        Self { socket: self.socket.secret(secret), beyond_loopback: true, ..self }
     }
 
     /// Allows listening beyond loopback without a secret, for anyone who can reach the port.
     pub fn admit_anyone(self) -> Self {
-        Self { socket: self.socket.admit_anyone(), beyond_loopback: true }
+        Self { socket: self.socket.admit_anyone(), beyond_loopback: true, ..self }
     }
 
     /// Admits the members of `group` at socket files: see [`SocketBuilder::share_with_group`].
@@ -40,14 +49,26 @@ impl Transports {
     pub fn settings(self, settings: Settings) -> Self {
         Self { socket: self.socket.settings(settings), ..self }
     }
+}
+
+#[cfg(feature = "runtime")]
+impl Transports {
+    /// How long a blocking call polls before it sleeps: see [`EndpointBuilder::spin`].
+    pub fn spin(self, spin: Duration) -> Self {
+        Self { endpoint: self.endpoint.spin(spin), ..self }
+    }
+
+    /// How long a drop waits for queued messages: see [`EndpointBuilder::linger`].
+    pub fn linger(self, linger: Duration) -> Self {
+        Self { endpoint: self.endpoint.linger(linger), ..self }
+    }
 
     /// A new transport behind blocking and async handles, with a network thread.
     ///
     /// # Errors
     /// When a setting is out of range, or the process is out of descriptors or threads.
-    #[cfg(feature = "runtime")]
-    pub fn endpoint(&self) -> Result<ferrow_runtime::Endpoint, ferrow_runtime::Error> {
-        ferrow_runtime::Endpoint::new(self.create()?)
+    pub fn endpoint(&self) -> Result<Endpoint, Error> {
+        self.endpoint.build(self.create()?)
     }
 }
 

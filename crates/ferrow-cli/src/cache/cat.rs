@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::os::fd::AsFd;
 
 use anyhow::Result;
-use ferrow::cache::{Cache, Error};
+use ferrow::cache::{Cache, Error, Missing};
 
 use super::location::{KeyFlags, ServerFlags};
 use super::selection::Selection;
@@ -35,7 +35,9 @@ impl Cat {
         let written = write(&mut cache, ranges);
         match written.as_ref().err().and_then(|error| error.downcast_ref()) {
             // The cause may be a member of a pool that was lost meanwhile.
-            Some(Error::NoSuchRow { .. }) => cache.stat_whole().map_err(Into::into).and(written),
+            Some(Error::NotFound(Missing::Row(..))) => {
+                cache.stat_whole().map_err(Into::into).and(written)
+            }
             _ => written,
         }
     }
@@ -45,7 +47,7 @@ fn write(cache: &mut Cache, ranges: Vec<RangeInclusive<u64>>) -> Result<()> {
     for range in &ranges {
         if let Some(gap) = cache.missing(range.clone())?.first() {
             let (key, id) = (cache.info().key.clone(), *gap.start());
-            return Err(Error::NoSuchRow { key, id }.into());
+            return Err(Error::from(Missing::Row(key, id)).into());
         }
     }
 

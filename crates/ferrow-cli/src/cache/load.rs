@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 use ferrow::cache::CacheOptions;
-use indicatif::HumanBytes;
+use ferrow::text;
 
 use super::location::{KeyFlags, ServerFlags};
 use super::{describe, serve};
@@ -15,9 +15,12 @@ use crate::{output, progress, source};
 pub(crate) struct Load {
     #[command(flatten)]
     cache: KeyFlags,
-    /// A folder (a row for each file), or a .npy or IDX file, gzipped or not (a row for each
-    /// first index); - reads such a file from standard input
+    /// A folder or tar file (a row for each file), or a .npy, .npz or IDX file (a row for each
+    /// first index); all but .npz may be gzipped, or come from standard input as -
     path: PathBuf,
+    /// Load only this array of a .npz file; repeat it for more columns [default: all]
+    #[arg(long = "array", value_name = "NAME")]
+    arrays: Vec<String>,
     /// The most memory that this cache may hold
     #[arg(long, value_name = "SIZE", value_parser = serve::parse_size, allow_hyphen_values = true)]
     memory_limit: Option<u64>,
@@ -41,14 +44,17 @@ impl Load {
             self.memory_limit.into_iter().fold(CacheOptions::new(), CacheOptions::memory_limit);
         let options = if self.spill || self.no_spill { options.spill(self.spill) } else { options };
         let mut loader = self.server.connect()?.load_with(self.cache.key(), options)?;
-        source::read(&self.path, &progress::bar(), &mut |layout, rows, bytes| {
-            Ok(loader.push_from(layout, rows, bytes)?)
-        })?;
+        source::read_arrays(
+            &self.path,
+            &self.arrays,
+            &progress::bar(),
+            &mut |layout, rows, bytes| Ok(loader.push_from(layout, rows, bytes)?),
+        )?;
         let info = loader.finish()?;
         if self.json {
             return output::print(describe::to_json(&info));
         }
-        let (rows, size) = (output::count(info.rows, "row"), HumanBytes(info.data_bytes));
+        let (rows, size) = (output::count(info.rows, "row"), text::size(info.data_bytes));
         let seconds = start.elapsed().as_secs_f64();
         output::note(format_args!("loaded {}: {rows}, {size}, in {seconds:.2} s", info.key));
         if let rows @ 1.. = info.rows_on_disk() {

@@ -3,32 +3,29 @@
 use std::fs;
 
 use anyhow::Result;
-use ferrow::cache::{local_directory, memory_limit};
-use indicatif::{HumanBytes, HumanCount};
+use ferrow::cache::local_directory;
+use ferrow::text::{count, size};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 use super::{Finding, State};
 
 /// Enough for a server with a thousand clients.
-const AMPLE_FILES: u64 = 4096;
+const ENOUGH_FILES: u64 = 4096;
 
 pub(super) fn all() -> Vec<Finding> {
     let directory = || Ok(local_directory()?.display().to_string());
-    let memory = memory_limit();
-    let (limit, budget) = (HumanBytes(memory), HumanBytes(memory / 2));
+    let memory = ferrow_os::memory_limit();
+    let (limit, budget) = (size(memory), size(memory / 2));
     let detail =
         format!("{limit} for this process; a cache server takes up to {budget} by default");
     vec![
         Finding::new("memory", State::Ok, detail),
         huge_pages(),
-        resource("locked memory", Resource::RLIMIT_MEMLOCK, memory / 2, |it| {
-            HumanBytes(it).to_string()
-        })
-        .help_if_low("only RDMA cards need more: ulimit -l unlimited, or LimitMEMLOCK=infinity"),
-        resource("open files", Resource::RLIMIT_NOFILE, AMPLE_FILES, |it| {
-            HumanCount(it).to_string()
-        })
-        .help_if_low("each connection takes one: raise it with ulimit -n, or LimitNOFILE"),
+        resource("locked memory", Resource::RLIMIT_MEMLOCK, memory / 2, size).help_if_low(
+            "only RDMA cards need more: ulimit -l unlimited, or LimitMEMLOCK=infinity",
+        ),
+        resource("open files", Resource::RLIMIT_NOFILE, ENOUGH_FILES, count)
+            .help_if_low("each connection takes one: raise it with ulimit -n, or LimitNOFILE"),
         Finding::of("FERROW_DIR", directory(), "set it to a folder that only you can write to"),
     ]
 }
@@ -39,10 +36,10 @@ impl Finding {
     }
 }
 
-fn resource(subject: &str, resource: Resource, ample: u64, show: fn(u64) -> String) -> Finding {
+fn resource(subject: &str, resource: Resource, enough: u64, show: fn(u64) -> String) -> Finding {
     match getrlimit(resource) {
         Ok((RLIM_INFINITY, _)) => Finding::new(subject, State::Ok, "unlimited"),
-        Ok((limit, _)) if limit >= ample => Finding::new(subject, State::Ok, show(limit)),
+        Ok((limit, _)) if limit >= enough => Finding::new(subject, State::Ok, show(limit)),
         Ok((limit, _)) => Finding::new(subject, State::Low, show(limit)),
         Err(cause) => Finding::new(subject, State::Found, format!("unknown: {cause}")),
     }

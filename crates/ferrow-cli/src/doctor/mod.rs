@@ -6,6 +6,7 @@ mod transports;
 use anyhow::Result;
 use serde::Serialize;
 
+use crate::failure::describe;
 use crate::output;
 
 #[derive(clap::Args)]
@@ -43,7 +44,7 @@ impl Finding {
     fn of(subject: &str, result: Result<impl ToString>, help: &str) -> Self {
         match result {
             Ok(detail) => Self::new(subject, State::Ok, detail),
-            Err(error) => Self::new(subject, State::Missing, format!("{error:#}")).help(help),
+            Err(error) => Self::new(subject, State::Missing, describe(&error)).help(help),
         }
     }
 

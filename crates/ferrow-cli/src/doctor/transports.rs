@@ -8,7 +8,7 @@ use ferrow::{Address, ConnectOptions, Transports};
 
 use super::{Finding, State};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// The providers that need no card, and so can be tried on loopback.
 const SOFTWARE: [&str; 3] = ["tcp", "sockets", "shm"];
 /// The providers for cards, each with what it takes.
@@ -19,7 +19,7 @@ const HARDWARE: [(&str, &str); 3] = [
 ];
 
 pub(super) fn sockets() -> Vec<Finding> {
-    let at = |text: &str| exchange(&text.parse()?);
+    let at = |text: &str| send_test_message(&text.parse()?);
     let local = |scheme: &str| {
         let folder = tempfile::tempdir()?;
         at(&format!("{scheme}://{}/socket", folder.path().display()))
@@ -65,17 +65,17 @@ fn provider(found: &ProviderInfo) -> Finding {
         let finding = Finding::new(&scheme, State::Found, format!("{kinds}; not tried"));
         return finding.help("try it between two machines with `ferrow perf`");
     }
-    let tried = || exchange(&format!("{scheme}://127.0.0.1:0").parse()?);
+    let tried = || send_test_message(&format!("{scheme}://127.0.0.1:0").parse()?);
     let result = tried().map(|detail| format!("{detail}; {kinds}"));
     Finding::of(&scheme, result, "run with FI_LOG_LEVEL=warn to hear libfabric's side")
 }
 
-fn exchange(address: &Address) -> Result<&'static str> {
+fn send_test_message(address: &Address) -> Result<&'static str> {
     let (server, client) = (Transports::new().endpoint()?, Transports::new().endpoint()?);
     let address = server.listen(address)?;
     server.accept_all()?;
-    let connection = client.connect(&address, &ConnectOptions::default().with_timeout(PATIENCE))?;
+    let connection = client.connect(&address, &ConnectOptions::default().with_timeout(TIMEOUT))?;
     connection.send("doctor")?;
-    ensure!(server.recv_timeout(PATIENCE)?.1.payload() == "doctor", "the message was changed");
+    ensure!(server.recv_timeout(TIMEOUT)?.1.payload() == "doctor", "the message was changed");
     Ok("a message got through")
 }

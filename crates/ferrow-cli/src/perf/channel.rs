@@ -5,19 +5,20 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use ferrow::runtime::{Connection, Endpoint, Error};
-use ferrow::{ConnectionId, Counters, Event, Message, SendError, Transport};
+use ferrow::{
+    Connection, ConnectionId, Counters, Endpoint, Error, Event, Message, SendError, Transport,
+};
 
-use super::plan::Plan;
+use super::protocol::Plan;
 use crate::interrupt::Interrupt;
-use crate::sides::{FAREWELL, hang_up, turn_away};
+use crate::peers::{CLOSE_TIMEOUT, close, reject};
 
 /// What a caller is told during a test.
 pub(super) const BUSY: &str = "this listener is busy with another test";
 
-/// How often a call that waits consults its [`Watch`]: a blocking one, and a spinning one.
-const GLANCE: Duration = Duration::from_millis(200);
-const POLLS_PER_GLANCE: u16 = 512;
+/// How often a call that waits checks its [`Watchdog`]: a blocking one, and a spinning one.
+const CHECK_INTERVAL: Duration = Duration::from_millis(200);
+const POLLS_PER_CHECK: u16 = 512;
 
 /// The end of the connection is an [`Error::Ended`].
 pub(super) trait Channel {
@@ -32,23 +33,23 @@ pub(super) trait Channel {
 }
 
 /// Ends a test at a signal, or when the peer is alive but does nothing.
-pub(super) struct Watch<'a> {
+pub(super) struct Watchdog<'a> {
     interrupt: &'a Interrupt,
-    patience: Duration,
-    /// The bytes that have moved, and the first glance that found so many.
+    timeout: Duration,
+    /// The bytes that have moved, and the first check that found so many.
     moved: Option<(u64, Instant)>,
 }
 
-impl<'a> Watch<'a> {
-    pub(super) fn new(interrupt: &'a Interrupt, patience: Duration) -> Self {
-        Self { interrupt, patience, moved: None }
+impl<'a> Watchdog<'a> {
+    pub(super) fn new(interrupt: &'a Interrupt, timeout: Duration) -> Self {
+        Self { interrupt, timeout, moved: None }
     }
 
     fn check_progress(&mut self, counters: Option<Counters>) -> Result<()> {
         let bytes = counters.map_or(0, |it| it.bytes_sent + it.bytes_received);
         self.moved.take_if(|(before, _)| *before != bytes);
         let (_, since) = self.moved.get_or_insert_with(|| (bytes, Instant::now()));
-        ensure!(since.elapsed() < self.patience, "nothing moved for {:?}", self.patience);
+        ensure!(since.elapsed() < self.timeout, "nothing moved for {:?}", self.timeout);
         Ok(())
     }
 }
@@ -56,7 +57,7 @@ impl<'a> Watch<'a> {
 pub(super) struct Polled<'a> {
     transport: &'a mut dyn Transport,
     id: ConnectionId,
-    watch: Watch<'a>,
+    watchdog: Watchdog<'a>,
     events: VecDeque<Event>,
     idle_polls: u16,
     paused: bool,
@@ -66,9 +67,9 @@ impl<'a> Polled<'a> {
     pub(super) fn new(
         transport: &'a mut dyn Transport,
         id: ConnectionId,
-        watch: Watch<'a>,
+        watchdog: Watchdog<'a>,
     ) -> Self {
-        Self { transport, id, watch, events: VecDeque::new(), idle_polls: 0, paused: false }
+        Self { transport, id, watchdog, events: VecDeque::new(), idle_polls: 0, paused: false }
     }
 
     /// Sleeps until the listener has accepted the connection.
@@ -80,25 +81,25 @@ impl<'a> Polled<'a> {
                     bail!(Error::Ended { reason, outcomes })
                 }
                 Some(_) => {}
-                None => self.events = self.watch.interrupt.turn(self.transport)?.into(),
+                None => self.events = self.watchdog.interrupt.poll(self.transport)?.into(),
             }
         }
     }
 
     pub(super) fn close(self) {
-        hang_up(self.transport, self.id, FAREWELL, self.watch.interrupt);
+        close(self.transport, self.id, CLOSE_TIMEOUT, self.watchdog.interrupt);
     }
 
     fn poll(&mut self) -> Result<()> {
-        self.watch.interrupt.check()?;
+        self.watchdog.interrupt.check()?;
         let mut events = Vec::from(std::mem::take(&mut self.events));
         let before = events.len();
         self.transport.poll(&mut events);
         self.events = events.into();
         self.idle_polls = if self.events.len() == before { self.idle_polls + 1 } else { 0 };
-        if self.idle_polls == POLLS_PER_GLANCE {
+        if self.idle_polls == POLLS_PER_CHECK {
             self.idle_polls = 0;
-            self.watch.check_progress(self.transport.counters(self.id))?;
+            self.watchdog.check_progress(self.transport.counters(self.id))?;
             // On a busy machine the peer may be waiting for this very core.
             thread::yield_now();
         }
@@ -106,7 +107,7 @@ impl<'a> Polled<'a> {
     }
 
     #[cold]
-    fn wait_for_room(&mut self) -> Result<()> {
+    fn wait_until_writable(&mut self) -> Result<()> {
         // Otherwise a peer that sends and never reads would fill `events` without end.
         self.paused = true;
         _ = self.transport.set_paused(self.id, true);
@@ -120,7 +121,7 @@ impl<'a> Polled<'a> {
             {
                 kept += 1;
             } else {
-                turn_away(self.transport, event, BUSY);
+                reject(self.transport, event, BUSY);
                 self.events.remove(kept);
             }
         }
@@ -130,7 +131,7 @@ impl<'a> Polled<'a> {
 
 impl Drop for Polled<'_> {
     fn drop(&mut self) {
-        self.events.iter().for_each(|event| turn_away(self.transport, event, BUSY));
+        self.events.iter().for_each(|event| reject(self.transport, event, BUSY));
     }
 }
 
@@ -148,7 +149,7 @@ impl Channel for Polled<'_> {
         loop {
             match self.transport.send_owned(self.id, message, None) {
                 Ok(()) => return Ok(()),
-                Err(SendError::Full) => self.wait_for_room()?,
+                Err(SendError::Full) => self.wait_until_writable()?,
                 // The reason comes behind the last messages.
                 Err(SendError::Closed) => _ = self.recv()?,
                 Err(error) => return Err(error.into()),
@@ -164,7 +165,7 @@ impl Channel for Polled<'_> {
                 Some(Event::Ended { connection, reason, outcomes }) if connection == self.id => {
                     bail!(Error::Ended { reason, outcomes })
                 }
-                Some(other) => turn_away(self.transport, &other, BUSY),
+                Some(other) => reject(self.transport, &other, BUSY),
                 None if std::mem::take(&mut self.paused) => {
                     _ = self.transport.set_paused(self.id, false);
                 }
@@ -176,7 +177,7 @@ impl Channel for Polled<'_> {
 
 pub(super) struct Blocking<'a> {
     pub(super) connection: Connection,
-    pub(super) watch: Watch<'a>,
+    pub(super) watchdog: Watchdog<'a>,
 }
 
 /// An endpoint that spins as `plan` says, and gives up its connections at once when dropped.
@@ -190,12 +191,12 @@ pub(super) fn endpoint(transport: Box<dyn Transport>, plan: &Plan) -> Result<End
 
 impl Blocking<'_> {
     #[inline]
-    fn watched<T>(&mut self, call: impl Fn(&Connection) -> Result<T, Error>) -> Result<T> {
+    fn with_watchdog<T>(&mut self, call: impl Fn(&Connection) -> Result<T, Error>) -> Result<T> {
         loop {
-            self.watch.interrupt.check()?;
+            self.watchdog.interrupt.check()?;
             match call(&self.connection) {
                 Err(Error::TimedOut) => {
-                    self.watch.check_progress(self.connection.counters().ok())?
+                    self.watchdog.check_progress(self.connection.counters().ok())?
                 }
                 result => return Ok(result?),
             }
@@ -206,11 +207,11 @@ impl Blocking<'_> {
 impl Channel for Blocking<'_> {
     #[inline]
     fn send(&mut self, message: &Message) -> Result<()> {
-        self.watched(|connection| connection.send_owned_timeout(message, GLANCE))
+        self.with_watchdog(|connection| connection.send_owned_timeout(message, CHECK_INTERVAL))
     }
 
     #[inline]
     fn recv(&mut self) -> Result<Message> {
-        self.watched(|connection| connection.recv_timeout(GLANCE))
+        self.with_watchdog(|connection| connection.recv_timeout(CHECK_INTERVAL))
     }
 }

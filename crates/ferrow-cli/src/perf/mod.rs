@@ -1,25 +1,25 @@
 //! `ferrow perf`: round trips and streams between two processes, at any address.
 
-mod answer;
+mod borrowed;
 mod channel;
-mod loan;
-mod measure;
-mod plan;
-mod routing;
+mod client;
+mod protocol;
+mod router;
+mod server;
 
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use ferrow::{ConnectionId, Event, Transport};
-use indicatif::{DecimalBytes, HumanCount};
+use ferrow::{ConnectionId, Event, Transport, text};
+use indicatif::DecimalBytes;
 
-use self::channel::{BUSY, Watch};
-use self::measure::Report;
-use self::plan::{Api, LARGEST_SIZE, LONGEST_SPIN_US, Plan, Test};
-use self::routing::Routing;
-use crate::failure::with_help;
+use self::channel::{BUSY, Watchdog};
+use self::client::Report;
+use self::protocol::{Api, MAX_SIZE_BYTES, MAX_SPIN_US, Plan, Test};
+use self::router::RouterFlag;
+use crate::failure::{describe, with_help};
 use crate::interrupt::Interrupt;
-use crate::{duration, output, sides, size};
+use crate::{duration, output, peers, size};
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
@@ -33,7 +33,7 @@ pub(crate) enum Command {
 #[group(skip)]
 pub(crate) struct Listen {
     #[command(flatten)]
-    side: sides::Listen,
+    flags: peers::Listen,
     /// Exit after one test
     #[arg(long)]
     once: bool,
@@ -41,7 +41,7 @@ pub(crate) struct Listen {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    routing: Routing,
+    router: RouterFlag,
 }
 
 #[derive(clap::Args)]
@@ -67,9 +67,9 @@ pub(crate) struct Connect {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    routing: Routing,
+    router: RouterFlag,
     #[command(flatten)]
-    side: sides::Connect,
+    flags: peers::Connect,
 }
 
 impl Command {
@@ -83,8 +83,8 @@ impl Command {
 
 impl Listen {
     fn run(self, interrupt: &Interrupt) -> Result<()> {
-        let (transport, address) = self.side.start(LARGEST_SIZE)?;
-        let mut transport = self.routing.apply(transport)?;
+        let (transport, address) = self.flags.start(MAX_SIZE_BYTES)?;
+        let mut transport = self.router.apply(transport)?;
         if self.json {
             output::print(serde_json::json!({ "address": address.to_string() }))?;
         } else {
@@ -93,14 +93,14 @@ impl Listen {
         loop {
             let (id, plan) = next_request(&mut *transport, interrupt)?;
             let Some(caller) = transport.peer_info(id).map(|peer| peer.address) else { continue };
-            let watch = Watch::new(interrupt, self.side.peer.timeout);
+            let watchdog = Watchdog::new(interrupt, self.flags.peer.timeout);
             let outcome;
-            (transport, outcome) = answer::run(transport, id, &plan, watch)?;
+            (transport, outcome) = server::run(transport, id, &plan, watchdog)?;
             interrupt.check()?;
             match outcome.with_context(|| format!("the test from {caller} failed")) {
                 outcome if self.once => return outcome,
                 Ok(()) => output::note(format_args!("answered {caller}: {plan}")),
-                Err(error) => output::note(format_args!("{error:#}")),
+                Err(error) => output::note(describe(&error)),
             }
         }
     }
@@ -112,15 +112,15 @@ fn next_request(
 ) -> Result<(ConnectionId, Plan)> {
     loop {
         let mut chosen = None;
-        for event in interrupt.turn(transport)? {
+        for event in interrupt.poll(transport)? {
             match &event {
                 Event::Requested { connection, payload } if chosen.is_none() => {
                     match Plan::decode(payload) {
                         Ok(plan) => chosen = Some((*connection, plan)),
-                        Err(why) => sides::turn_away(transport, &event, &why.to_string()),
+                        Err(why) => peers::reject(transport, &event, &why.to_string()),
                     }
                 }
-                _ => sides::turn_away(transport, &event, BUSY),
+                _ => peers::reject(transport, &event, BUSY),
             }
         }
         if let Some(request) = chosen {
@@ -131,7 +131,7 @@ fn next_request(
 
 impl Connect {
     fn run(self, interrupt: &Interrupt) -> Result<()> {
-        let Self { test, size, api, spin, duration, json, routing, side } = self;
+        let Self { test, size, api, spin, duration, json, router, flags } = self;
         if spin.is_some() && api == Api::Polled {
             return Err(with_help(
                 "the polled API always spins",
@@ -139,9 +139,9 @@ impl Connect {
             ));
         }
         let plan = Plan { test, size, api, spin_us: spin };
-        let watch = Watch::new(interrupt, side.peer.timeout);
-        let transport = routing.apply(side.transport(LARGEST_SIZE)?)?;
-        let report = measure::run(transport, &side, plan, duration, watch)?;
+        let watchdog = Watchdog::new(interrupt, flags.peer.timeout);
+        let transport = router.apply(flags.transport(MAX_SIZE_BYTES)?)?;
+        let report = client::run(transport, &flags, plan, duration, watchdog)?;
         if json { output::print(serde_json::to_string(&report)?) } else { show(&report) }
     }
 }
@@ -151,7 +151,7 @@ fn show(report: &Report) -> Result<()> {
         .map(|(median, p99)| ("round trip", format!("{median:.2} µs median, {p99:.2} µs p99")));
     let messages = match report.messages_per_second {
         rate @ ..100.0 => format!("{rate:.2}"),
-        rate => HumanCount(rate as u64).to_string(),
+        rate => text::count(rate as u64),
     };
     let bytes = DecimalBytes(report.bytes_per_second as u64);
     let rows = [
@@ -165,10 +165,10 @@ fn show(report: &Report) -> Result<()> {
 
 fn parse_size(text: &str) -> Result<usize, String> {
     let bytes = usize::try_from(size::parse(text)?).ok();
-    bytes.filter(|&bytes| bytes <= LARGEST_SIZE).ok_or("the most is 1GiB".into())
+    bytes.filter(|&bytes| bytes <= MAX_SIZE_BYTES).ok_or("the most is 1GiB".into())
 }
 
 fn parse_spin(text: &str) -> Result<u64, String> {
     let micros = duration::parse(text)?.as_micros() as u64;
-    (micros <= LONGEST_SPIN_US).then_some(micros).ok_or("the most is 100ms; write 50us, say".into())
+    (micros <= MAX_SPIN_US).then_some(micros).ok_or("the most is 100ms; write 50us, say".into())
 }

@@ -3,18 +3,18 @@
 //! On each side the main thread polls the transport, and another blocks on the standard stream.
 //! So heartbeats go on, and a lost peer is noticed, however long that stream stalls.
 
-mod receive;
-mod send;
+mod receiver;
+mod sender;
 mod stdio;
 
 use anyhow::Result;
 use ferrow::{Event, Transport};
 
 use crate::interrupt::Interrupt;
-use crate::sides;
+use crate::peers;
 
 /// The connect payload. The number is the version of the tags below.
-const GREETING: &[u8] = b"ferrow pipe 1\n";
+const HELLO: &[u8] = b"ferrow pipe 1\n";
 
 /// From the connector: the next bytes of its input.
 const DATA: u64 = 0;
@@ -31,26 +31,26 @@ const CHUNK_BYTES: usize = 256 << 10;
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
     /// Take one connector, and write what it sends to standard output
-    Listen(sides::Listen),
+    Listen(peers::Listen),
     /// Send standard input to a listener, and wait until it has written all of it
-    Connect(sides::Connect),
+    Connect(peers::Connect),
 }
 
 impl Command {
     pub(crate) fn run(self) -> Result<()> {
         Interrupt::around(|interrupt| match self {
-            Self::Listen(side) => receive::run(&side, interrupt),
-            Self::Connect(side) => send::run(&side, interrupt),
+            Self::Listen(flags) => receiver::run(&flags, interrupt),
+            Self::Connect(flags) => sender::run(&flags, interrupt),
         })
     }
 }
 
-fn turn_away(transport: &mut dyn Transport, event: &Event) {
+fn reject(transport: &mut dyn Transport, event: &Event) {
     let why = match event {
-        Event::Requested { payload, .. } if payload == GREETING => {
+        Event::Requested { payload, .. } if payload == HELLO => {
             "this pipe already has its connector"
         }
         _ => "this is a `ferrow pipe` listener",
     };
-    sides::turn_away(transport, event, why);
+    peers::reject(transport, event, why);
 }

@@ -19,12 +19,16 @@ const LEAVE_OUT: &str = "remove it, or move it out of the folder";
 
 pub(super) fn read(root: &Path, progress: &ProgressBar, sink: &mut Sink) -> Result<()> {
     // A first walk opens no file. It finds what cannot be a row before any time is spent on rows.
-    progress::count_files(progress, "listing", 0);
+    progress::count_files(progress, "listing", None);
     walk(root, b"", &mut Vec::new(), &mut |_, _| {
-        progress.inc_length(1);
+        progress.inc(1);
         Ok(())
     })?;
-    progress::count_files(progress, "loading", progress.length().unwrap_or(0));
+    if progress.position() == 0 {
+        let problem = format!("the folder {root:?} is empty: there is no file in it or below it");
+        return Err(with_help(problem, "check the path, and that the data is copied or mounted"));
+    }
+    progress::count_files(progress, "loading", Some(progress.position()));
     walk(root, b"", &mut Vec::new(), &mut |path, relative| {
         progress.inc(1);
         read_file(path, relative, sink)
@@ -35,19 +39,30 @@ fn read_file(path: &Path, relative: &[u8], sink: &mut Sink) -> Result<()> {
     let trouble = || format!("cannot read {path:?}");
     let file = File::open(path).with_context(trouble)?;
     let bytes = file.metadata().with_context(trouble)?.len();
+    push_file(path, relative, bytes, &file, sink)?;
+    let more = (&file).read(&mut [0]).with_context(trouble)?;
+    ensure!(more == 0, "{path:?} changed while it was being read");
+    Ok(())
+}
+
+/// Passes the row of a file with `bytes` of `content` to `sink`.
+pub(super) fn push_file(
+    path: &Path,
+    relative: &[u8],
+    bytes: u64,
+    content: impl Read,
+    sink: &mut Sink,
+) -> Result<()> {
     let layout = Layout::new([
         Column::new(DATA, ElementType::U8, [bytes]),
         Column::new("path", ElementType::U8, [relative.len() as u64]),
     ]);
     let layout = layout.with_context(|| format!("cannot make a row of {path:?}"))?;
-    let outcome = sink(&layout, 1, &mut (&file).take(bytes).chain(relative));
+    let outcome = sink(&layout, 1, &mut content.take(bytes).chain(relative));
     outcome.map_err(|error| match error.downcast_ref() {
-        Some(Error::Source { .. }) => error.context(trouble()),
+        Some(Error::Io { .. }) => error.context(format!("cannot read {path:?}")),
         _ => error,
-    })?;
-    let more = (&file).read(&mut [0]).with_context(trouble)?;
-    ensure!(more == 0, "{path:?} changed while it was being read");
-    Ok(())
+    })
 }
 
 /// Visits each file with its path and its relative path. It holds only the names in `folder` and

@@ -7,7 +7,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use indicatif::ProgressBar;
 
-use super::{gzip, npy};
+use super::{idx, npy};
 
 /// What a file was read as.
 #[derive(Debug, PartialEq)]
@@ -24,7 +24,7 @@ pub fn check(file: &[u8]) -> bool {
         array.bytes.len() as u128,
         u128::from(array.rows) * array.layout.row_bytes() as u128
     );
-    if file.starts_with(gzip::MAGIC) {
+    if !file.starts_with(npy::MAGIC) && !idx::recognises(file) {
         return true;
     }
     let header_bytes = match *file {

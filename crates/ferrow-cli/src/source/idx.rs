@@ -16,7 +16,7 @@ pub(super) fn read_header(input: &mut impl Read) -> Result<Header> {
     let element = element(magic[2]).context("its element type is not one of IDX's")?;
     let lengths = read_field(input, 4 * usize::from(magic[3]))?;
     let shape = lengths.as_chunks().0.iter().map(|&it| u32::from_be_bytes(it).into()).collect();
-    Ok(Header { element, shape, fortran_order: false })
+    Ok(Header { element, fields: None, shape, fortran_order: false })
 }
 
 fn element(code: u8) -> Option<ElementType> {

@@ -10,7 +10,7 @@ use crate::samples::{gzip, idx, noise, npy};
 use crate::sandbox::{Run, Sandbox};
 
 /// Has the real NumPy run `script` in the sandbox, as `np`.
-fn numpy(sandbox: &Sandbox, script: &str) {
+pub(crate) fn numpy(sandbox: &Sandbox, script: &str) {
     let has_numpy = |python: &&str| {
         Command::new(python)
             .args(["-c", "import numpy"])
@@ -31,7 +31,8 @@ fn what_numpy_saves_comes_back_in_c_order() {
 import gzip, os
 cube = np.arange(60).reshape(3, 4, 5)
 types = ['?', 'i1', '>u2', 'f2', '>f4', 'f8', 'g', '>c16', 'S3', 'U2', 'M8[ns]', 'm8[D]',
-         [('it\\'s', 'u1'), (('title', 'b'), [('c', '>f4', (2, 3))])], [('имя', 'i2')]]
+         [('it\\'s', 'u1'), (('title', 'b'), [('c', '>f4', (2, 3))])], [('имя', 'i2')],
+         [('é', 'u1')], [(f'field {n}', 'u1') for n in range(2000)]]
 arrays = [cube.astype(it) for it in types]
 arrays += [np.zeros(3, np.dtype('u1,f8', align=True)), np.array(7.5), np.arange(9)]
 arrays += [np.zeros(shape) for shape in [(0, 3), (3, 0), (2, 1, 0, 2)]]
@@ -59,11 +60,8 @@ for at, array in enumerate(arrays):
 fn what_is_not_one_array_of_bytes_is_refused_by_name() {
     let (sandbox, _server) = Sandbox::serving();
     let script = "
-import tarfile
 np.save('objects', np.array([{}, 1]))
 np.save('field', np.zeros(2, [('a', 'O')]))
-np.savez('several', a=[1])
-with tarfile.open('all.tgz', 'w:gz') as tar: tar.add('field.npy')
 with open('two.npy', 'wb') as file: np.save(file, [1]); np.save(file, [2])
 np.savetxt('text.npy', [1])
 open('nothing', 'w')
@@ -72,10 +70,8 @@ open('nothing', 'w')
     for (file, cause) in [
         ("objects.npy", "Python objects"),
         ("field.npy", "Python objects"),
-        ("several.npz", "zip archive"),
-        ("all.tgz", "tar archive"),
         ("two.npy", "several arrays"),
-        ("text.npy", "neither a .npy nor an IDX"),
+        ("text.npy", "not a .npy, .npz, IDX or tar file"),
         ("nothing", "empty"),
         ("absent", "No such file"),
     ] {

@@ -23,8 +23,14 @@ fn files_become_rows_in_the_byte_order_of_their_paths() {
     assert_eq!(sandbox.cache(&["load", "files", "my files/", "--json"]).json()["rows"], 9);
     assert_eq!(sandbox.cache(&["cat", "files"]).succeeds(), sorted.concat());
     assert_eq!(sandbox.cache(&["cat", "files", "1"]).succeeds(), b"");
-    assert_eq!(sandbox.cache(&["load", "none", "my files/hollow", "--json"]).json()["rows"], 0);
-    assert_eq!(sandbox.cache(&["cat", "none"]).succeeds(), b"");
+}
+
+#[test]
+fn a_folder_without_files_is_refused_as_empty() {
+    let (sandbox, _server) = Sandbox::serving();
+    fs::create_dir_all(sandbox.path("files/hollow")).unwrap();
+    sandbox.cache(&["load", "none", "files"]).fails(&["\"files\" is empty"]);
+    assert!(sandbox.caches().is_empty());
 }
 
 #[test]

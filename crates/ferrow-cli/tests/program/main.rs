@@ -1,5 +1,6 @@
 //! The `ferrow` program, run as its users run it.
 
+mod archives;
 mod arrays;
 mod cache;
 mod daemon;

@@ -1,21 +1,21 @@
 //! Whether this process has a channel, and opening it.
 
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{env, path, thread};
 
 use ferrow_core::{EndReason, Transport};
+use ferrow_runtime::driver::Driver;
 use ferrow_wire::{Settings, StreamTransport};
 
-use super::Channel;
-use super::lifeline::{End, Lifeline};
-use super::network::Relayed;
-use super::shared::Shared;
-use crate::name::random_bytes;
-use crate::protocol::{Greeting, STREAM_WINDOW_BYTES};
-use crate::{Error, Role, Session};
+use super::client::{Client, End};
+use super::network::RelayNetwork;
+use super::{Channel, Inner};
+use crate::protocol::{
+    DIRECTORY_VARIABLE, Error, Hello, RANK_VARIABLE, Role, STREAM_WINDOW_BYTES, Session,
+    random_bytes,
+};
 
-pub(crate) const DIRECTORY_VARIABLE: &str = "FERROW_JOB_DIR";
-pub(crate) const RANK_VARIABLE: &str = "FERROW_RANK";
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 /// Configures a [`Channel`].
@@ -81,19 +81,19 @@ impl ChannelBuilder {
     /// [`Error::NotAvailable`] for a tool, and for a process that no daemon started.
     /// [`Error::CannotJoin`] when there should be a daemon, and it is missing or says no.
     pub fn open(&self) -> Result<(Channel, Box<dyn Transport>), Error> {
-        let (session, rank) = self.place()?;
-        let greeting = match (self.role, rank) {
-            (Role::Daemon, None) => Greeting::Daemon,
+        let (session, rank) = self.session_and_rank()?;
+        let hello = match (self.role, rank) {
+            (Role::Daemon, None) => Hello::Daemon,
             (Role::Daemon, Some(_)) => return Err(Error::Invalid("a daemon has no rank".into())),
-            _ => Greeting::Application { rank },
+            _ => Hello::Application { rank },
         };
-        let channel = self.connect(session, rank, &greeting)?;
+        let channel = self.connect(session, rank, &hello)?;
         let settings = self.settings.clone().receive_window_bytes(STREAM_WINDOW_BYTES);
-        let network = Relayed::new(channel.clone());
+        let network = RelayNetwork::new(channel.clone())?;
         Ok((channel, Box::new(StreamTransport::new(network, settings, None, random_bytes()?)?)))
     }
 
-    fn place(&self) -> Result<(Session, Option<u32>), Error> {
+    fn session_and_rank(&self) -> Result<(Session, Option<u32>), Error> {
         if self.role == Role::Tool {
             return Err(Error::NotAvailable("it serves a job's own processes, not tools".into()));
         }
@@ -117,17 +117,22 @@ impl ChannelBuilder {
         &self,
         session: Session,
         rank: Option<u32>,
-        greeting: &Greeting,
+        hello: &Hello,
     ) -> Result<Channel, Error> {
         let mut retries = self.retries;
         loop {
-            let shared = Shared::new(Lifeline::dial(&session, greeting, self.timeout)?)?;
-            let answer = shared.wait(Duration::MAX, |lifeline| {
-                Ok(lifeline.welcome.take().map(Ok).or(lifeline.end.clone().map(Err)))
+            let client = Client::dial(&session, hello, self.timeout)?;
+            let has_failed = client.has_failed.clone();
+            let driver = Driver::new(client, Duration::ZERO)?;
+            let answer = driver.block(None, Duration::MAX, |client| {
+                client.info.take().map(Ok).or(client.end.clone().map(Err)).map(Ok::<_, Error>)
             })?;
             let problem = match answer {
-                Ok(welcome) => {
-                    return Ok(Channel::new(shared, welcome, session, rank, self.timeout));
+                Ok(info) => {
+                    let rank = rank.map_or_else(OnceLock::new, OnceLock::from);
+                    let timeout = self.timeout;
+                    let inner = Inner { driver, has_failed, info, session, rank, timeout };
+                    return Ok(Channel(Arc::new(inner)));
                 }
                 Err(End::Lost(EndReason::Refused(_))) if retries > 0 => {
                     retries -= 1;

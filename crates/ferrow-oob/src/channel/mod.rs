@@ -1,28 +1,30 @@
 //! A process's side of the channel.
 
 mod builder;
-mod lifeline;
+mod client;
+mod fail_fast;
 mod network;
-mod shared;
 mod streams;
-mod watched;
 
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
-use std::{fmt, mem};
+use std::{fmt, mem, thread};
 
 use ferrow_core::{Address, Bytes, Secret, Transport};
+use ferrow_runtime::driver::{Driver, Locked};
 
 pub use self::builder::ChannelBuilder;
-pub(crate) use self::builder::{DIRECTORY_VARIABLE, RANK_VARIABLE};
-use self::lifeline::Welcome;
-use self::shared::{FAREWELL, Shared};
-use self::watched::Watched;
-use crate::name::out_of_range;
-use crate::protocol::{self, Note};
-use crate::values::{self, PAIR_OVERHEAD_BYTES};
-use crate::{Error, JobId, PeerState, Session};
+use self::client::Client;
+use self::fail_fast::FailFast;
+use crate::protocol::{
+    self, Control, Error, JobId, JobInfo, PeerState, Session, out_of_range, values,
+    values::PAIR_OVERHEAD_BYTES,
+};
+
+/// How long a process that leaves waits for its daemon to acknowledge that.
+const LEAVE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A process's handle to its daemon. Clones share it, on any thread, and it stays usable whoever
 /// owns the transport that came with it.
@@ -30,8 +32,10 @@ use crate::{Error, JobId, PeerState, Session};
 pub struct Channel(Arc<Inner>);
 
 struct Inner {
-    shared: Shared,
-    welcome: Welcome,
+    /// Polled by whoever waits: the transport's owner, or any caller of the channel.
+    driver: Arc<Driver<Client>>,
+    has_failed: Arc<AtomicBool>,
+    info: JobInfo,
     session: Session,
     rank: OnceLock<u32>,
     timeout: Duration,
@@ -43,20 +47,9 @@ impl Channel {
         ChannelBuilder::default()
     }
 
-    fn new(
-        shared: Shared,
-        welcome: Welcome,
-        session: Session,
-        rank: Option<u32>,
-        timeout: Duration,
-    ) -> Self {
-        let rank = rank.map_or_else(OnceLock::new, OnceLock::from);
-        Self(Arc::new(Inner { shared, welcome, session, rank, timeout }))
-    }
-
     /// The job.
     pub fn job(&self) -> &JobId {
-        &self.0.welcome.job
+        &self.0.info.job
     }
 
     /// The first rank that this process claimed.
@@ -66,7 +59,7 @@ impl Channel {
 
     /// How many ranks the job has, on all its daemons.
     pub fn size(&self) -> u32 {
-        self.0.welcome.size
+        self.0.info.size
     }
 
     /// `oob://JOB:RANK`.
@@ -81,19 +74,16 @@ impl Channel {
     }
 
     /// The ranks of this process's own daemon, which are on the same machine.
-    #[doc(hidden)]
     pub fn local_ranks(&self) -> Range<u32> {
-        self.0.welcome.local.clone()
+        self.0.info.local.clone()
     }
 
     /// What the job's processes prove to each other on other transports.
-    #[doc(hidden)]
     pub fn secret(&self) -> &Secret {
-        &self.0.welcome.secret
+        &self.0.info.secret
     }
 
     /// The daemon's session.
-    #[doc(hidden)]
     pub fn session(&self) -> &Session {
         &self.0.session
     }
@@ -104,7 +94,7 @@ impl Channel {
     /// [`Error::Invalid`] past what a rank may put between two fences: 1 MiB, or in a job of over
     /// 1,024 ranks its share of 1 GiB.
     pub fn put(&self, key: &str, value: &[u8]) -> Result<(), Error> {
-        let entry = &mut self.shared().lock()?.lifeline.fences.entry;
+        let entry = &mut self.lock()?.fences.entry;
         let bytes = entry.len() + PAIR_OVERHEAD_BYTES + key.len() + value.len();
         let limit = protocol::entry_limit_bytes(self.size());
         if bytes > limit {
@@ -119,7 +109,7 @@ impl Channel {
 
     /// What `rank` last put under `key` before a fence that has completed. It asks nobody.
     pub fn get(&self, rank: u32, key: &str) -> Option<Bytes> {
-        self.shared().lock().ok()?.lifeline.fences.values.get(rank, key)
+        self.lock().ok()?.fences.values.get(rank, key)
     }
 
     /// Waits until every rank has entered the fence, and brings here all that they put.
@@ -137,50 +127,46 @@ impl Channel {
         let no_rank = || Error::Invalid("only a process with a rank can enter a fence".into());
         let rank = self.rank().ok_or_else(no_rank)?;
         let awaited = {
-            let lifeline = &mut self.shared().lock()?.lifeline;
-            if lifeline.fences.entered == lifeline.fences.returned {
-                lifeline.fences.entered += 1;
-                let entry = mem::take(&mut lifeline.fences.entry);
-                lifeline.send(Note::Enter { rank }.carrying(0, entry));
+            let client = &mut *self.lock()?;
+            if client.fences.entered == client.fences.returned {
+                client.fences.entered += 1;
+                let entry = mem::take(&mut client.fences.entry);
+                client.send(Control::Enter { rank }.with_payload(0, entry));
             }
-            lifeline.fences.entered
+            client.fences.entered
         };
-        self.shared().wait(timeout, |lifeline| {
-            let fences = &mut lifeline.fences;
+        self.wait(timeout, |Client { fences, .. }| {
             if fences.released >= awaited {
                 fences.returned = fences.returned.max(awaited);
-                return Ok(Some(()));
+                return Some(Ok(()));
             }
-            match fences.broken.clone() {
-                Some((rank, PeerState::Failed, how)) => {
-                    Err(Error::CommunicationFailed { rank, how })
-                }
-                Some((rank, state, _)) => Err(Error::FenceAbandoned { rank, state }),
-                None => lifeline.check().map(|()| None),
-            }
-        })
+            Some(Err(match fences.broken.clone()? {
+                (rank, PeerState::Failed, how) => Error::CommunicationFailed { rank, how },
+                (rank, state, _) => Error::FenceAbandoned { rank, state },
+            }))
+        })?
     }
 
-    /// The time for a word to reach `rank` and come back. A rank answers while its transport is
+    /// The time for a ping to reach `rank` and come back. A rank answers while its transport is
     /// polled, or while it waits in a call on its channel.
     ///
     /// # Errors
     /// [`Error::Unreachable`], [`Error::TimedOut`].
     pub fn ping(&self, rank: u32, timeout: Duration) -> Result<Duration, Error> {
         let started = Instant::now();
-        match self.ask(&Note::Open { to: rank, from: None, probe: true }, timeout)? {
-            (Note::Close { reason }, _) => Err(Error::Unreachable(reason)),
+        match self.request(&Control::Open { to: rank, from: None, probe: true }, timeout)? {
+            (Control::Close { reason }, _) => Err(Error::Unreachable(reason)),
             _ => Ok(started.elapsed()),
         }
     }
 
-    /// The time for a word to reach the daemon and come back.
+    /// The time for a ping to reach the daemon and come back.
     ///
     /// # Errors
     /// [`Error::LifelineLost`], [`Error::TimedOut`].
     pub fn ping_daemon(&self, timeout: Duration) -> Result<Duration, Error> {
         let started = Instant::now();
-        self.ask(&Note::Ping, timeout).map(|_| started.elapsed())
+        self.request(&Control::Ping, timeout).map(|_| started.elapsed())
     }
 
     /// Asks the daemon for the state of each rank.
@@ -188,19 +174,15 @@ impl Channel {
     /// # Errors
     /// [`Error::LifelineLost`], [`Error::TimedOut`].
     pub fn peers(&self) -> Result<Vec<PeerState>, Error> {
-        let (_, states) = self.ask(&Note::List, self.0.timeout)?;
+        let (_, states) = self.request(&Control::List, self.0.timeout)?;
         protocol::decode_states(&states)
             .ok_or_else(|| Error::Invalid("the daemon lists a state that is not known here".into()))
     }
 
-    /// Waits up to `timeout` for bad news, and returns the first that there has been:
+    /// Waits up to `timeout` for a failure, and returns the first that there has been:
     /// [`Error::CommunicationFailed`] or [`Error::LifelineLost`].
     pub fn failure(&self, timeout: Duration) -> Option<Error> {
-        let news = self.shared().wait(timeout, |lifeline| match lifeline.failure() {
-            None => lifeline.check().map(|()| None),
-            failure => Ok(failure),
-        });
-        news.ok()
+        self.wait(timeout, |client| client.failure()).ok()
     }
 
     /// Tells the daemon that this process is about to close its connections to other ranks. If
@@ -208,46 +190,67 @@ impl Channel {
     ///
     /// # Errors
     /// [`Error::LifelineLost`], [`Error::TimedOut`].
-    #[doc(hidden)]
     pub fn announce_leaving(&self) -> Result<(), Error> {
-        self.ask(&Note::Leaving, FAREWELL).map(drop)
+        self.request(&Control::Leaving, LEAVE_TIMEOUT).map(drop)
     }
 
-    /// Ties `transport` to the job's fate. At the first [failure](Self::failure) its connections
+    /// Makes `transport` fail when the job does. At the first [failure](Self::failure) its connections
     /// all end, and it fails, with that as the reason. So nobody stays blocked on a faster path.
     ///
-    /// News comes when this channel's own transport is polled, so `transport` has to contain it,
+    /// Failures are reported when this channel's own transport is polled, so `transport` has to contain it,
     /// as a router does.
-    #[doc(hidden)]
-    pub fn watch(&self, transport: Box<dyn Transport>) -> Box<dyn Transport> {
-        Box::new(Watched::new(self.clone(), transport))
+    pub fn fail_fast(&self, transport: Box<dyn Transport>) -> Box<dyn Transport> {
+        Box::new(FailFast::new(self.clone(), transport))
     }
 
-    fn shared(&self) -> &Shared {
-        &self.0.shared
+    fn lock(&self) -> Result<Locked<'_, Client>, ferrow_core::Error> {
+        self.0.driver.lock()
+    }
+
+    fn has_failed(&self) -> bool {
+        self.0.has_failed.load(Relaxed)
+    }
+
+    /// Waits until `attempt` has a result, or the daemon has gone.
+    fn wait<T>(
+        &self,
+        timeout: Duration,
+        mut attempt: impl FnMut(&mut Client) -> Option<T>,
+    ) -> Result<T, Error> {
+        self.0.driver.block(None, timeout, |client| {
+            attempt(client).map(Ok).or_else(|| client.check().err().map(Err))
+        })
     }
 
     /// Sends a request or a probe, and waits for the answer and its payload.
-    fn ask(&self, note: &Note, timeout: Duration) -> Result<(Note, Bytes), Error> {
+    fn request(&self, control: &Control, timeout: Duration) -> Result<(Control, Bytes), Error> {
         let number = {
-            let lifeline = &mut self.shared().lock()?.lifeline;
-            let number = lifeline.next_number();
-            lifeline.answers.insert(number, None);
-            lifeline.send(note.message(number));
+            let client = &mut *self.lock()?;
+            let number = client.next_number();
+            client.answers.insert(number, None);
+            client.send(control.message(number));
             number
         };
-        let answer = self.shared().wait(timeout, |lifeline| {
-            match lifeline.answers.get_mut(&number).and_then(Option::take) {
-                None => lifeline.check().map(|()| None),
-                answer => Ok(answer),
-            }
-        });
-        let lifeline = &mut self.shared().lock()?.lifeline;
-        lifeline.answers.remove(&number);
-        if matches!(note, Note::Open { .. }) {
-            lifeline.hang_up(number, "");
+        let answer = self.wait(timeout, |client| client.answers.get_mut(&number)?.take());
+        let client = &mut *self.lock()?;
+        client.answers.remove(&number);
+        if matches!(control, Control::Open { .. }) {
+            client.close_stream(number, "");
         }
         answer
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.driver.stop();
+        // A panic is a failure, and the daemon takes a socket that just closes for one.
+        if !thread::panicking() {
+            _ = self.driver.block(None, LEAVE_TIMEOUT, |client| {
+                client.leave(LEAVE_TIMEOUT);
+                client.end.is_some().then_some(Ok::<_, Error>(()))
+            });
+        }
     }
 }
 

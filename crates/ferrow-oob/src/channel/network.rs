@@ -5,48 +5,47 @@ use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use ferrow_core::{Address, Error, Wait};
+use ferrow_runtime::driver::EventLoop;
 use ferrow_wire::{Network, ReadBuffers, StreamEvent, StreamId};
-use parking_lot::MutexGuard;
 
 use super::Channel;
-use super::shared::Guarded;
-use crate::protocol::Note;
+use crate::protocol::Control;
+use crate::protocol::Error::LifelineLost;
 
 /// The most of one stream that goes before other streams and control messages get their turn.
 const CHUNK_BYTES: usize = 64 << 10;
 
-pub(super) struct Relayed(Channel);
+pub(super) struct RelayNetwork {
+    channel: Channel,
+    event_loop: EventLoop,
+}
 
-impl Relayed {
-    pub(super) fn new(channel: Channel) -> Self {
-        Self(channel)
-    }
-
-    fn lock(&self) -> io::Result<MutexGuard<'_, Guarded>> {
-        self.0.shared().lock().map_err(io::Error::other)
+impl RelayNetwork {
+    pub(super) fn new(channel: Channel) -> Result<Self, Error> {
+        Ok(Self { channel, event_loop: EventLoop::new()? })
     }
 
     fn rank_at(&self, address: &Address) -> Result<u32, Error> {
-        self.0.job().rank_at(address).ok_or_else(|| Error::UnsupportedScheme {
+        self.channel.job().rank_at(address).ok_or_else(|| Error::UnsupportedScheme {
             address: address.clone(),
-            served: format!("oob://{}:RANK", self.0.job()),
+            served: format!("oob://{}:RANK", self.channel.job()),
         })
     }
 }
 
-impl Network for Relayed {
+impl Network for RelayNetwork {
     fn now(&self) -> Instant {
         Instant::now()
     }
 
     fn listen(&mut self, address: &Address) -> Result<Address, Error> {
         let rank = self.rank_at(address)?;
-        let problem = match self.0.ask(&Note::Claim { rank }, self.0.0.timeout) {
-            Ok((Note::Done, _)) => {
-                _ = self.0.0.rank.set(rank);
+        let problem = match self.channel.request(&Control::Claim { rank }, self.channel.0.timeout) {
+            Ok((Control::Done, _)) => {
+                _ = self.channel.0.rank.set(rank);
                 return Ok(address.clone());
             }
-            Ok((Note::Refused { reason }, _)) => io::Error::other(reason),
+            Ok((Control::Refused { reason }, _)) => io::Error::other(reason),
             Ok(_) => return Err(Error::AddressInUse(address.clone())),
             Err(error) => io::Error::other(error),
         };
@@ -55,12 +54,12 @@ impl Network for Relayed {
 
     fn dial(&mut self, address: &Address) -> Result<StreamId, Error> {
         let to = self.rank_at(address)?;
-        let lifeline = &mut self.0.shared().lock()?.lifeline;
-        let number = lifeline.next_number();
-        lifeline.streams.dial(number);
-        match lifeline.check() {
-            Ok(()) => lifeline.send(Note::Open { to, from: None, probe: false }.message(number)),
-            Err(error) => lifeline.streams.handle_close(number, error.to_string()),
+        let client = &mut *self.channel.lock()?;
+        let number = client.next_number();
+        client.streams.dial(number);
+        match client.check() {
+            Ok(()) => client.send(Control::Open { to, from: None, probe: false }.message(number)),
+            Err(error) => client.streams.handle_close(number, error.to_string()),
         }
         Ok(StreamId(number))
     }
@@ -71,7 +70,7 @@ impl Network for Relayed {
         buffers: ReadBuffers<'_>,
         _: &mut Vec<OwnedFd>,
     ) -> io::Result<usize> {
-        self.lock()?.lifeline.streams.read(stream.0, buffers)
+        self.channel.lock().map_err(io::Error::other)?.streams.read(stream.0, buffers)
     }
 
     fn write(
@@ -80,12 +79,12 @@ impl Network for Relayed {
         parts: &[IoSlice<'_>],
         _: &[OwnedFd],
     ) -> io::Result<usize> {
-        let lifeline = &mut self.lock()?.lifeline;
-        if !lifeline.streams.is_live(stream.0) {
+        let client = &mut *self.channel.lock().map_err(io::Error::other)?;
+        if !client.streams.is_live(stream.0) {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
-        if !lifeline.has_room() {
-            lifeline.streams.await_room(stream.0);
+        if !client.has_room() {
+            client.streams.mark_blocked(stream.0);
             return Err(io::ErrorKind::WouldBlock.into());
         }
         let count = parts.iter().map(|part| part.len()).sum::<usize>().min(CHUNK_BYTES);
@@ -93,46 +92,42 @@ impl Network for Relayed {
         for part in parts {
             chunk.extend_from_slice(&part[..part.len().min(count - chunk.len())]);
         }
-        lifeline.send(Note::Data.carrying(stream.0, chunk));
+        client.send(Control::Data.with_payload(stream.0, chunk));
         Ok(count)
     }
 
     fn close(&mut self, stream: StreamId) {
-        if let Ok(mut guarded) = self.lock()
-            && guarded.lifeline.streams.remove(stream.0)
+        if let Ok(mut client) = self.channel.lock()
+            && client.streams.remove(stream.0)
         {
-            guarded.lifeline.hang_up(stream.0, "");
+            client.close_stream(stream.0, "");
         }
     }
 
     fn poll(&mut self, _: Instant, events: &mut Vec<StreamEvent>) -> io::Result<()> {
-        let mut guarded = self.lock()?;
-        self.0.shared().owner_turn(&mut guarded);
-        guarded.lifeline.streams.report(events);
-        match guarded.lifeline.check() {
+        let mut client = self.channel.lock().map_err(io::Error::other)?;
+        self.event_loop.poll(&mut client);
+        client.streams.report(events);
+        match client.check() {
             // What arrived before the loss is delivered first.
-            Err(lost @ crate::Error::LifelineLost(_)) if events.is_empty() => {
-                Err(io::Error::other(lost))
-            }
+            Err(lost @ LifelineLost(_)) if events.is_empty() => Err(io::Error::other(lost)),
             _ => Ok(()),
         }
     }
 
     fn prepare_wait(&mut self) -> Wait {
-        let Ok(mut guarded) = self.lock() else { return Wait::PollAgain };
-        match guarded.lifeline.check() {
-            Err(crate::Error::LifelineLost(_)) => Wait::PollAgain,
-            _ => self.0.shared().owner_wait(&mut guarded),
+        let Ok(mut client) = self.channel.lock() else { return Wait::PollAgain };
+        if client.streams.has_events() || matches!(client.check(), Err(LifelineLost(_))) {
+            return Wait::PollAgain;
         }
+        self.event_loop.prepare_wait(&mut client)
     }
 }
 
-impl Drop for Relayed {
+impl Drop for RelayNetwork {
     fn drop(&mut self) {
-        if let Ok(mut guarded) = self.lock() {
-            for stream in guarded.lifeline.streams.abandon() {
-                guarded.lifeline.hang_up(stream, "");
-            }
+        if let Ok(mut client) = self.channel.lock() {
+            client.streams.abandon().into_iter().for_each(|it| client.close_stream(it, ""));
         }
     }
 }

@@ -26,7 +26,7 @@ pub(super) struct Streams {
     blocked: BTreeSet<u64>,
     /// Streams that have come, and that the transport has yet to hear of.
     incoming: BTreeMap<u64, Address>,
-    reports: Vec<StreamEvent>,
+    events: Vec<StreamEvent>,
     abandoned: bool,
 }
 
@@ -47,7 +47,7 @@ impl Streams {
     pub(super) fn handle_opened(&mut self, number: u64) {
         if let Some(stream) = self.all.get_mut(&number).filter(|stream| !stream.is_open) {
             stream.is_open = true;
-            self.reports.push(StreamEvent::Connected { stream: StreamId(number), origin: ORIGIN });
+            self.events.push(StreamEvent::Connected { stream: StreamId(number), origin: ORIGIN });
         }
     }
 
@@ -77,7 +77,7 @@ impl Streams {
             self.readable.insert(number);
         } else {
             let cause = io::Error::new(io::ErrorKind::ConnectionRefused, reason.clone());
-            self.reports.push(StreamEvent::Failed { stream: StreamId(number), cause });
+            self.events.push(StreamEvent::Failed { stream: StreamId(number), cause });
         }
         stream.end = Some(reason);
     }
@@ -92,13 +92,13 @@ impl Streams {
         self.all.get(&number).is_some_and(|stream| stream.end.is_none())
     }
 
-    pub(super) fn await_room(&mut self, number: u64) {
+    pub(super) fn mark_blocked(&mut self, number: u64) {
         self.blocked.insert(number);
     }
 
-    pub(super) fn handle_room(&mut self) {
+    pub(super) fn handle_writable(&mut self) {
         let blocked = std::mem::take(&mut self.blocked);
-        self.reports.extend(blocked.into_iter().map(StreamId).map(StreamEvent::Writable));
+        self.events.extend(blocked.into_iter().map(StreamId).map(StreamEvent::Writable));
     }
 
     pub(super) fn read(&mut self, number: u64, buffers: ReadBuffers<'_>) -> io::Result<usize> {
@@ -139,15 +139,15 @@ impl Streams {
         all.into_iter().filter(|(_, it)| it.end.is_none()).map(|(number, _)| number).collect()
     }
 
-    pub(super) fn has_news(&self) -> bool {
-        !(self.reports.is_empty() && self.readable.is_empty() && self.incoming.is_empty())
+    pub(super) fn has_events(&self) -> bool {
+        !(self.events.is_empty() && self.readable.is_empty() && self.incoming.is_empty())
     }
 
     pub(super) fn report(&mut self, events: &mut Vec<StreamEvent>) {
         while let Some((number, from)) = self.incoming.pop_first() {
             events.push(StreamEvent::Accepted { stream: StreamId(number), from, origin: ORIGIN });
         }
-        events.append(&mut self.reports);
+        events.append(&mut self.events);
         events.extend(self.readable.iter().map(|number| StreamEvent::Readable(StreamId(*number))));
     }
 }

@@ -3,34 +3,33 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use ferrow_core::{Secret, Transport};
-use ferrow_os::Bell;
+use ferrow_os::Notifier;
 use ferrow_socket::SocketTransport;
 use parking_lot::Mutex;
 
-use super::hub::{Hub, Terms};
-use super::parties::Parties;
+use super::connections::Connections;
+use super::state::State;
 use super::{Daemon, DaemonHandle, Shared};
-use crate::name::random_hex;
-use crate::{Error, JobId, MAX_RANKS, Session, protocol};
+use crate::protocol::{self, Error, JobId, JobInfo, MAX_RANKS, Session, random_hex};
 
 /// Configures a [`Daemon`].
 #[must_use]
 pub struct DaemonBuilder {
     job: JobId,
     size: u32,
-    own: Range<u32>,
+    local: Range<u32>,
     secret: Option<Secret>,
     links: Option<Box<dyn Transport>>,
 }
 
 impl DaemonBuilder {
     pub(super) fn new(job: JobId, size: u32) -> Self {
-        Self { job, size, own: 0..size, secret: None, links: None }
+        Self { job, size, local: 0..size, secret: None, links: None }
     }
 
     /// The ranks that connect to this daemon: all of them by default.
     pub fn serving(self, ranks: Range<u32>) -> Self {
-        Self { own: ranks, ..self }
+        Self { local: ranks, ..self }
     }
 
     /// The secret that the ranks are handed: a random one by default. Give every daemon of a job
@@ -52,29 +51,33 @@ impl DaemonBuilder {
     /// [`Error::Invalid`] for the ranks, [`Error::NotAvailable`] when the directory cannot be made
     /// or others can write to it, and [`Error::Transport`] when a daemon is running there.
     pub fn bind(self, session: &Session) -> Result<Daemon, Error> {
-        let Self { job, size, own, secret, links } = self;
+        let Self { job, size, local, secret, links } = self;
         if !(1..=MAX_RANKS).contains(&size) {
             return Err(Error::Invalid(format!("a job has 1 to {MAX_RANKS} ranks, not {size}")));
         }
-        if own.is_empty() || own.end > size {
-            return Err(Error::Invalid(format!("a job of {size} does not have the ranks {own:?}")));
+        if local.is_empty() || local.end > size {
+            return Err(Error::Invalid(format!(
+                "a job of {size} does not have the ranks {local:?}"
+            )));
         }
         let secret = match secret {
             Some(secret) => secret,
             None => Secret::new(random_hex::<32>()?)?,
         };
-        let bell = Bell::new().map_err(|cause| Error::io("make a daemon", cause))?;
+        let notifier = Notifier::new().map_err(|cause| Error::io("make a daemon", cause))?;
         let mut sockets =
-            SocketTransport::builder().settings(protocol::lifeline_settings()).build()?;
+            SocketTransport::builder().settings(protocol::socket_settings()).build()?;
         let made_directory = session.create()?;
-        sockets.listen(&session.rendezvous()).inspect_err(|_| {
+        sockets.listen(&session.daemon_address()).inspect_err(|_| {
             if made_directory {
                 _ = std::fs::remove_dir(session.path());
             }
         })?;
-        let hub =
-            Hub::new(Terms { job, size, own, secret }, Parties::new(Box::new(sockets), links));
-        let shared = Shared { hub: Mutex::new(hub), bell, session: session.clone() };
+        let state = State::new(
+            JobInfo { job, size, local, secret },
+            Connections::new(Box::new(sockets), links),
+        );
+        let shared = Shared { state: Mutex::new(state), notifier, session: session.clone() };
         Ok(Daemon { handle: DaemonHandle(Arc::new(shared)), made_directory })
     }
 }
@@ -83,7 +86,7 @@ impl fmt::Debug for DaemonBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("DaemonBuilder")
             .field("job", &self.job)
-            .field("ranks", &self.own)
+            .field("ranks", &self.local)
             .finish_non_exhaustive()
     }
 }

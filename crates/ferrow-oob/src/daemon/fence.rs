@@ -4,10 +4,9 @@ use std::collections::VecDeque;
 
 use ferrow_core::{Bytes, Message};
 
-use super::hub::{Breach, Hub};
-use super::parties::{PartyId, Side};
-use crate::protocol::{self, Coded, ENTRY_LIMIT_BYTES, Note};
-use crate::{PeerState, values};
+use super::connections::{ConnectionKey, Side};
+use super::state::{State, Violation};
+use crate::protocol::{self, Control, ENTRY_LIMIT_BYTES, PeerState, WireState, values};
 
 pub(super) struct Fence {
     /// What each rank has brought. Another daemon may be one fence ahead, and no more.
@@ -15,7 +14,7 @@ pub(super) struct Fence {
     /// How many ranks have yet to enter.
     missing: usize,
     /// The processes that wait to be released.
-    waiters: Vec<PartyId>,
+    waiters: Vec<ConnectionKey>,
     /// What to answer, once no fence can complete.
     broken: Option<Message>,
 }
@@ -38,29 +37,29 @@ impl Fence {
                 values::append_entry(&mut chunk, rank, &entry);
             }
             if chunk.len() >= ENTRY_LIMIT_BYTES {
-                messages.push(Note::Values.carrying(0, std::mem::take(&mut chunk)));
+                messages.push(Control::Values.with_payload(0, std::mem::take(&mut chunk)));
             }
         }
-        messages.extend((!chunk.is_empty()).then(|| Note::Values.carrying(0, chunk)));
-        messages.push(Note::Released.message(0));
+        messages.extend((!chunk.is_empty()).then(|| Control::Values.with_payload(0, chunk)));
+        messages.push(Control::Released.message(0));
         self.missing = self.entries.iter().filter(|entries| entries.is_empty()).count();
         messages
     }
 }
 
-impl Hub {
-    pub(super) fn handle_enter(&mut self, rank: u32, entry: &[u8]) -> Result<(), Breach> {
-        let is_own = self.terms.own.contains(&rank);
-        let waiter = self.ranks[rank as usize].via.filter(|_| is_own);
+impl State {
+    pub(super) fn handle_enter(&mut self, rank: u32, entry: &[u8]) -> Result<(), Violation> {
+        let is_local = self.info.local.contains(&rank);
+        let waiter = self.ranks[rank as usize].via.filter(|_| is_local);
         if let Some(broken) = &self.fence.broken {
-            waiter.into_iter().for_each(|waiter| self.parties.send(waiter, broken));
+            waiter.into_iter().for_each(|waiter| self.connections.send(waiter, broken));
             return Ok(());
         }
         let entries = &mut self.fence.entries[rank as usize];
-        if entries.len() >= if is_own { 1 } else { 2 } {
+        if entries.len() >= if is_local { 1 } else { 2 } {
             return Err(format!("rank {rank} into a fence that it is in already"));
         }
-        if entry.len() > protocol::entry_limit_bytes(self.terms.size) {
+        if entry.len() > protocol::entry_limit_bytes(self.info.size) {
             return Err("more than a rank may bring to a fence".into());
         }
         let entry = Bytes::copy_from_slice(entry);
@@ -68,24 +67,25 @@ impl Hub {
         entries.push_back(entry.clone());
         if let Some(waiter) = waiter {
             self.fence.waiters.push(waiter);
-            self.parties.send_to_all(Side::Links, &Note::Enter { rank }.carrying(0, entry));
+            self.connections
+                .send_to_all(Side::Links, &Control::Enter { rank }.with_payload(0, entry));
         }
         if self.fence.missing == 0 {
             let messages = self.fence.complete();
             self.answer_waiters(&messages);
-            (0..self.terms.size).for_each(|rank| self.review_fence(rank));
+            (0..self.info.size).for_each(|rank| self.check_fence(rank));
         }
         Ok(())
     }
 
     /// Breaks the fence, for good, if `rank` has died or has gone without entering it.
-    pub(super) fn review_fence(&mut self, rank: u32) {
+    pub(super) fn check_fence(&mut self, rank: u32) {
         let found = &self.ranks[rank as usize];
         let state = found.state;
         let never_enters = state.is_gone() && self.fence.entry(rank).is_none();
         if self.fence.broken.is_none() && (state == PeerState::Failed || never_enters) {
-            let (state, how) = (Coded(state), found.how.clone());
-            let broken = Note::FenceBroken { rank, state, how }.message(0);
+            let (state, how) = (WireState(state), found.how.clone());
+            let broken = Control::FenceBroken { rank, state, how }.message(0);
             self.answer_waiters(std::slice::from_ref(&broken));
             self.fence.broken = Some(broken);
         }
@@ -93,7 +93,7 @@ impl Hub {
 
     fn answer_waiters(&mut self, messages: &[Message]) {
         for waiter in self.fence.waiters.drain(..) {
-            messages.iter().for_each(|message| self.parties.send(waiter, message));
+            messages.iter().for_each(|message| self.connections.send(waiter, message));
         }
     }
 }

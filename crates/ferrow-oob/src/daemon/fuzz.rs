@@ -13,12 +13,12 @@ use ferrow_core::{
 };
 use parking_lot::Mutex;
 
-use super::News;
-use super::hub::{Hub, Terms};
-use super::parties::{Across, Kind, Parties, PartyId, Side};
-use crate::PeerState;
-use crate::protocol::{Coded, Greeting, Note};
-use crate::values::{Values, append_pair};
+use super::DaemonEvent;
+use super::connections::{ConnectionKey, Connections, Kind, OtherEnd, Side};
+use super::state::State;
+use crate::protocol::{
+    Control, Hello, JobInfo, PeerState, WireState, values::Values, values::append_pair,
+};
 
 /// The last two callers are daemons.
 const CALLERS: usize = 6;
@@ -30,8 +30,9 @@ const DIES: u8 = 0x80;
 pub fn check(mut input: &[u8]) -> bool {
     let (job, secret) = ("j".parse().unwrap(), Secret::new("a secret for the test").unwrap());
     let recorder = Recorder::default();
-    let parties = Parties::new(Box::new(recorder.clone()), Some(Box::new(recorder.clone())));
-    let mut hub = Hub::new(Terms { job, size: 3, own: 0..2, secret }, parties);
+    let connections =
+        Connections::new(Box::new(recorder.clone()), Some(Box::new(recorder.clone())));
+    let mut state = State::new(JobInfo { job, size: 3, local: 0..2, secret }, connections);
     let (mut callers, mut connections) = ([None; CALLERS], (0..).map(ConnectionId::from_raw));
     while let [step, tag, metadata, payload, ref rest @ ..] = *input
         && let Some((metadata, rest)) = rest.split_at_checked(metadata.into())
@@ -41,7 +42,8 @@ pub fn check(mut input: &[u8]) -> bool {
         let caller = usize::from(step % LEAVES) % CALLERS;
         let side = if caller < CALLERS - 2 { Side::Processes } else { Side::Links };
         let [metadata, payload] = [metadata, payload].map(Bytes::copy_from_slice);
-        let known = callers[caller].filter(|&it| hub.parties.all.contains_key(&PartyId(side, it)));
+        let known = callers[caller]
+            .filter(|&it| state.connections.all.contains_key(&ConnectionKey(side, it)));
         let connection = *callers[caller].insert(known.or_else(|| connections.next()).unwrap());
         let event = match step {
             _ if known.is_none() && side == Side::Links => Event::Connected { connection },
@@ -53,19 +55,20 @@ pub fn check(mut input: &[u8]) -> bool {
                 Event::Message { connection, message }
             }
         };
-        hub.handle(side, event).unwrap();
-        check_tables(&hub);
+        state.handle(side, event).unwrap();
+        check_tables(&state);
         recorder.0.lock().drain(..).for_each(|message| read_as_process(&message));
     }
 
-    let is_refusal =
-        |news: &News| matches!(news, News::TurnedAway { .. } | News::LinkFailed { .. });
-    let is_sound = !hub.news.iter().any(is_refusal);
-    for PartyId(side, connection) in Vec::from_iter(hub.parties.all.keys().copied()) {
-        hub.handle(side, ended(connection, EndReason::PeerClosed)).unwrap();
-        check_tables(&hub);
+    let is_refusal = |reports: &DaemonEvent| {
+        matches!(reports, DaemonEvent::TurnedAway { .. } | DaemonEvent::LinkFailed { .. })
+    };
+    let is_sound = !state.reports.iter().any(is_refusal);
+    for ConnectionKey(side, connection) in Vec::from_iter(state.connections.all.keys().copied()) {
+        state.handle(side, ended(connection, EndReason::PeerClosed)).unwrap();
+        check_tables(&state);
     }
-    assert!(hub.parties.all.is_empty());
+    assert!(state.connections.all.is_empty());
     is_sound
 }
 
@@ -74,31 +77,36 @@ pub fn samples() -> Vec<Vec<u8>> {
     let step = |caller: u8, tag: u8, metadata: &[u8], payload: &[u8]| {
         [&[caller, tag, metadata.len() as u8, payload.len() as u8], metadata, payload].concat()
     };
-    let note = |caller, tag, note: Note| step(caller, tag, note.message(0).metadata(), b"");
+    let control =
+        |caller, tag, control: Control| step(caller, tag, control.message(0).metadata(), b"");
     let enter = |caller, rank| {
         let mut entry = Vec::new();
         append_pair(&mut entry, "k", &[caller]);
-        step(caller, 0, Note::Enter { rank }.message(0).metadata(), &entry)
+        step(caller, 0, Control::Enter { rank }.message(0).metadata(), &entry)
     };
     let steps = [
-        step(0, 0, &Greeting::Application { rank: Some(0) }.encode(), b""),
-        note(0, 2, Note::Open { to: 1, from: None, probe: false }),
-        step(1, 0, &Greeting::Application { rank: None }.encode(), b""),
-        note(1, 2, Note::Claim { rank: 1 }),
-        note(1, 3, Note::Opened),
-        note(0, 2, Note::Data),
+        step(0, 0, &Hello::Application { rank: Some(0) }.encode(), b""),
+        control(0, 2, Control::Open { to: 1, from: None, probe: false }),
+        step(1, 0, &Hello::Application { rank: None }.encode(), b""),
+        control(1, 2, Control::Claim { rank: 1 }),
+        control(1, 3, Control::Opened),
+        control(0, 2, Control::Data),
         step(4, 0, b"", b""),
-        note(4, 0, Note::Serving { job: "j".into(), size: 3, first: 2, end: 3 }),
-        note(4, 0, Note::State { rank: 2, state: Coded(PeerState::Connected), how: String::new() }),
-        note(4, 2, Note::Open { to: 0, from: Some(2), probe: true }),
-        note(0, 4, Note::Open { to: 2, from: None, probe: false }),
+        control(4, 0, Control::Serving { job: "j".into(), size: 3, first: 2, end: 3 }),
+        control(
+            4,
+            0,
+            Control::State { rank: 2, state: WireState(PeerState::Connected), how: String::new() },
+        ),
+        control(4, 2, Control::Open { to: 0, from: Some(2), probe: true }),
+        control(0, 4, Control::Open { to: 2, from: None, probe: false }),
         enter(0, 0),
         enter(4, 2),
         enter(1, 1),
-        step(2, 0, &Greeting::Daemon.encode(), b""),
-        note(2, 2, Note::List),
-        note(0, 2, Note::Close { reason: String::new() }),
-        note(0, 6, Note::Leaving),
+        step(2, 0, &Hello::Daemon.encode(), b""),
+        control(2, 2, Control::List),
+        control(0, 2, Control::Close { reason: String::new() }),
+        control(0, 6, Control::Leaving),
         step(1 | DIES, 0, b"", b""),
     ];
     vec![steps.concat()]
@@ -108,33 +116,38 @@ fn ended(connection: ConnectionId, reason: EndReason) -> Event {
     Event::Ended { connection, reason, outcomes: Default::default() }
 }
 
-fn check_tables(hub: &Hub) {
-    let across = |(id, number): &(_, _)| &hub.parties.all[id].streams[number].across;
-    for (&id, party) in &hub.parties.all {
-        for (&number, stream) in &party.streams {
+fn check_tables(state: &State) {
+    let other_end = |(id, number): &(_, _)| &state.connections.all[id].streams[number].other_end;
+    for (&id, connection) in &state.connections.all {
+        for (&number, stream) in &connection.streams {
             let end = (id, number);
-            assert!(match stream.across {
-                Across::Waiting(rank) => hub.ranks[rank as usize].waiting.contains_key(&end),
-                Across::Joined(other) => matches!(across(&other), Across::Joined(it) if *it == end),
+            assert!(match stream.other_end {
+                OtherEnd::Waiting(rank) => state.ranks[rank as usize].waiting.contains_key(&end),
+                OtherEnd::Joined(other) =>
+                    matches!(other_end(&other), OtherEnd::Joined(it) if *it == end),
             });
         }
     }
-    for (number, rank) in (0..).zip(&hub.ranks) {
-        let holders = hub.parties.all.iter().filter(|(_, party)| match &party.kind {
-            Kind::Application(held) => held.contains(&number),
-            Kind::Link(served) => served.as_ref().is_some_and(|it| it.contains(&number)),
-            Kind::Voice => false,
-        });
+    for (number, rank) in (0..).zip(&state.ranks) {
+        let holders =
+            state.connections.all.iter().filter(|(_, connection)| match &connection.kind {
+                Kind::Application(held) => held.contains(&number),
+                Kind::Link(served) => served.as_ref().is_some_and(|it| it.contains(&number)),
+                Kind::Daemon => false,
+            });
         assert!(holders.map(|(&id, _)| id).eq(rank.via), "rank {number} has other holders");
         assert!(rank.waiting.is_empty() || rank.state == PeerState::Expected);
-        assert!(rank.waiting.keys().all(|end| matches!(across(end), Across::Waiting(_))));
+        assert!(rank.waiting.keys().all(|end| matches!(other_end(end), OtherEnd::Waiting(_))));
     }
-    assert!((0..hub.terms.size).any(|rank| hub.fence.entry(rank).is_none()), "a fence is overdue");
+    assert!(
+        (0..state.info.size).any(|rank| state.fence.entry(rank).is_none()),
+        "a fence is overdue"
+    );
 }
 
 /// A search of a fence's values must find what their index does.
 fn read_as_process(message: &Message) {
-    if Note::of(message).unwrap() == Note::Values {
+    if Control::of(message).unwrap() == Control::Values {
         let mut values = Values::default();
         values.add_fence(vec![message.payload().clone()]);
         let searched = [0, 1, 2].map(|rank| values.get(rank, "k"));

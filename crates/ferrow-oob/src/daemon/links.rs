@@ -1,51 +1,54 @@
-//! Two daemons of a job get to know each other.
+//! Two daemons of a job exchange their ranks and states.
 
 use std::ops::Range;
 use std::time::Duration;
 
-use super::News;
-use super::hub::{Breach, Hub, Terms};
-use super::parties::{Kind, PartyId};
-use crate::PeerState;
-use crate::protocol::{Coded, Note};
+use super::DaemonEvent;
+use super::connections::{ConnectionKey, Kind};
+use super::state::{State, Violation};
+use crate::protocol::{Control, JobInfo, PeerState, WireState};
 
-impl Hub {
+impl State {
     /// Tells a new link all that it has missed. From here on it hears of each change.
-    pub(super) fn greet_link(&mut self, id: PartyId) {
+    pub(super) fn handle_link_opened(&mut self, id: ConnectionKey) {
         if self.is_closing {
-            return self.parties.close(id, Duration::ZERO);
+            return self.connections.close(id, Duration::ZERO);
         }
-        self.parties.add(id, Kind::Link(None));
-        let Terms { job, size, own, .. } = &self.terms;
-        let serving =
-            Note::Serving { job: job.to_string(), size: *size, first: own.start, end: own.end };
-        self.parties.tell(id, 0, &serving);
-        for rank in own.clone() {
+        self.connections.add(id, Kind::Link(None));
+        let JobInfo { job, size, local, .. } = &self.info;
+        let serving = Control::Serving {
+            job: job.to_string(),
+            size: *size,
+            first: local.start,
+            end: local.end,
+        };
+        self.connections.send_control(id, 0, &serving);
+        for rank in local.clone() {
             if let Some(entry) = self.fence.entry(rank) {
-                self.parties.send(id, &Note::Enter { rank }.carrying(0, entry.clone()));
+                self.connections.send(id, &Control::Enter { rank }.with_payload(0, entry.clone()));
             }
             let found = &self.ranks[rank as usize];
             if found.state != PeerState::Expected {
-                let (state, how) = (Coded(found.state), found.how.clone());
-                self.parties.tell(id, 0, &Note::State { rank, state, how });
+                let (state, how) = (WireState(found.state), found.how.clone());
+                self.connections.send_control(id, 0, &Control::State { rank, state, how });
             }
         }
     }
 
     pub(super) fn handle_serving(
         &mut self,
-        id: PartyId,
+        id: ConnectionKey,
         job: &str,
         size: u32,
         ranks: Range<u32>,
-    ) -> Result<(), Breach> {
-        let terms = &self.terms;
-        if job != terms.job.to_string() || size != terms.size {
+    ) -> Result<(), Violation> {
+        let info = &self.info;
+        if job != info.job.to_string() || size != info.size {
             return Err(format!(
                 "a greeting for job {:?} of {size} ranks, and this is job \"{}\" of {}",
-                super::ranks::shortened(job),
-                terms.job,
-                terms.size
+                super::ranks::truncated(job),
+                info.job,
+                info.size
             ));
         }
         let served = self.ranks.get_mut(ranks.start as usize..ranks.end as usize);
@@ -57,12 +60,12 @@ impl Hub {
         for rank in served {
             (rank.state, rank.via) = (PeerState::Expected, Some(id));
         }
-        if let Some(party) = self.parties.all.get_mut(&id) {
+        if let Some(connection) = self.connections.all.get_mut(&id) {
             // The daemon with the lower ranks gives its streams the odd numbers.
-            party.last_number = u64::from(terms.own.start < ranks.start);
-            party.kind = Kind::Link(Some(ranks.clone()));
+            connection.last_number = u64::from(info.local.start < ranks.start);
+            connection.kind = Kind::Link(Some(ranks.clone()));
         }
-        self.news.push(News::Linked { ranks });
+        self.reports.push(DaemonEvent::Linked { ranks });
         Ok(())
     }
 }

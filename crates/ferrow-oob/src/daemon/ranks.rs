@@ -2,12 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::News;
-use super::hub::Hub;
-use super::parties::{End, Kind, PartyId, Side};
-use crate::name::out_of_range;
-use crate::protocol::{Coded, Note};
-use crate::{Error, PeerState};
+use super::DaemonEvent;
+use super::connections::{ConnectionKey, Kind, Side, StreamEnd};
+use super::state::State;
+use crate::protocol::{Control, Error, PeerState, WireState, out_of_range};
 
 /// The longest account of a failure, or of why a stream ended, that a daemon passes on.
 const MAX_REASON_BYTES: usize = 1024;
@@ -17,9 +15,9 @@ pub(super) struct Rank {
     /// How it failed, if it has.
     pub(super) how: String,
     /// The process that holds it, or the link to its daemon.
-    pub(super) via: Option<PartyId>,
-    /// The streams that wait for it to connect, with the note that will open each.
-    pub(super) waiting: BTreeMap<End, Note>,
+    pub(super) via: Option<ConnectionKey>,
+    /// The streams that wait for it to connect, with the message that will open each.
+    pub(super) waiting: BTreeMap<StreamEnd, Control>,
     /// Whether its process has exited while its connection is still to end.
     exited: bool,
 }
@@ -40,32 +38,33 @@ impl Rank {
     }
 }
 
-pub(super) fn shortened(reason: &str) -> &str {
+pub(super) fn truncated(reason: &str) -> &str {
     &reason[..reason.floor_char_boundary(MAX_REASON_BYTES)]
 }
 
-impl Hub {
-    pub(super) fn speaks_for(&self, party: PartyId, rank: u32) -> bool {
-        self.ranks.get(rank as usize).is_some_and(|rank| rank.via == Some(party))
+impl State {
+    pub(super) fn holds_rank(&self, connection: ConnectionKey, rank: u32) -> bool {
+        self.ranks.get(rank as usize).is_some_and(|rank| rank.via == Some(connection))
     }
 
-    pub(super) fn answer_claim(&self, rank: u32) -> Note {
+    pub(super) fn answer_claim(&self, rank: u32) -> Control {
         let reason = match self.ranks.get(rank as usize) {
-            None => out_of_range(rank, self.terms.size),
-            Some(_) if !self.terms.own.contains(&rank) => {
+            None => out_of_range(rank, self.info.size),
+            Some(_) if !self.info.local.contains(&rank) => {
                 format!("rank {rank} {}", PeerState::Unserved)
             }
-            Some(found) if found.via.is_some() => return Note::Taken,
+            Some(found) if found.via.is_some() => return Control::Taken,
             Some(found) if matches!(found.state, PeerState::Exited | PeerState::Failed) => {
                 found.describe(rank)
             }
-            Some(_) => return Note::Done,
+            Some(_) => return Control::Done,
         };
-        Note::Refused { reason }
+        Control::Refused { reason }
     }
 
-    pub(super) fn grant(&mut self, to: PartyId, rank: u32) {
-        if let Some(Kind::Application(held)) = self.parties.all.get_mut(&to).map(|it| &mut it.kind)
+    pub(super) fn grant(&mut self, to: ConnectionKey, rank: u32) {
+        if let Some(Kind::Application(held)) =
+            self.connections.all.get_mut(&to).map(|it| &mut it.kind)
         {
             held.push(rank);
             self.ranks[rank as usize].via = Some(to);
@@ -74,7 +73,7 @@ impl Hub {
     }
 
     pub(super) fn handle_exit(&mut self, rank: u32) {
-        if self.terms.own.contains(&rank) {
+        if self.info.local.contains(&rank) {
             match &mut self.ranks[rank as usize] {
                 held @ Rank { via: Some(_), .. } => held.exited = true,
                 _ => self.set_state(rank, PeerState::Exited, ""),
@@ -83,18 +82,18 @@ impl Hub {
     }
 
     pub(super) fn handle_failure(&mut self, rank: u32, how: &str) {
-        if self.terms.own.contains(&rank) && !self.is_closing {
+        if self.info.local.contains(&rank) && !self.is_closing {
             self.set_state(rank, PeerState::Failed, how);
         }
     }
 
-    /// Forgets a party. With `failure` its ranks have failed, in that way.
-    pub(super) fn part(&mut self, id: PartyId, failure: Option<&str>) {
-        let Some(party) = self.parties.all.remove(&id) else { return };
-        let ranks = match party.kind {
+    /// Forgets a connection. With `failure` its ranks have failed, in that way.
+    pub(super) fn remove_connection(&mut self, id: ConnectionKey, failure: Option<&str>) {
+        let Some(connection) = self.connections.all.remove(&id) else { return };
+        let ranks = match connection.kind {
             Kind::Application(held) => held,
             Kind::Link(served) => served.into_iter().flatten().collect(),
-            Kind::Voice => Vec::new(),
+            Kind::Daemon => Vec::new(),
         };
         for &rank in &ranks {
             let found = &mut self.ranks[rank as usize];
@@ -112,8 +111,8 @@ impl Hub {
             (Side::Links, _, Some(how)) => format!("communication failed: the rank {how}"),
             (Side::Links, _, None) => "the rank's daemon has shut down".into(),
         };
-        for (number, stream) in party.streams {
-            self.end_across((id, number), &stream.across, &reason);
+        for (number, stream) in connection.streams {
+            self.close_other_end((id, number), &stream.other_end, &reason);
         }
     }
 
@@ -122,23 +121,23 @@ impl Hub {
         if found.state == state || found.state == PeerState::Failed {
             return;
         }
-        let how = shortened(how).to_owned();
+        let how = truncated(how).to_owned();
         (found.state, found.how) = (state, how.clone());
-        let message = Note::State { rank, state: Coded(state), how: how.clone() }.message(0);
-        if self.terms.own.contains(&rank) {
-            self.parties.send_to_all(Side::Links, &message);
+        let message = Control::State { rank, state: WireState(state), how: how.clone() }.message(0);
+        if self.info.local.contains(&rank) {
+            self.connections.send_to_all(Side::Links, &message);
         }
         if state != PeerState::Failed {
-            self.news.push(News::Changed { rank, state });
+            self.reports.push(DaemonEvent::Changed { rank, state });
         } else {
-            // One death is news. A message from each rank to every other would be a storm.
-            if self.first_death.is_none() {
-                self.parties.send_to_all(Side::Processes, &message);
-                self.first_death = Some(message);
+            // Only the first death is announced. A message from each rank to every other would be a storm.
+            if self.first_failure.is_none() {
+                self.connections.send_to_all(Side::Processes, &message);
+                self.first_failure = Some(message);
             }
-            self.news.push(News::CommunicationFailed { rank, how });
+            self.reports.push(DaemonEvent::CommunicationFailed { rank, how });
         }
         self.release_waiting(rank);
-        self.review_fence(rank);
+        self.check_fence(rank);
     }
 }

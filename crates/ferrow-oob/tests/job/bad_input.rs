@@ -7,26 +7,26 @@ use ferrow_oob::{Channel, Daemon, Error, Role, Session};
 use ferrow_socket::SocketTransport;
 use ferrow_testkit::{NodeId, Stage};
 
-use crate::fixture::{AMPLE, Host, job, send, stage};
+use crate::fixture::{AMPLE, TestDaemon, job, send, stage};
 
 /// A caller that speaks the daemon's protocol by hand, as the application with `rank`.
-fn raw_caller(host: &Host, stage: &mut Stage, rank: u8) -> (NodeId, ConnectionId) {
+fn raw_caller(host: &TestDaemon, stage: &mut Stage, rank: u8) -> (NodeId, ConnectionId) {
     let node = stage.add(Box::new(SocketTransport::new().unwrap()));
-    let greeting = [&b"\x01\x00ferrow-oob\x00\x01"[..], &[rank]].concat();
+    let hello = [&b"\x01\x00ferrow-oob\x00\x01"[..], &[rank]].concat();
     let socket = Address::unix(host.session.path().join("daemon.sock"));
-    let options = ConnectOptions::default().with_payload(greeting);
+    let options = ConnectOptions::default().with_payload(hello);
     let connection = stage[node].transport.connect(&socket, &options).unwrap();
     stage.until("it is welcomed", |stage| !stage[node].received(connection).is_empty());
     (node, connection)
 }
 
-fn note(tag: u64, bytes: &[u8], payload: Vec<u8>) -> Message {
+fn control(tag: u64, bytes: &[u8], payload: Vec<u8>) -> Message {
     Message::new(payload).with_tag(tag).with_metadata(bytes.to_vec())
 }
 
 #[test]
 fn a_rank_that_is_held_or_out_of_range_is_refused() {
-    let host = Host::serving(3, 0..2);
+    let host = TestDaemon::serving(3, 0..2);
     let holder = host.channel(0);
     for (rank, reason) in [
         (0, "rank 0 is held by another process"),
@@ -42,7 +42,7 @@ fn a_rank_that_is_held_or_out_of_range_is_refused() {
 
 #[test]
 fn a_tool_has_no_channel_and_an_application_with_no_daemon_fails() {
-    let host = Host::new(1);
+    let host = TestDaemon::new(1);
     assert!(matches!(host.builder().role(Role::Tool).open(), Err(Error::NotAvailable(_))));
     let nowhere = Session::new(host.session.path(), &job());
     let refusal = Channel::builder().session(nowhere).retries(0).open().err().unwrap();
@@ -69,7 +69,7 @@ fn a_process_retries_until_its_daemon_listens() {
 
 #[test]
 fn a_session_that_others_can_write_to_or_that_has_a_daemon_is_refused() {
-    let host = Host::new(1);
+    let host = TestDaemon::new(1);
     let bind = || Daemon::builder(job(), 1).bind(&host.session).unwrap_err();
     assert!(bind().to_string().contains("already running"));
     host.channel(0).fence().unwrap();
@@ -80,7 +80,7 @@ fn a_session_that_others_can_write_to_or_that_has_a_daemon_is_refused() {
 
 #[test]
 fn only_the_sessions_own_sockets_are_removed_with_it() {
-    let mut host = Host::new(2);
+    let mut host = TestDaemon::new(2);
     let (dead, precious) = (host.session.socket_of(0), host.session.socket_of(1));
     drop(UnixListener::bind(&dead).unwrap());
     fs::write(&precious, "not a socket").unwrap();
@@ -110,13 +110,13 @@ fn a_sweep_removes_only_the_dead_sessions_with_its_prefix() {
 
 #[test]
 fn a_caller_that_breaks_the_protocol_is_cut_off() {
-    let (host, mut stage) = (Host::new(8), stage());
+    let (host, mut stage) = (TestDaemon::new(8), stage());
     let breaches: [&[Message]; 5] = [
-        &[note(0, b"\xff", vec![])],
-        &[note(1, b"\x02\x00\x00\x00", vec![])],
-        &[note(0, b"\x06\x07", vec![])],
-        &[note(0, b"\x0a\x07\x05\x00", vec![])],
-        &[note(2, b"\x02\x07\x00\x00", vec![]), note(2, b"\x02\x07\x00\x00", vec![])],
+        &[control(0, b"\xff", vec![])],
+        &[control(1, b"\x02\x00\x00\x00", vec![])],
+        &[control(0, b"\x06\x07", vec![])],
+        &[control(0, b"\x0a\x07\x05\x00", vec![])],
+        &[control(2, b"\x02\x07\x00\x00", vec![]), control(2, b"\x02\x07\x00\x00", vec![])],
     ];
     for (rank, messages) in (0..).zip(breaches) {
         let (node, connection) = raw_caller(&host, &mut stage, rank);
@@ -130,12 +130,12 @@ fn a_caller_that_breaks_the_protocol_is_cut_off() {
 
 #[test]
 fn a_flood_at_a_stopped_rank_is_cut_while_the_others_go_on() {
-    let (host, mut stage) = (Host::new(4), stage());
+    let (host, mut stage) = (TestDaemon::new(4), stage());
     let _stopped = host.channel(1);
     let (flooder, connection) = raw_caller(&host, &mut stage, 0);
-    let open = note(2, b"\x02\x01\x00\x00", vec![]);
+    let open = control(2, b"\x02\x01\x00\x00", vec![]);
     stage[flooder].transport.send_owned(connection, &open, None).unwrap();
-    let (data, mut sent) = (note(2, b"\x04", vec![0; 64 << 10]), 0);
+    let (data, mut sent) = (control(2, b"\x04", vec![0; 64 << 10]), 0);
     stage.until("the stream is cut", |stage| {
         while stage[flooder].transport.send_owned(connection, &data, None) != Err(SendError::Full) {
             sent += data.payload().len();
@@ -154,14 +154,14 @@ fn a_flood_at_a_stopped_rank_is_cut_while_the_others_go_on() {
 fn no_sequence_of_notes_stops_the_daemon() {
     let mut random = fastrand::Rng::with_seed(4);
     for _ in 0..100 {
-        let (mut host, mut stage) = (Host::serving(4, 0..3), stage());
+        let (mut host, mut stage) = (TestDaemon::serving(4, 0..3), stage());
         let callers = [0, 1].map(|rank| raw_caller(&host, &mut stage, rank));
         for _ in 0..30 {
             let (rank, flag) = (random.u8(..5), random.u8(..2));
             let notes: [&[u8]; 8] =
                 [&[2, rank, 0, flag], &[3], &[4], &[5, 0], &[6, rank], &[11, rank], &[12], &[13]];
             let tag = random.u64(1..4) * 2 + u64::from(random.u8(..4) == 0);
-            let message = note(tag, random.choice(notes).unwrap(), vec![rank; flag.into()]);
+            let message = control(tag, random.choice(notes).unwrap(), vec![rank; flag.into()]);
             let (node, connection) = random.choice(callers).unwrap();
             _ = stage[node].transport.send_owned(connection, &message, None);
             stage[node].transport.flush();

@@ -3,7 +3,7 @@ use std::time::Duration;
 
 use ferrow_oob::{Channel, Error};
 
-use crate::fixture::{Host, crash};
+use crate::fixture::{TestDaemon, crash};
 
 /// Has every rank put a value of `bytes`, and check all the others', several times over.
 pub(crate) fn exchange(channels: &[Channel], bytes: usize) {
@@ -25,7 +25,7 @@ pub(crate) fn exchange(channels: &[Channel], bytes: usize) {
 
 #[test]
 fn after_a_fence_every_rank_has_what_all_have_put() {
-    let host = Host::new(8);
+    let host = TestDaemon::new(8);
     let channels = Vec::from_iter((0..8).map(|rank| host.channel(rank)));
     exchange(&channels, 0);
     exchange(&channels, (1 << 20) - 11);
@@ -34,7 +34,7 @@ fn after_a_fence_every_rank_has_what_all_have_put() {
 
 #[test]
 fn a_put_past_the_limit_is_refused_and_loses_no_other() {
-    let host = Host::new(1);
+    let host = TestDaemon::new(1);
     let channel = host.channel(0);
     channel.put("small", b"kept").unwrap();
     let refusal = channel.put("large", &vec![0; 1 << 20]).unwrap_err().to_string();
@@ -45,7 +45,7 @@ fn a_put_past_the_limit_is_refused_and_loses_no_other() {
 
 #[test]
 fn a_fence_that_timed_out_is_the_one_that_the_next_call_waits_for() {
-    let host = Host::new(2);
+    let host = TestDaemon::new(2);
     let [early, late] = [0, 1].map(|rank| host.channel(rank));
     for _ in 0..2 {
         assert!(matches!(early.fence_timeout(Duration::ZERO), Err(Error::TimedOut)));
@@ -57,7 +57,7 @@ fn a_fence_that_timed_out_is_the_one_that_the_next_call_waits_for() {
 
 #[test]
 fn a_rank_that_dies_fails_the_fence_for_those_in_it_and_those_yet_to_come() {
-    let host = Host::new(3);
+    let host = TestDaemon::new(3);
     let [waiting, late, dying] = [0, 1, 2].map(|rank| host.channel(rank));
     _ = waiting.fence_timeout(Duration::ZERO);
     waiting.peers().unwrap();
@@ -69,7 +69,7 @@ fn a_rank_that_dies_fails_the_fence_for_those_in_it_and_those_yet_to_come() {
 
 #[test]
 fn a_rank_that_exits_without_ever_connecting_fails_the_fence() {
-    let host = Host::new(2);
+    let host = TestDaemon::new(2);
     let waiting = host.channel(0);
     host.daemon.rank_exited(1);
     let error = waiting.fence().unwrap_err();

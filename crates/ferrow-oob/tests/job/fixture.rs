@@ -6,7 +6,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use ferrow_core::{Address, ConnectOptions, ConnectionId, Secret, Transport};
-use ferrow_oob::{Channel, ChannelBuilder, Daemon, DaemonHandle, JobId, News, Session};
+use ferrow_oob::{Channel, ChannelBuilder, Daemon, DaemonEvent, DaemonHandle, JobId, Session};
 use ferrow_socket::SocketTransport;
 use ferrow_testkit::{NodeId, RealTime, Stage};
 use tempfile::TempDir;
@@ -35,17 +35,17 @@ pub(crate) fn send(stage: &mut Stage, node: NodeId, rank: u32, text: &str) -> Co
 }
 
 /// A daemon that stops when this is dropped.
-pub(crate) struct Host {
+pub(crate) struct TestDaemon {
     pub(crate) daemon: DaemonHandle,
     pub(crate) session: Session,
     /// Where other daemons link to it.
     pub(crate) link_address: Address,
-    news: Receiver<News>,
+    events: Receiver<DaemonEvent>,
     thread: Option<JoinHandle<()>>,
     _root: TempDir,
 }
 
-impl Host {
+impl TestDaemon {
     pub(crate) fn new(size: u32) -> Self {
         Self::serving(size, 0..size)
     }
@@ -60,9 +60,9 @@ impl Host {
         let link_address = links.listen(&"tcp://127.0.0.1:0".parse().unwrap()).unwrap();
         let builder = Daemon::builder(job(), size).serving(ranks).secret(secret);
         let daemon = builder.links(Box::new(links)).bind(&session).unwrap();
-        let (handle, (sender, news)) = (daemon.handle(), mpsc::channel());
-        let thread = thread::spawn(move || daemon.run(|news| _ = sender.send(news)).unwrap());
-        Self { daemon: handle, session, link_address, news, thread: Some(thread), _root: root }
+        let (handle, (sender, events)) = (daemon.handle(), mpsc::channel());
+        let thread = thread::spawn(move || daemon.run(|events| _ = sender.send(events)).unwrap());
+        Self { daemon: handle, session, link_address, events, thread: Some(thread), _root: root }
     }
 
     /// Two linked daemons, with the lower and the upper half of the ranks.
@@ -74,7 +74,7 @@ impl Host {
     }
 
     pub(crate) fn await_link(&self) {
-        self.hears(|news| matches!(news, News::Linked { .. }));
+        self.wait_for_event(|events| matches!(events, DaemonEvent::Linked { .. }));
     }
 
     pub(crate) fn builder(&self) -> ChannelBuilder {
@@ -92,18 +92,18 @@ impl Host {
     }
 
     /// Waits for the daemon to report something that is `wanted`.
-    pub(crate) fn hears(&self, wanted: impl Fn(&News) -> bool) -> News {
-        std::iter::repeat_with(|| self.news.recv_timeout(AMPLE).unwrap()).find(wanted).unwrap()
+    pub(crate) fn wait_for_event(&self, wanted: impl Fn(&DaemonEvent) -> bool) -> DaemonEvent {
+        std::iter::repeat_with(|| self.events.recv_timeout(AMPLE).unwrap()).find(wanted).unwrap()
     }
 
     /// Waits for the daemon to stop, and returns the news that nobody has heard.
-    pub(crate) fn end(&mut self) -> Vec<News> {
+    pub(crate) fn end(&mut self) -> Vec<DaemonEvent> {
         self.thread.take().unwrap().join().unwrap();
-        self.news.try_iter().collect()
+        self.events.try_iter().collect()
     }
 }
 
-impl Drop for Host {
+impl Drop for TestDaemon {
     fn drop(&mut self) {
         self.daemon.abort();
         _ = self.thread.take().map(JoinHandle::join);

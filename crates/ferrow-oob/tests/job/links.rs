@@ -1,14 +1,14 @@
 use std::time::Duration;
 
 use ferrow_core::{ConnectOptions, Message};
-use ferrow_oob::{Error, News};
+use ferrow_oob::{DaemonEvent, Error};
 
 use crate::fence::exchange;
-use crate::fixture::{AMPLE, Host, address, crash, send, stage};
+use crate::fixture::{AMPLE, TestDaemon, address, crash, send, stage};
 
 #[test]
 fn many_streams_cross_a_link_both_ways_whole_and_in_order() {
-    let ([near, far], mut stage) = (Host::pair(2), stage());
+    let ([near, far], mut stage) = (TestDaemon::pair(2), stage());
     let [(_, left), (_, right)] = [near.join(&mut stage, 0), far.join(&mut stage, 1)];
     let mut random = fastrand::Rng::with_seed(7);
     let sent = [0, 1, 70_000, 1 << 20, 5].map(|bytes| {
@@ -35,7 +35,7 @@ fn many_streams_cross_a_link_both_ways_whole_and_in_order() {
 
 #[test]
 fn a_message_crosses_from_one_daemon_to_a_rank_that_joins_the_other_later() {
-    let ([near, far], mut stage) = (Host::pair(2), stage());
+    let ([near, far], mut stage) = (TestDaemon::pair(2), stage());
     let (_, sender) = near.join(&mut stage, 0);
     send(&mut stage, sender, 1, "across");
     let (_, receiver) = far.join(&mut stage, 1);
@@ -48,7 +48,7 @@ fn a_message_crosses_from_one_daemon_to_a_rank_that_joins_the_other_later() {
 
 #[test]
 fn a_fence_spans_three_daemons_that_all_link_at_once_after_a_rank_has_entered() {
-    let hosts = [0..2, 2..3, 3..6].map(|ranks| Host::serving(6, ranks));
+    let hosts = [0..2, 2..3, 3..6].map(|ranks| TestDaemon::serving(6, ranks));
     let channels =
         [0, 0, 1, 2, 2, 2].into_iter().zip(0..).map(|(at, rank)| hosts[at].channel(rank));
     let channels = Vec::from_iter(channels);
@@ -67,7 +67,7 @@ fn a_fence_spans_three_daemons_that_all_link_at_once_after_a_rank_has_entered() 
 
 #[test]
 fn a_death_at_one_daemon_fails_the_fence_at_the_other() {
-    let [near, far] = Host::pair(2);
+    let [near, far] = TestDaemon::pair(2);
     let survivor = near.channel(0);
     crash(far.channel(1));
     assert!(matches!(survivor.fence(), Err(Error::CommunicationFailed { rank: 1, .. })));
@@ -75,22 +75,24 @@ fn a_death_at_one_daemon_fails_the_fence_at_the_other() {
 
 #[test]
 fn the_ranks_of_a_lost_daemon_have_failed() {
-    let [near, far] = Host::pair(2);
+    let [near, far] = TestDaemon::pair(2);
     let survivor = near.channel(0);
     drop(far);
-    let news = survivor.failure(AMPLE).unwrap().to_string();
-    assert!(news.contains("rank 1 was lost with its daemon"), "{news}");
+    let events = survivor.failure(AMPLE).unwrap().to_string();
+    assert!(events.contains("rank 1 was lost with its daemon"), "{events}");
 }
 
 #[test]
 fn a_daemon_of_another_size_or_with_the_same_ranks_is_not_linked() {
-    for (other, hint) in [(Host::serving(3, 1..3), "of 3 ranks"), (Host::serving(2, 0..2), "0..2")]
+    for (other, hint) in
+        [(TestDaemon::serving(3, 1..3), "of 3 ranks"), (TestDaemon::serving(2, 0..2), "0..2")]
     {
-        let host = Host::serving(2, 0..1);
+        let host = TestDaemon::serving(2, 0..1);
         host.daemon.link(&other.link_address).unwrap();
         // Whichever side looks first cuts the link.
-        let refusal =
-            host.hears(|news| matches!(news, News::TurnedAway { .. } | News::LinkFailed { .. }));
+        let refusal = host.wait_for_event(|events| {
+            matches!(events, DaemonEvent::TurnedAway { .. } | DaemonEvent::LinkFailed { .. })
+        });
         let text = format!("{refusal:?}");
         assert!(text.contains(hint) || text.contains("LinkFailed"), "{text}");
         assert_eq!(host.daemon.peers()[1], ferrow_oob::PeerState::Unserved);

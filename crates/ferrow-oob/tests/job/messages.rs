@@ -4,11 +4,11 @@ use ferrow_core::{ConnectOptions, EndReason, Outcome, Token};
 use ferrow_oob::{Error, PeerState, Reach, Role};
 use ferrow_testkit::{RealTime, check_conformance};
 
-use crate::fixture::{AMPLE, Host, address, send, stage};
+use crate::fixture::{AMPLE, TestDaemon, address, send, stage};
 
 #[test]
 fn the_channel_conforms() {
-    let (host, mut ranks) = (Host::new(256), 0..);
+    let (host, mut ranks) = (TestDaemon::new(256), 0..);
     let builder = host.builder();
     let factory = || Ok(builder.open().unwrap().1);
     check_conformance(&factory, || address(ranks.next().unwrap()), RealTime);
@@ -16,7 +16,7 @@ fn the_channel_conforms() {
 
 #[test]
 fn messages_for_a_rank_that_is_yet_to_connect_wait_for_it_in_order() {
-    let (host, mut stage) = (Host::new(2), stage());
+    let (host, mut stage) = (TestDaemon::new(2), stage());
     let (channel, early) = host.join(&mut stage, 0);
     let outgoing = send(&mut stage, early, 1, "first");
     stage[early].transport.send(outgoing, "second".into(), None).unwrap();
@@ -34,7 +34,7 @@ fn messages_for_a_rank_that_is_yet_to_connect_wait_for_it_in_order() {
 
 #[test]
 fn a_rank_that_never_connects_is_waited_for_until_the_timeout() {
-    let (host, mut stage) = (Host::new(2), stage());
+    let (host, mut stage) = (TestDaemon::new(2), stage());
     let (_, node) = host.join(&mut stage, 0);
     let options = ConnectOptions::default().with_timeout(Duration::from_millis(50));
     let outgoing = stage[node].transport.connect(&address(1), &options).unwrap();
@@ -45,7 +45,7 @@ fn a_rank_that_never_connects_is_waited_for_until_the_timeout() {
 
 #[test]
 fn a_message_is_acknowledged_by_its_rank_and_not_by_the_daemon() {
-    let (host, mut stage) = (Host::new(2), stage());
+    let (host, mut stage) = (TestDaemon::new(2), stage());
     let [(channel, sender), (_, receiver)] = [0, 1].map(|rank| host.join(&mut stage, rank));
     let (outgoing, _) = stage.connect(sender, receiver, &address(1), &ConnectOptions::default());
     stage[receiver].frozen = true;
@@ -63,7 +63,7 @@ fn a_message_is_acknowledged_by_its_rank_and_not_by_the_daemon() {
 
 #[test]
 fn a_ping_is_answered_by_a_rank_that_waits_and_by_no_other() {
-    let host = Host::new(4);
+    let host = TestDaemon::new(4);
     let [asker, waiting, _busy] = [0, 1, 2].map(|rank| host.channel(rank));
     std::thread::scope(|scope| {
         scope.spawn(|| waiting.fence());
@@ -77,7 +77,7 @@ fn a_ping_is_answered_by_a_rank_that_waits_and_by_no_other() {
 
 #[test]
 fn a_daemon_reaches_its_own_ranks_and_names_the_next_transport_for_the_rest() {
-    let ([near, far], mut stage) = (Host::pair(2), stage());
+    let ([near, far], mut stage) = (TestDaemon::pair(2), stage());
     let _ranks = [near.join(&mut stage, 0), far.join(&mut stage, 1)];
     assert_eq!([0, 1].map(|rank| near.daemon.reach(rank)), [Reach::Own, Reach::NextTransport]);
 
@@ -91,7 +91,7 @@ fn a_daemon_reaches_its_own_ranks_and_names_the_next_transport_for_the_rest() {
 
 #[test]
 fn a_caller_in_a_fence_wakes_the_transport_for_what_it_reads() {
-    let (host, mut stage) = (Host::new(2), stage());
+    let (host, mut stage) = (TestDaemon::new(2), stage());
     let [(first, sender), (second, receiver)] = [0, 1].map(|rank| host.join(&mut stage, rank));
     let (outgoing, incoming) =
         stage.connect(sender, receiver, &address(1), &ConnectOptions::default());

@@ -1,5 +1,7 @@
 """The arrays and tensors that no column can hold as they are, and their element types."""
 
+import functools
+import json
 from typing import Any
 
 import numpy as np
@@ -38,6 +40,24 @@ def array_parts(value: Any) -> Parts:
 
 def records(details: Any, raw: Any) -> object:
     return _array(descr_to_dtype(details[0]), details[1], raw)
+
+
+def npy_records(pieces: Any, raw: Any) -> object:
+    """Records that `ferrow cache load` stored, whose fields are JSON in `pieces`."""
+    return _array(_npy_dtype(pieces), raw.ndim == 0, raw)
+
+
+@functools.lru_cache(maxsize=64)
+def _npy_dtype(pieces: tuple[str, ...]) -> Any:
+    def name(it: Any) -> Any:
+        if isinstance(it, list):  # A title, and the name.
+            return tuple(map(name, it))
+        return it.encode("latin-1", "backslashreplace").decode("unicode_escape")
+
+    def descr(it: Any) -> Any:
+        return it if isinstance(it, str) else [(name(n), descr(t), tuple(s)) for n, t, s in it]
+
+    return descr_to_dtype(descr(json.loads("".join(pieces))))
 
 
 def ml_dtypes_array(details: Any, raw: Any) -> object:

@@ -1,10 +1,11 @@
-"""Which kind each value is stored as. `docs/python-format.md` lists their parts.
+"""Which kind each value is stored as. `docs/formats/python-rows.md` lists their parts.
 
 The native module puts together the kinds `object` and `enclosing` itself, since they may form
 cycles.
 """
 
 import collections
+import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,9 @@ from ferrow._rows.parts import Parts, exactly
 from ferrow._rows.registry import loaded
 
 #: The kinds of which a batch is the same kind, around the stacked contents.
-STACKABLE_KINDS = frozenset({"ml_dtypes", "namedtuple", "OrderedDict", "records", "tensor bits"})
+STACKABLE_KINDS = frozenset(
+    {"ml_dtypes", "namedtuple", "npy records", "OrderedDict", "records", "tensor bits"}
+)
 #: The kinds whose contents are not copied for a view, where tensors and bytes change their type.
 VIEWABLE_KINDS = STACKABLE_KINDS | {"bytearray", "PIL", "str", "tv_tensor"}
 
@@ -73,9 +76,11 @@ _MAKERS: dict[str, Callable[[Any, Any], object]] = {
     "class": objects.named_class,
     "complex": lambda _, parts: complex(*parts),
     "dtype": arrays.dtype,
+    "file name": lambda _, name: os.fsdecode(name),
     "int": lambda _, digits: int(digits, 16),
     "ml_dtypes": arrays.ml_dtypes_array,
     "namedtuple": tuples.named,
+    "npy records": arrays.npy_records,
     "objects": arrays.objects,
     "OrderedDict": lambda _, items: collections.OrderedDict(exactly(items, dict)),
     "PIL": images.image,
