@@ -94,7 +94,7 @@ impl Location {
         let mut servers =
             local_address().into_iter().fold(Servers::new(addresses), Servers::with_local);
         for (secret, addresses) in by_secret {
-            servers = servers.and(transports(secret)?, addresses);
+            servers = servers.with_group(transports(secret)?, addresses);
         }
         Ok((servers, transports(first)?))
     }

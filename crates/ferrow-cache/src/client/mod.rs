@@ -1,55 +1,27 @@
-//! The client, with its handles for loading, reading and putting.
+//! The client. Each folder uses only those before it: `connection`, `pool`, `read`, `write`.
 
-mod attachment;
-mod batch;
-mod cache;
-mod claiming;
-mod dialler;
-mod incoming;
-mod interrupt;
-mod landing;
-mod line;
-mod link;
-mod loader;
-mod location;
-mod managing;
-mod mapped;
-mod per_process;
+mod admin;
+mod connection;
 mod pool;
-mod prefetch;
 mod prune;
-mod read_counts;
-mod servers;
-mod source;
-mod upload;
-mod usage;
-mod visitors;
-mod writing;
+mod read;
+mod write;
 
-use crate::model::Rejection;
 use std::fmt;
 use std::sync::Arc;
 
 use ferrow_core::TransportFactory;
 
-use self::attachment::Attachment;
-pub use self::batch::Batch;
-pub use self::cache::Cache;
-pub use self::claiming::Claim;
-use self::dialler::Dialler;
-pub use self::interrupt::interruptible;
-use self::link::Link;
-pub use self::loader::Loader;
-use self::loader::only_one_loader;
-pub use self::location::{local_address, local_directory};
-pub use self::managing::Member;
-pub use self::pool::Owners;
-use self::pool::{Opened, Pool};
+pub use self::admin::Member;
+pub use self::connection::interruptible;
+use self::connection::{Handle, unexpected_reply};
+use self::pool::{Load, Opened, Pool};
+pub use self::pool::{Owners, Servers, local_address, local_directory};
 pub use self::prune::Pruned;
-pub use self::servers::Servers;
-use self::source::Source;
+pub use self::read::{Batch, Cache};
+pub use self::write::{Claim, Loader};
+use crate::model::{CacheOptions, CacheState, Cookie, Error, Key, Rejection};
 use crate::protocol::Target;
-use crate::{CacheOptions, CacheState, Cookie, Error, Key};
 
 /// A connection to a cache server, or to a pool of them that acts as one. Its calls are the same on
 /// a server's machine and elsewhere.
@@ -59,13 +31,7 @@ use crate::{CacheOptions, CacheState, Cookie, Error, Key};
 /// server may fail with [`Error::Connect`], [`Error::Disconnected`] or [`Error::TimedOut`].
 #[derive(Clone)]
 pub struct Client {
-    reach: Reach,
-}
-
-#[derive(Clone)]
-enum Reach {
-    Server(Arc<Link>),
-    Pool(Arc<Pool>),
+    pool: Arc<Pool>,
 }
 
 /// What came of [`Client::build`].
@@ -87,32 +53,23 @@ impl Client {
         transports: impl TransportFactory + 'static,
         servers: impl Into<Servers>,
     ) -> Result<Self, Error> {
-        let (transports, servers) = (Arc::new(transports), servers.into());
-        let reach = match (&servers.addresses[..], &servers.apart[..], &servers.local) {
-            ([address], [], None) => {
-                let dialler = Dialler::new(transports, &servers.addresses, servers.rma_bytes);
-                let link = Link::new(&dialler, address.clone(), false);
-                link.line().map(|_| Reach::Server(link))?
-            }
-            _ => Reach::Pool(Pool::connect(transports, &servers)?),
-        };
-        Ok(Self { reach })
+        Ok(Self { pool: Pool::connect(Arc::new(transports), servers.into())? })
     }
 
     /// Opens a cache that anyone may put rows into, and creates it if there is none. Says whether
     /// this call did: of several at once, one does.
     ///
     /// # Errors
-    /// [`Missing::Session`], [`Error::NoRoom`], [`Error::NoSpillDirectory`], and
-    /// [`Error::WrongKind`] when a loaded cache has the key.
+    /// [`Error::NotFound`] for its session, [`Error::Full`], and [`Error::Rejected`] when a loaded
+    /// cache has the key, or the options need a spill directory that the server lacks.
     pub fn create(
         &self,
         key: impl Into<Key>,
         options: CacheOptions,
     ) -> Result<(Cache, bool), Error> {
-        match self.make(key.into(), options, false)? {
-            (Build::Attached(cache), created) => Ok((cache, created)),
-            (Build::Won(_), _) => Err(line::unexpected_reply()),
+        match self.pool.catalog().create(key.into(), options, false)? {
+            Opened::Cache { cache, created } => Ok((Cache::new(cache)?, created)),
+            Opened::Load(_) => Err(unexpected_reply()),
         }
     }
 
@@ -121,13 +78,16 @@ impl Client {
     /// # Errors
     /// As for [`create`](Self::create).
     pub fn build(&self, key: impl Into<Key>, options: CacheOptions) -> Result<Build, Error> {
-        Ok(self.make(key.into(), options, true)?.0)
+        Ok(match self.pool.catalog().create(key.into(), options, true)? {
+            Opened::Cache { cache, .. } => Build::Attached(Cache::new(cache)?),
+            Opened::Load(load) => Build::Won(Loader::new(load)),
+        })
     }
 
     /// Starts to load a cache that must be new, with the default options.
     ///
     /// # Errors
-    /// [`Error::NameTaken`], or as for [`create`](Self::create).
+    /// [`Error::Rejected`] when the name is taken, or as for [`create`](Self::create).
     pub fn load(&self, key: impl Into<Key>) -> Result<Loader, Error> {
         self.load_with(key, CacheOptions::new())
     }
@@ -148,21 +108,18 @@ impl Client {
     /// Adds to a load in progress. Rows get their ids in the order in which they reach the server.
     ///
     /// # Errors
-    /// [`Error::WrongCookie`], [`Missing::Cache`], and [`Error::Invalid`] in a pool.
+    /// [`Error::Rejected`] for a wrong cookie, [`Error::NotFound`], and [`Error::Invalid`] in a pool.
     pub fn join_load(&self, key: impl Into<Key>, cookie: Cookie) -> Result<Loader, Error> {
-        let (Reach::Server(link), key) = (&self.reach, key.into()) else {
-            return Err(only_one_loader());
-        };
-        Ok(Loader::new(
-            vec![Attachment::open(link, &key, Target::Load(key.clone(), cookie))?],
-            None,
-        ))
+        let (server, key) =
+            (self.pool.standalone().ok_or_else(write::only_one_loader)?, key.into());
+        let attached = Handle::attach(server, &key, Target::Load(key.clone(), cookie))?;
+        Ok(Loader::new(Load { shares: vec![attached], pool: None }))
     }
 
     /// Opens a cache of either kind.
     ///
     /// # Errors
-    /// [`Missing::Cache`], [`Error::Ambiguous`], [`Error::StillLoading`].
+    /// [`Error::NotFound`], [`Error::Ambiguous`], [`Error::StillLoading`].
     pub fn open(&self, key: impl Into<Key>) -> Result<Cache, Error> {
         let cache = self.watch(key)?;
         match cache.info() {
@@ -173,46 +130,15 @@ impl Client {
 
     /// Like [`open`](Self::open), even if the cache is loading: see [`Cache::wait_ready`].
     pub fn watch(&self, key: impl Into<Key>) -> Result<Cache, Error> {
-        let key = key.into();
-        Cache::new(match &self.reach {
-            Reach::Server(link) => {
-                let attached = Attachment::open(link, &key, Target::Existing(key.clone()))?;
-                Source::Server(attached.attachment.into())
-            }
-            Reach::Pool(pool) => Source::Pool(pool.open(&key)?),
-        })
-    }
-
-    /// Also says whether this call created the cache.
-    fn make(
-        &self,
-        key: Key,
-        options: CacheOptions,
-        assigns_ids: bool,
-    ) -> Result<(Build, bool), Error> {
-        let (source, created) = match &self.reach {
-            Reach::Server(link) => {
-                let target = Target::Created { key: key.clone(), options, assigns_ids };
-                let attached = Attachment::open(link, &key, target)?;
-                if attached.cookie.is_some() {
-                    return Ok((Build::Won(Loader::new(vec![attached], None)), true));
-                }
-                (Source::Server(attached.attachment.into()), attached.created)
-            }
-            Reach::Pool(pool) => match pool.create(key, options, assigns_ids)? {
-                Opened::Load(loader) => return Ok((Build::Won(loader), true)),
-                Opened::Cache { shares, created } => (Source::Pool(shares), created),
-            },
-        };
-        Ok((Build::Attached(Cache::new(source)?), created))
+        Cache::new(self.pool.catalog().open(&key.into())?.into())
     }
 }
 
 impl fmt::Debug for Client {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.reach {
-            Reach::Server(link) => write!(f, "Client({})", link.address),
-            Reach::Pool(_) => f.write_str("Client(a pool)"),
+        match self.pool.standalone() {
+            Some(server) => write!(f, "Client({})", server.address),
+            None => f.write_str("Client(a pool)"),
         }
     }
 }

@@ -2,11 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::line::unexpected_reply;
-use super::{Client, Reach};
-use crate::model::key::companion_session;
-use crate::protocol::{Reply, Request};
-use crate::{CacheInfo, Error, Key};
+use super::Client;
+use crate::model::{CacheInfo, Error, Key, companion_session};
 
 /// What [`Client::prune`] dropped, or would drop.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -22,26 +19,23 @@ pub struct Pruned {
 
 impl Client {
     /// Drops each [recomputable](crate::CacheOptions::recomputable) cache that nobody has open and
-    /// that `is_meant`, even if it was loaded. One that is used meanwhile stays. So does a member's
-    /// share of a pool's load, unless this is a client of the pool.
+    /// that `filter` selects, even if it was loaded. One that is used meanwhile stays. So does a
+    /// member's share of a pool's load, unless this is a client of the pool.
     ///
     /// # Errors
-    /// [`Error::Disk`]. Some caches may have been dropped.
-    pub fn prune(&self, is_meant: impl Fn(&CacheInfo) -> bool) -> Result<Pruned, Error> {
-        self.sweep(is_meant, |cache| self.drop_if_unused(cache))
+    /// [`Error::Io`] when the server's disk fails. Some caches may have been dropped.
+    pub fn prune(&self, filter: impl Fn(&CacheInfo) -> bool) -> Result<Pruned, Error> {
+        self.sweep(filter, |cache| self.pool.catalog().drop_if_unused(cache))
     }
 
     /// What [`prune`](Self::prune) would drop now.
-    ///
-    /// # Errors
-    /// Only those of the connection.
-    pub fn prunable(&self, is_meant: impl Fn(&CacheInfo) -> bool) -> Result<Pruned, Error> {
-        self.sweep(is_meant, |_| Ok(true))
+    pub fn prunable(&self, filter: impl Fn(&CacheInfo) -> bool) -> Result<Pruned, Error> {
+        self.sweep(filter, |_| Ok(true))
     }
 
     fn sweep(
         &self,
-        is_meant: impl Fn(&CacheInfo) -> bool,
+        filter: impl Fn(&CacheInfo) -> bool,
         remove: impl Fn(&CacheInfo) -> Result<bool, Error>,
     ) -> Result<Pruned, Error> {
         let (mut companions, mut pruned) = (self.companions_by_owner()?, Pruned::default());
@@ -50,7 +44,7 @@ impl Client {
             if cache.is_prunable()
                 && companion.as_ref().is_none_or(|it| it.clients == 0)
                 && !self.sees_part_of_a_load(&cache)
-                && is_meant(&cache)
+                && filter(&cache)
                 && remove(&cache)?
             {
                 companion.iter().chain([&cache]).for_each(|it| pruned.count(it));
@@ -59,7 +53,7 @@ impl Client {
         }
         for (key, orphan) in companions {
             if orphan.is_prunable()
-                && is_meant(&CacheInfo { key, ..orphan.clone() })
+                && filter(&CacheInfo { key, ..orphan.clone() })
                 && remove(&orphan)?
             {
                 pruned.count(&orphan);
@@ -70,30 +64,14 @@ impl Client {
 
     fn companions_by_owner(&self) -> Result<BTreeMap<Key, CacheInfo>, Error> {
         let start = Key::new("").in_session(companion_session(""));
-        let companions = match &self.reach {
-            Reach::Server(link) => link.list(Some(&start), Key::is_companion)?,
-            Reach::Pool(pool) => pool.list_from(&start, Key::is_companion)?,
-        };
+        let companions = self.pool.catalog().list(Some(&start), Key::is_companion)?;
         Ok(companions.into_iter().map(|it| (it.key.owner(), it)).collect())
     }
 
     /// Without that part the other members' rows could be neither read nor filled in.
     fn sees_part_of_a_load(&self, cache: &CacheInfo) -> bool {
-        matches!(self.reach, Reach::Server(_))
+        self.pool.standalone().is_some()
             && cache.share.as_ref().is_some_and(|share| share.owners.len() > 1)
-    }
-
-    fn drop_if_unused(&self, cache: &CacheInfo) -> Result<bool, Error> {
-        let link = match &self.reach {
-            Reach::Server(link) => link,
-            Reach::Pool(pool) => return pool.drop_if_unused(cache),
-        };
-        let (generation, last_used_micros) = (cache.generation, cache.usage.last_used_micros);
-        match link.ask_about(&cache.key, &Request::Prune { generation, last_used_micros })? {
-            Reply::Dropped { .. } => Ok(true),
-            Reply::Done => Ok(false),
-            _ => Err(unexpected_reply()),
-        }
     }
 }
 

@@ -4,9 +4,9 @@ use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use ferrow_core::text::{count, size};
 use ferrow_core::{Address, EndReason};
 
-use super::human::{count, size};
 use super::{Decline, Key, Layout};
 
 /// Why a call failed. Names, and text from the server, have their control characters escaped.
@@ -112,12 +112,6 @@ pub enum Error {
     Transport(#[from] ferrow_core::Error),
 
     // OLD
-    /// The server has no session of that name.
-    #[error("there is no session named {0:?}")]
-    NoSuchSession(String),
-    /// The server has no such cache.
-    #[error("there is no cache named {0}")]
-    NoSuchCache(Key),
     /// The cache has no row with that id.
     #[error("the cache {key} has no row {id}")]
     NoSuchRow {
@@ -137,58 +131,6 @@ pub enum Error {
         /// The layout that it has.
         layout: Layout,
     },
-    /// The cache exists already.
-    #[error("a cache named {0} is already loaded or loading")]
-    NameTaken(Key),
-    /// The call is for the other kind of cache.
-    #[error("the cache {key} is of the other kind")]
-    #[non_exhaustive]
-    WrongKind {
-        /// The cache.
-        key: Key,
-        /// Whether it is of the kind whose ids the server assigns.
-        assigns_ids: bool,
-    },
-    /// Only the holder of a load's cookie may add to it or end it.
-    #[error("the cookie is not that of a load of {0} in progress")]
-    WrongCookie(Key),
-    /// The cache demands to spill.
-    #[error("cannot create {0}: it must spill to disk, and the server has no spill directory")]
-    NoSpillDirectory(Key),
-    /// The server has no room for another cache.
-    #[error("cannot create {key}: {reason}")]
-    #[non_exhaustive]
-    NoRoom {
-        /// The cache.
-        key: Key,
-        /// What is short.
-        reason: Decline,
-        /// The few caches that hold the most of it, each with its bytes.
-        largest: Vec<(Key, u64)>,
-    },
-    /// A row of a load was declined, so none of its rows is kept.
-    #[error("cannot load {key}: {reason} after {} rows", count(*.rows))]
-    #[non_exhaustive]
-    Declined {
-        /// The cache.
-        key: Key,
-        /// Why.
-        reason: Decline,
-        /// How many rows had fitted.
-        rows: u64,
-    },
-    /// A row, or a second schema, contradicts the cache's schema.
-    #[error("the schema of {key} is contradicted: {problem}")]
-    #[non_exhaustive]
-    SchemaMismatch {
-        /// The cache.
-        key: Key,
-        /// How.
-        problem: String,
-    },
-    /// The bytes in the staging block were not those that had been sent. None was stored.
-    #[error("the staging block changed while the server read it")]
-    StagingChanged,
     /// The server could not make something durable.
     #[error("the cache server's disk failed: {0}")]
     Disk(String),
@@ -330,30 +272,6 @@ impl Error {
     /// A failure in the server, of which only the text is known.
     pub(crate) fn server(context: &str, cause: String) -> Self {
         Self::Io { context: context.into(), directory: None, source: io::Error::other(cause) }
-    }
-
-    /// Gives the errors that are still made in the old form their new one.
-    pub(crate) fn renewed(self) -> Self {
-        match self {
-            Self::NoSuchSession(name) => Missing::Session(name).into(),
-            Self::NoSuchCache(key) => Missing::Cache(key).into(),
-            Self::NameTaken(key) => Rejection::NameTaken.about(&key),
-            Self::WrongKind { key, assigns_ids } => {
-                Rejection::WrongKind { assigns_ids }.about(&key)
-            }
-            Self::WrongCookie(key) => Rejection::WrongCookie.about(&key),
-            Self::NoSpillDirectory(key) => Rejection::NoSpillDirectory.about(&key),
-            Self::SchemaMismatch { key, problem } => Rejection::Schema(problem).about(&key),
-            Self::NoRoom { key, reason, largest } => {
-                Self::Full { key, reason, loaded_rows: None, largest }
-            }
-            Self::Declined { key, reason, rows } => {
-                Self::Full { key, reason, loaded_rows: Some(rows), largest: Vec::new() }
-            }
-            Self::Disk(text) => Self::server("the cache server's disk failed", text),
-            Self::Server(text) => Self::server("the cache server failed", text),
-            error => error,
-        }
     }
 }
 

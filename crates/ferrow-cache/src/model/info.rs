@@ -3,10 +3,9 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
-use super::human::{printable, size};
-use super::usage::Usage;
-use super::{CacheOptions, Key, Layout};
-use crate::protocol::Share;
+use ferrow_core::text::{printable, size};
+
+use super::{CacheOptions, Key, Layout, Share, Usage};
 
 /// Whether a cache can be read, and who may add to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,8 +82,8 @@ pub struct CacheInfo {
     pub declined_rows: u64,
     /// Rows that were found damaged on disk, and became misses.
     pub damaged_rows: u64,
-    /// When it was last open, by the server's clock. While it is open, that is now. A server that
-    /// is too old to know gives [`SystemTime::UNIX_EPOCH`].
+    /// When it was last open, by the server's clock. While it is open, that is now. It is
+    /// [`SystemTime::UNIX_EPOCH`] if that is not known.
     pub last_used: SystemTime,
     /// The program that first [described](crate::Cache::describe) it, or else the name of the
     /// process that created it. It is any text, and is empty if neither is known.
@@ -112,6 +111,36 @@ impl CacheInfo {
         }
     }
 
+    /// The shares of one generation, as one cache.
+    pub(crate) fn merge(shares: impl IntoIterator<Item = Self>) -> Option<Self> {
+        let whole = shares.into_iter().reduce(|mut whole, share| {
+            if matches!(share.state, CacheState::Loading | CacheState::ReadOnly) {
+                whole.state = share.state;
+            }
+            whole.spills &= share.spills;
+            whole.usage.merge(&share.usage);
+            add(&mut whole.rows, share.rows);
+            add(&mut whole.data_bytes, share.data_bytes);
+            add(&mut whole.memory_bytes, share.memory_bytes);
+            add(&mut whole.disk_bytes, share.disk_bytes);
+            add(&mut whole.hits, share.hits);
+            add(&mut whole.misses, share.misses);
+            add(&mut whole.declined_rows, share.declined_rows);
+            add(&mut whole.damaged_rows, share.damaged_rows);
+            let sums = &mut whole.rows_by_numa_node;
+            sums.resize(sums.len().max(share.rows_by_numa_node.len()), 0);
+            sums.iter_mut().zip(share.rows_by_numa_node).for_each(|(sum, rows)| add(sum, rows));
+            let bounds = whole.id_bounds.into_iter().chain(share.id_bounds);
+            whole.id_bounds = bounds.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
+            let layouts = whole.layout.as_ref().zip(share.layout.as_ref());
+            whole.uniform &= share.uniform && layouts.is_none_or(|(a, b)| a == b);
+            whole.layout = whole.layout.or(share.layout);
+            whole.clients = whole.clients.max(share.clients);
+            whole
+        })?;
+        Some(Self { generation: whole.pool_generation(), ..whole }.with_usage_shown())
+    }
+
     pub(crate) fn is_prunable(&self) -> bool {
         self.recomputable && self.clients == 0 && self.state != CacheState::Loading
     }
@@ -122,7 +151,7 @@ impl CacheInfo {
     }
 
     /// Whether it was made on its server alone, with rows that a pool has no right to replace.
-    pub(crate) fn is_own(&self) -> bool {
+    pub(crate) fn is_standalone(&self) -> bool {
         self.share.is_none() && (!self.recomputable || self.state.assigns_ids())
     }
 
@@ -162,7 +191,8 @@ pub struct SessionInfo {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ServerInfo {
-    /// Tells it from other servers. With a spill directory or a home it outlives restarts.
+    /// Tells it from other servers. It outlives restarts if the server has a spill directory, or
+    /// was given a directory to [derive it from](crate::ServerBuilder::identity_from).
     pub identity: u64,
     /// A random number that is new each time that the server starts.
     pub run: u64,
@@ -189,6 +219,25 @@ pub struct ServerInfo {
     /// The CPUs of the node that holds the rows which this client puts. A local client does best
     /// to run on them.
     pub preferred_cpus: Vec<u32>,
+}
+
+impl ServerInfo {
+    /// Adds the budgets of another member of the pool, and what is used of them.
+    pub(crate) fn merge(mut self, other: Self) -> Self {
+        add(&mut self.memory_budget_bytes, other.memory_budget_bytes);
+        add(&mut self.memory_used_bytes, other.memory_used_bytes);
+        self.disk = self.disk.into_iter().chain(other.disk).reduce(|mut disk, other| {
+            add(&mut disk.budget_bytes, other.budget_bytes);
+            add(&mut disk.used_bytes, other.used_bytes);
+            add(&mut disk.failures, other.failures);
+            disk
+        });
+        self
+    }
+}
+
+fn add(sum: &mut u64, more: u64) {
+    *sum = sum.saturating_add(more);
 }
 
 /// A server's spill directory.

@@ -15,12 +15,9 @@ pub use element::ElementType;
 pub use error::{Directory, Error, Missing, Rejection};
 pub use info::{CacheInfo, CacheState, Decline, DiskInfo, ServerInfo, SessionInfo, Stored};
 pub use key::{CacheOptions, Cookie, DEFAULT_SESSION, Key};
+pub(crate) use key::{check_session, companion_session};
 pub use layout::{Column, Layout};
 pub use row::{Row, RowRef};
 pub use schema::{Field, Schema};
-#[allow(unused_imports)]
-pub(crate) use {
-    key::{check_session, companion_session},
-    share::Share,
-    usage::Usage,
-};
+pub(crate) use share::Share;
+pub(crate) use usage::Usage;

@@ -1,7 +1,6 @@
 //! What ties the caches on a pool's members together.
 
 /// Makes one server's cache a part of a pool's. The order of the fields is the format.
-#[allow(dead_code)]
 #[derive(Clone, Debug, PartialEq, Eq, bincode::Encode, bincode::Decode)]
 pub(crate) struct Share {
     /// The same on every member, which also has a generation of its own.

@@ -33,14 +33,14 @@ impl Usage {
     /// The first program stays, and the latest total.
     pub(crate) fn describe(&mut self, program: &str, total_rows: Option<u64>) {
         if !self.is_described && !program.is_empty() {
-            (self.program, self.is_described) = (shortened(program).into(), true);
+            (self.program, self.is_described) = (Self::truncate(program).into(), true);
         }
         self.total_rows = total_rows.or(self.total_rows);
     }
 
     pub(crate) fn name_creator(&mut self, process: &str) {
         if self.program.is_empty() {
-            self.program = shortened(process).into();
+            self.program = Self::truncate(process).into();
         }
     }
 
@@ -61,6 +61,11 @@ impl Usage {
             .map_or(Duration::MAX, |seconds| Duration::new(seconds, (nanos % SECOND) as u32))
     }
 
+    /// As much of a program's name as is kept.
+    pub(crate) fn truncate(program: &str) -> &str {
+        &program[..program.floor_char_boundary(MAX_PROGRAM_BYTES)]
+    }
+
     /// Takes in another share of the same cache.
     pub(crate) fn merge(&mut self, other: &Self) {
         self.last_used_micros = self.last_used_micros.max(other.last_used_micros);
@@ -71,11 +76,6 @@ impl Usage {
         self.total_rows = self.total_rows.max(other.total_rows);
         self.add_compute_time(other.computed_rows, other.compute_nanos);
     }
-}
-
-/// As much of a program's name as is kept.
-pub(crate) fn shortened(program: &str) -> &str {
-    &program[..program.floor_char_boundary(MAX_PROGRAM_BYTES)]
 }
 
 #[cfg(test)]

@@ -1,8 +1,9 @@
 //! An error as it travels.
 
+use ferrow_core::text::printable;
+
 use super::{Decode, Encode};
-use crate::model::human::printable;
-use crate::{Decline, Error, Key};
+use crate::model::{Decline, Error, Key, Missing, Rejection};
 
 #[derive(Clone, Debug, PartialEq, Encode, Decode)]
 pub(crate) enum Refusal {
@@ -48,24 +49,27 @@ impl Refusal {
 
     /// The error for a request that was about the cache `key`.
     pub(crate) fn about(self, key: &Key) -> Error {
-        let key = key.clone();
         match self {
             Self::Invalid(text) => Error::Invalid(printable(&text)),
-            Self::Failed(text) => Error::Server(printable(&text)),
-            Self::Disk(text) => Error::Disk(printable(&text)),
-            Self::NoSuchSession(name) => Error::NoSuchSession(name),
-            Self::NoSuchCache => Error::NoSuchCache(key),
-            Self::Ambiguous(fingerprints) => Error::Ambiguous { key, fingerprints },
-            Self::StillLoading => Error::StillLoading(key),
-            Self::Dropped => Error::Dropped(key),
-            Self::WrongKind { assigns_ids } => Error::WrongKind { key, assigns_ids },
-            Self::WrongCookie => Error::WrongCookie(key),
-            Self::NoSpillDirectory => Error::NoSpillDirectory(key),
-            Self::NoRoom { reason, largest } => Error::NoRoom { key, reason, largest },
-            Self::Declined { reason, rows } => Error::Declined { key, reason, rows },
-            Self::Conflict { id } => Error::Conflict { key, id },
-            Self::SchemaMismatch(text) => Error::SchemaMismatch { key, problem: printable(&text) },
-            Self::OtherGeneration => Error::NameTaken(key),
+            Self::Failed(text) => Error::server("the cache server failed", printable(&text)),
+            Self::Disk(text) => Error::server("the cache server's disk failed", printable(&text)),
+            Self::NoSuchSession(name) => Missing::Session(name).into(),
+            Self::NoSuchCache => Missing::Cache(key.clone()).into(),
+            Self::Ambiguous(fingerprints) => Error::Ambiguous { key: key.clone(), fingerprints },
+            Self::StillLoading => Error::StillLoading(key.clone()),
+            Self::Dropped => Error::Dropped(key.clone()),
+            Self::WrongKind { assigns_ids } => Rejection::WrongKind { assigns_ids }.about(key),
+            Self::WrongCookie => Rejection::WrongCookie.about(key),
+            Self::NoSpillDirectory => Rejection::NoSpillDirectory.about(key),
+            Self::NoRoom { reason, largest } => {
+                Error::Full { key: key.clone(), reason, loaded_rows: None, largest }
+            }
+            Self::Declined { reason, rows } => {
+                Error::Full { key: key.clone(), reason, loaded_rows: Some(rows), largest: vec![] }
+            }
+            Self::Conflict { id } => Error::Conflict { key: key.clone(), id },
+            Self::SchemaMismatch(text) => Rejection::Schema(printable(&text)).about(key),
+            Self::OtherGeneration => Rejection::NameTaken.about(key),
             Self::Unsupported => Error::Protocol("the server is too old for this request".into()),
         }
     }

@@ -1,11 +1,12 @@
-//! What ties the caches on a pool's members together, and what says that they were dropped.
+//! The generations of a pool's caches, and the scopes in which they are dropped.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use twox_hash::XxHash3_64;
 
 use super::{Decode, Encode, encode};
-use crate::Key;
+use crate::model::Key;
+pub(crate) use crate::model::Share;
 
 /// The most servers in a pool.
 pub(crate) const MAX_MEMBERS: usize = 1024;
@@ -15,17 +16,6 @@ pub(crate) const LAST_GENERATION: u64 = (1 << 53) - 1;
 /// Generations follow the time in microseconds, wherever nothing says that they must be later.
 pub(crate) fn generation_now() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_micros() as u64
-}
-
-/// Makes one server's cache a part of a pool's.
-#[derive(Clone, Debug, PartialEq, Eq, Encode, Decode)]
-pub(crate) struct Share {
-    /// The same on every member, beside the one that each has of its own.
-    pub(crate) generation: u64,
-    /// The identities that a load spread its rows over. There are none if rows are put by id.
-    pub(crate) owners: Vec<u64>,
-    /// How many rows that load had in all, once it has finished.
-    pub(crate) rows: u64,
 }
 
 /// Stands for the caches that one drop is about: those of a session, of a name, or of a key.

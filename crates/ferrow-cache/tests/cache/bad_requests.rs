@@ -136,11 +136,9 @@ fn a_staging_block_is_not_trusted_to_be_sealed_or_large_enough() {
     assert!(raw.stage(tempfile::tempfile().unwrap().as_fd()).contains("sealed"));
     let block = StagingWriter::create(4096).unwrap();
     assert_eq!(raw.stage(block.descriptor()), DONE);
-    for (staged, problem) in [
-        ((4090, 8), "outside"),
-        ((u64::MAX, 8), "outside"),
-        ((0, u64::MAX), "at most"),
-    ] {
+    for (staged, problem) in
+        [((4090, 8), "outside"), ((u64::MAX, 8), "outside"), ((0, u64::MAX), "at most")]
+    {
         let reply = raw.ask(&whole(EIGHT_BYTES, Some(staged)), &[0; 8]);
         assert!(reply.contains(problem), "{problem:?}: {reply:?}");
     }

@@ -193,7 +193,7 @@ fn a_member_with_another_secret_is_named_unless_it_is_given_its_own_transports()
     let servers = Servers::new([a.tcp.clone(), b.tcp.clone()]);
     let error = Client::connect(transports(SECRET), servers).unwrap_err().to_string();
     assert!(error.contains(&b.tcp.to_string()) && error.contains("authentication"), "{error}");
-    let servers = Servers::from(&a.tcp).and(transports(Some("another")), [b.tcp.clone()]);
+    let servers = Servers::from(&a.tcp).with_group(transports(Some("another")), [b.tcp.clone()]);
     let client = Client::connect(transports(SECRET), servers).unwrap();
     assert!(client.members().iter().all(|member| member.client.is_ok()));
 }

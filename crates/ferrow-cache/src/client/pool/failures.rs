@@ -1,42 +1,69 @@
-//! What went wrong in one round of a call on a pool.
+//! What went wrong in one round of a call on a pool, and what is done about it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::member::Member;
-use super::{Pool, in_parallel};
-use crate::Error;
+use super::routing::{Route, RoutingTable};
+use super::{Pool, Role, Upstream, in_parallel};
+use crate::model::Error;
 
-/// They are dealt with once the call holds no turn on any connection.
-pub(super) struct Failures<'a> {
+/// Failures are collected, and dealt with once the call holds no turn on any connection.
+pub(crate) struct Failures<'a> {
     pool: &'a Pool,
-    pub(super) by_seat: Vec<(usize, Error)>,
-    /// The members that gave no sign of life, once all have been asked for one.
-    pub(super) silent: Option<Vec<(Arc<Member>, Error)>>,
+    by_route: Vec<(usize, Error)>,
+    /// The members that did not answer a ping, once all have been pinged.
+    unresponsive: Option<Vec<(Arc<Upstream>, Error)>>,
 }
 
 impl<'a> Failures<'a> {
-    pub(super) fn new(pool: &'a Pool) -> Self {
-        Self { pool, by_seat: Vec::new(), silent: None }
+    pub(crate) fn new(pool: &'a Pool) -> Self {
+        Self { pool, by_route: Vec::new(), unresponsive: None }
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.by_seat.is_empty()
+    pub(crate) fn is_empty(&self) -> bool {
+        self.by_route.is_empty()
     }
 
-    pub(super) fn note<T>(&mut self, seat: usize, outcome: Result<T, Error>) -> Option<T> {
-        outcome.map_err(|error| self.push(seat, error)).ok()
+    /// Keeps the error of `outcome`, or returns its value.
+    pub(crate) fn check<T>(&mut self, route: usize, outcome: Result<T, Error>) -> Option<T> {
+        outcome.map_err(|error| self.push(route, error)).ok()
     }
 
-    /// Members often fall silent together, so after the first all are asked at once.
-    pub(super) fn push(&mut self, seat: usize, error: Error) {
-        if matches!(error, Error::TimedOut { .. }) && self.silent.is_none() {
-            let sound_out = |member: &Arc<Member>| match member.link.current_line()?.sound_out() {
-                Err(error @ Error::TimedOut { .. }) => Some((member.clone(), error)),
-                _ => None,
+    /// Members often fall silent together, so after the first timeout all are pinged at once.
+    pub(crate) fn push(&mut self, route: usize, error: Error) {
+        if matches!(error, Error::TimedOut { .. }) && self.unresponsive.is_none() {
+            let ping = |upstream: &Arc<Upstream>| {
+                let connection = upstream.server.current();
+                match connection.filter(|_| upstream.role != Role::Standalone)?.ping() {
+                    Err(error @ Error::TimedOut { .. }) => Some((upstream.clone(), error)),
+                    _ => None,
+                }
             };
-            let outcomes = in_parallel(&self.pool.members, sound_out);
-            self.silent = Some(outcomes.into_iter().flatten().collect());
+            let outcomes = in_parallel(&self.pool.upstreams, ping);
+            self.unresponsive = Some(outcomes.into_iter().flatten().collect());
         }
-        self.by_seat.push((seat, error));
+        self.by_route.push((route, error));
+    }
+
+    /// Gives up the members and handles that failed, and says whether there were any. Any other
+    /// error is returned.
+    pub(crate) fn recover(self, table: &RoutingTable) -> Result<bool, Error> {
+        let mut outcome = Ok(!self.is_empty());
+        for (upstream, error) in self.unresponsive.iter().flatten() {
+            self.pool.fail_over(upstream, error);
+        }
+        for (route, error) in self.by_route {
+            let Route { upstream: Some(upstream), is_stale, .. } = &table.routes[route] else {
+                continue;
+            };
+            let is_over = matches!(error, Error::Dropped(_) | Error::Disconnected { .. });
+            if is_over && upstream.role != Role::Standalone {
+                // Attaching again dials once more, and tells a drop from a restart.
+                is_stale.store(true, Relaxed);
+            } else if !self.pool.fail_over(upstream, &error) {
+                outcome = outcome.and(Err(error));
+            }
+        }
+        outcome
     }
 }

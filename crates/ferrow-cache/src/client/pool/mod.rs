@@ -1,20 +1,24 @@
 //! Several servers as one. They know nothing of each other, so all of it happens in the client.
 //!
+//! A single server is a pool of one, which is called standalone. No other server can stand in for
+//! it, so its errors go to the caller as they are, and it alone says what its keys mean.
+//!
 //! ```text
-//! Pool      which members answer, and under which identities
-//! survey    which generation of a key is current; dropped ones are retired where they are found
-//! Shares    one generation, open on every member
-//! Routes    who owns which row just now; made again when a member comes or goes
+//! Pool          which members answer, and under which identities
+//! Catalog       which cache a key means: a standalone server is asked, and a pool is surveyed
+//! OpenCache     one generation of a cache, open on every member
+//! RoutingTable  who owns which row just now; made again when a member comes or goes
 //! ```
 
+mod catalog;
 mod failures;
-mod member;
-mod opening;
+mod local;
+mod open_cache;
 mod owners;
-mod reading;
-mod routes;
-mod shares;
+mod routing;
+mod servers;
 mod survey;
+mod upstream;
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -24,27 +28,29 @@ use std::{panic, thread};
 
 use ferrow_core::{Address, EndReason, TransportFactory};
 
-use self::member::{Member, is_absence};
-pub(super) use self::opening::Opened;
+pub(super) use self::catalog::{Load, Opened};
+pub(super) use self::failures::Failures;
+pub use self::local::{local_address, local_directory};
+pub(super) use self::open_cache::{OpenCache, ROUNDS};
 pub use self::owners::Owners;
-pub(super) use self::shares::Shares;
-pub(super) use self::survey::merge;
-use super::dialler::Dialler;
-use super::line::called_from_a_visitor;
-use super::link::Link;
+pub(super) use self::owners::Positions;
+pub(super) use self::routing::RoutingTable;
+pub use self::servers::Servers;
+use self::upstream::{Role, Upstream};
+use super::connection::{ConnectionManager, Dialer, called_from_a_visitor};
+use crate::model::Error;
 use crate::protocol::MAX_MEMBERS;
-use crate::{Error, Servers};
 
 /// How many members are waited for at once, in calls that are not about a batch.
 const MAX_THREADS: usize = 64;
 
 thread_local! {
-    /// Where the pool lies whose rows this thread is visiting.
+    /// The pool whose rows this thread is showing to a visitor.
     static VISITED: Cell<Option<*const Pool>> = const { Cell::new(None) };
 }
 
-pub(super) struct Pool {
-    members: Vec<Arc<Member>>,
+pub(crate) struct Pool {
+    upstreams: Vec<Arc<Upstream>>,
 }
 
 impl Pool {
@@ -52,7 +58,7 @@ impl Pool {
     /// the client away is an error.
     pub(super) fn connect(
         transports: Arc<dyn TransportFactory>,
-        servers: &Servers,
+        servers: Servers,
     ) -> Result<Arc<Self>, Error> {
         let count = servers.addresses().count();
         if !(1..=MAX_MEMBERS).contains(&count) {
@@ -60,144 +66,177 @@ impl Pool {
                 "a pool has 1 to {MAX_MEMBERS} servers, and this list has {count}"
             )));
         }
-        let mut members = Vec::new();
+        let is_member = count > 1 || !servers.groups.is_empty() || servers.local.is_some();
         let mut local = servers.local.clone().filter(|it| servers.addresses().all(|a| a != it));
+        let mut upstreams = Vec::new();
         for (transports, addresses) in
-            servers.apart.iter().chain([&(transports, servers.addresses.clone())])
+            servers.groups.into_iter().chain([(transports, servers.addresses)])
         {
-            let dialler = Dialler::new(transports.clone(), addresses, servers.rma_bytes);
-            let listed = addresses.iter().map(|address| (address.clone(), true));
-            let all = listed.chain(local.take().map(|address| (address, false)));
-            members.extend(
-                all.map(|(at, is_listed)| Member::new(Link::new(&dialler, at, true), is_listed)),
-            );
+            let dialer = Arc::new(Dialer::new(transports, &addresses, servers.rma_bytes));
+            let listed = addresses.into_iter().map(|address| (address, Role::Listed));
+            for (address, role) in listed.chain(local.take().map(|it| (it, Role::Shortcut))) {
+                let server = ConnectionManager::new(dialer.clone(), address, is_member);
+                upstreams.push(Upstream::new(server.into(), role));
+            }
         }
+        if is_member {
+            return Self::of_members(upstreams).map(Arc::new);
+        }
+        let server = &upstreams[0].server;
+        server.connect().map(|_| Self::of_one(server.clone()))
+    }
 
-        let runs =
-            in_parallel(&members, |member| member.dial().and_then(|()| member.link.describe()));
+    pub(super) fn of_one(server: Arc<ConnectionManager>) -> Arc<Self> {
+        Arc::new(Self { upstreams: vec![Upstream::new(server, Role::Standalone)] })
+    }
+
+    fn of_members(mut upstreams: Vec<Arc<Upstream>>) -> Result<Self, Error> {
+        let infos = in_parallel(&upstreams, |it| it.dial().and_then(|()| it.server.server_info()));
         let mut seen: HashMap<u64, (u64, Address)> = HashMap::new();
-        for (member, server) in members.iter().zip(runs).filter(|(it, _)| it.is_listed) {
-            let (server, address) = match server {
-                Err(error) if is_absence(&error) && !is_refusal(&error) => continue,
-                server => (server?, &member.link.address),
+        for (upstream, info) in upstreams.iter().zip(infos).filter(|(it, _)| it.is_listed()) {
+            let (info, address) = match info {
+                Err(error) if is_unreachable(&error) && !is_refusal(&error) => continue,
+                info => (info?, &upstream.server.address),
             };
-            let (run, first) = seen.entry(server.identity).or_insert((server.run, address.clone()));
-            if *run != server.run {
+            let (run, first) = seen.entry(info.identity).or_insert((info.run, address.clone()));
+            if *run != info.run {
                 return Err(Error::Invalid(format!(
                     "the servers at {first} and {address} have the same identity; \
                      one's spill directory, or its whole machine, is a copy of the other's"
                 )));
             }
         }
-        if members.iter().all(|it| !it.is_listed || it.link.identity().is_some()) {
-            members.retain(|it| it.link.identity().is_some_and(|it| seen.contains_key(&it)));
+        if upstreams.iter().all(|it| !it.is_listed() || it.identity().is_some()) {
+            upstreams.retain(|it| it.identity().is_some_and(|it| seen.contains_key(&it)));
         }
-        let pool = Self { members };
-        if seen.is_empty() { Err(pool.nobody()) } else { Ok(pool.into()) }
+        let pool = Self { upstreams };
+        if seen.is_empty() { Err(pool.all_down()) } else { Ok(pool) }
+    }
+
+    /// The server, if it is standalone.
+    pub(super) fn standalone(&self) -> Option<&Arc<ConnectionManager>> {
+        self.upstreams.first().filter(|it| it.role == Role::Standalone).map(|it| &it.server)
     }
 
     /// Each server once, by the address that it was listed under, or why it cannot be reached.
-    pub(super) fn members(&self) -> Vec<(Address, Result<Arc<Link>, Error>)> {
-        self.revive();
-        let (present, mut seen) = (self.present(), HashSet::new());
-        let describe = |member: &Arc<Member>| {
-            let link = match member.link.identity() {
+    pub(super) fn members(&self) -> Vec<(Address, Result<Arc<ConnectionManager>, Error>)> {
+        self.redial();
+        let (live, mut seen) = (self.live(), HashSet::new());
+        let describe = |upstream: &Arc<Upstream>| {
+            let server = match upstream.identity() {
                 Some(identity) if !seen.insert(identity) => return None,
-                identity => identity.and_then(|it| Some(present.get(&it)?.link.clone())),
+                identity => identity.and_then(|it| Some(live.get(&it)?.server.clone())),
             };
-            Some((member.link.address.clone(), link.ok_or_else(|| member.error())))
+            Some((upstream.server.address.clone(), server.ok_or_else(|| upstream.error())))
         };
-        self.members.iter().filter(|it| it.is_listed).filter_map(describe).collect()
+        self.listed().filter_map(describe).collect()
     }
 
-    /// Runs `call` for every member that answers, and gives each one's identity with its result.
-    /// It fails if none does.
-    pub(super) fn on_each<T: Send>(
+    /// Runs `call` for every member that answers. It fails if none does.
+    pub(super) fn broadcast<T: Send>(
         &self,
-        call: impl Fn(&Link) -> Result<T, Error> + Sync,
-    ) -> Result<Vec<(u64, T)>, Error> {
+        call: impl Fn(&ConnectionManager) -> Result<T, Error> + Sync,
+    ) -> Result<Vec<T>, Error> {
         self.check_not_visiting()?;
-        self.revive();
-        let present = Vec::from_iter(self.present());
-        let outcomes = in_parallel(&present, |(_, member)| call(&member.link));
+        self.redial();
+        let live = Vec::from_iter(self.live().into_values());
         let (mut answers, mut failure) = (Vec::new(), None);
-        for ((identity, member), outcome) in present.into_iter().zip(outcomes) {
+        for (upstream, outcome) in live.iter().zip(in_parallel(&live, |it| call(&it.server))) {
             match outcome {
-                Ok(answer) => answers.push((identity, answer)),
-                Err(error) if is_absence(&error) => self.lose(member, &error),
+                Ok(answer) => answers.push(answer),
+                Err(error) if self.fail_over(upstream, &error) => {}
                 Err(error) => failure = failure.or(Some(error)),
             }
         }
         match failure {
             Some(error) => Err(error),
-            None if answers.is_empty() => Err(self.nobody()),
+            None if answers.is_empty() => Err(self.all_down()),
             None => Ok(answers),
         }
     }
 
-    /// Why each listed member that is away is so.
-    pub(super) fn absences(&self) -> impl Iterator<Item = Error> {
-        let away = self.members.iter().filter(|it| it.is_listed && it.link.identity().is_none());
-        away.map(|member| member.error())
+    /// The error of each listed member that is down.
+    pub(super) fn outages(&self) -> impl Iterator<Item = Error> {
+        self.listed().filter(|it| it.identity().is_none()).map(|it| it.error())
     }
 
-    /// The nearest way to each server that answers, by identity.
-    fn present(&self) -> BTreeMap<u64, &Arc<Member>> {
-        let mut present = BTreeMap::new();
-        for member in self.members.iter().filter(|member| member.is_listed) {
-            member.link.identity().map(|identity| present.entry(identity).or_insert(member));
+    /// Runs `read`, during which this thread's calls to the pool fail. A visitor holds its turn on
+    /// connections, and would wait for other threads that want them.
+    pub(super) fn visiting<T>(&self, read: impl FnOnce() -> T) -> T {
+        struct Restore(Option<*const Pool>);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                VISITED.set(self.0);
+            }
         }
-        for member in self.members.iter().filter(|member| member.link.address.path().is_some()) {
-            member.link.identity().map(|it| present.entry(it).and_modify(|way| *way = member));
-        }
-        present
+        let _outer = Restore(VISITED.replace(Some(self)));
+        read()
     }
 
-    /// Who answers at each address. Those who do not are sought meanwhile.
-    fn roll_call(&self) -> impl Iterator<Item = Option<u64>> {
-        self.members.iter().map(|member| {
-            let identity = member.link.identity();
+    pub(super) fn check_not_visiting(&self) -> Result<(), Error> {
+        if VISITED.get() == Some(self) { Err(called_from_a_visitor()) } else { Ok(()) }
+    }
+
+    fn listed(&self) -> impl Iterator<Item = &Arc<Upstream>> {
+        self.upstreams.iter().filter(|upstream| upstream.is_listed())
+    }
+
+    /// Each server that answers, by identity, through its unix socket if it has one.
+    fn live(&self) -> BTreeMap<u64, &Arc<Upstream>> {
+        let mut live = BTreeMap::new();
+        for upstream in self.listed() {
+            upstream.identity().map(|identity| live.entry(identity).or_insert(upstream));
+        }
+        for local in self.upstreams.iter().filter(|it| it.server.address.path().is_some()) {
+            local.identity().map(|identity| live.entry(identity).and_modify(|it| *it = local));
+        }
+        live
+    }
+
+    /// Who answers at each address. Those that are down are dialled in the background.
+    fn identities(&self) -> impl Iterator<Item = Option<u64>> {
+        self.upstreams.iter().map(|upstream| {
+            let identity = upstream.identity();
             if identity.is_none() {
-                member.seek();
+                upstream.dial_in_background();
             }
             identity
         })
     }
 
-    /// Dials now those who are away, unless that would mean waiting for a timeout.
-    fn revive(&self) {
-        self.roll_call().for_each(drop);
-        let worth = Vec::from_iter(self.members.iter().filter(|it| it.is_worth_dialling()));
-        in_parallel(&worth, |member| _ = member.dial());
+    /// Dials now those that are down, unless that would mean waiting for a timeout.
+    fn redial(&self) {
+        self.identities().for_each(drop);
+        let quick = Vec::from_iter(self.upstreams.iter().filter(|it| it.is_quick_to_dial()));
+        in_parallel(&quick, |upstream| _ = upstream.dial());
     }
 
-    /// Gives up a server, at every address that it has, if `error` says that it is away.
-    fn lose(&self, lost: &Member, error: &Error) {
-        let Some(identity) = lost.link.identity().filter(|_| is_absence(error)) else { return };
-        tracing::warn!(%error, "lost a member of the pool; its rows are misses");
-        let is_silent = matches!(
-            error,
-            Error::TimedOut { .. } | Error::Connect { reason: EndReason::TimedOut, .. }
-        );
-        let ways = self.members.iter().filter(|it| it.link.identity() == Some(identity));
-        ways.for_each(|member| member.lose(error, is_silent));
+    /// If `error` says that a member is unreachable, marks it down at every address that it has.
+    /// Says whether the pool goes on without it.
+    fn fail_over(&self, failed: &Upstream, error: &Error) -> bool {
+        let goes_on = is_unreachable(error) && failed.role != Role::Standalone;
+        if let Some(identity) = failed.identity().filter(|_| goes_on) {
+            tracing::warn!(%error, "lost a member of the pool; its rows are misses");
+            let same = self.upstreams.iter().filter(|it| it.identity() == Some(identity));
+            same.for_each(|upstream| upstream.mark_lost(error));
+        }
+        goes_on
     }
 
-    /// The address by which users know the server that `member` leads to.
-    fn listed_address<'a>(&'a self, member: &'a Member) -> &'a Address {
-        let is_same =
-            |it: &&Arc<Member>| it.is_listed && it.link.identity() == member.link.identity();
-        &self.members.iter().find(is_same).map_or(member, |it| it).link.address
+    /// The address by which users know the server that `upstream` leads to.
+    fn listed_address<'a>(&'a self, upstream: &'a Upstream) -> &'a Address {
+        let listed = self.listed().find(|it| it.identity() == upstream.identity());
+        &listed.map_or(upstream, |it| it).server.address
     }
 
-    fn nobody(&self) -> Error {
-        self.absences().next().unwrap_or_else(|| self.members[0].error())
+    fn all_down(&self) -> Error {
+        self.outages().next().unwrap_or_else(|| self.upstreams[0].error())
     }
+}
 
-    /// A visitor holds its turn on several connections, and would wait for others that want them.
-    pub(super) fn check_not_visiting(&self) -> Result<(), Error> {
-        if VISITED.get() == Some(self) { Err(called_from_a_visitor()) } else { Ok(()) }
-    }
+/// Whether `error` says that a server cannot be reached, and nothing about the call that met it.
+fn is_unreachable(error: &Error) -> bool {
+    matches!(error, Error::Connect { .. } | Error::Disconnected { .. } | Error::TimedOut { .. })
 }
 
 /// Whether a server is there, and will not have this client.

@@ -1,6 +1,7 @@
 //! Rendezvous hashing: each row belongs to the server that scores highest for its id.
 
 use std::hint::select_unpredictable;
+use std::ops::Range;
 
 /// Says which of a pool's servers owns each row. Adding or removing one moves only its own rows.
 ///
@@ -35,15 +36,51 @@ impl Owners {
         owner
     }
 
-    /// For each server, those of the `positions` in `ids` that it owns.
-    pub(crate) fn split(
-        &self,
-        ids: &[u64],
-        positions: impl IntoIterator<Item = usize>,
-    ) -> Vec<Vec<usize>> {
-        let mut owned = vec![Vec::new(); self.seeds.len()];
-        positions.into_iter().for_each(|position| owned[self.of(ids[position])].push(position));
+    /// For each server, those of the `positions` in `ids` that it owns. An only owner has them all,
+    /// and `ids` are not looked at.
+    pub(crate) fn split(&self, ids: &[u64], positions: Positions) -> Vec<Positions> {
+        if self.seeds.len() == 1 {
+            return vec![positions];
+        }
+        let mut owned = vec![Positions::default(); self.seeds.len()];
+        for position in positions.iter() {
+            let runs = &mut owned[self.of(ids[position])].0;
+            match runs.last_mut() {
+                Some(run) if run.end == position => run.end += 1,
+                _ => runs.push(position..position + 1),
+            }
+        }
         owned
+    }
+}
+
+/// Some of the positions in a batch, kept as runs of consecutive ones.
+#[derive(Clone, Default)]
+pub(crate) struct Positions(Vec<Range<usize>>);
+
+impl Positions {
+    pub(crate) fn all(count: usize) -> Self {
+        Self(Vec::from_iter((count > 0).then_some(0..count)))
+    }
+
+    pub(super) fn concat(parts: Vec<Self>) -> Self {
+        Self(parts.into_iter().flat_map(|part| part.0).collect())
+    }
+
+    pub(crate) fn runs(&self) -> impl Iterator<Item = Range<usize>> + Clone {
+        self.0.iter().cloned()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = usize> + Clone {
+        self.runs().flatten()
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.runs().map(|run| run.len()).sum()
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
     }
 }
 

@@ -1,237 +1,277 @@
-//! Finding out from all members which generation of each key is current, and dropping caches.
+//! The catalog of a pool: all members are asked, and the newest generation that was not dropped is
+//! current. So all clients come to the same one.
 
-use crate::model::{Missing, Rejection};
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
-use super::Pool;
-use crate::client::attachment::described;
-use crate::client::line::unexpected_reply;
-use crate::client::link::Link;
-use crate::model::key::{check_session, companion_session};
-use crate::protocol::{self, MAX_IDS, Reply, Request, Scope, Share};
-use crate::{CacheInfo, CacheState, DEFAULT_SESSION, Error, Key};
+use super::catalog::{Catalog, Load, Opened};
+use super::routing::ShareSpec;
+use super::{OpenCache, Pool, in_parallel, is_unreachable};
+use crate::client::connection::{Attached, ConnectionManager, Handle, unexpected_reply};
+use crate::model::{
+    CacheInfo, CacheOptions, DEFAULT_SESSION, Error, Key, Missing, Rejection, companion_session,
+};
+use crate::protocol::{self, MAX_IDS, Reply, Request, Scope, Target};
 
 /// How many fingerprints an error names.
 const EXAMPLES: usize = 3;
+/// How often opening starts again because the cache was dropped, or a member left, meanwhile.
+const ATTEMPTS: usize = 4;
 
-/// The newest cache of one key.
-pub(super) struct Found {
-    pub(super) info: CacheInfo,
-    pub(super) share: Share,
-    /// The generation that the key is known to be dropped through.
-    pub(super) dropped: u64,
-    /// A member whose cache of this key is its own, while others have another.
-    pub(super) rival: Option<u64>,
+pub(super) struct Survey<'a> {
+    pub(super) pool: &'a Arc<Pool>,
 }
 
-impl Pool {
-    pub(in crate::client) fn list(&self) -> Result<Vec<CacheInfo>, Error> {
-        Ok(self.survey(None, |_| true)?.into_iter().map(|found| found.info).collect())
-    }
+/// The newest cache of one key.
+struct Found {
+    info: CacheInfo,
+    spec: ShareSpec,
+    /// A member whose cache of this key is standalone, while others have another.
+    standalone_on: Option<u64>,
+}
 
-    /// The caches whose keys come after `start`, for as long as they are wanted.
-    pub(in crate::client) fn list_from(
+impl Catalog for Survey<'_> {
+    fn list(
         &self,
-        start: &Key,
-        is_wanted: impl Fn(&Key) -> bool + Sync,
+        start: Option<&Key>,
+        is_wanted: fn(&Key) -> bool,
     ) -> Result<Vec<CacheInfo>, Error> {
-        Ok(self.survey(Some(start), is_wanted)?.into_iter().map(|found| found.info).collect())
+        Ok(self.current(start, is_wanted)?.into_iter().map(|found| found.info).collect())
     }
 
-    pub(in crate::client) fn stat(&self, key: &Key) -> Result<CacheInfo, Error> {
-        let found = self.find(key)?.ok_or_else(|| Error::NotFound(Missing::Cache(key.clone())))?;
-        self.check_unrivalled(&found).map(|()| found.info)
+    fn stat(&self, key: &Key) -> Result<CacheInfo, Error> {
+        Ok(self.find_usable(key)?.ok_or_else(|| Missing::Cache(key.clone()))?.info)
     }
 
-    /// The drop is recorded even if no member has the cache, since one that is away may.
-    pub(in crate::client) fn drop_cache(&self, key: &Key) -> Result<bool, Error> {
+    fn open(&self, key: &Key) -> Result<OpenCache, Error> {
+        with_retries(|| {
+            let found = self.find_usable(key)?.ok_or_else(|| Missing::Cache(key.clone()))?;
+            OpenCache::of_members(self.pool, found.spec)
+        })
+    }
+
+    fn create(
+        &self,
+        mut key: Key,
+        options: CacheOptions,
+        assigns_ids: bool,
+    ) -> Result<Opened, Error> {
+        key.fingerprint.get_or_insert_default();
+        let mut created = false;
+        with_retries(|| {
+            // The first share stays open until the others are, so that it is not evicted.
+            let (spec, _first) = match self.find_usable(&key)? {
+                Some(found) if found.info.state.assigns_ids() == assigns_ids => (found.spec, None),
+                Some(_) => {
+                    return Err(Rejection::WrongKind { assigns_ids: !assigns_ids }.about(&key));
+                }
+                None => {
+                    let (spec, first) = self.create_first_share(&key, options, assigns_ids)?;
+                    if first.cookie.is_some() && spec.assigns_ids() {
+                        return self.start_load(&spec, first).map(Opened::Load);
+                    }
+                    created |= first.created;
+                    (spec, Some(first))
+                }
+            };
+            Ok(Opened::Cache { cache: OpenCache::of_members(self.pool, spec)?.into(), created })
+        })
+    }
+
+    /// The drop is recorded even if no member has the cache, since one that is down may.
+    fn drop_cache(&self, key: &Key) -> Result<bool, Error> {
         let found = self.find(key)?;
         let (key, newest) =
             found.as_ref().map_or((key, 0), |it| (&it.info.key, it.info.generation));
         let companion = self.find(&key.companion())?.map_or(0, |it| it.info.generation);
-        self.retire(Scope::key(key), newest.max(companion).max(protocol::generation_now()))?;
-        Ok(found.is_some())
+        let through = newest.max(companion).max(protocol::generation_now());
+        self.pool.drop_scope(Scope::key(key), through).map(|()| found.is_some())
     }
 
-    /// Drops a cache that was `listed`, unless any member has one of its key that is open, was used
-    /// since, or cannot be recomputed. A client that opens it just then is told that it is dropped.
-    pub(in crate::client) fn drop_if_unused(&self, listed: &CacheInfo) -> Result<bool, Error> {
-        let parts = self.parts(&listed.key)?;
-        let is_unused = |part: &CacheInfo| part.is_prunable() && part.last_used <= listed.last_used;
+    /// Every member's cache of that key counts. A client that opens it just then is told that it
+    /// is dropped.
+    fn drop_if_unused(&self, listed: &CacheInfo) -> Result<bool, Error> {
+        let shares = self.shares(&listed.key)?;
+        let is_unused = |it: &CacheInfo| it.is_prunable() && it.last_used <= listed.last_used;
         let (companions, has_owner) = match listed.key.is_companion() {
-            true => (Vec::new(), !self.parts(&listed.key.owner())?.is_empty()),
-            false => (self.parts(&listed.key.companion())?, false),
+            true => (Vec::new(), !self.shares(&listed.key.owner())?.is_empty()),
+            false => (self.shares(&listed.key.companion())?, false),
         };
         let is_needed = has_owner || companions.iter().any(|it| it.clients > 0);
-        if parts.is_empty() || is_needed || !parts.iter().all(is_unused) {
+        if shares.is_empty() || is_needed || !shares.iter().all(is_unused) {
             return Ok(false);
         }
-        let generations = parts.iter().chain(&companions).map(CacheInfo::pool_generation);
-        self.retire(Scope::key(&listed.key), generations.fold(0, u64::max)).map(|()| true)
+        let generations = shares.iter().chain(&companions).map(CacheInfo::pool_generation);
+        self.pool.drop_scope(Scope::key(&listed.key), generations.fold(0, u64::max)).map(|()| true)
     }
 
-    pub(in crate::client) fn drop_session(&self, name: &str) -> Result<u64, Error> {
-        check_session(name)?;
+    fn drop_session(&self, name: &str) -> Result<u64, Error> {
         let within = |session: &str| {
-            self.survey(Some(&Key::new("").in_session(session)), |key| key.session() == session)
+            self.current(Some(&Key::new("").in_session(session)), |key| key.session() == session)
         };
         let (caches, companions) = (within(name)?, within(&companion_session(name))?);
         let generations = caches.iter().chain(&companions).map(|found| found.info.generation);
-        self.retire(Scope::session(name), generations.fold(protocol::generation_now(), u64::max))?;
-        self.on_session(name, &Request::DropSession(name.into())).map(|()| caches.len() as u64)
+        let through = generations.fold(protocol::generation_now(), u64::max);
+        self.pool.drop_scope(Scope::session(name), through)?;
+        self.in_session(name, &Request::DropSession(name.into())).map(|()| caches.len() as u64)
     }
+}
 
-    /// Drops the caches in `scope` up to a generation, and has every member remember it.
-    pub(in crate::client) fn retire(&self, scope: Scope, through: u64) -> Result<(), Error> {
-        self.on_each(|link| link.ask(&Request::DropScope { scope, through })).map(drop)
-    }
-
+impl Survey<'_> {
     /// The cache that `key` means, if there is one.
-    pub(super) fn find(&self, key: &Key) -> Result<Option<Found>, Error> {
+    fn find(&self, key: &Key) -> Result<Option<Found>, Error> {
         key.check()?;
         let name = Key::new(key.name()).in_session(key.session());
-        let is_namesake = |it: &Key| (it.session(), it.name()) == (key.session(), key.name());
-        let mut found = self.survey(Some(&name), is_namesake)?;
+        let has_name = |it: &Key| (it.session(), it.name()) == (key.session(), key.name());
+        let mut found = self.current(Some(&name), has_name)?;
         found.retain(|found| key.fingerprint.is_none() || found.info.key == *key);
         if found.len() > 1 {
             let fingerprints = found.iter().map(|it| it.info.key.fingerprint().into());
             let fingerprints = fingerprints.take(EXAMPLES).collect();
             return Err(Error::Ambiguous { key: key.clone(), fingerprints });
         } else if found.is_empty() && key.session() != DEFAULT_SESSION && !key.is_companion() {
-            self.on_session(key.session(), &Request::Stat(key.clone()))?;
+            self.in_session(key.session(), &Request::Stat(key.clone()))?;
         }
         Ok(found.pop())
     }
 
-    pub(super) fn check_unrivalled(&self, found: &Found) -> Result<(), Error> {
-        let rival = found.rival.and_then(|it| Some(self.present().get(&it)?.link.address.clone()));
-        rival.map_or(Ok(()), |address| Err(Rejection::Standalone(address).about(&found.info.key)))
+    /// The same, but it fails if a member has a standalone cache under that key too.
+    fn find_usable(&self, key: &Key) -> Result<Option<Found>, Error> {
+        let Some(found) = self.find(key)? else { return Ok(None) };
+        match found.standalone_on.and_then(|identity| self.pool.live().remove(&identity)) {
+            Some(it) => {
+                Err(Rejection::Standalone(it.server.address.clone()).about(&found.info.key))
+            }
+            None => Ok(Some(found)),
+        }
+    }
+
+    /// The current caches from `start` on, for as long as they are wanted. Shares that missed a
+    /// drop are dropped. Those that are merely older are skipped, and may be another pool's.
+    fn current(
+        &self,
+        start: Option<&Key>,
+        is_wanted: impl Fn(&Key) -> bool + Sync,
+    ) -> Result<Vec<Found>, Error> {
+        let list =
+            |server: &ConnectionManager| Ok((server.list(start, &is_wanted)?, server.identity()));
+        let mut held: BTreeMap<Key, Vec<(u64, CacheInfo)>> = BTreeMap::new();
+        for (caches, identity) in self.pool.broadcast(list)? {
+            for cache in caches {
+                held.entry(cache.key.clone()).or_default().push((identity.unwrap_or(0), cache));
+            }
+        }
+        let (dropped, mut current) = (self.dropped_through(held.keys())?, Vec::new());
+        for ((key, shares), dropped) in held.into_iter().zip(dropped) {
+            if shares.iter().any(|(_, share)| share.pool_generation() <= dropped) {
+                self.pool.drop_scope(Scope::key(&key), dropped)?;
+            }
+            current.extend(newest(shares, dropped));
+        }
+        Ok(current)
     }
 
     /// For each of `keys`, the latest generation that any member knows it to be dropped through.
-    pub(super) fn dropped<'a>(
-        &self,
-        keys: impl Iterator<Item = &'a Key>,
-    ) -> Result<Vec<u64>, Error> {
+    fn dropped_through<'a>(&self, keys: impl Iterator<Item = &'a Key>) -> Result<Vec<u64>, Error> {
         let scopes: Vec<u64> = keys.flat_map(Scope::around).map(|scope| scope.0).collect();
         let mut latest = vec![0; scopes.len()];
         for (scopes, latest) in scopes.chunks(MAX_IDS).zip(latest.chunks_mut(MAX_IDS)) {
-            for (_, known) in self.on_each(|link| retired(link, scopes))? {
-                latest
-                    .iter_mut()
-                    .zip(known)
-                    .for_each(|(latest, known)| *latest = known.max(*latest));
+            for known in self.pool.broadcast(|server| tombstones(server, scopes))? {
+                latest.iter_mut().zip(known).for_each(|(it, known)| *it = known.max(*it));
             }
         }
         Ok(latest.as_chunks().0.iter().map(|&[a, b, c, d]| a.max(b).max(c).max(d)).collect())
     }
 
-    /// The current caches from `start` on, for as long as they are wanted. Shares that have been
-    /// dropped are retired. Those that are merely older are passed over, and may be another pool's.
-    fn survey(
-        &self,
-        start: Option<&Key>,
-        is_wanted: impl Fn(&Key) -> bool + Sync,
-    ) -> Result<Vec<Found>, Error> {
-        let mut held: BTreeMap<Key, Vec<(u64, CacheInfo)>> = BTreeMap::new();
-        for (identity, caches) in self.on_each(|link| link.list(start, &is_wanted))? {
-            caches
-                .into_iter()
-                .for_each(|it| held.entry(it.key.clone()).or_default().push((identity, it)));
-        }
-        let dropped = self.dropped(held.keys())?;
-        let (mut current, mut outdated) = (Vec::new(), Vec::new());
-        for ((key, parts), dropped) in held.into_iter().zip(dropped) {
-            if parts.iter().any(|(_, part)| part.pool_generation() <= dropped) {
-                outdated.push((Scope::key(&key), dropped));
-            }
-            current.extend(newest(parts, dropped));
-        }
-        outdated.into_iter().try_for_each(|(scope, through)| self.retire(scope, through))?;
-        Ok(current)
-    }
-
     /// What the members hold under `key`, of whatever generation.
-    fn parts(&self, key: &Key) -> Result<Vec<CacheInfo>, Error> {
-        let parts = self.on_each(|link| match link.ask_about(key, &Request::Stat(key.clone())) {
-            Err(Error::NotFound(Missing::Cache(_) | Missing::Session(_))) => Ok(None),
-            reply => described(reply?).map(Some),
-        });
-        Ok(parts?.into_iter().filter_map(|(_, part)| part).collect())
+    fn shares(&self, key: &Key) -> Result<Vec<CacheInfo>, Error> {
+        Ok(self.pool.broadcast(|server| server.try_stat(key))?.into_iter().flatten().collect())
     }
 
     /// Makes `request` everywhere, and fails if no member has the session.
-    fn on_session(&self, name: &str, request: &Request) -> Result<(), Error> {
-        let has_it = self.on_each(|link| match link.ask(request) {
+    fn in_session(&self, name: &str, request: &Request) -> Result<(), Error> {
+        let has_it = self.pool.broadcast(|server| match server.request(request) {
             Err(Error::NotFound(Missing::Session(_))) => Ok(false),
-            Ok(_) | Err(Error::NotFound(Missing::Cache(_)) | Error::Ambiguous { .. }) => Ok(true),
+            Ok(_) | Err(Error::NotFound(_) | Error::Ambiguous { .. }) => Ok(true),
             Err(error) => Err(error),
+        })?;
+        if has_it.contains(&true) { Ok(()) } else { Err(Missing::Session(name.into()).into()) }
+    }
+
+    /// Every client asks the same member first, so that one generation starts however many ask.
+    fn create_first_share(
+        &self,
+        key: &Key,
+        options: CacheOptions,
+        assigns_ids: bool,
+    ) -> Result<(ShareSpec, Attached), Error> {
+        let after = self.dropped_through([key].into_iter())?[0];
+        let (live, mut failure) = (self.pool.live(), None);
+        let owners = Vec::from_iter(live.keys().copied().filter(|_| assigns_ids));
+        let target = Target::FirstShare { key: key.clone(), options, owners, after };
+        for (identity, upstream) in live {
+            let attached = Handle::attach(&upstream.server, key, target.clone());
+            match attached.inspect_err(|error| _ = self.pool.fail_over(upstream, error)) {
+                Ok(first) => {
+                    return Ok((ShareSpec::new(&first.handle.info, identity, after), first));
+                }
+                Err(error @ Error::Full { .. }) if !assigns_ids => failure = Some(error),
+                Err(Error::Rejected { key, reason: Rejection::NameTaken }) => {
+                    return Err(Error::Dropped(key));
+                }
+                Err(error) => return Err(error),
+            }
+        }
+        Err(failure.unwrap_or_else(|| self.pool.all_down()))
+    }
+
+    /// Starts the load on the other owners too.
+    fn start_load(&self, spec: &ShareSpec, first: Attached) -> Result<Load, Error> {
+        let (pool, live) = (self.pool, self.pool.live());
+        let others = in_parallel(&spec.share.owners[1..], |identity| {
+            let upstream = live.get(identity).ok_or_else(|| pool.all_down())?;
+            spec.attach(&upstream.server, true).inspect_err(|it| _ = pool.fail_over(upstream, it))
         });
-        has_it?
-            .iter()
-            .any(|(_, it)| *it)
-            .then_some(())
-            .ok_or(Error::NotFound(Missing::Session(name.into())))
+        let shares = [Ok(first)].into_iter().chain(others).collect::<Result<_, _>>()?;
+        Ok(Load { shares, pool: Some(pool.clone()) })
     }
 }
 
-fn retired(link: &Link, scopes: &[u64]) -> Result<Vec<u64>, Error> {
+impl Pool {
+    /// Drops the caches in `scope` up to a generation, and has every member remember it.
+    pub(crate) fn drop_scope(&self, scope: Scope, through: u64) -> Result<(), Error> {
+        self.broadcast(|server| server.request(&Request::DropScope { scope, through })).map(drop)
+    }
+}
+
+fn with_retries<T>(mut attempt: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
+    for _ in 1..ATTEMPTS {
+        match attempt() {
+            Err(error) if is_unreachable(&error) || matches!(error, Error::Dropped(_)) => {}
+            outcome => return outcome,
+        }
+    }
+    attempt()
+}
+
+/// The generation that `server` knows each of `scopes` to be dropped through.
+fn tombstones(server: &ConnectionManager, scopes: &[u64]) -> Result<Vec<u64>, Error> {
     let payload = || protocol::pack_ids(scopes).into();
-    match link.persist(|line| line.call(&Key::new(""), &Request::Tombstones, payload()))? {
+    match server.with_retry(|it| it.call(&Key::new(""), &Request::Tombstones, payload()))? {
         (Reply::Tombstones, message) => protocol::unpack_ids(message.payload()),
         _ => Err(unexpected_reply()),
     }
 }
 
 /// Of the caches that members have under one key, the latest that was not dropped.
-fn newest(mut parts: Vec<(u64, CacheInfo)>, dropped: u64) -> Option<Found> {
-    parts.retain(|(_, part)| part.pool_generation() > dropped);
-    let (holder, last) = parts.iter().max_by_key(|(_, part)| part.pool_generation())?;
-    let share = share_of(last, *holder);
-    let is_current = |part: &CacheInfo| part.pool_generation() == share.generation;
-    let is_contested = parts.iter().any(|(_, part)| !is_current(part));
-    let rival =
-        parts.iter().find(|(_, part)| is_contested && part.is_own()).map(|(holder, _)| *holder);
-    let info = merge(parts.into_iter().map(|(_, part)| part).filter(is_current))?;
-    Some(Found { info, share, dropped, rival })
-}
-
-/// What ties other members to `info`. A load that was made on `holder` alone stays there.
-pub(super) fn share_of(info: &CacheInfo, holder: u64) -> Share {
-    info.share.clone().unwrap_or_else(|| Share {
-        generation: info.generation,
-        owners: Vec::from_iter(info.state.assigns_ids().then_some(holder)),
-        rows: 0,
-    })
-}
-
-/// The shares of one generation, as one cache.
-pub(in crate::client) fn merge(parts: impl IntoIterator<Item = CacheInfo>) -> Option<CacheInfo> {
-    let whole = parts.into_iter().reduce(|mut whole, part| {
-        let add = |sum: &mut u64, more: u64| *sum = sum.saturating_add(more);
-        if matches!(part.state, CacheState::Loading | CacheState::ReadOnly) {
-            whole.state = part.state;
-        }
-        whole.spills &= part.spills;
-        whole.usage.merge(&part.usage);
-        add(&mut whole.rows, part.rows);
-        add(&mut whole.data_bytes, part.data_bytes);
-        add(&mut whole.memory_bytes, part.memory_bytes);
-        add(&mut whole.disk_bytes, part.disk_bytes);
-        add(&mut whole.hits, part.hits);
-        add(&mut whole.misses, part.misses);
-        add(&mut whole.declined_rows, part.declined_rows);
-        add(&mut whole.damaged_rows, part.damaged_rows);
-        let sums = &mut whole.rows_by_numa_node;
-        sums.resize(sums.len().max(part.rows_by_numa_node.len()), 0);
-        sums.iter_mut().zip(part.rows_by_numa_node).for_each(|(sum, rows)| add(sum, rows));
-        let bounds = whole.id_bounds.into_iter().chain(part.id_bounds);
-        whole.id_bounds = bounds.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1)));
-        let layouts = whole.layout.as_ref().zip(part.layout.as_ref());
-        whole.uniform &= part.uniform && layouts.is_none_or(|(a, b)| a == b);
-        whole.layout = whole.layout.or(part.layout);
-        whole.clients = whole.clients.max(part.clients);
-        whole
-    })?;
-    Some(CacheInfo { generation: whole.pool_generation(), ..whole }.with_usage_shown())
+fn newest(mut shares: Vec<(u64, CacheInfo)>, dropped: u64) -> Option<Found> {
+    shares.retain(|(_, share)| share.pool_generation() > dropped);
+    let (holder, last) = shares.iter().max_by_key(|(_, share)| share.pool_generation())?;
+    let spec = ShareSpec::new(last, *holder, dropped);
+    let is_current = |share: &CacheInfo| share.pool_generation() == spec.share.generation;
+    let differ = shares.iter().any(|(_, share)| !is_current(share));
+    let standalone = shares.iter().find(|(_, share)| differ && share.is_standalone());
+    let standalone_on = standalone.map(|(holder, _)| *holder);
+    let info = CacheInfo::merge(shares.into_iter().map(|(_, share)| share).filter(is_current))?;
+    Some(Found { info, spec, standalone_on })
 }

@@ -1,6 +1,5 @@
 //! Where the local server is.
 
-use crate::model::Directory;
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, PathBuf};
 use std::{fs, io};
@@ -8,13 +7,13 @@ use std::{fs, io};
 use ferrow_core::Address;
 use nix::unistd::geteuid;
 
-use crate::Error;
+use crate::model::{Directory, Error};
 
 /// The directory of the local server's socket: `FERROW_DIR`, or else `/tmp/ferrow-UID`. It is
 /// made if it is missing.
 ///
 /// # Errors
-/// [`Error::SocketDirectory`] when it is another user's, or others can write to it.
+/// [`Error::Io`] when it is another user's, or others can write to it.
 pub fn local_directory() -> Result<PathBuf, Error> {
     let path = ferrow_os::local_directory();
     let checked = path::absolute(&path)
@@ -29,17 +28,16 @@ pub fn local_directory() -> Result<PathBuf, Error> {
 /// then decides whether to trust it.
 ///
 /// # Errors
-/// [`Error::SocketDirectory`] when any other directory is another user's, or others can write to it.
+/// [`Error::Io`] when any other directory is another user's, or others can write to it.
 pub fn local_address() -> Result<Address, Error> {
-    let is_shared = |cause: &io::Error, path: &PathBuf| {
+    let named = ferrow_os::local_directory();
+    let is_shared = |cause: &io::Error| {
         cause.kind() == io::ErrorKind::PermissionDenied
-            && *path != ferrow_os::default_directory()
-            && fs::metadata(path).is_ok_and(|it| it.uid() != geteuid().as_raw())
+            && named != ferrow_os::default_directory()
+            && fs::metadata(&named).is_ok_and(|it| it.uid() != geteuid().as_raw())
     };
     let directory = match local_directory() {
-        Err(Error::Io { source, .. }) if is_shared(&source, &ferrow_os::local_directory()) => {
-            ferrow_os::local_directory()
-        }
+        Err(Error::Io { source, .. }) if is_shared(&source) => named,
         own => own?,
     };
     Ok(Address::unix(directory.join("cache.sock")))

@@ -2,11 +2,11 @@
 
 use std::fmt;
 
-use ferrow_core::internal::copy;
+use ferrow_core::support::copy;
 use zerocopy::IntoBytes;
 
+use crate::model::{Layout, RowRef};
 use crate::protocol::row_stream::Piece;
-use crate::{Layout, RowRef};
 
 /// Rows of any layouts, with the misses marked. [`Cache::gather_batch`](crate::Cache::gather_batch)
 /// fills it, and reuses its memory.

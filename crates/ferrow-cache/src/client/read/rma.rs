@@ -1,37 +1,15 @@
-//! The memory that a server writes large batches into, by RMA.
+//! Receiving a large batch that the server writes into the connection's region by RMA.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
-use std::time::Duration;
 
-use ferrow_core::{Access, Region};
-use ferrow_runtime::Endpoint;
+use ferrow_core::Region;
 
-use super::line::{Exchange, unexpected_reply};
-use crate::Error;
+use crate::client::connection::{Exchange, unexpected_reply};
+use crate::model::Error;
 use crate::protocol::{Reply, Request, RmaPart, SLOT_BYTES, SLOTS};
 
-/// One connection's region, which is registered for as long as this lives.
-pub(super) struct Registered {
-    pub(super) region: Region,
-    endpoint: Arc<Endpoint>,
-}
-
-impl Registered {
-    pub(super) fn new(endpoint: &Arc<Endpoint>) -> Result<Self, ferrow_runtime::Error> {
-        let region = Region::new(SLOTS as usize * SLOT_BYTES, Access::Write)?;
-        endpoint.register(&region).map(|()| Self { region, endpoint: endpoint.clone() })
-    }
-}
-
-impl Drop for Registered {
-    fn drop(&mut self) {
-        _ = self.endpoint.deregister_timeout(&self.region, Duration::ZERO);
-    }
-}
-
-/// The parts of one fetch, as they land.
-pub(super) struct Landing {
+/// The parts of one fetch, as they are written.
+pub(super) struct RmaReceiver {
     region: Region,
     /// The notices that came before their turn.
     early: BTreeMap<u64, Vec<RmaPart>>,
@@ -41,11 +19,11 @@ pub(super) struct Landing {
     /// Where the current part starts and ends in the region.
     start: usize,
     end: usize,
-    /// For a visitor that has no memory of its own to fill.
+    /// For a sink that has no memory of its own to fill.
     scratch: Vec<u8>,
 }
 
-impl Landing {
+impl RmaReceiver {
     pub(super) fn new(region: Region) -> Self {
         let (early, parts, scratch) = Default::default();
         Self { region, early, begun: 0, parts, start: 0, end: 0, scratch }
@@ -60,11 +38,21 @@ impl Landing {
         loop {
             if let Some(RmaPart { reply, bytes }) = self.parts.pop_front() {
                 (self.start, self.end) = (self.end, self.end + bytes as usize);
-                return Ok((exchange.interpret(&reply)?, bytes as usize));
+                return Ok((exchange.decode(&reply)?, bytes as usize));
             } else if self.begun > 0 {
                 exchange.notify(&Request::FreeSlot, number);
             }
-            self.parts = self.await_slot(exchange, number)?.into();
+            while !self.early.contains_key(&self.begun) {
+                match exchange.receive(number)?.0 {
+                    Reply::RmaWritten { sequence, parts }
+                        if (self.begun..self.begun + SLOTS).contains(&sequence) =>
+                    {
+                        self.early.insert(sequence, parts)
+                    }
+                    _ => return Err(unexpected_reply()),
+                };
+            }
+            self.parts = self.early.remove(&self.begun).unwrap_or_default().into();
             if self.parts.iter().map(|it| u64::from(it.bytes)).sum::<u64>() > SLOT_BYTES as u64 {
                 return Err(unexpected_reply());
             }
@@ -84,25 +72,5 @@ impl Landing {
         let copy = &mut self.scratch[..bytes];
         self.region.read(self.start + offset, copy).map_err(|_| unexpected_reply())?;
         Ok(copy)
-    }
-
-    fn await_slot(
-        &mut self,
-        exchange: &mut Exchange<'_>,
-        number: u64,
-    ) -> Result<Vec<RmaPart>, Error> {
-        loop {
-            if let Some(parts) = self.early.remove(&self.begun) {
-                return Ok(parts);
-            }
-            match exchange.receive(number)?.0 {
-                Reply::RmaWritten { sequence, parts }
-                    if (self.begun..self.begun + SLOTS).contains(&sequence) =>
-                {
-                    self.early.insert(sequence, parts);
-                }
-                _ => return Err(unexpected_reply()),
-            }
-        }
     }
 }

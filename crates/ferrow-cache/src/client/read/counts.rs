@@ -7,8 +7,8 @@ use std::time::Duration;
 use ferrow_os::Process;
 use ferrow_shm::Counters;
 
-use super::attachment::Attachment;
-use crate::Error;
+use crate::client::connection::Handle;
+use crate::model::Error;
 use crate::protocol::Operation;
 
 /// One thread's counts. They go to the cache's shared counters at the end of each read, so the
@@ -23,17 +23,14 @@ pub(super) struct ReadCounts {
 }
 
 impl ReadCounts {
-    /// Asks for the cache's counters. A server may be too old to have any, or short of descriptors.
-    pub(super) fn of(attachment: &Attachment) -> Result<Self, Error> {
-        let reply = match attachment.call(Operation::Counters, &[]) {
-            Err(Error::Protocol(_)) => return Ok(Self::over(None)),
-            reply => reply?.1,
-        };
+    /// Asks for the cache's counters. A server that is short of descriptors gives none.
+    pub(super) fn of(handle: &Handle) -> Result<Self, Error> {
+        let (_, reply) = handle.call(Operation::Counters)?;
         let shared = reply.descriptors().first().and_then(|it| Counters::open(it.as_fd()).ok());
-        Ok(Self::over(shared.map(Arc::new)))
+        Ok(Self::new(shared.map(Arc::new)))
     }
 
-    fn over(shared: Option<Arc<Counters>>) -> Self {
+    fn new(shared: Option<Arc<Counters>>) -> Self {
         let slot = shared.as_ref().map_or(0, |shared| shared.next_slot());
         Self { hits: 0, misses: 0, shared, slot, process: Process::current() }
     }
@@ -59,9 +56,9 @@ impl ReadCounts {
     }
 
     /// Sends the counts that are left, if the server knows the handle. Says whether it does.
-    pub(super) fn report(&mut self, attachment: &Attachment) -> bool {
+    pub(super) fn report(&mut self, handle: &Handle) -> bool {
         let Self { hits, misses, .. } = *self;
-        let is_heard = attachment.notify(Operation::Report { hits, misses }, Duration::ZERO);
+        let is_heard = handle.notify(Operation::Report { hits, misses }, Duration::ZERO);
         if is_heard {
             (self.hits, self.misses) = (0, 0);
         }
@@ -72,6 +69,6 @@ impl ReadCounts {
 /// A clone starts from zero, in another slot.
 impl Clone for ReadCounts {
     fn clone(&self) -> Self {
-        Self::over(self.shared.clone())
+        Self::new(self.shared.clone())
     }
 }

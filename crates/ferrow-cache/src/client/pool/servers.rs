@@ -6,7 +6,8 @@ use std::{env, fmt};
 
 use ferrow_core::{Address, TransportFactory};
 
-use crate::{Error, local_address};
+use super::local_address;
+use crate::model::Error;
 
 const RMA_BYTES: usize = 4 << 20;
 
@@ -21,7 +22,7 @@ const RMA_BYTES: usize = 4 << 20;
 pub struct Servers {
     pub(super) addresses: Vec<Address>,
     /// Those that are reached over other transports than the client's.
-    pub(super) apart: Vec<(Arc<dyn TransportFactory>, Vec<Address>)>,
+    pub(super) groups: Vec<(Arc<dyn TransportFactory>, Vec<Address>)>,
     pub(super) local: Option<Address>,
     pub(super) rma_bytes: usize,
 }
@@ -31,7 +32,7 @@ impl Servers {
     pub fn new(addresses: impl IntoIterator<Item = Address>) -> Self {
         Self {
             addresses: distinct(addresses),
-            apart: Vec::new(),
+            groups: Vec::new(),
             local: None,
             rma_bytes: RMA_BYTES,
         }
@@ -56,13 +57,12 @@ impl Servers {
     }
 
     /// Adds members that need other transports than the client's, as when they have another secret.
-    #[doc(hidden)]
-    pub fn and(
+    pub fn with_group(
         mut self,
         transports: impl TransportFactory + 'static,
         addresses: impl IntoIterator<Item = Address>,
     ) -> Self {
-        self.apart.push((Arc::new(transports), distinct(addresses)));
+        self.groups.push((Arc::new(transports), distinct(addresses)));
         self
     }
 
@@ -74,14 +74,13 @@ impl Servers {
 
     /// Sets from how many bytes on one server's part of a batch comes by RMA: 4 MiB by default. It
     /// does so only on a fabric, and only for rows of 128 KiB and more.
-    #[doc(hidden)]
     pub fn rma_from(self, bytes: usize) -> Self {
         Self { rma_bytes: bytes, ..self }
     }
 
     /// Every address that was listed.
     pub fn addresses(&self) -> impl Iterator<Item = &Address> {
-        self.addresses.iter().chain(self.apart.iter().flat_map(|(_, addresses)| addresses))
+        self.addresses.iter().chain(self.groups.iter().flat_map(|(_, addresses)| addresses))
     }
 }
 

@@ -1,19 +1,22 @@
 //! What the different ways of reading do with each row, wherever it comes from.
 
-use crate::model::{Missing, Rejection};
 use std::sync::Arc;
 
 use bytes::Bytes;
-use ferrow_core::internal::copy;
+use ferrow_core::support::copy;
 
-use super::attachment::Attachment;
 use super::batch::Batch;
+use crate::client::connection::Handle;
 use crate::format::sequence::Sequence;
 use crate::format::view::{Pinned, Record, View};
+use crate::model::{Error, Key, Layout, Missing, Rejection, Row, RowRef};
 use crate::protocol::row_stream::Piece;
-use crate::{Error, Key, Layout, Row, RowRef};
 
-pub(super) trait Visitor {
+/// The cache that a row in shared memory is of.
+pub(super) type Origin<'a> = (&'a Arc<Handle>, &'a View);
+
+/// Takes the rows of a read, in order.
+pub(super) trait Sink {
     type Error: From<Error>;
     /// Otherwise a miss is an error.
     const TAKES_MISSES: bool;
@@ -26,13 +29,11 @@ pub(super) trait Visitor {
     fn record(
         &mut self,
         id: u64,
-        (_, view): (&Arc<Attachment>, &View),
+        (_, view): Origin<'_>,
         record: Record<'_>,
     ) -> Result<(), Self::Error> {
-        self.piece(
-            id,
-            Some(RowRef { layout: &*view.layout_of(&record)?, bytes: record.bytes }.into()),
-        )
+        let layout = &*view.layout_of(&record)?;
+        self.piece(id, Some(RowRef { layout, bytes: record.bytes }.into()))
     }
 
     /// May take the rows of the first few `ids` from shared memory together. Says how many.
@@ -41,12 +42,7 @@ pub(super) trait Visitor {
     }
 
     /// May have `read` put the next bytes of a row straight where they go. Says whether it did.
-    fn fill(
-        &mut self,
-        _layout: &Layout,
-        _bytes: usize,
-        _read: impl FnOnce(&mut [u8]) -> bool,
-    ) -> bool {
+    fn fill(&mut self, _: &Layout, _bytes: usize, _read: impl FnOnce(&mut [u8]) -> bool) -> bool {
         false
     }
 }
@@ -57,7 +53,7 @@ pub(super) fn no_such_row(key: &Key, id: u64) -> Error {
 }
 
 /// Copies rows end to end, and goes on counting when they no longer fit.
-pub(super) struct Gather<'a> {
+pub(super) struct BufferSink<'a> {
     pub(super) key: &'a Key,
     /// What every row must have, if anything.
     pub(super) layout: Option<&'a Layout>,
@@ -65,7 +61,7 @@ pub(super) struct Gather<'a> {
     pub(super) end: usize,
 }
 
-impl Gather<'_> {
+impl BufferSink<'_> {
     #[inline]
     fn takes(&self, layout: &Layout) -> bool {
         self.layout.is_none_or(|due| due == layout)
@@ -85,7 +81,7 @@ impl Gather<'_> {
     }
 }
 
-impl Visitor for Gather<'_> {
+impl Sink for BufferSink<'_> {
     type Error = Error;
     const TAKES_MISSES: bool = false;
 
@@ -111,12 +107,7 @@ impl Visitor for Gather<'_> {
 
     /// Unlike the default, this decodes no layout that nobody looks at.
     #[inline]
-    fn record(
-        &mut self,
-        id: u64,
-        (_, view): (&Arc<Attachment>, &View),
-        record: Record<'_>,
-    ) -> Result<(), Error> {
+    fn record(&mut self, id: u64, (_, view): Origin<'_>, record: Record<'_>) -> Result<(), Error> {
         if self.layout.is_some_and(|due| due.encoded() != record.encoded_layout) {
             return Err(self.other_layout(id, &*view.layout_of(&record)?));
         }
@@ -138,7 +129,7 @@ impl Visitor for Gather<'_> {
     }
 }
 
-impl Visitor for Batch {
+impl Sink for Batch {
     type Error = Error;
     const TAKES_MISSES: bool = true;
 
@@ -149,12 +140,12 @@ impl Visitor for Batch {
 }
 
 /// Shows a function each row whole and aligned, or `None` for a miss.
-pub(super) struct Whole<F> {
+pub(super) struct CallbackSink<F> {
     pub(super) visit: F,
     pub(super) assembled: Batch,
 }
 
-impl<E: From<Error>, F: FnMut(u64, Option<RowRef<'_>>) -> Result<(), E>> Visitor for Whole<F> {
+impl<E: From<Error>, F: FnMut(u64, Option<RowRef<'_>>) -> Result<(), E>> Sink for CallbackSink<F> {
     type Error = E;
     const TAKES_MISSES: bool = false;
 
@@ -176,23 +167,18 @@ impl<E: From<Error>, F: FnMut(u64, Option<RowRef<'_>>) -> Result<(), E>> Visitor
 
     /// Such a row is whole and aligned already.
     #[inline(always)]
-    fn record(
-        &mut self,
-        id: u64,
-        (_, view): (&Arc<Attachment>, &View),
-        record: Record<'_>,
-    ) -> Result<(), E> {
+    fn record(&mut self, id: u64, (_, view): Origin<'_>, record: Record<'_>) -> Result<(), E> {
         (self.visit)(id, Some(RowRef { layout: &*view.layout_of(&record)?, bytes: record.bytes }))
     }
 }
 
 /// Collects rows to keep. Those in shared memory stay there.
-pub(super) struct Keep {
+pub(super) struct RowSink {
     pub(super) rows: Vec<Option<Row>>,
     pub(super) assembled: Batch,
 }
 
-impl Visitor for Keep {
+impl Sink for RowSink {
     type Error = Error;
     const TAKES_MISSES: bool = true;
 
@@ -201,9 +187,8 @@ impl Visitor for Keep {
         if !self.assembled.is_empty() {
             let batch = std::mem::take(&mut self.assembled);
             let layout = batch.get(0).map(|row| row.layout().clone());
-            self.rows.push(
-                layout.map(|layout| Row { layout, bytes: Bytes::from_owner(OnlyRow(batch)) }),
-            );
+            let bytes = Bytes::from_owner(OnlyRow(batch));
+            self.rows.push(layout.map(|layout| Row { layout, bytes }));
         }
         Ok(())
     }
@@ -211,10 +196,10 @@ impl Visitor for Keep {
     fn record(
         &mut self,
         _: u64,
-        (attachment, view): (&Arc<Attachment>, &View),
+        (handle, view): Origin<'_>,
         record: Record<'_>,
     ) -> Result<(), Error> {
-        let owner = SharedRow { bytes: record.pin(), _attachment: attachment.clone() };
+        let owner = SharedRow { bytes: record.pin(), _handle: handle.clone() };
         let layout = view.layout_of(&record)?.into_owned();
         self.rows.push(Some(Row { layout, bytes: Bytes::from_owner(owner) }));
         Ok(())
@@ -233,7 +218,7 @@ impl AsRef<[u8]> for OnlyRow {
 /// A row in shared memory, which counts against the server's budget while it is held.
 struct SharedRow {
     bytes: Pinned,
-    _attachment: Arc<Attachment>,
+    _handle: Arc<Handle>,
 }
 
 impl AsRef<[u8]> for SharedRow {

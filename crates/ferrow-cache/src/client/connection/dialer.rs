@@ -6,10 +6,9 @@ use ferrow_core::{Address, TransportFactory};
 use ferrow_runtime::Endpoint;
 use parking_lot::Mutex;
 
-use super::line::PARTING_TIMEOUT;
-use super::per_process::PerProcess;
+use super::{CLOSE_TIMEOUT, PerProcess};
 
-pub(super) struct Dialler {
+pub(crate) struct Dialer {
     transports: Arc<dyn TransportFactory>,
     /// Only a network needs heartbeats, and so a thread to keep them going between calls.
     has_thread: bool,
@@ -17,14 +16,14 @@ pub(super) struct Dialler {
     endpoint: PerProcess<Mutex<Weak<Endpoint>>>,
 }
 
-impl Dialler {
-    pub(super) fn new(
+impl Dialer {
+    pub(crate) fn new(
         transports: Arc<dyn TransportFactory>,
         addresses: &[Address],
         rma_bytes: usize,
-    ) -> Arc<Self> {
+    ) -> Self {
         let has_thread = addresses.iter().any(|address| address.path().is_none());
-        Arc::new(Self { transports, has_thread, rma_bytes, endpoint: PerProcess::default() })
+        Self { transports, has_thread, rma_bytes, endpoint: PerProcess::default() }
     }
 
     /// This process's endpoint, which lasts as long as any of its connections.
@@ -33,7 +32,7 @@ impl Dialler {
         if let Some(endpoint) = current.upgrade() {
             return Ok(endpoint);
         }
-        let builder = Endpoint::builder().linger(PARTING_TIMEOUT);
+        let builder = Endpoint::builder().linger(CLOSE_TIMEOUT);
         let builder = if self.has_thread { builder } else { builder.caller_driven() };
         let endpoint = Arc::new(builder.build(self.transports.create()?)?);
         *current = Arc::downgrade(&endpoint);

@@ -1,9 +1,10 @@
 //! Letting a caller break off its waits, as an interpreter must on Ctrl-C.
 
 use std::cell::Cell;
+use std::io::ErrorKind::Interrupted;
 use std::time::{Duration, Instant};
 
-use crate::Error;
+use crate::model::Error;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -19,8 +20,9 @@ thread_local! {
 }
 
 /// Runs `calls`. While they wait for a server, `should_stop` is asked ten times a second on this
-/// thread, and if it says so they fail with [`Error::Interrupted`]. The client stays usable, and
-/// the server may still carry out what it was sent. Making a connection is not interrupted.
+/// thread, and if it says so they fail with an [`Error::Io`] of the kind `Interrupted`. The client
+/// stays usable, and the server may still carry out what it was sent. Making a connection is not
+/// interrupted.
 pub fn interruptible<T>(should_stop: fn() -> bool, calls: impl FnOnce() -> T) -> T {
     struct Restore(Option<Watch>);
     impl Drop for Restore {
@@ -34,7 +36,7 @@ pub fn interruptible<T>(should_stop: fn() -> bool, calls: impl FnOnce() -> T) ->
 
 /// Lets `wait` take `timeout` in all, in as many parts as it takes to stay interruptible. It gives
 /// `None` when its time is up, and so does this.
-pub(super) fn in_parts<T>(
+pub(crate) fn wait_interruptibly<T>(
     mut timeout: Duration,
     mut wait: impl FnMut(Duration) -> Option<T>,
 ) -> Result<Option<T>, Error> {
@@ -47,9 +49,7 @@ pub(super) fn in_parts<T>(
             WATCH.set(Some(watch));
         }
         if is_due && (watch.should_stop)() {
-            return Err(Error::io("wait for the cache server")(
-                std::io::ErrorKind::Interrupted.into(),
-            ));
+            return Err(Error::io("wait for the cache server")(Interrupted.into()));
         }
         let part = timeout.min(CHECK_INTERVAL);
         timeout -= part;
@@ -60,16 +60,18 @@ pub(super) fn in_parts<T>(
     }
 }
 
+pub(crate) fn is_interruption(error: &Error) -> bool {
+    matches!(error, Error::Io { source, .. } if source.kind() == Interrupted)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn a_wait_is_broken_off_only_inside_interruptible() {
-        let endless = || in_parts(Duration::MAX, |_| None::<()>);
-        assert!(
-            matches!(interruptible(|| true, endless), Err(Error::Io { source, .. }) if source.kind() == std::io::ErrorKind::Interrupted)
-        );
+        let endless = || wait_interruptibly(Duration::MAX, |_| None::<()>);
+        assert!(is_interruption(&interruptible(|| true, endless).unwrap_err()));
         assert!(matches!(endless(), Ok(None)));
     }
 
@@ -80,7 +82,7 @@ mod tests {
             waited += part;
             None::<()>
         };
-        assert!(matches!(interruptible(|| false, || in_parts(timeout, wait)), Ok(None)));
+        assert!(matches!(interruptible(|| false, || wait_interruptibly(timeout, wait)), Ok(None)));
         assert_eq!(waited, timeout);
     }
 }

@@ -6,7 +6,7 @@ use ferrow_os::Process;
 
 /// A forked child adds its own value behind its parent's, since a lock that another thread held at
 /// the fork would never open.
-pub(super) struct PerProcess<T> {
+pub(crate) struct PerProcess<T> {
     process: Process,
     value: T,
     child: OnceLock<Box<Self>>,
@@ -19,11 +19,11 @@ impl<T: Default> Default for PerProcess<T> {
 }
 
 impl<T: Default> PerProcess<T> {
-    pub(super) fn get(&self) -> &T {
-        let mut home = self;
-        while !home.process.is_current() {
-            home = home.child.get_or_init(Box::default);
+    pub(crate) fn get(&self) -> &T {
+        let mut link = self;
+        while !link.process.is_current() {
+            link = link.child.get_or_init(Box::default);
         }
-        &home.value
+        &link.value
     }
 }

@@ -3,17 +3,16 @@
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
-use super::Cache;
-use super::attachment::done;
-use super::line::unexpected_reply;
-use super::source::Source;
-use crate::protocol::{ClaimStatus, MAX_IDS, Operation, Reply};
-use crate::{Decline, Error, Row};
+use crate::client::connection::{expect_done, unexpected_reply};
+use crate::client::pool::Positions;
+use crate::client::read::Cache;
+use crate::model::{Decline, Error, Row};
+use crate::protocol::{self, ClaimStatus, MAX_IDS, Operation, Reply};
 
 /// Rows that have been computed are put at least this often, which shows that they are coming.
 const PUT_INTERVAL: Duration = Duration::from_millis(200);
 
-/// How some rows stand. Each id that was asked about is in one list, once.
+/// The status of some rows. Each id that was asked about is in one list, once.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Claim {
@@ -73,9 +72,9 @@ impl Cache {
     /// pool cannot be asked.
     ///
     /// # Errors
-    /// [`Error::WrongKind`] for a cache that was loaded.
+    /// [`Error::Rejected`] for a cache that was loaded.
     pub fn claim(&self, ids: &[u64]) -> Result<Claim, Error> {
-        self.ask(ids, false)
+        self.request_claims(ids, false)
     }
 
     /// Like [`claim`](Self::claim), but if all it can do is wait, it waits until that changes or
@@ -84,62 +83,59 @@ impl Cache {
     /// # Errors
     /// As for `claim`.
     pub fn await_claim(&self, ids: &[u64]) -> Result<Claim, Error> {
-        if let Source::Server(_) = self.source {
-            return self.ask(ids, true);
+        if self.shared.direct.is_some() {
+            return self.request_claims(ids, true);
         }
         // No owner may hold up the rows that another has granted.
-        let mut first = self.ask(ids, false)?;
+        let mut first = self.request_claims(ids, false)?;
         if !first.mine.is_empty() || first.taken.is_empty() {
             return Ok(first);
         }
-        let mut claim = self.ask(&first.taken, true)?;
+        let mut claim = self.request_claims(&first.taken, true)?;
         claim.present.append(&mut first.present);
         Ok(claim)
     }
 
     /// Gives up the caller's claims on `ids`, so that others take them over at once.
-    ///
-    /// # Errors
-    /// Only those of every call.
     pub fn release(&self, ids: &[u64]) -> Result<(), Error> {
         ids.chunks(MAX_IDS).try_for_each(|ids| {
-            let released = self.source.scatter(
+            let released = self.shared.scatter(
                 ids,
-                |outlet, owned| outlet.send(Operation::Release, &pick(ids, owned)),
-                |outlet, _, number| done(outlet.exchange.receive(number)?.0),
+                |exchange, owned| exchange.send(Operation::Release, pick(ids, owned)),
+                |exchange, _, number| expect_done(exchange.receive(number)?.0),
             );
             released.map(drop)
         })
     }
 
-    fn ask(&self, ids: &[u64], waits: bool) -> Result<Claim, Error> {
+    fn request_claims(&self, ids: &[u64], waits: bool) -> Result<Claim, Error> {
         let mut seen = HashSet::new();
         let distinct: Vec<u64> = ids.iter().copied().filter(|&id| seen.insert(id)).collect();
         let mut claim = Claim::default();
         for ids in distinct.chunks(MAX_IDS) {
             let waits = waits && claim.mine.is_empty();
-            let mut standings = vec![ClaimStatus::Yours as u8; ids.len()];
-            let asked = self.source.scatter(
+            let mut statuses = vec![ClaimStatus::Yours as u8; ids.len()];
+            let asked = self.shared.scatter(
                 ids,
-                |outlet, owned| outlet.send(Operation::Claim { waits }, &pick(ids, owned)),
-                |outlet, owned, number| {
-                    let (reply, message) = outlet.exchange.receive(number)?;
+                |exchange, owned| exchange.send(Operation::Claim { waits }, pick(ids, owned)),
+                |exchange, owned, number| {
+                    let (reply, message) = exchange.receive(number)?;
                     if reply != Reply::Claimed || message.payload().len() != owned.len() {
                         return Err(unexpected_reply());
                     }
-                    owned.iter().zip(message.payload()).for_each(|(&at, &it)| standings[at] = it);
+                    owned.iter().zip(message.payload()).for_each(|(at, &it)| statuses[at] = it);
                     Ok(())
                 },
             );
-            if let (Err(_), Source::Pool(_)) = (&asked, &self.source) {
+            if asked.is_err() && self.shared.direct.is_none() {
                 // The other owners have granted rows of which the caller will never hear.
                 _ = self.release(ids);
             }
             asked?;
-            for (&id, standing) in ids.iter().zip(standings) {
-                match standing {
-                    _ if standing == ClaimStatus::Present as u8 => claim.present.push(id),
-                    _ if standing == ClaimStatus::Taken as u8 => claim.taken.push(id),
+            for (&id, status) in ids.iter().zip(statuses) {
+                match status {
+                    _ if status == ClaimStatus::Present as u8 => claim.present.push(id),
+                    _ if status == ClaimStatus::Taken as u8 => claim.taken.push(id),
                     _ => claim.mine.push(id),
                 }
             }
@@ -161,8 +157,8 @@ impl Cache {
             {
                 outcome = compute(id).map(|row| made.push((id, row)));
             }
-            let put = self
-                .put_batch(&made.iter().map(|(id, row)| (*id, row.borrowed())).collect::<Vec<_>>());
+            let batch = Vec::from_iter(made.iter().map(|(id, row)| (*id, row.borrowed())));
+            let put = self.put_batch(&batch);
             outcome?;
             self.decline = put?.reason.or(self.decline.take());
             rows.extend(made);
@@ -171,6 +167,7 @@ impl Cache {
     }
 }
 
-fn pick(ids: &[u64], positions: &[usize]) -> Vec<u64> {
-    positions.iter().map(|&position| ids[position]).collect()
+/// The ids at `positions`, as a payload.
+fn pick(ids: &[u64], positions: &Positions) -> Vec<u8> {
+    protocol::pack_ids(&Vec::from_iter(positions.iter().map(|position| ids[position])))
 }

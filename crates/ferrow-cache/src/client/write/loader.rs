@@ -6,24 +6,30 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::attachment::{Attached, Attachment, described, done};
-use super::line::{Line, PARTING_TIMEOUT, unexpected_reply};
-use super::pool::{Owners, Pool, in_parallel, merge};
-use super::upload::{Outlet, Upload, rows_per_put};
+use super::upload::{Rows, Upload, rows_per_put};
+use crate::client::connection::{
+    Attached, CLOSE_TIMEOUT, Connection, Exchange, Handle, expect_done, expect_info,
+    unexpected_reply,
+};
+use crate::client::pool::{Load, Owners, Pool, Positions, in_parallel};
+use crate::model::{CacheInfo, Cookie, Error, Key, Layout, Row, Schema};
 use crate::protocol::{MAX_IDS, Operation, PUT_BYTES, Reply, Scope};
-use crate::{CacheInfo, Cookie, Error, Key, Layout, Row, Schema};
 
 /// Fills a new cache with the rows 0, 1, 2... in the order pushed, in constant memory.
 ///
 /// The cache is whole or absent: it is removed if any call here fails, or if the loader is
 /// dropped or its process dies before [`finish`](Self::finish). Rows are sent in the background
-/// of later calls, so any call may report [`Error::Declined`], [`Error::SchemaMismatch`] or
-/// [`Error::Dropped`]. A load does not outlive its connection, or in a pool any one of them.
+/// of later calls, so any call may report [`Error::Full`], [`Error::Dropped`], or
+/// [`Error::Rejected`] for a row that contradicts the schema. A load does not outlive its
+/// connection, or in a pool any one of them.
 #[must_use = "the cache is removed unless the loader is finished"]
 pub struct Loader {
     /// One for each server.
-    lanes: Vec<Lane>,
-    spread: Option<Spread>,
+    targets: Vec<Target>,
+    owners: Owners,
+    /// The pool that the rows are spread over. The loader then gives the ids, since they say where
+    /// the rows go.
+    pool: Option<Arc<Pool>>,
     cookie: Cookie,
     /// The memory for what is read from a source.
     chunk: Vec<u8>,
@@ -31,43 +37,38 @@ pub struct Loader {
     is_over: bool,
 }
 
-struct Lane {
-    attachment: Attachment,
-    line: Arc<Line>,
+/// The load on one server.
+struct Target {
+    handle: Handle,
+    connection: Arc<Connection>,
     upload: Upload,
 }
 
-impl Lane {
+impl Target {
     fn send(
         &mut self,
-        step: impl FnOnce(&mut Upload, &mut Outlet<'_, '_>) -> Result<(), Error>,
+        step: impl FnOnce(&mut Upload, &mut Exchange<'_>) -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let Self { attachment, line, upload } = self;
-        step(upload, &mut Outlet { attachment, exchange: &mut line.exchange(attachment.key())? })
+        step(&mut self.upload, &mut self.handle.exchange(&self.connection)?)
     }
 }
 
-/// In a pool the loader gives the ids, since they say where the rows go.
-pub(super) struct Spread {
-    pub(super) pool: Arc<Pool>,
-    pub(super) generation: u64,
-    pub(super) owners: Owners,
-}
-
-pub(super) fn only_one_loader() -> Error {
+pub(crate) fn only_one_loader() -> Error {
     Error::Invalid("a load into a pool has one loader; several can put rows by id".into())
 }
 
 impl Loader {
-    pub(super) fn new(attached: Vec<Attached>, spread: Option<Spread>) -> Self {
-        let cookie = attached[0].cookie.unwrap_or(Cookie(0));
-        let lane = |Attached { attachment, line, .. }| Lane {
-            attachment,
-            line,
+    pub(crate) fn new(Load { shares, pool }: Load) -> Self {
+        let cookie = shares[0].cookie.unwrap_or(Cookie(0));
+        let spread = shares[0].handle.info.share.as_ref();
+        let owners = Owners::new(spread.map_or(&[0], |share| &share.owners));
+        let target = |Attached { handle, connection, .. }| Target {
+            handle,
+            connection,
             upload: Upload::default(),
         };
-        let lanes = attached.into_iter().map(lane).collect();
-        Self { lanes, spread, cookie, chunk: Vec::new(), rows: 0, is_over: false }
+        let targets = shares.into_iter().map(target).collect();
+        Self { targets, owners, pool, cookie, chunk: Vec::new(), rows: 0, is_over: false }
     }
 
     /// How many rows this loader has pushed. Unless others have joined, it is the id of the next.
@@ -84,7 +85,10 @@ impl Loader {
     pub fn set_schema(&mut self, schema: &Schema) -> Result<(), Error> {
         self.or_abandon(|loader| {
             schema.check()?;
-            loader.call(|| Operation::SetSchema(schema.clone()))?.into_iter().try_for_each(done)
+            loader
+                .call(|| Operation::SetSchema(schema.clone()))?
+                .into_iter()
+                .try_for_each(expect_done)
         })
     }
 
@@ -111,7 +115,7 @@ impl Loader {
     /// Adds `rows` rows of one layout, and reads from `source` exactly the bytes that they take.
     ///
     /// # Errors
-    /// [`Error::Source`] when it fails or ends early.
+    /// [`Error::Io`] when it fails or ends early.
     pub fn push_from(
         &mut self,
         layout: &Layout,
@@ -130,7 +134,7 @@ impl Loader {
                     for offset in (0..row_bytes).step_by(PUT_BYTES) {
                         let bytes = PUT_BYTES.min(row_bytes - offset);
                         loader.read(&mut source, &mut chunk, bytes, row_bytes)?;
-                        loader.send_piece(layout, offset as u64, &chunk)?;
+                        loader.send_piece(layout, offset, &chunk)?;
                     }
                     loader.rows += 1;
                 }
@@ -148,11 +152,10 @@ impl Loader {
     /// have not left it is [`Error::Invalid`], and the load goes on for the last of them to finish.
     pub fn finish(mut self) -> Result<CacheInfo, Error> {
         let info = self.or_abandon(|loader| {
-            let pool_rows = if loader.spread.is_some() { loader.rows } else { 0 };
-            let finish = || Operation::Finish { pool_rows };
-            let parts: Result<Vec<_>, _> =
-                loader.call(finish)?.into_iter().map(described).collect();
-            merge(parts?).ok_or_else(unexpected_reply)
+            let pool_rows = if loader.pool.is_some() { loader.rows } else { 0 };
+            let shares =
+                loader.call(|| Operation::Finish { pool_rows })?.into_iter().map(expect_info);
+            CacheInfo::merge(shares.collect::<Result<Vec<_>, _>>()?).ok_or_else(unexpected_reply)
         })?;
         self.is_over = true;
         Ok(info)
@@ -165,58 +168,66 @@ impl Loader {
     /// # Errors
     /// As for [`finish`](Self::finish), and [`Error::Invalid`] in a pool.
     pub fn leave(mut self) -> Result<(), Error> {
-        self.or_abandon(|loader| match loader.spread {
+        self.or_abandon(|loader| match loader.pool {
             Some(_) => Err(only_one_loader()),
-            None => loader.call(|| Operation::Leave)?.into_iter().try_for_each(done),
+            None => loader.call(|| Operation::Leave)?.into_iter().try_for_each(expect_done),
         })?;
         self.is_over = true;
         Ok(())
     }
 
     fn key(&self) -> &Key {
-        self.lanes[0].attachment.key()
+        self.targets[0].handle.key()
     }
 
-    fn send_rows(&mut self, layout: &Layout, rows: u64, mut bytes: &[u8]) -> Result<(), Error> {
-        let (first, end) = (self.rows, self.rows.saturating_add(rows));
-        self.rows = end;
-        let Some(Spread { owners, .. }) = &self.spread else {
-            return self.lanes[0]
-                .send(|upload, outlet| upload.push(outlet, layout, (rows, &[]), bytes));
-        };
-        let at_once = (rows_per_put(layout) * self.lanes.len()).clamp(1, MAX_IDS);
-        for start in (first..end).step_by(at_once) {
-            let ids = Vec::from_iter((start..end).take(at_once));
-            let shares = self.lanes.iter_mut().zip(owners.split(&ids, 0..ids.len()));
-            for (lane, owned) in shares.filter(|(_, owned)| !owned.is_empty()) {
-                lane.send(|upload, outlet| {
-                    upload.push_some(outlet, layout, (&ids, bytes), &owned)
-                })?;
+    fn send_rows(&mut self, layout: &Layout, mut left: u64, mut bytes: &[u8]) -> Result<(), Error> {
+        let at_once = (rows_per_put(layout) * self.targets.len()).clamp(1, MAX_IDS);
+        while left > 0 {
+            let count = left.min(at_once as u64) as usize;
+            let ids = self.next_ids(count);
+            let rows = Rows { layout, count, ids: &ids, bytes };
+            (self.rows, left) = (self.rows + count as u64, left - count as u64);
+            if let [only] = &mut self.targets[..] {
+                only.send(|upload, exchange| upload.push(exchange, rows.slice(0..count)))?;
+            } else {
+                let owned = self.owners.split(&ids, Positions::all(count));
+                for (target, owned) in
+                    self.targets.iter_mut().zip(owned).filter(|it| !it.1.is_empty())
+                {
+                    target.send(|upload, exchange| {
+                        owned.runs().try_for_each(|run| upload.push(exchange, rows.slice(run)))
+                    })?;
+                }
             }
-            bytes = &bytes[ids.len() * layout.row_bytes()..];
+            bytes = &bytes[count * layout.row_bytes()..];
         }
         Ok(())
     }
 
     /// Sends the bytes from `offset` on of the next row.
-    fn send_piece(&mut self, layout: &Layout, offset: u64, piece: &[u8]) -> Result<(), Error> {
-        let owner = self.spread.as_ref().map(|spread| spread.owners.of(self.rows));
-        let id = owner.map(|_| self.rows);
-        self.lanes[owner.unwrap_or(0)]
-            .send(|upload, outlet| upload.push_piece(outlet, layout, id.as_slice(), offset, piece))
+    fn send_piece(&mut self, layout: &Layout, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+        let row = Rows { layout, count: 1, ids: &self.next_ids(1), bytes };
+        let owner = &mut self.targets[self.owners.of(self.rows)];
+        owner.send(|upload, exchange| upload.push_piece(exchange, row, offset))
+    }
+
+    /// The ids of the next rows, unless the server assigns them.
+    fn next_ids(&self, count: usize) -> Vec<u64> {
+        (self.rows..).take(if self.pool.is_some() { count } else { 0 }).collect()
     }
 
     /// Makes a request of every server, once all of them have all the rows pushed so far.
     fn call(&mut self, operation: impl Fn() -> Operation + Sync) -> Result<Vec<Reply>, Error> {
-        for lane in &mut self.lanes {
-            lane.send(|upload, outlet| upload.finish(outlet).map(drop))?;
+        for target in &mut self.targets {
+            target.send(|upload, exchange| upload.finish(exchange).map(drop))?;
         }
-        let ask = |Lane { attachment, line, .. }: &Lane| {
-            Ok(line.call(attachment.key(), &attachment.request(operation()), Bytes::new())?.0)
+        let ask = |Target { handle, connection, .. }: &Target| {
+            Ok(connection.call(handle.key(), &handle.request(operation()), Bytes::new())?.0)
         };
-        in_parallel(&self.lanes, ask).into_iter().collect()
+        in_parallel(&self.targets, ask).into_iter().collect()
     }
 
+    /// Like `read_exact`, but its error names the row.
     fn read(
         &self,
         source: &mut impl Read,
@@ -225,11 +236,21 @@ impl Loader {
         row_bytes: usize,
     ) -> Result<(), Error> {
         chunk.resize(bytes, 0);
-        let mut progress = 0;
-        let filled = fill(source, chunk, &mut progress);
-        filled.map_err(|cause| {
-            Error::io(format_args!("read row {}", self.rows + (progress / row_bytes) as u64))(cause)
-        })
+        let mut filled = 0;
+        while filled < bytes {
+            let cause = match source.read(&mut chunk[filled..]) {
+                Ok(0) => io::ErrorKind::UnexpectedEof.into(),
+                Ok(more) => {
+                    filled += more;
+                    continue;
+                }
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
+                Err(error) => error,
+            };
+            let row = self.rows + (filled / row_bytes) as u64;
+            return Err(Error::io(format_args!("read row {row}"))(cause));
+        }
+        Ok(())
     }
 
     fn or_abandon<T>(
@@ -240,30 +261,31 @@ impl Loader {
             let key = self.key();
             return Err(Error::Invalid(format!("the load of {key} has already failed")));
         }
-        let outcome = step(self).map_err(|error| match (error, &self.spread) {
-            (Error::Full { key, reason, loaded_rows: Some(rows), largest }, Some(_)) => {
+        step(self).map_err(|mut error| {
+            if let (Error::Full { loaded_rows: Some(rows), .. }, Some(_)) = (&mut error, &self.pool)
+            {
                 // One member knows only its own rows, and the others have about as many.
-                let rows = rows.saturating_mul(self.lanes.len() as u64).min(self.rows);
-                Error::Full { key, reason, loaded_rows: Some(rows), largest }
+                *rows = rows.saturating_mul(self.targets.len() as u64).min(self.rows);
             }
-            (error, _) => error,
-        });
-        outcome.inspect_err(|_| self.abandon())
+            self.abandon();
+            error
+        })
     }
 
     fn abandon(&mut self) {
         if std::mem::replace(&mut self.is_over, true) {
             return;
         }
-        let close = |lane: &&Lane| lane.attachment.notify(Operation::Close, PARTING_TIMEOUT);
+        let close = |target: &&Target| target.handle.notify(Operation::Close, CLOSE_TIMEOUT);
         // After a fork there is none, and the load is still the parent's.
-        let closed = Vec::from_iter(self.lanes.iter().filter(close));
-        match &self.spread {
+        let closed = Vec::from_iter(self.targets.iter().filter(close));
+        match &self.pool {
             // Some members may have finished their shares.
-            Some(Spread { pool, generation, .. }) if !closed.is_empty() => {
-                _ = pool.retire(Scope::key(self.key()), *generation);
+            Some(pool) if !closed.is_empty() => {
+                let generation = self.targets[0].handle.info.pool_generation();
+                _ = pool.drop_scope(Scope::key(self.key()), generation);
             }
-            _ => closed.iter().for_each(|lane| lane.line.drain()),
+            _ => closed.iter().for_each(|target| target.connection.drain()),
         }
     }
 }
@@ -278,20 +300,4 @@ impl Drop for Loader {
     fn drop(&mut self) {
         self.abandon();
     }
-}
-
-/// Like `read_exact`, but adds to `progress` what it read, even if it then fails.
-fn fill(source: &mut impl Read, mut space: &mut [u8], progress: &mut usize) -> io::Result<()> {
-    while !space.is_empty() {
-        match source.read(space) {
-            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Ok(bytes) => {
-                *progress += bytes;
-                space = &mut space[bytes..];
-            }
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) => return Err(error),
-        }
-    }
-    Ok(())
 }

@@ -9,14 +9,14 @@ use std::time::Duration;
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 use ferrow_os::Process;
 
-use super::attachment::Attachment;
 use super::batch::Batch;
-use super::interrupt::in_parts;
-use super::mapped::Mapped;
-use super::source::Source;
-use super::visitors::Visitor;
-use crate::Error;
-use crate::format::view::{Record, View};
+use super::fan_out::read;
+use super::mapping::Mapping;
+use super::sink::{Origin, Sink};
+use crate::client::connection::wait_interruptibly;
+use crate::client::pool::OpenCache;
+use crate::format::view::Record;
+use crate::model::Error;
 use crate::protocol::row_stream::Piece;
 
 /// The most batches that wait to be read. One more displaces the oldest.
@@ -42,19 +42,19 @@ impl Prefetches {
         self.pending.is_empty()
     }
 
-    pub(super) fn start(&mut self, source: &Source, ids: &[u64]) -> Result<(), Error> {
+    pub(super) fn start(&mut self, cache: &Arc<OpenCache>, ids: &[u64]) -> Result<(), Error> {
         self.pending.retain(|pending| pending.process.is_current());
         if self.pending.len() == MAX_PENDING {
-            self.spare = self.take(source, 0)?;
+            self.spare = self.take(cache, 0)?;
         }
-        let (source, ids) = (source.clone(), Arc::<[u64]>::from(ids));
+        let (cache, ids) = (cache.clone(), Arc::<[u64]>::from(ids));
         let (wanted, mut batch) = (ids.clone(), mem::take(&mut self.spare));
         let (sender, receiver) = crossbeam_channel::bounded(1);
         let fetch = move || {
             batch.clear();
             // The read asks again for whatever is lacking, and so meets the error itself.
-            _ = source.read(None, &wanted, &mut batch);
-            drop(source);
+            _ = read(&cache, None, &wanted, &mut batch);
+            drop(cache);
             _ = sender.send(batch);
         };
         let builder = thread::Builder::new().name("ferrow-prefetch".into());
@@ -63,30 +63,30 @@ impl Prefetches {
         Ok(())
     }
 
-    /// Like [`Source::read`], with the rows of a prefetch of the same ids, if there is one.
-    pub(super) fn read<V: Visitor>(
+    /// Like [`read`], with the rows of a prefetch of the same ids, if there is one.
+    pub(super) fn read<V: Sink>(
         &mut self,
-        (source, mapped): (&Source, &mut Vec<Mapped>),
+        (cache, mappings): (&OpenCache, &mut Vec<Mapping>),
         ids: &[u64],
-        visitor: &mut V,
+        sink: &mut V,
     ) -> Result<(), V::Error> {
         let is_meant = |pending: &Pending| pending.process.is_current() && *pending.ids == *ids;
         let Some(position) = self.pending.iter().position(is_meant) else {
-            return source.read(Some(mapped), ids, visitor);
+            return read(cache, Some(mappings), ids, sink);
         };
-        self.spare = self.take(source, position)?;
+        self.spare = self.take(cache, position)?;
         let fetched = &self.spare;
         let lacking = ids.iter().enumerate().filter(|&(at, _)| fetched.get(at).is_none());
         let lacking: Vec<u64> = lacking.map(|(_, &id)| id).collect();
-        let mut merged = Merged { ids, fetched, position: 0, visitor };
-        source.read(Some(mapped), &lacking, &mut merged)?;
+        let mut merged = Merged { ids, fetched, position: 0, sink };
+        read(cache, Some(mappings), &lacking, &mut merged)?;
         merged.catch_up()
     }
 
-    fn take(&mut self, source: &Source, position: usize) -> Result<Batch, Error> {
-        source.check_not_visiting()?;
+    fn take(&mut self, cache: &OpenCache, position: usize) -> Result<Batch, Error> {
+        cache.pool.check_not_visiting()?;
         let Some(receiver) = &self.pending[position].batch else { return Ok(Batch::new()) };
-        let batch = in_parts(Duration::MAX, |part| match receiver.recv_timeout(part) {
+        let batch = wait_interruptibly(Duration::MAX, |part| match receiver.recv_timeout(part) {
             Err(RecvTimeoutError::Timeout) => None,
             outcome => Some(outcome.unwrap_or_default()),
         })?;
@@ -116,37 +116,32 @@ struct Merged<'a, V> {
     ids: &'a [u64],
     fetched: &'a Batch,
     position: usize,
-    visitor: &'a mut V,
+    sink: &'a mut V,
 }
 
-impl<V: Visitor> Merged<'_, V> {
+impl<V: Sink> Merged<'_, V> {
     fn catch_up(&mut self) -> Result<(), V::Error> {
         while let Some(row) = self.fetched.get(self.position) {
-            self.visitor.piece(self.ids[self.position], Some(row.into()))?;
+            self.sink.piece(self.ids[self.position], Some(row.into()))?;
             self.position += 1;
         }
         Ok(())
     }
 }
 
-impl<V: Visitor> Visitor for Merged<'_, V> {
+impl<V: Sink> Sink for Merged<'_, V> {
     type Error = V::Error;
     const TAKES_MISSES: bool = V::TAKES_MISSES;
 
     fn piece(&mut self, id: u64, piece: Option<Piece<'_>>) -> Result<(), V::Error> {
         self.catch_up()?;
         self.position += usize::from(piece.is_none_or(|piece| piece.is_last));
-        self.visitor.piece(id, piece)
+        self.sink.piece(id, piece)
     }
 
-    fn record(
-        &mut self,
-        id: u64,
-        from: (&Arc<Attachment>, &View),
-        record: Record<'_>,
-    ) -> Result<(), V::Error> {
+    fn record(&mut self, id: u64, from: Origin<'_>, record: Record<'_>) -> Result<(), V::Error> {
         self.catch_up()?;
         self.position += 1;
-        self.visitor.record(id, from, record)
+        self.sink.record(id, from, record)
     }
 }

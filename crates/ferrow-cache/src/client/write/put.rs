@@ -1,0 +1,113 @@
+//! Putting rows under ids of the caller's choice, and a cache's other changes.
+
+use std::slice;
+use std::time::Duration;
+
+use super::upload::{Rows, Upload};
+use crate::client::connection::Exchange;
+use crate::client::pool::Positions;
+use crate::client::read::Cache;
+use crate::model::{Error, Layout, RowRef, Schema, Stored, Usage};
+use crate::protocol::Operation;
+
+impl Cache {
+    /// Offers one row. A cache that has no room declines it, which is no error.
+    ///
+    /// # Errors
+    /// [`Error::Conflict`], and [`Error::Rejected`] when the row contradicts the schema or the
+    /// cache is filled by a load.
+    pub fn put(&self, id: u64, row: RowRef<'_>) -> Result<Stored, Error> {
+        self.put_batch(&[(id, row)])
+    }
+
+    /// Offers rows of any layouts.
+    ///
+    /// # Errors
+    /// As for [`put`](Self::put). Other rows of the batch may have been stored.
+    pub fn put_batch(&self, rows: &[(u64, RowRef<'_>)]) -> Result<Stored, Error> {
+        let row = |position: usize| {
+            let (id, RowRef { layout, bytes }) = &rows[position];
+            Rows { layout, count: 1, ids: slice::from_ref(id), bytes }
+        };
+        let ids = Vec::from_iter(rows.iter().map(|(id, _)| *id));
+        self.upload(&ids, |exchange, owned| Upload::start(exchange, owned.iter().map(row)))
+    }
+
+    /// Offers a row of `layout` for each id. They lie end to end in `bytes`.
+    ///
+    /// # Errors
+    /// As for [`put_batch`](Self::put_batch), and [`Error::Invalid`] when `bytes` is not of the
+    /// size that they take.
+    pub fn put_rows(&self, ids: &[u64], layout: &Layout, bytes: &[u8]) -> Result<Stored, Error> {
+        layout.check_rows(ids.len() as u64, bytes)?;
+        let rows = Rows { layout, count: ids.len(), ids, bytes };
+        self.upload(ids, |exchange, owned| {
+            Upload::start(exchange, owned.runs().map(|run| rows.slice(run)))
+        })
+    }
+
+    /// Has the server refuse rows that do not fit `schema`. The first schema stays.
+    ///
+    /// # Errors
+    /// [`Error::Rejected`] when there is another, or the cache already has a row that does not
+    /// fit, or rows of several layouts.
+    pub fn set_schema(&self, schema: &Schema) -> Result<(), Error> {
+        schema.check()?;
+        self.shared.execute(|| Operation::SetSchema(schema.clone()))
+    }
+
+    /// Switches writing off or on, for every client. While it is off, new rows are declined.
+    ///
+    /// # Errors
+    /// [`Error::Rejected`] for a cache that was loaded, or as for [`stat_whole`](Self::stat_whole).
+    pub fn set_writable(&self, is_writable: bool) -> Result<(), Error> {
+        self.shared.execute(|| Operation::SetWritable(is_writable))?;
+        self.stat_whole().map(drop)
+    }
+
+    /// Returns once every row that the cache has stored would outlive a power cut. For a cache
+    /// that does not spill it does nothing.
+    ///
+    /// # Errors
+    /// [`Error::Io`] when the server's disk fails, or as for [`stat_whole`](Self::stat_whole).
+    pub fn flush(&self) -> Result<(), Error> {
+        self.shared.execute(|| Operation::Flush)?;
+        self.stat_whole().map(drop)
+    }
+
+    /// Says which program the cache is for, and how many rows it has when it is full.
+    ///
+    /// The first `program` that is not empty stays, cut to 255 bytes. A later `total_rows` replaces
+    /// an earlier one, unless it is `None`. Both are only shown, in [`CacheInfo`](crate::CacheInfo).
+    pub fn describe(&self, program: &str, total_rows: Option<u64>) -> Result<(), Error> {
+        let program = Usage::truncate(program);
+        self.shared.execute(|| Operation::Describe { program: program.into(), total_rows })
+    }
+
+    /// Reports that computing `rows` rows took `time`, from which the server estimates
+    /// [the time saved](crate::CacheInfo::time_saved).
+    ///
+    /// It never waits. The report is left out if the connection has no room for it, or if this
+    /// process has not used the cache's connection since a fork or a restart.
+    pub fn report_compute_time(&self, rows: u64, time: Duration) {
+        let nanos = u64::try_from(time.as_nanos()).unwrap_or(u64::MAX);
+        self.shared.notify(|| Operation::Computed { rows, nanos });
+    }
+
+    /// Offering a row twice does no harm, so all of it is done again after a lost connection.
+    fn upload(
+        &self,
+        ids: &[u64],
+        start: impl FnMut(&mut Exchange<'_>, &Positions) -> Result<Upload, Error>,
+    ) -> Result<Stored, Error> {
+        self.shared.renew_claims()?;
+        let mut stored = Stored::default();
+        let unserved = self.shared.scatter(ids, start, |exchange, _, mut upload| {
+            upload.finish(exchange).map(|it| stored.absorb(it))
+        })?;
+        if unserved > 0 {
+            stored.decline(unserved, self.shared.decline()?);
+        }
+        Ok(stored)
+    }
+}
