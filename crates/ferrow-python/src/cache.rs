@@ -11,11 +11,11 @@ use pyo3::types::{PyDict, PyString, PyTuple};
 
 use crate::capture::capture;
 use crate::errors::declined;
+use crate::gil::call_client;
 use crate::handles::Handles;
 use crate::ids::{self, Purpose};
 use crate::location::{Location, Secrets};
 use crate::restore::{Mode, restore};
-use crate::waiting::ask;
 use crate::{batch, stats};
 
 /// Rows by id, shared by every process that names them.
@@ -48,7 +48,7 @@ impl Cache {
         let options = if recomputable { options.recomputable() } else { options };
         let location = Location::new(server, secret)?;
         let client = location.connect_or_start(py)?;
-        let cache = ask(py, || open_or_create(&client, &key, options))?;
+        let cache = call_client(py, || open_or_create(&client, &key, options))?;
         Ok(Self { handles: Handles::new(py, location, client, cache) })
     }
 
@@ -160,7 +160,7 @@ impl Cache {
         py: Python<'_>,
         call: impl FnOnce(&mut cache::Cache) -> Result<T, Error> + Send,
     ) -> PyResult<T> {
-        self.handles.with(py, |handle| Ok(ask(py, || call(&mut handle.cache))?))
+        self.handles.with(py, |handle| Ok(call_client(py, || call(&mut handle.cache))?))
     }
 
     fn row(&self, id: &Bound<'_, PyAny>) -> PyResult<Row> {
@@ -168,7 +168,8 @@ impl Cache {
         self.call(py, |cache| cache.get(id))
     }
 
-    fn check(&self, stored: Stored) -> PyResult<()> {
+    /// Fails if the cache declined any row.
+    pub(crate) fn check(&self, stored: Stored) -> PyResult<()> {
         stored.reason.map_or(Ok(()), |reason| Err(declined(&self.handles.key, &reason)))
     }
 }

@@ -10,10 +10,10 @@ use pyo3::prelude::*;
 
 use crate::cache::Cache;
 use crate::capture::capture;
-use crate::errors::{Failure, outdated_server};
+use crate::errors::Failure;
+use crate::gil::{call_client, detached};
 use crate::handles::Handles;
 use crate::location::{Location, Secrets};
-use crate::waiting::{ask, detached};
 
 /// The caches of one name, on a server or in a pool.
 #[pyclass(frozen, module = "ferrow._native")]
@@ -39,7 +39,7 @@ impl Caches {
 
     /// The fingerprint of each, from the newest to the oldest.
     fn fingerprints(&self, py: Python<'_>) -> PyResult<Vec<String>> {
-        let mut all = ask(py, || self.client.list())?;
+        let mut all = call_client(py, || self.client.list())?;
         all.retain(|it| it.key.name() == self.name && it.key.session() == DEFAULT_SESSION);
         all.sort_by_key(|it| Reverse(it.generation));
         Ok(all.iter().map(|it| it.key.fingerprint().into()).collect())
@@ -47,30 +47,28 @@ impl Caches {
 
     /// The cache of rows with this fingerprint, which is made if need be.
     fn rows(&self, py: Python<'_>, fingerprint: &str) -> PyResult<Cache> {
-        Ok(self.create(py, &self.key(fingerprint))?)
+        self.create(py, &self.key(fingerprint))
     }
 
     /// The cache that holds the log of its inputs, which is made if need be.
     fn inputs(&self, py: Python<'_>, fingerprint: &str) -> PyResult<Cache> {
-        self.create(py, &self.key(fingerprint).companion()).map_err(|failure| match failure {
-            Failure::Cache(Error::NotFound(Missing::Session(_))) => outdated_server(),
-            failure => failure.into(),
-        })
+        self.create(py, &self.key(fingerprint).companion())
     }
 
     /// The sealed cache of `rows()`, with ids from 0. One process calls `rows`, and the others wait.
     fn build(&self, fingerprint: &str, rows: &Bound<'_, PyAny>) -> PyResult<Cache> {
         let (py, key) = (rows.py(), self.key(fingerprint));
         loop {
-            match ask(py, || self.client.build(&key, CacheOptions::new().recomputable()))? {
+            match call_client(py, || self.client.build(&key, CacheOptions::new().recomputable()))? {
                 Build::Won(loader) => break load(loader, rows)?,
-                Build::Attached(cache) => match ask(py, || cache.wait_ready(Duration::MAX)) {
+                Build::Attached(cache) => match call_client(py, || cache.wait_ready(Duration::MAX))
+                {
                     Err(Failure::Cache(Error::Dropped(_))) => {}
                     ready => break ready.map(drop)?,
                 },
             }
         }
-        Ok(self.wrap(py, ask(py, || self.client.open(&key))?))
+        Ok(self.wrap(py, call_client(py, || self.client.open(&key))?))
     }
 
     /// Drops those of these caches that nobody has open.
@@ -80,7 +78,7 @@ impl Caches {
             Ok(_) | Err(Error::NotFound(Missing::Cache(_))) => Ok(()),
             Err(error) => Err(error),
         };
-        Ok(ask(py, || fingerprints.iter().map(|it| self.key(it)).try_for_each(drop))?)
+        Ok(call_client(py, || fingerprints.iter().map(|it| self.key(it)).try_for_each(drop))?)
     }
 }
 
@@ -89,8 +87,9 @@ impl Caches {
         Key::new(&self.name).with_fingerprint(fingerprint)
     }
 
-    fn create(&self, py: Python<'_>, key: &Key) -> Result<Cache, Failure> {
-        let (cache, _) = ask(py, || self.client.create(key, CacheOptions::new().recomputable()))?;
+    fn create(&self, py: Python<'_>, key: &Key) -> PyResult<Cache> {
+        let (cache, _) =
+            call_client(py, || self.client.create(key, CacheOptions::new().recomputable()))?;
         Ok(self.wrap(py, cache))
     }
 
@@ -104,7 +103,7 @@ fn load(mut loader: Loader, rows: &Bound<'_, PyAny>) -> PyResult<()> {
     let mut push_all = || {
         rows.call0()?.try_iter()?.try_for_each(|row| {
             let row = capture(&row?)?;
-            ask(py, || loader.push_rows(row.layout(), 1, row.bytes()))?;
+            call_client(py, || loader.push_rows(row.layout(), 1, row.bytes()))?;
             py.check_signals()
         })
     };

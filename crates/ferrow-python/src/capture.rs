@@ -13,23 +13,23 @@ use pyo3::types::{PyBool, PyBytes, PyDict, PyFloat, PyInt, PyList, PyString, PyT
 use crate::array::Dense;
 use crate::errors::{UnsupportedRow, exception};
 use crate::format::{ENCLOSING, Elements, Flavour, MAX_DEPTH, OBJECT, Token, Writer};
-use crate::{imports, waiting};
+use crate::{gil, imports};
 
 /// A row whose arrays are still Python's.
 pub(crate) struct Captured<'py> {
     py: Python<'py>,
     pub(crate) columns: Vec<Column>,
-    held: Vec<Held<'py>>,
+    held: Vec<ColumnData<'py>>,
     outline: Option<Vec<u8>>,
 }
 
 /// What a column's bytes belong to.
-enum Held<'py> {
+enum ColumnData<'py> {
     Dense(Dense<'py>),
     Bytes(Bound<'py, PyBytes>),
 }
 
-impl Held<'_> {
+impl ColumnData<'_> {
     fn bytes(&self) -> &[u8] {
         match self {
             Self::Dense(dense) => dense.bytes(),
@@ -49,13 +49,13 @@ impl<'py> Captured<'py> {
 
     /// The bytes of each column.
     pub(crate) fn bytes(&self) -> Vec<&[u8]> {
-        self.held.iter().map(Held::bytes).chain(self.outline.as_deref()).collect()
+        self.held.iter().map(ColumnData::bytes).chain(self.outline.as_deref()).collect()
     }
 
     /// Runs `work` on the bytes of each column, without the GIL if they are many.
     pub(crate) fn with_bytes<T: Send>(&self, work: impl FnOnce(&[&[u8]]) -> T + Send) -> T {
         let bytes = self.bytes();
-        waiting::sized(self.py, bytes.iter().map(|it| it.len()).sum(), || work(&bytes))
+        gil::detach_if_large(self.py, bytes.iter().map(|it| it.len()).sum(), || work(&bytes))
     }
 
     pub(crate) fn layout(&self) -> PyResult<Layout> {
@@ -122,7 +122,7 @@ pub(crate) fn field_name(path: &[Step<'_>]) -> String {
 #[derive(Default)]
 struct Walk<'py> {
     writer: Writer,
-    held: Vec<Held<'py>>,
+    held: Vec<ColumnData<'py>>,
     path: Vec<Step<'py>>,
     max_bytes: usize,
     /// The objects that the walk is inside, outermost first.
@@ -160,7 +160,7 @@ impl<'py> Walk<'py> {
         {
             self.push(&Token::Text(text))
         } else if let Ok(bytes) = value.cast_exact::<PyBytes>() {
-            self.elements(Flavour::Bytes, Held::Bytes(bytes.clone()))
+            self.elements(Flavour::Bytes, ColumnData::Bytes(bytes.clone()))
         } else if let Ok(tuple) = value.cast_exact::<PyTuple>() {
             self.sequence(Token::Tuple, tuple, depth)
         } else if let Ok(list) = value.cast_exact::<PyList>() {
@@ -168,7 +168,7 @@ impl<'py> Walk<'py> {
         } else if let Ok(dict) = value.cast_exact::<PyDict>() {
             self.dict(Step::Key, &dict.copy()?, depth)
         } else if let Some((flavour, dense)) = plain(value)? {
-            self.elements(flavour, Held::Dense(dense))
+            self.elements(flavour, ColumnData::Dense(dense))
         } else {
             self.adapted(value, depth)
         }
@@ -276,11 +276,11 @@ impl<'py> Walk<'py> {
             .try_for_each(|token| self.push(token))
     }
 
-    fn elements(&mut self, flavour: Flavour, held: Held<'py>) -> PyResult<()> {
+    fn elements(&mut self, flavour: Flavour, held: ColumnData<'py>) -> PyResult<()> {
         let bytes = held.bytes();
         let (element, shape) = match &held {
-            Held::Dense(dense) => (dense.element(), dense.shape()),
-            Held::Bytes(_) => (ElementType::U8, vec![bytes.len() as u64]),
+            ColumnData::Dense(dense) => (dense.element(), dense.shape()),
+            ColumnData::Bytes(_) => (ElementType::U8, vec![bytes.len() as u64]),
         };
         self.check_room(bytes.len())?;
         let elements = Elements { flavour, element, shape: shape.into(), bytes };

@@ -50,7 +50,7 @@ pub(crate) fn exception(error: &Error) -> PyErr {
     match error {
         Error::NotFound(Missing::Row(_, id)) => PyKeyError::new_err(*id),
         Error::Invalid(_) => PyValueError::new_err(with(None)),
-        Error::Connect { reason: EndReason::Unauthorized(_), .. } => {
+        Error::Connect { reason: EndReason::Unauthorized(_) | EndReason::Rejected(_), .. } => {
             CacheError::new_err(with(error.help()))
         }
         Error::Connect { .. } | Error::Disconnected { .. } | Error::TimedOut { .. } => {
@@ -58,9 +58,7 @@ pub(crate) fn exception(error: &Error) -> PyErr {
         }
         Error::NotFound(Missing::Share(..)) => ServerGone::new_err(with(error.help())),
         Error::Full { .. } => CacheFull::new_err(with(Some(MORE_ROOM))),
-        Error::Dropped(_) | Error::NotFound(Missing::Cache(_) | Missing::Session(_)) => {
-            CacheDropped::new_err(with(None))
-        }
+        Error::Dropped(_) | Error::NotFound(_) => CacheDropped::new_err(with(None)),
         Error::Conflict { .. } => RowConflict::new_err(with(Some("a row never changes"))),
         _ => CacheError::new_err(with(error.help())),
     }
@@ -74,12 +72,4 @@ pub(crate) fn declined(key: &Key, reason: &Decline) -> PyErr {
         Decline::OwnerAway => ServerGone::new_err(problem),
         _ => CacheFull::new_err(format!("{problem}; {MORE_ROOM}")),
     }
-}
-
-/// The exception for a server that lacks a request which this package needs.
-pub(crate) fn outdated_server() -> PyErr {
-    CacheError::new_err(
-        "the running cache server is from an older release of ferrow; run `ferrow cache stop`, \
-         and the next run starts a new one",
-    )
 }

@@ -5,9 +5,9 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
+use crate::array_pool;
+use crate::gil::call_client;
 use crate::location::Location;
-use crate::spares;
-use crate::waiting::ask;
 
 /// What one thread at a time reads through.
 pub(crate) struct Handle {
@@ -70,7 +70,7 @@ impl Handles {
             return Ok(opened);
         }
         let client = self.location.connect(py)?;
-        let cache = ask(py, || client.open(&self.key))?;
+        let cache = call_client(py, || client.open(&self.key))?;
         Ok(self.opened.get_or_init(py, || (client, cache)))
     }
 }
@@ -80,7 +80,7 @@ impl Drop for Handles {
     fn drop(&mut self) {
         let open = (self.opened.take(), std::mem::take(self.idle.get_mut()));
         Python::try_attach(|py| {
-            spares::clear(py);
+            array_pool::clear(py);
             py.detach(|| drop(open));
         });
     }

@@ -5,29 +5,32 @@
 //! Python object ◀─ restore, stack ── format::Reader ◀─ Row
 //! ```
 //!
-//! Every call into the cache's client goes through `waiting::detached`, so no thread waits for a
+//! Every call into the cache's client goes through `gil::detached`, so no thread waits for a
 //! server while it holds the GIL. Nothing that Python owns is handed to a transport.
 
 mod array;
+mod array_pool;
+mod autostart;
 mod batch;
 mod cache;
 mod caches;
 mod capture;
-mod computing;
+mod computed_rows;
 mod digest;
 mod errors;
 mod format;
+mod gil;
 mod handles;
 mod ids;
 mod imports;
 mod inputs;
 mod location;
 mod restore;
-mod spares;
 mod stack;
-mod start;
 mod stats;
-mod waiting;
+
+// OLD
+use {array_pool as spares, gil as waiting};
 
 use std::ffi::OsString;
 
@@ -50,7 +53,7 @@ mod _native {
     use super::{
         cache::{Cache, reopen},
         caches::Caches,
-        computing::{PackedRow, claim_rows, describe, read_rows, release_rows, store_rows},
+        computed_rows::{PackedRow, claim_rows, describe, read_rows, release_rows, store_rows},
         digest::{row_bytes, row_digest},
         errors::{CacheDropped, CacheError, CacheFull, RowConflict, ServerGone, UnsupportedRow},
         inputs::{

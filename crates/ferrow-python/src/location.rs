@@ -12,9 +12,9 @@ use ferrow::{Address, Secret, Transports};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
+use crate::autostart;
 use crate::errors::{Failure, exception};
-use crate::start;
-use crate::waiting::ask;
+use crate::gil::call_client;
 
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -48,7 +48,7 @@ impl Location {
     /// Connects, after starting the local server if it is the one that is meant and is not there.
     pub(crate) fn connect_or_start(&self, py: Python<'_>) -> PyResult<Client> {
         if self.is_default {
-            start::ensure(py, None, || self.connect(py))
+            autostart::ensure(py, None, || self.connect(py))
         } else {
             Ok(self.connect(py)?)
         }
@@ -107,8 +107,8 @@ impl Location {
 pub(crate) fn share_server(py: Python<'_>, at: &str, secret: &str) -> PyResult<(String, OsString)> {
     let (at, local) = (address(at)?, local_address().map_err(|error| exception(&error))?);
     let location = Location::new(Some(local.to_string()), None)?;
-    let client = start::ensure(py, Some(secret), || location.connect(py))?;
-    let (bound, secret) = ask(py, || client.listen(&at))?;
+    let client = autostart::ensure(py, Some(secret), || location.connect(py))?;
+    let (bound, secret) = call_client(py, || client.listen(&at))?;
     Ok((bound.to_string(), OsStr::from_bytes(secret.expose()).into()))
 }
 

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::cache::Cache;
-use crate::waiting::ask;
+use crate::gil::call_client;
 
 macro_rules! dict {
     ($py:expr, $($key:ident: $value:expr),* $(,)?) => {{
@@ -23,7 +23,8 @@ pub(crate) fn describe<'py>(
 ) -> PyResult<Bound<'py, PyDict>> {
     let servers =
         |Member { address, client, .. }| (address, client.and_then(|it| it.server_info()));
-    let servers: Vec<_> = ask(py, || Ok(client.members().into_iter().map(servers).collect()))?;
+    let servers: Vec<_> =
+        call_client(py, || Ok(client.members().into_iter().map(servers).collect()))?;
     let members = servers.iter().map(|(address, server)| member(py, address, server));
     Ok(dict! {
         py,
@@ -71,7 +72,7 @@ fn member<'py>(
 pub(crate) fn room_bytes(py: Python<'_>, cache: &Cache) -> PyResult<u64> {
     let (client, key) = (cache.handles.client(py)?, &cache.handles.key);
     let (own, server, all) =
-        ask(py, || Ok((client.stat(key)?, client.server_info()?, client.list()?)))?;
+        call_client(py, || Ok((client.stat(key)?, client.server_info()?, client.list()?)))?;
     let evictable =
         all.iter().filter(|it| it.recomputable && it.clients == 0 && !it.state.assigns_ids());
     let room = |budget: u64, used: u64, held: fn(&CacheInfo) -> u64| {

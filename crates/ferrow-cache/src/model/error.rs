@@ -92,7 +92,7 @@ pub enum Error {
     /// An argument is impossible or over a limit, or the call is not allowed here.
     #[error("{0}")]
     Invalid(String),
-    /// The other side sent a malformed message, or is too old for the request.
+    /// The other side sent a malformed message, or does not know the request.
     #[error("cache protocol error: {0}")]
     Protocol(String),
     /// A system call or a read failed, in this process or in the server.
@@ -222,6 +222,10 @@ impl Error {
     /// The way out, where there is a usual one.
     pub fn help(&self) -> Option<&'static str> {
         Some(match self {
+            _ if self.is_other_version() => {
+                "the server is from another release of ferrow; run `ferrow cache stop` on its \
+                 machine, and start a new one"
+            }
             Self::Connect { reason: EndReason::Refused(_), .. } => {
                 "start a cache server there, or check the address"
             }
@@ -249,6 +253,11 @@ impl Error {
             }
             _ => return None,
         })
+    }
+
+    /// Whether a server turned this client away because it speaks another version of the protocol.
+    pub fn is_other_version(&self) -> bool {
+        matches!(self, Self::Connect { reason: EndReason::Rejected(why), .. } if why.contains("of the cache protocol"))
     }
 
     /// For `map_err`: "cannot `action`", with the cause.

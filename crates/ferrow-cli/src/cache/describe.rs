@@ -2,11 +2,11 @@
 
 use anyhow::Result;
 use ferrow::cache::{CacheInfo, Column};
-use indicatif::{HumanBytes, HumanCount};
+use ferrow::text;
 use serde_json::{Value, json};
 
 use super::location::{KeyFlags, ServerFlags, check_session};
-use super::members::{Servers, Shares};
+use super::members::{ServerTable, ShareTable};
 use super::usage;
 use crate::output;
 
@@ -38,21 +38,22 @@ impl Info {
         let client = self.server.connect_quietly()?;
         let members = client.members();
         let address = match &members[..] {
-            _ if self.json => return output::print(Servers::of(members).to_json()),
+            _ if self.json => return output::print(ServerTable::of(members).to_json()),
             [only] => &only.address,
-            _ => return Servers::of(members).print(),
+            _ => return ServerTable::of(members).print(),
         };
         let (server, heartbeat) = (client.server_info()?, client.ping()?);
-        let share = |used, budget| format!("{} of {}", HumanBytes(used), HumanBytes(budget));
+        let share = |used, budget| format!("{} of {}", text::size(used), text::size(budget));
         let disk = server.disk.map_or("none".into(), |disk| {
-            let failures = output::count(disk.failures, "failed write");
+            let used = share(disk.used_bytes, disk.budget_bytes);
             format!(
-                "{} in {:?}, {failures}",
-                share(disk.used_bytes, disk.budget_bytes),
-                disk.directory
+                "{used} in {:?}, {}",
+                disk.directory,
+                output::count(disk.failures, "failed write")
             )
         });
-        facts([
+        let nodes = output::count(server.numa_nodes.into(), "NUMA node");
+        print_fields([
             ("address", address.to_string()),
             ("identity", format!("{:016x}", server.identity)),
             ("version", server.version),
@@ -62,14 +63,7 @@ impl Info {
             ("disk", disk),
             ("caches", server.caches.to_string()),
             ("clients", server.clients.to_string()),
-            (
-                "workers",
-                format!(
-                    "{} on {}",
-                    server.workers,
-                    output::count(server.numa_nodes.into(), "NUMA node")
-                ),
-            ),
+            ("workers", format!("{} on {nodes}", server.workers)),
         ])
     }
 }
@@ -103,7 +97,7 @@ impl List {
             output::table([heading].into_iter().chain(caches.iter().map(to_row)))?;
         }
         let (used, budget) =
-            (HumanBytes(server.memory_used_bytes), HumanBytes(server.memory_budget_bytes));
+            (text::size(server.memory_used_bytes), text::size(server.memory_budget_bytes));
         let caches = output::count(caches.len() as u64, "cache");
         output::note(format_args!("{caches}; {used} of the budget of {budget} is in use"));
         Ok(())
@@ -125,51 +119,36 @@ impl Stat {
     pub(super) fn run(self) -> Result<()> {
         let client = self.server.connect()?;
         let cache = client.stat(self.cache.key())?;
-        let shares = Shares::of(&client, &cache.key);
+        let shares = ShareTable::of(&client, &cache.key);
         if self.json {
             let mut json = to_json(&cache);
             json["members"] = shares.to_json().into();
             return output::print(json);
         }
-        let [in_memory, on_disk, hits, misses, declined, damaged] = [
-            cache.rows_in_memory(),
-            cache.rows_on_disk(),
-            cache.hits,
-            cache.misses,
-            cache.declined_rows,
-            cache.damaged_rows,
-        ]
-        .map(HumanCount);
+        let [in_memory, on_disk] = [cache.rows_in_memory(), cache.rows_on_disk()].map(text::count);
+        let [hits, misses, declined, damaged] =
+            [cache.hits, cache.misses, cache.declined_rows, cache.damaged_rows].map(text::count);
         let [data, average, memory, disk] =
             [cache.data_bytes, cache.average_row_bytes(), cache.memory_bytes, cache.disk_bytes]
-                .map(HumanBytes);
-        let limit = cache.memory_limit_bytes.map(|limit| format!(" of {}", HumanBytes(limit)));
-        let nodes: Vec<_> =
-            cache.rows_by_numa_node.iter().map(|&rows| HumanCount(rows).to_string()).collect();
+                .map(text::size);
+        let limit = cache.memory_limit_bytes.map(|limit| format!(" of {}", text::size(limit)));
+        let nodes: Vec<_> = cache.rows_by_numa_node.iter().copied().map(text::count).collect();
         let rows = usage::rows(&cache);
         let rate = usage::hit_rate(&cache).map(|rate| format!(", a hit rate of {rate}"));
         let which = if cache.uniform { "each row" } else { "first row" };
+        let recomputable = if cache.recomputable { ", recomputable" } else { "" };
+        let ids = cache.id_bounds.map(|(low, high)| format!("{low} to {high}"));
         let lines = [
             ("name", cache.key.name().into()),
             ("session", cache.key.session().into()),
             ("fingerprint", cache.key.fingerprint().into()),
-            (
-                "state",
-                format!(
-                    "{}{}",
-                    cache.state,
-                    if cache.recomputable { ", recomputable" } else { "" }
-                ),
-            ),
+            ("state", format!("{}{recomputable}", cache.state)),
             ("rows", format!("{rows}: {in_memory} in memory, {on_disk} only on disk")),
             ("by NUMA node", nodes.join(" / ")),
-            (
-                "ids",
-                cache.id_bounds.map(|(low, high)| format!("{low} to {high}")).unwrap_or_default(),
-            ),
+            ("ids", ids.unwrap_or_default()),
             ("data", format!("{data}, {average} a row on average")),
             ("memory", format!("{memory}{}", limit.unwrap_or_default())),
-            ("disk", if cache.spills { disk.to_string() } else { "does not spill".into() }),
+            ("disk", if cache.spills { disk } else { "does not spill".into() }),
             ("clients", cache.clients.to_string()),
             ("program", cache.program.clone()),
             ("last used", usage::last_use(&cache)),
@@ -178,12 +157,12 @@ impl Stat {
             ("not kept", format!("{declined} declined, {damaged} damaged")),
             (which, cache.layout.map(|layout| layout.to_string()).unwrap_or_default()),
         ];
-        facts(lines.into_iter().filter(|(_, value)| !value.is_empty()))?;
+        print_fields(lines.into_iter().filter(|(_, value)| !value.is_empty()))?;
         shares.print()
     }
 }
 
-fn facts(lines: impl IntoIterator<Item = (&'static str, String)>) -> Result<()> {
+fn print_fields(lines: impl IntoIterator<Item = (&'static str, String)>) -> Result<()> {
     output::table(lines.into_iter().map(|(label, value)| [label.into(), value]))
 }
 
@@ -194,8 +173,8 @@ fn to_row(cache: &CacheInfo) -> [String; HEADING.len()] {
         cache.key.name().into(),
         cache.state.to_string(),
         usage::rows(cache),
-        HumanBytes(cache.memory_bytes).to_string(),
-        HumanBytes(cache.disk_bytes).to_string(),
+        text::size(cache.memory_bytes),
+        text::size(cache.disk_bytes),
         or_dash(usage::hit_rate(cache)),
         or_dash(usage::time_saved(cache)),
         usage::last_use(cache),

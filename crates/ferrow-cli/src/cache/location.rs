@@ -21,8 +21,8 @@ impl ServerFlags {
     /// Warns of each member of a pool that is away.
     pub(super) fn connect(&self) -> Result<Client> {
         let client = self.connect_quietly()?;
-        for absence in client.members().into_iter().filter_map(|member| member.client.err()) {
-            output::note(format_args!("warning: going on without a member of the pool: {absence}"));
+        for error in client.members().into_iter().filter_map(|member| member.client.err()) {
+            output::note(format_args!("warning: going on without a member of the pool: {error}"));
         }
         Ok(client)
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use ferrow::Address;
 use ferrow::cache::{CacheInfo, Client, Error, Key, Member, ServerInfo};
-use indicatif::{HumanBytes, HumanCount};
+use ferrow::text;
 use serde_json::{Value, json};
 
 use crate::output;
@@ -14,11 +14,11 @@ use crate::output;
 type Answer<T> = (Address, Result<T, Error>);
 
 /// Each member's part of one cache.
-pub(super) struct Shares(Vec<Answer<CacheInfo>>);
+pub(super) struct ShareTable(Vec<Answer<CacheInfo>>);
 
-impl Shares {
+impl ShareTable {
     pub(super) fn of(client: &Client, key: &Key) -> Self {
-        Self(ask(client.members(), |member| member.stat(key)))
+        Self(ask_each(client.members(), |member| member.stat(key)))
     }
 
     pub(super) fn to_json(&self) -> Vec<Value> {
@@ -34,28 +34,26 @@ impl Shares {
         })
     }
 
-    /// One server alone has said it all already.
+    /// For one server the table would repeat what has been printed.
     pub(super) fn print(&self) -> Result<()> {
         if self.0.len() == 1 {
             return Ok(());
         }
         output::print("")?;
         print(&self.0, ["ROWS", "MEMORY", "DISK", "HITS", "MISSES"], |share| {
-            let [rows, hits, misses] =
-                [share.rows, share.hits, share.misses].map(|it| HumanCount(it).to_string());
-            let [memory, disk] =
-                [share.memory_bytes, share.disk_bytes].map(|it| HumanBytes(it).to_string());
+            let [rows, hits, misses] = [share.rows, share.hits, share.misses].map(text::count);
+            let [memory, disk] = [share.memory_bytes, share.disk_bytes].map(text::size);
             [rows, memory, disk, hits, misses]
         })
     }
 }
 
 /// Each member, with how long it took to answer a heartbeat.
-pub(super) struct Servers(Vec<Answer<(ServerInfo, Duration)>>);
+pub(super) struct ServerTable(Vec<Answer<(ServerInfo, Duration)>>);
 
-impl Servers {
+impl ServerTable {
     pub(super) fn of(members: Vec<Member>) -> Self {
-        Self(ask(members, |member| Ok((member.server_info()?, member.ping()?))))
+        Self(ask_each(members, |member| Ok((member.server_info()?, member.ping()?))))
     }
 
     /// One server has the form of a pool, so that a script need not know which it is given.
@@ -92,15 +90,15 @@ impl Servers {
     pub(super) fn print(&self) -> Result<()> {
         let heading = ["IDENTITY", "MEMORY", "BUDGET", "CLIENTS", "HEARTBEAT"];
         print(&self.0, heading, |(server, heartbeat)| {
-            let [used, budget] = [server.memory_used_bytes, server.memory_budget_bytes]
-                .map(|it| HumanBytes(it).to_string());
+            let [used, budget] =
+                [server.memory_used_bytes, server.memory_budget_bytes].map(text::size);
             let identity = format!("{:016x}", server.identity);
             [identity, used, budget, server.clients.to_string(), format!("{heartbeat:.0?}")]
         })
     }
 }
 
-fn ask<T>(members: Vec<Member>, call: impl Fn(Client) -> Result<T, Error>) -> Vec<Answer<T>> {
+fn ask_each<T>(members: Vec<Member>, call: impl Fn(Client) -> Result<T, Error>) -> Vec<Answer<T>> {
     members.into_iter().map(|member| (member.address, member.client.and_then(&call))).collect()
 }
 

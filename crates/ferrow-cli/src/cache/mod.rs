@@ -1,11 +1,11 @@
 //! `ferrow cache`.
 
+mod admin;
 mod cat;
 mod daemon;
 mod describe;
 mod load;
 mod location;
-mod manage;
 mod members;
 mod pattern;
 mod removal;
@@ -40,15 +40,15 @@ pub(crate) enum Command {
     /// Describe one cache
     Stat(describe::Stat),
     /// List the ids that have no row
-    Missing(manage::Missing),
+    Missing(admin::Missing),
     /// Print the schema that a cache's rows must fit
-    Schema(manage::Subject),
+    Schema(admin::CacheArgs),
     /// Wait until a cache has finished loading
-    Wait(manage::Wait),
+    Wait(admin::Wait),
     /// Switch the writing of rows to a cache off or on
-    Writing(manage::Writing),
+    Writing(admin::Writing),
     /// Wait until every row in the spill directory is durable
-    Flush(manage::Flush),
+    Flush(admin::Flush),
     /// Remove caches by name or pattern, and free their memory and disk
     Drop(removal::Drop),
     /// Remove the recomputable caches that nobody has open
@@ -71,7 +71,7 @@ impl Command {
             Self::List(list) => list.run(),
             Self::Stat(stat) => stat.run(),
             Self::Missing(missing) => missing.run(),
-            Self::Schema(subject) => subject.print_schema(),
+            Self::Schema(cache) => cache.print_schema(),
             Self::Wait(wait) => wait.run(),
             Self::Writing(writing) => writing.run(),
             Self::Flush(flush) => flush.run(),

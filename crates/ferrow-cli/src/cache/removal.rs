@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use ferrow::cache::{CacheInfo, Client, DEFAULT_SESSION, Error, Key, Missing};
-use indicatif::HumanBytes;
+use ferrow::cache::{CacheInfo, Client, DEFAULT_SESSION, Error, Key, Missing, Pruned};
+use ferrow::text;
 
 use super::location::{ServerFlags, check_session};
 use super::pattern::Pattern;
@@ -44,10 +44,9 @@ impl Drop {
         let mut caches = client.list()?;
         caches.retain(|cache| cache.key.session() == self.session);
         let is_named = self.exact || has_name(&caches, &self.name);
-        let pattern = Pattern::new(&self.name);
+        let matches = name_filter(&self.name, is_named);
         caches.retain(|CacheInfo { key, .. }| {
-            (if is_named { key.name() == self.name } else { pattern.matches(key.name()) })
-                && self.fingerprint.as_ref().is_none_or(|it| it == key.fingerprint())
+            matches(key) && self.fingerprint.as_ref().is_none_or(|it| it == key.fingerprint())
         });
         if caches.is_empty() {
             return self.drop_unlisted(&client);
@@ -132,14 +131,10 @@ impl Prune {
         let name = self.name.as_deref().unwrap_or("*");
         let is_named = self.name.is_some()
             && has_name(&Vec::from_iter(client.list()?.into_iter().filter(is_in_session)), name);
-        let pattern = Pattern::new(name);
+        let matches = name_filter(name, is_named);
         let is_meant = |cache: &CacheInfo| {
             is_in_session(cache)
-                && if is_named {
-                    cache.key.name() == name
-                } else {
-                    pattern.matches(cache.key.name())
-                }
+                && matches(&cache.key)
                 && self.older_than.is_none_or(|age| usage::idle_time(cache) >= Some(age))
         };
         let (pruned, [dropped, freed]) = match self.dry_run {
@@ -148,12 +143,12 @@ impl Prune {
         };
         for cache in &pruned.caches {
             let (key, last_use) = (&cache.key, usage::last_use(cache));
-            let size = HumanBytes(cache.data_bytes);
+            let size = text::size(cache.data_bytes);
             output::note(format_args!("{dropped} {key}: {size} of rows, last used {last_use}"));
         }
         let caches = output::count(pruned.caches.len() as u64, "cache");
-        match [pruned.memory_bytes, pruned.disk_bytes].map(HumanBytes) {
-            [HumanBytes(0), HumanBytes(0)] if pruned.caches.is_empty() => output::note(
+        match [pruned.memory_bytes, pruned.disk_bytes].map(text::size) {
+            _ if pruned == Pruned::default() => output::note(
                 "nothing to prune: no cache that was asked for is both recomputable and unused",
             ),
             [memory, disk] => output::note(format_args!(
@@ -162,6 +157,12 @@ impl Prune {
         }
         Ok(())
     }
+}
+
+/// Selects the keys with this name, or else those that match it as a pattern.
+fn name_filter(name: &str, is_named: bool) -> impl Fn(&Key) -> bool {
+    let pattern = Pattern::new(name);
+    move |key| if is_named { key.name() == name } else { pattern.matches(key.name()) }
 }
 
 fn has_name(caches: &[CacheInfo], name: &str) -> bool {

@@ -9,9 +9,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use ferrow::cache::{Server, ServerBuilder, local_address, local_directory, memory_limit};
+use ferrow::cache::{Server, ServerBuilder, local_address, local_directory};
+use ferrow::text;
 use ferrow::{Address, Secret, Transport, TransportFactory, Transports};
-use indicatif::HumanBytes;
+use ferrow_os::memory_limit;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::unistd::Group;
 use tracing::level_filters::LevelFilter;
@@ -93,17 +94,17 @@ impl Serve {
         metrics
             .inspect(|address| output::note(format_args!("metrics at http://{address}/metrics")));
         if self.memory > memory_limit() {
-            let limit = HumanBytes(memory_limit());
+            let limit = text::size(memory_limit());
             output::note(format_args!("warning: --memory is more than the {limit} available"));
         }
         let disk = server.info().disk.map(|disk| {
             format!(
                 " and a disk budget of {} in {:?}",
-                HumanBytes(disk.budget_bytes),
+                text::size(disk.budget_bytes),
                 disk.directory
             )
         });
-        let (memory, disk) = (HumanBytes(self.memory), disk.unwrap_or_default());
+        let (memory, disk) = (text::size(self.memory), disk.unwrap_or_default());
         output::note(format_args!("ready, with a memory budget of {memory}{disk}"));
         on_ready()?;
         Ok(server.run()?)
@@ -169,14 +170,14 @@ impl Serve {
 }
 
 fn parse_budget(text: &str) -> Result<u64, String> {
-    size::parse_or_share(text, memory_limit()).and_then(plausible)
+    size::parse_or_share(text, memory_limit()).and_then(check_minimum)
 }
 
 pub(super) fn parse_size(text: &str) -> Result<u64, String> {
-    size::parse(text).and_then(plausible)
+    size::parse(text).and_then(check_minimum)
 }
 
-fn plausible(bytes: u64) -> Result<u64, String> {
+fn check_minimum(bytes: u64) -> Result<u64, String> {
     if bytes < SMALLEST_BUDGET {
         return Err(format!("that is {bytes} bytes, and the least is 64KiB; is a unit missing?"));
     }

@@ -3,7 +3,7 @@
 use std::time::{Duration, UNIX_EPOCH};
 
 use ferrow::cache::CacheInfo;
-use indicatif::HumanCount;
+use ferrow::text;
 
 use crate::duration;
 
@@ -32,8 +32,8 @@ pub(super) fn last_use(cache: &CacheInfo) -> String {
 
 /// As in "1,200 of 50,000".
 pub(super) fn rows(cache: &CacheInfo) -> String {
-    let total = cache.total_rows.map(|total| format!(" of {}", HumanCount(total)));
-    format!("{}{}", HumanCount(cache.rows), total.unwrap_or_default())
+    let total = cache.total_rows.map(|total| format!(" of {}", text::count(total)));
+    format!("{}{}", text::count(cache.rows), total.unwrap_or_default())
 }
 
 /// It is rounded down, so that "100%" means no miss.

@@ -1,11 +1,11 @@
 //! `ferrow demo`: the main job from end to end, on a private server.
 //!
-//! This process loads the rows, and keeps them in a plain array as the yardstick. The server and
+//! This process loads the rows, and keeps them in a plain array as the baseline. The server and
 //! each reader are this program again, started in a [`Role`].
 
-mod crew;
+mod baseline;
+mod children;
 mod epoch;
-mod plain;
 mod role;
 
 use std::ffi::OsString;
@@ -14,12 +14,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use ferrow::Secret;
-use ferrow::cache::{CacheInfo, Client, Error, memory_limit};
-use indicatif::{HumanBytes, HumanCount};
+use ferrow::cache::{CacheInfo, Client, Error};
+use ferrow::text;
+use ferrow_os::memory_limit;
 
-use self::crew::{Crew, Member};
+use self::baseline::PlainArray;
+use self::children::{ChildProcess, Children};
 use self::epoch::{Epoch, Plan};
-use self::plain::PlainArray;
 use self::role::{Addresses, ReaderSettings, Role, ServerSettings};
 use crate::failure::Help;
 use crate::{output, progress, secret, source};
@@ -42,7 +43,7 @@ pub(crate) struct Demo {
 }
 
 #[derive(serde::Serialize)]
-struct Figures {
+struct Results {
     rows: u64,
     data_bytes: u64,
     batch_rows: usize,
@@ -56,18 +57,18 @@ struct Figures {
 impl Demo {
     pub(crate) fn run(self, program: &[OsString]) -> Result<()> {
         if let Some(role) = self.role {
-            return role.play();
+            return role.run();
         }
-        let figures = self.measure(&Crew::new(program)?)?;
-        if self.json { output::print(serde_json::to_string(&figures)?) } else { figures.print() }
+        let results = self.measure(&Children::new(program)?)?;
+        if self.json { output::print(serde_json::to_string(&results)?) } else { results.print() }
     }
 
-    fn measure(&self, crew: &Crew) -> Result<Figures> {
+    fn measure(&self, children: &Children) -> Result<Results> {
         let secret = secret::random_text()?;
         // The plain array takes as much again.
         let settings = ServerSettings { secret: secret.clone(), budget: memory_limit() / 3 };
-        let mut server = crew.start(Role::Server, &settings)?;
-        let Addresses { local, tcp } = server.hear()?;
+        let mut server = children.start(Role::Server, &settings)?;
+        let Addresses { local, tcp } = server.receive()?;
         let transports = secret::transports(Some(Secret::new(&secret)?));
         let (info, array) = self.load(&Client::connect(transports, &local.parse()?)?)?;
 
@@ -75,18 +76,18 @@ impl Demo {
         let mut readers = Vec::new();
         for address in [vec![local; LOCAL_READERS], vec![tcp; TCP_READERS]].concat() {
             let settings = ReaderSettings { address, secret: secret.clone(), plan };
-            readers.push(crew.start(Role::Reader, &settings)?);
+            readers.push(children.start(Role::Reader, &settings)?);
         }
         output::note(format_args!(
             "reading shuffled epochs in {LOCAL_READERS} local processes, and in {TCP_READERS} over TCP"
         ));
-        let [plain, local, tcp] = race(plan, array, &mut readers)?;
+        let [plain, local, tcp] = time_epochs(plan, array, &mut readers)?;
 
-        let others = readers.iter().chain([&server]).map(Member::id);
+        let others = readers.iter().chain([&server]).map(ChildProcess::id);
         let processes: Vec<u32> = others.chain([std::process::id()]).collect();
         let memory = processes.iter().map(|&id| ferrow_os::proportional_memory(id));
         let rate = |time: Duration| (info.rows as f64 / time.as_secs_f64()) as u64;
-        Ok(Figures {
+        Ok(Results {
             rows: info.rows,
             data_bytes: info.data_bytes,
             batch_rows: plan.batch_rows,
@@ -111,7 +112,7 @@ impl Demo {
             Some(path) => source::read(path, &progress::bar(), sink),
             None => {
                 output::note("no PATH was given, so the rows are generated: random 28×28 images");
-                plain::generate(sink)
+                baseline::generate(sink)
             }
         };
         let info = match filled.and_then(|()| Ok(loader.finish()?)) {
@@ -131,7 +132,7 @@ impl Demo {
             "there are no rows to read in {:?}",
             self.path.clone().unwrap_or_default()
         );
-        let (rows, size) = (output::count(info.rows, "row"), HumanBytes(info.data_bytes));
+        let (rows, size) = (output::count(info.rows, "row"), text::size(info.data_bytes));
         let seconds = start.elapsed().as_secs_f64();
         output::note(format_args!("loaded {rows}, {size}, in {seconds:.2} s"));
         Ok((info, array))
@@ -139,10 +140,14 @@ impl Demo {
 }
 
 /// The median time of an epoch for the plain array, a local reader and a reader over TCP.
-fn race(plan: Plan, array: PlainArray, readers: &mut [Member]) -> Result<[Duration; 3]> {
+fn time_epochs(
+    plan: Plan,
+    array: PlainArray,
+    readers: &mut [ChildProcess],
+) -> Result<[Duration; 3]> {
     let plain = |seed| plan.run(seed, |ids, out| Ok(array.gather(ids, out)));
-    let check = |reader: &mut Member, expected: &Epoch| {
-        let epoch: Epoch = reader.hear()?;
+    let check = |reader: &mut ChildProcess, expected: &Epoch| {
+        let epoch: Epoch = reader.receive()?;
         ensure!(
             epoch.digest == expected.digest,
             "a reader got bytes that differ from the source's"
@@ -151,18 +156,18 @@ fn race(plan: Plan, array: PlainArray, readers: &mut [Member]) -> Result<[Durati
     };
 
     // The first epoch maps the pages, in all readers at once.
-    readers.iter().try_for_each(|reader| reader.tell(&0))?;
+    readers.iter().try_for_each(|reader| reader.send(&0))?;
     let expected = plain(0)?;
     readers.iter_mut().try_for_each(|reader| check(reader, &expected).map(drop))?;
 
-    // The timed ones take turns, so that the figures do not depend on the number of cores.
+    // The timed ones take turns, so that the results do not depend on the number of cores.
     let mut times = [(); 3].map(|()| Vec::new());
     for seed in SEEDS {
         let expected = plain(seed)?;
         times[0].push(expected.time);
-        for (place, reader) in readers.iter_mut().enumerate() {
-            reader.tell(&seed)?;
-            times[if place < LOCAL_READERS { 1 } else { 2 }].push(check(reader, &expected)?);
+        for (index, reader) in readers.iter_mut().enumerate() {
+            reader.send(&seed)?;
+            times[if index < LOCAL_READERS { 1 } else { 2 }].push(check(reader, &expected)?);
         }
     }
     Ok(times.map(|mut times| {
@@ -171,11 +176,11 @@ fn race(plan: Plan, array: PlainArray, readers: &mut [Member]) -> Result<[Durati
     }))
 }
 
-impl Figures {
+impl Results {
     fn print(&self) -> Result<()> {
         let row = |reader: &str, rate: u64| {
             let ratio = rate as f64 / self.plain_rows_per_second as f64;
-            let rate = HumanCount(rate).to_string();
+            let rate = text::count(rate);
             [reader.into(), format!("{rate:>11} rows/s"), format!("{ratio:.2}×")]
         };
         output::print(format_args!("\nShuffled batches of {}:", self.batch_rows))?;
@@ -184,7 +189,7 @@ impl Figures {
             row("  the cache, a local reader", self.local_rows_per_second),
             row("  the cache, a reader over TCP", self.tcp_rows_per_second),
         ])?;
-        let (memory, copy) = (HumanBytes(self.memory_bytes), HumanBytes(self.data_bytes));
+        let (memory, copy) = (text::size(self.memory_bytes), text::size(self.data_bytes));
         output::print(format_args!(
             "\nAll {} processes together hold {memory} (summed PSS); one copy of the rows is {copy}.\n\
              Every byte of every epoch matched the source.",

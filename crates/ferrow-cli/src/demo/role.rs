@@ -1,4 +1,4 @@
-//! The demo's other processes. Each hears lines of JSON on standard input, answers on standard
+//! The demo's other processes. Each receives lines of JSON on standard input, answers on standard
 //! output, and ends when its input does.
 
 use std::fs::Permissions;
@@ -48,10 +48,10 @@ impl Role {
         }
     }
 
-    pub(super) fn play(self) -> Result<()> {
+    pub(super) fn run(self) -> Result<()> {
         match self {
-            Self::Server => hear()?.map_or(Ok(()), serve),
-            Self::Reader => hear()?.map_or(Ok(()), read),
+            Self::Server => receive()?.map_or(Ok(()), serve),
+            Self::Reader => receive()?.map_or(Ok(()), read),
         }
     }
 }
@@ -75,24 +75,24 @@ fn serve(settings: ServerSettings) -> Result<()> {
         .help("set TMPDIR to a directory that you can write to")?;
     let local = server.listen(&Address::unix(directory.path().join("cache.sock")))?;
     let tcp = server.listen(&Address::tcp(([127, 0, 0, 1], 0).into()))?;
-    tell(&Addresses { local: local.to_string(), tcp: tcp.to_string() })?;
+    send(&Addresses { local: local.to_string(), tcp: tcp.to_string() })?;
     Ok(server.run()?)
 }
 
-/// Reads one epoch for each seed that it hears.
+/// Reads one epoch for each seed that it receives.
 fn read(settings: ReaderSettings) -> Result<()> {
     let transports = Transports::new().secret(Secret::new(settings.secret)?);
     let mut cache = Client::connect(transports, &settings.address.parse()?)?.open(super::CACHE)?;
-    while let Some(seed) = hear()? {
-        tell(&settings.plan.run(seed, |ids, out| Ok(cache.gather(ids, out)?))?)?;
+    while let Some(seed) = receive()? {
+        send(&settings.plan.run(seed, |ids, out| Ok(cache.gather(ids, out)?))?)?;
     }
     Ok(())
 }
 
-fn hear<T: DeserializeOwned>() -> Result<Option<T>> {
+fn receive<T: DeserializeOwned>() -> Result<Option<T>> {
     io::stdin().lines().next().map(|line| Ok(serde_json::from_str(&line?)?)).transpose()
 }
 
-fn tell(value: &impl Serialize) -> Result<()> {
+fn send(value: &impl Serialize) -> Result<()> {
     output::print(serde_json::to_string(value)?)
 }

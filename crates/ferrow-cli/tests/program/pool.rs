@@ -125,7 +125,7 @@ fn a_frozen_member_is_waited_for_once_and_is_used_again_when_it_thaws() {
     let add = |servers: Servers, (sandbox, _): &(Sandbox, Running)| {
         let (address, secret) = told_to_listen(sandbox);
         assert_eq!(told_to_listen(sandbox).0, address);
-        servers.and(Transports::new().secret(secret), [address])
+        servers.with_group(Transports::new().secret(secret), [address])
     };
     let client =
         Client::connect(Transports::new(), nodes.iter().fold(Servers::new([]), add)).unwrap();

@@ -20,7 +20,7 @@ type Original = unsafe extern "C-unwind" fn(usize, ...) -> usize;
 type Start = unsafe extern "C-unwind" fn(*mut c_void) -> *mut c_void;
 
 /// The folder that stands for the working directory.
-const HERE: usize = AT_FDCWD as usize;
+const CWD: usize = AT_FDCWD as usize;
 /// The mode with which `mkdtemp` and Python's `tempfile` make a folder.
 const PRIVATE_FOLDER: u32 = 0o700;
 
@@ -66,35 +66,35 @@ fn hook_of(
 
 pub(super) fn install() -> io::Result<()> {
     let hooks = hooks! {
-        c"open" c"open64" c"__open_2" c"__open64_2" |[name, flags, ..]| opening(HERE, name, flags),
-            then |fd| opened(HERE, name, flags, fd);
+        c"open" c"open64" c"__open_2" c"__open64_2" |[name, flags, ..]| on_open(CWD, name, flags),
+            then |fd| after_open(CWD, name, flags, fd);
         c"openat" c"openat64" c"__openat_2" c"__openat64_2"
-            |[folder, name, flags, ..]| opening(folder, name, flags),
-            then |fd| opened(folder, name, flags, fd);
+            |[folder, name, flags, ..]| on_open(folder, name, flags),
+            then |fd| after_open(folder, name, flags, fd);
         c"fopen" c"fopen64" c"freopen" c"freopen64"
-            |[name, mode, ..]| opening(HERE, name, stream_flags(text(mode)?)),
+            |[name, mode, ..]| on_open(CWD, name, stream_flags(text(mode)?)),
             then |stream| {
                 let fd = (stream != 0).then(|| libc::fileno(stream as *mut _))?;
-                opened(HERE, name, stream_flags(text(mode)?), fd as usize)
+                after_open(CWD, name, stream_flags(text(mode)?), fd as usize)
             };
         c"stat" c"stat64" c"lstat" c"lstat64" c"access" c"eaccess" c"euidaccess"
-            |[name, ..]| looking(Kind::File, HERE, name);
+            |[name, ..]| on_lookup(Kind::File, CWD, name);
         c"__xstat" c"__xstat64" c"__lxstat" c"__lxstat64"
-            |[_, name, ..]| looking(Kind::File, HERE, name);
+            |[_, name, ..]| on_lookup(Kind::File, CWD, name);
         c"fstatat" c"fstatat64" c"statx" c"faccessat"
-            |[folder, name, ..]| looking(Kind::File, folder, name);
-        c"__fxstatat" c"__fxstatat64" |[_, folder, name, ..]| looking(Kind::File, folder, name);
-        c"opendir" c"scandir" c"scandir64" |[name, ..]| looking(Kind::Listing, HERE, name);
+            |[folder, name, ..]| on_lookup(Kind::File, folder, name);
+        c"__fxstatat" c"__fxstatat64" |[_, folder, name, ..]| on_lookup(Kind::File, folder, name);
+        c"opendir" c"scandir" c"scandir64" |[name, ..]| on_lookup(Kind::Listing, CWD, name);
         c"fdopendir" |[fd, ..]| Some(Event::Read(Kind::Listing, path_of(fd as c_int)?));
-        c"scandirat" c"scandirat64" |[folder, name, ..]| looking(Kind::Listing, folder, name);
+        c"scandirat" c"scandirat64" |[folder, name, ..]| on_lookup(Kind::Listing, folder, name);
         c"readlink" c"__readlink_chk" c"realpath" c"__realpath_chk" c"canonicalize_file_name"
-            |[name, ..]| looking(Kind::Link, HERE, name);
+            |[name, ..]| on_lookup(Kind::Link, CWD, name);
         c"getxattr" c"lgetxattr" c"listxattr" c"llistxattr"
-            |[name, ..]| looking(Kind::File, HERE, name);
-        c"readlinkat" c"__readlinkat_chk" |[folder, name, ..]| looking(Kind::Link, folder, name);
+            |[name, ..]| on_lookup(Kind::File, CWD, name);
+        c"readlinkat" c"__readlinkat_chk" |[folder, name, ..]| on_lookup(Kind::Link, folder, name);
         c"mkdir" |[name, mode, ..]| None, then |status| {
             let is_scratch = status as c_int == 0 && mode as u32 == PRIVATE_FOLDER;
-            path(HERE, name).filter(|_| is_scratch).map(Event::MadeFolder)
+            path(CWD, name).filter(|_| is_scratch).map(Event::MadeFolder)
         };
         c"getcwd" c"__getcwd_chk" c"get_current_dir_name"
             |_| Some(Event::Read(Kind::WorkingDirectory, PathBuf::new()));
@@ -112,11 +112,11 @@ pub(super) fn install() -> io::Result<()> {
         c"sendfile" c"sendfile64" |[_, fd, ..]| Some(Event::ReadDescriptor(fd as c_int));
         // `getc` is too hot to hook, and `fscanf` has too many arguments. A seek comes before them.
         c"fseek" c"fseeko" c"fseeko64" c"fsetpos" c"fsetpos64" c"rewind"
-            |[stream, ..]| streaming(stream);
-        c"fgets" c"fgets_unlocked" c"getline" |[_, _, stream, ..]| streaming(stream);
+            |[stream, ..]| on_stream(stream);
+        c"fgets" c"fgets_unlocked" c"getline" |[_, _, stream, ..]| on_stream(stream);
         c"fread" c"fread_unlocked" c"__fgets_chk" c"__fgets_unlocked_chk" c"getdelim" c"__getdelim"
-            |[_, _, _, stream, ..]| streaming(stream);
-        c"__fread_chk" c"__fread_unlocked_chk" |[_, _, _, _, stream, _]| streaming(stream);
+            |[_, _, _, stream, ..]| on_stream(stream);
+        c"__fread_chk" c"__fread_unlocked_chk" |[_, _, _, _, stream, _]| on_stream(stream);
         c"mmap" c"mmap64" |[_, _, _, flags, fd, _]| {
             (flags as c_int & libc::MAP_ANONYMOUS == 0).then_some(Event::ReadDescriptor(fd as c_int))
         };
@@ -153,7 +153,7 @@ unsafe extern "C-unwind" fn create_thread(
     unsafe extern "C-unwind" fn start_observed(boxed: *mut c_void) -> *mut c_void {
         // SAFETY: it is the box made below, which only this thread has.
         let (start, argument) = *unsafe { Box::from_raw(boxed.cast::<(Start, *mut c_void)>()) };
-        Role::Helper.assume();
+        Role::Helper.enter();
         // SAFETY: the thread was asked to make this call.
         unsafe { start(argument) }
     }
@@ -193,25 +193,25 @@ pub(super) fn path_of(fd: c_int) -> Option<PathBuf> {
     fs::read_link(format!("/proc/self/fd/{fd}")).ok()
 }
 
-unsafe fn looking(kind: Kind, folder: usize, name: usize) -> Option<Event> {
+unsafe fn on_lookup(kind: Kind, folder: usize, name: usize) -> Option<Event> {
     // SAFETY: the caller says so.
     Some(Event::Read(kind, unsafe { path(folder, name) }?))
 }
 
-unsafe fn opening(folder: usize, name: usize, flags: usize) -> Option<Event> {
+unsafe fn on_open(folder: usize, name: usize, flags: usize) -> Option<Event> {
     let reads = flags as c_int & libc::O_ACCMODE != libc::O_WRONLY && !creates(flags as c_int);
     // SAFETY: the caller says so.
-    reads.then(|| unsafe { looking(Kind::File, folder, name) })?
+    reads.then(|| unsafe { on_lookup(Kind::File, folder, name) })?
 }
 
-unsafe fn opened(folder: usize, name: usize, flags: usize, fd: usize) -> Option<Event> {
+unsafe fn after_open(folder: usize, name: usize, flags: usize, fd: usize) -> Option<Event> {
     // SAFETY: the caller says so.
     creates(flags as c_int).then(|| made(unsafe { path(folder, name) }, fd))?
 }
 
 /// # Safety
 /// `stream` is an open `FILE`.
-unsafe fn streaming(stream: usize) -> Option<Event> {
+unsafe fn on_stream(stream: usize) -> Option<Event> {
     // SAFETY: the caller says so.
     Some(Event::ReadDescriptor(unsafe { libc::fileno(stream as *mut _) }))
 }

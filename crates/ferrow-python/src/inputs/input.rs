@@ -130,10 +130,7 @@ impl Input {
         if now == self.stamp || copied_at.is_some_and(is_copy) {
             return None;
         }
-        let name = self.path().to_string_lossy();
-        let escaped =
-            |it: char| if it.is_control() { it.escape_debug().collect() } else { vec![it] };
-        let name: String = name.chars().flat_map(escaped).collect();
+        let name = ferrow::text::printable(&self.path().to_string_lossy());
         Some(match self.kind {
             Kind::Variable => format!("the environment variable {name} changed"),
             Kind::WorkingDirectory => "the working directory changed".into(),

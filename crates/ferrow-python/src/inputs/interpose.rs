@@ -11,6 +11,8 @@ use std::{fs, io, slice};
 
 use nix::libc::{self, Elf64_Phdr, Elf64_Sym, dl_phdr_info};
 use nix::unistd::{SysconfVar, sysconf};
+use procfs_core::FromBufRead;
+use procfs_core::process::{MMPermissions, MemoryMap, MemoryMaps};
 
 const DT_PLTRELSZ: usize = 2;
 const DT_HASH: usize = 4;
@@ -217,14 +219,17 @@ struct Memory(Vec<(usize, c_int)>);
 
 impl Memory {
     fn read() -> io::Result<Self> {
-        let mapping = |line: &str| {
-            let (end, rest) = line.split_once('-')?.1.split_once(' ')?;
-            let rights = [libc::PROT_READ, libc::PROT_WRITE, libc::PROT_EXEC];
-            let granted = rights.into_iter().zip(rest.chars()).filter(|(_, flag)| *flag != '-');
-            Some((usize::from_str_radix(end, 16).ok()?, granted.map(|(right, _)| right).sum()))
+        let mapping = |map: MemoryMap| {
+            let right = |permission, right| if map.perms.contains(permission) { right } else { 0 };
+            let rights = right(MMPermissions::READ, libc::PROT_READ)
+                | right(MMPermissions::WRITE, libc::PROT_WRITE)
+                | right(MMPermissions::EXECUTE, libc::PROT_EXEC);
+            (map.address.1 as usize, rights)
         };
-        let maps = fs::read("/proc/self/maps")?;
-        Ok(Self(String::from_utf8_lossy(&maps).lines().filter_map(mapping).collect()))
+        // The parser takes only UTF-8, which the paths of mapped files need not be.
+        let text = String::from_utf8_lossy(&fs::read("/proc/self/maps")?).into_owned();
+        let maps = MemoryMaps::from_buf_read(text.as_bytes()).map_err(io::Error::other)?;
+        Ok(Self(maps.into_iter().map(mapping).collect()))
     }
 
     /// Stores a word, also where the linker has made it read-only.

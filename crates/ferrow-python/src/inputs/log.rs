@@ -17,22 +17,22 @@ use pyo3::prelude::*;
 use super::input::{Input, Kind, Stamp};
 use super::recorder::Recorder;
 use crate::cache::Cache;
-use crate::errors::{CacheError, declined, exception};
+use crate::errors::{CacheError, exception};
 
 const VERSION: u8 = 1;
 pub(super) const ENCODING: Configuration<LittleEndian, Varint, Limit<{ 1 << 30 }>> =
     bincode::config::standard().with_limit();
 
-const INPUTS_A_RECORD: usize = 1 << 14;
-const RECORDS_A_READ: u64 = 256;
+const INPUTS_PER_RECORD: usize = 1 << 14;
+const RECORDS_PER_READ: u64 = 256;
 /// They mostly wait, on a network's file system, so there may be more of them than cores.
 const THREADS: usize = 16;
 /// Between so many files a check may end early, and Ctrl-C gets its turn.
-const FILES_A_ROUND: usize = 1 << 14;
+const FILES_PER_ROUND: usize = 1 << 14;
 
 /// The start of a record. Its files follow, and are read only by a check.
 #[derive(Encode, Decode)]
-struct Head {
+struct Header {
     version: u8,
     /// The writer's node in a pool, or else empty.
     node: String,
@@ -59,7 +59,7 @@ impl Progress {
     }
 
     /// Another thread may have got there first.
-    fn add(&mut self, position: u64, head: Head, length: u64) {
+    fn add(&mut self, position: u64, head: Header, length: u64) {
         if position != self.records {
             return;
         }
@@ -101,7 +101,7 @@ impl InputLog {
     #[getter]
     fn description(&self, py: Python<'_>) -> PyResult<String> {
         if self.progress.lock().records == 0 {
-            self.read_on(py, None)?;
+            self.read_more(py, None)?;
         }
         Ok(self.progress.lock().description.clone())
     }
@@ -113,10 +113,10 @@ impl InputLog {
         let (mut changes, mut files) = (Vec::new(), Vec::new());
         let mut is_at_end = false;
         while !is_at_end && changes.len() < most {
-            is_at_end = !self.read_on(py, Some(&mut files))?;
+            is_at_end = !self.read_more(py, Some(&mut files))?;
             changes.extend(self.changed_conditions());
-            if changes.len() < most && (is_at_end || files.len() >= FILES_A_ROUND) {
-                for round in files.chunks(FILES_A_ROUND) {
+            if changes.len() < most && (is_at_end || files.len() >= FILES_PER_ROUND) {
+                for round in files.chunks(FILES_PER_ROUND) {
                     changes.extend(py.detach(|| changed_files(round))?);
                     py.check_signals()?;
                 }
@@ -135,7 +135,7 @@ impl InputLog {
     /// Whether the log lists every row of `rows`. It does not if records have been lost.
     fn covers(&self, py: Python<'_>, rows: &Cache) -> PyResult<bool> {
         let missing = rows.call(py, |rows| rows.missing(..self.length))?;
-        while self.read_on(py, None)? {}
+        while self.read_more(py, None)? {}
         let (progress, mut next) = (self.progress.lock(), 0);
         let end = self.length..=self.length;
         Ok(missing.iter().chain([&end]).all(|gap| {
@@ -152,7 +152,7 @@ impl InputLog {
 
     /// Whether the log has the inputs of the rows `ids`.
     fn lists(&self, py: Python<'_>, ids: Vec<u64>) -> PyResult<bool> {
-        while !self.has_listed(&ids) && self.read_on(py, None)? {}
+        while !self.has_listed(&ids) && self.read_more(py, None)? {}
         Ok(self.has_listed(&ids))
     }
 
@@ -168,7 +168,7 @@ impl InputLog {
         description: Option<&str>,
     ) -> PyResult<bool> {
         // A row that the cache had no room for is computed again in every epoch.
-        if !ids.is_empty() && self.has_listed(&ids) && !self.has_news(recorder) {
+        if !ids.is_empty() && self.has_listed(&ids) && !self.has_new_conditions(recorder) {
             return Ok(self.changed_conditions().is_empty());
         }
         let pending = recorder.pending();
@@ -177,10 +177,10 @@ impl InputLog {
         for condition in conditions.iter_mut().filter(|it| it.kind == Kind::Run) {
             condition.stamp = self.run_stamp();
         }
-        let records = files.len().div_ceil(INPUTS_A_RECORD).max(1);
-        let mut parts = files.chunks(INPUTS_A_RECORD);
+        let records = files.len().div_ceil(INPUTS_PER_RECORD).max(1);
+        let mut parts = files.chunks(INPUTS_PER_RECORD);
         for record in 0..records {
-            let head = Head {
+            let head = Header {
                 version: VERSION,
                 node: self.node.clone(),
                 written: SystemTime::now(),
@@ -208,7 +208,7 @@ impl InputLog {
     }
 
     /// Whether the rows were computed under a condition that the log lacks.
-    fn has_news(&self, recorder: &Recorder) -> bool {
+    fn has_new_conditions(&self, recorder: &Recorder) -> bool {
         let (pending, progress) = (recorder.pending(), self.progress.lock());
         pending.iter().any(|it| it.kind.is_per_process() && !progress.conditions.contains(it))
     }
@@ -218,14 +218,14 @@ impl InputLog {
         progress.conditions.iter().filter_map(|input| input.change(run, None)).collect()
     }
 
-    fn push(&self, py: Python<'_>, head: Head, files: &[Input]) -> PyResult<bool> {
+    fn push(&self, py: Python<'_>, head: Header, files: &[Input]) -> PyResult<bool> {
         let bytes = bincode::encode_to_vec((&head, files), ENCODING).map_err(unreadable)?;
         let layout = Layout::new([Column::new("inputs", ElementType::U8, [bytes.len() as u64])]);
         let row = layout.and_then(|it| Row::new(&it, &[&bytes])).map_err(|it| exception(&it))?;
         let store = self.store.get();
         let mut conflict = None;
         loop {
-            while self.read_on(py, None)? {}
+            while self.read_more(py, None)? {}
             let position = self.progress.lock().records;
             if !self.changed_conditions().is_empty() || position > 0 && !head.description.is_empty()
             {
@@ -239,19 +239,17 @@ impl InputLog {
                 stored => stored.map(Some),
             })?;
             let Some(stored) = put else { continue };
-            if let Some(reason) = stored.reason {
-                return Err(declined(&store.handles.key, &reason));
-            }
+            store.check(stored)?;
             self.progress.lock().add(position, head, self.length);
             return Ok(true);
         }
     }
 
     /// Reads some more records, and says whether there may be yet more.
-    fn read_on(&self, py: Python<'_>, mut files: Option<&mut Vec<Recorded>>) -> PyResult<bool> {
+    fn read_more(&self, py: Python<'_>, mut files: Option<&mut Vec<Recorded>>) -> PyResult<bool> {
         let first = self.progress.lock().records;
         let rows = self.store.get().call(py, |store| match store.contains(first)? {
-            true => store.get_many(&Vec::from_iter(first..first + RECORDS_A_READ)),
+            true => store.get_many(&Vec::from_iter(first..first + RECORDS_PER_READ)),
             false => Ok(vec![None]),
         })?;
         for (position, row) in (first..).zip(rows) {
@@ -259,7 +257,7 @@ impl InputLog {
             if row.bytes().first() != Some(&VERSION) {
                 return Err(unreadable("another version of ferrow wrote it"));
             }
-            let (head, head_bytes): (Head, _) =
+            let (head, head_bytes): (Header, _) =
                 bincode::decode_from_slice(row.bytes(), ENCODING).map_err(unreadable)?;
             if let Some(files) = &mut files {
                 let (inputs, _): (Vec<Input>, _) =

@@ -30,7 +30,7 @@ use super::role::Role;
 const MEMORY_DEVICES: u64 = 1;
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
 /// For how long a hook waits for another thread's fork, which may in turn be waiting for it.
-const FORK_PATIENCE: Duration = Duration::from_secs(2);
+const FORK_TIMEOUT: Duration = Duration::from_secs(2);
 
 unsafe extern "C" {
     safe fn pthread_setcancelstate(state: c_int, former: &mut c_int) -> c_int;
@@ -51,8 +51,8 @@ type Shared = Arc<Mutex<Inputs>>;
 /// The recorders that are running. What they share is locked under this lock, or under the GIL.
 static RUNNING: Mutex<Vec<Shared>> = Mutex::new(Vec::new());
 static IS_ANY_RUNNING: AtomicBool = AtomicBool::new(false);
-/// Whether any recorder has come to use threads. Until then a bystander's hook takes no lock.
-static HEEDS_BYSTANDERS: AtomicBool = AtomicBool::new(false);
+/// Whether any recorder has come to use threads. Until then an unrelated thread takes no lock.
+static OBSERVES_ALL_THREADS: AtomicBool = AtomicBool::new(false);
 static IS_FORKING: AtomicBool = AtomicBool::new(false);
 /// Whether a hook has given up waiting for a fork, so that the running recorders lack an event.
 static HAS_MISSED: AtomicBool = AtomicBool::new(false);
@@ -75,13 +75,14 @@ pub(super) fn note(event: impl FnOnce() -> Option<Event>) {
         return;
     }
     let role = Role::current();
-    if role == Role::Paused || role == Role::Bystander && !HEEDS_BYSTANDERS.load(Ordering::Relaxed)
+    if role == Role::Paused
+        || role == Role::Unrelated && !OBSERVES_ALL_THREADS.load(Ordering::Relaxed)
     {
         return;
     }
     let errno = Errno::last_raw();
     if let Some(event) = event()
-        && (role != Role::Bystander || matches!(event, Event::Read(Kind::File, _)))
+        && (role != Role::Unrelated || matches!(event, Event::Read(Kind::File, _)))
     {
         record(&event);
     }
@@ -89,7 +90,7 @@ pub(super) fn note(event: impl FnOnce() -> Option<Event>) {
 }
 
 fn record(event: &Event) {
-    let (role, mut cancel_state) = (Role::Paused.assume(), 0);
+    let (role, mut cancel_state) = (Role::Paused.enter(), 0);
     // Rust's calls into libc must not unwind, as they would if the thread were cancelled in one.
     pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &mut cancel_state);
     match running_unless_stuck() {
@@ -97,7 +98,7 @@ fn record(event: &Event) {
         None => HAS_MISSED.store(true, Ordering::Relaxed),
     }
     pthread_setcancelstate(cancel_state, &mut 0);
-    role.assume();
+    role.enter();
 }
 
 /// A fork holds the lock while other libraries prepare for it, and some wait for their threads.
@@ -110,8 +111,7 @@ fn running_unless_stuck() -> Option<Running> {
             Err(TryLockError::WouldBlock) => thread::sleep(Duration::from_micros(20)),
         }
         since = IS_FORKING.load(Ordering::Relaxed).then(|| since.unwrap_or_else(Instant::now));
-        if since
-            .is_some_and(|it| HAS_MISSED.load(Ordering::Relaxed) || it.elapsed() > FORK_PATIENCE)
+        if since.is_some_and(|it| HAS_MISSED.load(Ordering::Relaxed) || it.elapsed() > FORK_TIMEOUT)
         {
             return None;
         }
@@ -119,18 +119,18 @@ fn running_unless_stuck() -> Option<Running> {
 }
 
 /// Installs the hooks once, and says what is in the way if that fails.
-fn obstacle() -> Option<&'static str> {
+fn install_error() -> Option<&'static str> {
     // Other libraries' handlers run between these on the same thread, and may call hooks.
     extern "C" fn before_fork() {
         _ = HELD_FOR_FORK.try_with(|held| {
-            held.set(Some((Role::Paused.assume(), lock(&RUNNING))));
+            held.set(Some((Role::Paused.enter(), lock(&RUNNING))));
             IS_FORKING.store(true, Ordering::Relaxed);
         });
     }
     fn after_fork() -> Option<Running> {
         let (role, running) = HELD_FOR_FORK.try_with(Cell::take).ok()??;
         IS_FORKING.store(false, Ordering::Relaxed);
-        role.assume();
+        role.enter();
         Some(running)
     }
     extern "C" fn in_parent() {
@@ -144,14 +144,14 @@ fn obstacle() -> Option<&'static str> {
         }
     }
 
-    static OBSTACLE: OnceLock<Option<String>> = OnceLock::new();
+    static ERROR: OnceLock<Option<String>> = OnceLock::new();
     let install = || {
         // SAFETY: the handlers are functions of a module that is never unloaded.
         unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
         let error = Role::prepare().and_then(|()| hooks::install()).err()?;
         Some(format!("a process whose reads cannot be observed ({error})"))
     };
-    OBSTACLE.get_or_init(install).as_deref()
+    ERROR.get_or_init(install).as_deref()
 }
 
 #[derive(Default)]
@@ -171,7 +171,7 @@ struct Inputs {
 impl Inputs {
     fn add(&mut self, event: &Event, role: Role) {
         match event {
-            _ if role == Role::Bystander && !self.uses_threads => {}
+            _ if role == Role::Unrelated && !self.uses_threads => {}
             Event::Read(kind, name) => {
                 let is_new = self.read(*kind, name);
                 if is_new && role == Role::Helper && *kind == Kind::File {
@@ -179,10 +179,10 @@ impl Inputs {
                 }
             }
             Event::ReadDescriptor(fd) => self.read_descriptor(*fd),
-            Event::Uncheckable(cause) => self.confine(cause),
+            Event::Uncheckable(cause) => self.mark_uncheckable(cause),
             Event::MadeFile(path, fd) => {
                 path.iter().for_each(|path| _ = self.is_new(Kind::File, path.as_os_str()));
-                self.known_files.extend(describe(*fd).map(|file| (file.st_dev, file.st_ino)));
+                self.known_files.extend(stat_fd(*fd).map(|file| (file.st_dev, file.st_ino)));
             }
             Event::MadeFolder(path) => _ = self.scratch_folders.insert(path.clone()),
             Event::SetVariable(name) => _ = self.is_new(Kind::Variable, name),
@@ -191,7 +191,7 @@ impl Inputs {
 
     fn use_threads(&mut self) {
         self.uses_threads = true;
-        HEEDS_BYSTANDERS.store(true, Ordering::Relaxed);
+        OBSERVES_ALL_THREADS.store(true, Ordering::Relaxed);
     }
 
     fn is_new(&mut self, kind: Kind, name: &OsStr) -> bool {
@@ -201,7 +201,7 @@ impl Inputs {
     fn read(&mut self, kind: Kind, name: &Path) -> bool {
         let is_path = !kind.is_per_process();
         let is_scratch = || name.ancestors().any(|it| self.scratch_folders.contains(it));
-        if is_path && (is_no_data(name) || !self.scratch_folders.is_empty() && is_scratch())
+        if is_path && (is_ignored(name) || !self.scratch_folders.is_empty() && is_scratch())
             || !self.is_new(kind, name.as_os_str())
         {
             return false;
@@ -220,22 +220,22 @@ impl Inputs {
 
     /// The descriptor may have been open since before any row was computed.
     fn read_descriptor(&mut self, fd: c_int) {
-        let Some(file) = describe(fd) else { return };
+        let Some(file) = stat_fd(fd) else { return };
         match file.st_mode & libc::S_IFMT {
             libc::S_IFREG if !self.known_files.insert((file.st_dev, file.st_ino)) => {}
             libc::S_IFREG => match hooks::path_of(fd).filter(|_| file.st_nlink > 0) {
                 Some(path) => _ = self.read(Kind::File, &path),
-                None => self.confine("a file that has no name"),
+                None => self.mark_uncheckable("a file that has no name"),
             },
-            libc::S_IFSOCK => self.confine("a socket"),
-            libc::S_IFIFO => self.confine("a pipe"),
+            libc::S_IFSOCK => self.mark_uncheckable("a socket"),
+            libc::S_IFIFO => self.mark_uncheckable("a pipe"),
             libc::S_IFCHR if major(file.st_rdev) == MEMORY_DEVICES => {}
-            libc::S_IFCHR | libc::S_IFBLK => self.confine("a device"),
+            libc::S_IFCHR | libc::S_IFBLK => self.mark_uncheckable("a device"),
             _ => {}
         }
     }
 
-    fn confine(&mut self, cause: &str) {
+    fn mark_uncheckable(&mut self, cause: &str) {
         if self.uncheckable.is_none() {
             self.uncheckable = Some(cause.into());
             self.pending.push(Input::new(Kind::Run, cause.as_ref()));
@@ -243,13 +243,13 @@ impl Inputs {
     }
 }
 
-fn describe(fd: c_int) -> Option<FileStat> {
+fn stat_fd(fd: c_int) -> Option<FileStat> {
     // SAFETY: the caller of the hook is using the descriptor, and a closed one gives an error.
     (fd >= 0).then(|| fstat(unsafe { BorrowedFd::borrow_raw(fd) }).ok())?
 }
 
 /// Libraries ask the kernel about the machine, and Python keeps compiled copies of modules.
-fn is_no_data(path: &Path) -> bool {
+fn is_ignored(path: &Path) -> bool {
     let is_kernels = ["/proc", "/sys", "/dev"].iter().any(|folder| path.starts_with(folder));
     is_kernels && !path.starts_with("/dev/shm") || path.extension().is_some_and(|it| it == "pyc")
 }
@@ -263,7 +263,7 @@ impl Recorder {
     #[new]
     fn new() -> Self {
         let mut inputs = Inputs::default();
-        obstacle().into_iter().for_each(|cause| inputs.confine(cause));
+        install_error().into_iter().for_each(|cause| inputs.mark_uncheckable(cause));
         Self(Arc::new(Mutex::new(inputs)))
     }
 
@@ -271,17 +271,17 @@ impl Recorder {
         let mut running = lock(&RUNNING);
         running.push(self.0.clone());
         IS_ANY_RUNNING.store(true, Ordering::Relaxed);
-        OUTER_ROLES.with_borrow_mut(|roles| roles.push(Role::Computing.assume()));
+        OUTER_ROLES.with_borrow_mut(|roles| roles.push(Role::Computing.enter()));
     }
 
     #[pyo3(signature = (*_exception))]
     fn __exit__(&self, _exception: &Bound<'_, PyAny>) {
-        OUTER_ROLES.with_borrow_mut(Vec::pop).unwrap_or(Role::Bystander).assume();
+        OUTER_ROLES.with_borrow_mut(Vec::pop).unwrap_or(Role::Unrelated).enter();
         let mut running = lock(&RUNNING);
         if HAS_MISSED.swap(false, Ordering::Relaxed) {
-            running
-                .iter()
-                .for_each(|inputs| lock(inputs).confine("a thread that read during a fork"));
+            running.iter().for_each(|inputs| {
+                lock(inputs).mark_uncheckable("a thread that read during a fork")
+            });
         }
         if let Some(position) = running.iter().position(|it| Arc::ptr_eq(it, &self.0)) {
             running.swap_remove(position);
@@ -313,7 +313,7 @@ impl Recorder {
                 inputs.pending.push(input);
             }
         }
-        uncheckable.iter().for_each(|cause| inputs.confine(cause));
+        uncheckable.iter().for_each(|cause| inputs.mark_uncheckable(cause));
         if uses_threads {
             inputs.use_threads();
         }
@@ -351,7 +351,7 @@ pub(crate) fn note_variable(name: PathBuf) {
 #[pyfunction]
 pub(crate) fn note_uncheckable(cause: &str) {
     if is_observed() {
-        lock(&RUNNING).iter().for_each(|inputs| lock(inputs).confine(cause));
+        lock(&RUNNING).iter().for_each(|inputs| lock(inputs).mark_uncheckable(cause));
     }
 }
 
@@ -365,8 +365,8 @@ pub(crate) fn is_observed() -> bool {
 /// Calls `function`, and records nothing of what this thread reads meanwhile.
 #[pyfunction]
 pub(crate) fn unobserved<'py>(function: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    let role = Role::Paused.assume();
+    let role = Role::Paused.enter();
     let outcome = function.call0();
-    role.assume();
+    role.enter();
     outcome
 }

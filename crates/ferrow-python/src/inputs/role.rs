@@ -11,7 +11,8 @@ use nix::libc;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Role {
-    Bystander,
+    /// It does nothing for a row.
+    Unrelated,
     Computing,
     /// It was started by a thread that computed.
     Helper,
@@ -22,7 +23,7 @@ pub(super) enum Role {
 static KEY: OnceLock<libc::pthread_key_t> = OnceLock::new();
 
 impl Role {
-    /// Until this has succeeded, every thread stays a bystander.
+    /// Until this has succeeded, every thread stays unrelated.
     pub(super) fn prepare() -> io::Result<()> {
         let mut key = 0;
         // SAFETY: `key` is there to be written.
@@ -36,11 +37,11 @@ impl Role {
     pub(super) fn current() -> Self {
         // SAFETY: the key is never deleted.
         let index = KEY.get().map_or(0, |&key| unsafe { libc::pthread_getspecific(key) }.addr());
-        [Self::Bystander, Self::Computing, Self::Helper, Self::Paused][index]
+        [Self::Unrelated, Self::Computing, Self::Helper, Self::Paused][index]
     }
 
     /// Gives this thread the role, and returns the one that it had.
-    pub(super) fn assume(self) -> Self {
+    pub(super) fn enter(self) -> Self {
         let former = Self::current();
         if let Some(&key) = KEY.get() {
             // SAFETY: the key is never deleted, and nothing follows the pointer.

@@ -27,7 +27,7 @@ impl Dialer {
     }
 
     /// This process's endpoint, which lasts as long as any of its connections.
-    pub(super) fn endpoint(&self) -> Result<Arc<Endpoint>, ferrow_runtime::Error> {
+    pub(super) fn endpoint(&self) -> Result<Arc<Endpoint>, ferrow_core::Error> {
         let mut current = self.endpoint.get().lock();
         if let Some(endpoint) = current.upgrade() {
             return Ok(endpoint);

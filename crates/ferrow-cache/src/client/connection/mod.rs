@@ -137,22 +137,22 @@ impl Connection {
         }
     }
 
-    fn failed(&self, error: ferrow_runtime::Error, timeout: Duration) -> Error {
+    fn failed(&self, error: ferrow_core::Error, timeout: Duration) -> Error {
         let error = translate(&self.address, error, timeout);
         self.is_broken.fetch_or(matches!(error, Error::Disconnected { .. }), Relaxed);
         error
     }
 }
 
-fn translate(address: &Address, error: ferrow_runtime::Error, timeout: Duration) -> Error {
+fn translate(address: &Address, error: ferrow_core::Error, timeout: Duration) -> Error {
     let address = address.clone();
     match error {
-        ferrow_runtime::Error::Ended { reason, .. } => Error::Disconnected { address, reason },
-        ferrow_runtime::Error::Send(SendError::Closed) => {
+        ferrow_core::Error::Ended { reason, .. } => Error::Disconnected { address, reason },
+        ferrow_core::Error::Send(SendError::Closed) => {
             Error::Disconnected { address, reason: EndReason::PeerClosed }
         }
-        ferrow_runtime::Error::TimedOut => Error::TimedOut { address, timeout },
-        other => Error::Transport(other.into()),
+        ferrow_core::Error::TimedOut => Error::TimedOut { address, timeout },
+        other => Error::Transport(other),
     }
 }
 

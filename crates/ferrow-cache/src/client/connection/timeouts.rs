@@ -40,7 +40,7 @@ impl Connection {
     pub(super) fn wait<T>(
         &self,
         timeout: Duration,
-        mut call: impl FnMut(Duration) -> Result<T, ferrow_runtime::Error>,
+        mut call: impl FnMut(Duration) -> Result<T, ferrow_core::Error>,
     ) -> Result<T, Error> {
         if !self.is_member {
             return self.wait_once(timeout, call);
@@ -74,14 +74,12 @@ impl Connection {
     fn wait_once<T>(
         &self,
         timeout: Duration,
-        mut call: impl FnMut(Duration) -> Result<T, ferrow_runtime::Error>,
+        mut call: impl FnMut(Duration) -> Result<T, ferrow_core::Error>,
     ) -> Result<T, Error> {
         let outcome = wait_interruptibly(timeout, |part| match call(part) {
-            Err(ferrow_runtime::Error::TimedOut) => None,
+            Err(ferrow_core::Error::TimedOut) => None,
             outcome => Some(outcome),
         })?;
-        outcome
-            .unwrap_or(Err(ferrow_runtime::Error::TimedOut))
-            .map_err(|it| self.failed(it, timeout))
+        outcome.unwrap_or(Err(ferrow_core::Error::TimedOut)).map_err(|it| self.failed(it, timeout))
     }
 }

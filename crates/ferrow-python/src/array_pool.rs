@@ -13,15 +13,15 @@ use pyo3::prelude::*;
 use crate::array::{Block, Dense};
 
 /// Batches of smaller rows stay within what `malloc` keeps.
-const SMALLEST_BYTES: u64 = 64 << 10;
-const MOST_BYTES: u64 = 512 << 20;
-const MOST_BLOCKS: usize = 1024;
+const MIN_BYTES: u64 = 64 << 10;
+const MAX_BYTES: u64 = 512 << 20;
+const MAX_BLOCKS: usize = 1024;
 
 /// Locked only under the GIL, which a fork holds too, and never while Python's code may run.
-static SPARES: Mutex<Spares> = Mutex::new(Spares { blocks: VecDeque::new(), bytes: 0 });
+static POOL: Mutex<Pool> = Mutex::new(Pool { blocks: VecDeque::new(), bytes: 0 });
 
 #[derive(Default)]
-struct Spares {
+struct Pool {
     /// Those of the latest arrays, oldest first, each with its size.
     blocks: VecDeque<(u64, Block)>,
     bytes: u64,
@@ -34,25 +34,25 @@ pub(crate) fn array<'py>(
     shape: &[u64],
 ) -> PyResult<Dense<'py>> {
     let bytes = shape.iter().fold(element.bytes() as u64, |size, &n| size.saturating_mul(n));
-    if !(SMALLEST_BYTES..=MOST_BYTES / 2).contains(&bytes) {
+    if !(MIN_BYTES..=MAX_BYTES / 2).contains(&bytes) {
         return Dense::empty(py, element, shape);
     }
-    let spare = SPARES.lock().take(py, bytes);
+    let spare = POOL.lock().take(py, bytes);
     let (size, block) = match spare {
         Some(spare) => spare,
         None => (bytes, Block::new(py, bytes)?),
     };
     let array = Dense::within(py, &block, element, shape)?;
-    let _oldest = SPARES.lock().keep(size, block);
+    let _oldest = POOL.lock().keep(size, block);
     Ok(array)
 }
 
 /// Lets go of every block. Those that arrays lie on are freed with them.
 pub(crate) fn clear(_: Python<'_>) {
-    let _all = mem::take(&mut *SPARES.lock());
+    let _all = mem::take(&mut *POOL.lock());
 }
 
-impl Spares {
+impl Pool {
     /// The newest that fits, so that a loop touches no more memory than it holds at once.
     fn take(&mut self, py: Python<'_>, bytes: u64) -> Option<(u64, Block)> {
         let fits =
@@ -67,7 +67,7 @@ impl Spares {
         self.blocks.push_back((size, block));
         self.bytes += size;
         let mut oldest = Vec::new();
-        while (self.blocks.len() > MOST_BLOCKS || self.bytes > MOST_BYTES)
+        while (self.blocks.len() > MAX_BLOCKS || self.bytes > MAX_BYTES)
             && let Some((size, block)) = self.blocks.pop_front()
         {
             self.bytes -= size;

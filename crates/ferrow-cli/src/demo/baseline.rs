@@ -1,4 +1,4 @@
-//! The rows in this process's own memory: the yardstick for speed, and the truth for bytes.
+//! The rows in this process's own memory: the baseline for speed, and the truth for bytes.
 
 use std::io::{self, Read};
 

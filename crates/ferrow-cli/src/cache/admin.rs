@@ -11,14 +11,14 @@ use crate::{duration, output};
 
 /// The cache that a command is about.
 #[derive(clap::Args)]
-pub(crate) struct Subject {
+pub(crate) struct CacheArgs {
     #[command(flatten)]
-    cache: KeyFlags,
+    key: KeyFlags,
     #[command(flatten)]
     server: ServerFlags,
 }
 
-impl Subject {
+impl CacheArgs {
     pub(super) fn print_schema(self) -> Result<()> {
         let cache = self.watch()?;
         match cache.schema()? {
@@ -29,14 +29,14 @@ impl Subject {
     }
 
     fn watch(&self) -> Result<Cache> {
-        Ok(self.server.connect()?.watch(self.cache.key())?)
+        Ok(self.server.connect()?.watch(self.key.key())?)
     }
 }
 
 #[derive(clap::Args)]
 pub(crate) struct Missing {
     #[command(flatten)]
-    subject: Subject,
+    cache: CacheArgs,
     /// Where to look; A..B excludes B [default: from 0 to the highest id]
     #[arg(value_name = "ID or A..B", allow_negative_numbers = true)]
     rows: Vec<Selection>,
@@ -47,7 +47,7 @@ pub(crate) struct Missing {
 
 impl Missing {
     pub(super) fn run(self) -> Result<()> {
-        let (cache, mut gaps) = (self.subject.watch()?, Vec::new());
+        let (cache, mut gaps) = (self.cache.watch()?, Vec::new());
         for ids in Selection::resolve(&self.rows, cache.info()) {
             gaps.extend(cache.missing(ids)?.into_iter().map(|gap| gap.into_inner()));
         }
@@ -64,7 +64,7 @@ impl Missing {
 #[derive(clap::Args)]
 pub(crate) struct Wait {
     #[command(flatten)]
-    subject: Subject,
+    cache: CacheArgs,
     /// Give up after this long [default: when the load fails]
     #[arg(long, value_name = "TIME", value_parser = duration::parse)]
     timeout: Option<Duration>,
@@ -72,7 +72,7 @@ pub(crate) struct Wait {
 
 impl Wait {
     pub(super) fn run(self) -> Result<()> {
-        let info = self.subject.watch()?.wait_ready(self.timeout.unwrap_or(Duration::MAX))?;
+        let info = self.cache.watch()?.wait_ready(self.timeout.unwrap_or(Duration::MAX))?;
         output::note(format_args!("{} is {}", info.key, info.state));
         Ok(())
     }
@@ -87,7 +87,7 @@ enum Switch {
 #[derive(clap::Args)]
 pub(crate) struct Writing {
     #[command(flatten)]
-    subject: Subject,
+    cache: CacheArgs,
     /// While it is off, new rows are declined
     #[arg(ignore_case = true)]
     switch: Switch,
@@ -95,7 +95,7 @@ pub(crate) struct Writing {
 
 impl Writing {
     pub(super) fn run(self) -> Result<()> {
-        let mut cache = self.subject.watch()?;
+        let mut cache = self.cache.watch()?;
         cache.set_writable(self.switch == Switch::On)?;
         let info = cache.stat()?;
         output::note(format_args!("{} is {}", info.key, info.state));

@@ -16,7 +16,7 @@ use crate::location::setting;
 
 const DEFAULT_IDLE_TIMEOUT: &str = "1h";
 /// How long another process may take to start the server, which may be reading its disk.
-const START_PATIENCE: Duration = Duration::from_secs(600);
+const START_TIMEOUT: Duration = Duration::from_secs(600);
 const LOCK_INTERVAL: Duration = Duration::from_millis(10);
 /// What the command exits with when it cannot make sense of a flag.
 const USAGE_STATUS: i32 = 2;
@@ -38,13 +38,13 @@ pub(crate) fn ensure(
     connect: impl Fn() -> Result<Client, Failure>,
 ) -> PyResult<Client> {
     let if_running = || match connect() {
-        Err(Failure::Cache(Error::Connect { reason, .. })) if is_absence(&reason) => Ok(None),
+        Err(Failure::Cache(Error::Connect { reason, .. })) if is_not_running(&reason) => Ok(None),
         connected => connected.map(Some),
     };
     if let Some(client) = if_running()? {
         return Ok(client);
     }
-    let _turn = Turn::take(py)?;
+    let _lock = StartLock::take(py)?;
     if let Some(client) = if_running()? {
         return Ok(client);
     }
@@ -60,18 +60,18 @@ pub(crate) fn ensure(
 }
 
 /// Whether there is no server, or one that has just stopped.
-fn is_absence(reason: &EndReason) -> bool {
+fn is_not_running(reason: &EndReason) -> bool {
     match reason {
         EndReason::Refused(why) => !why.contains("denied"),
-        EndReason::Unauthorized(_) | EndReason::TimedOut => false,
+        EndReason::Unauthorized(_) | EndReason::Rejected(_) | EndReason::TimedOut => false,
         _ => true,
     }
 }
 
 /// The right to start the server. It ends with its process, so nothing is ever left to clean up.
-struct Turn(File);
+struct StartLock(File);
 
-impl Turn {
+impl StartLock {
     fn take(py: Python<'_>) -> PyResult<Self> {
         let path = local_directory().map_err(|error| exception(&error))?.join("start.lock");
         let failed = |cause: &dyn std::fmt::Display| {
@@ -82,7 +82,7 @@ impl Turn {
         loop {
             match file.try_lock() {
                 Ok(()) => return Ok(Self(file)),
-                Err(TryLockError::WouldBlock) if start.elapsed() < START_PATIENCE => {
+                Err(TryLockError::WouldBlock) if start.elapsed() < START_TIMEOUT => {
                     py.detach(|| thread::sleep(LOCK_INTERVAL));
                     py.check_signals()?;
                 }
@@ -92,7 +92,7 @@ impl Turn {
     }
 }
 
-impl Drop for Turn {
+impl Drop for StartLock {
     /// Closing is not enough if another thread has forked meanwhile.
     fn drop(&mut self) {
         _ = self.0.unlock();
@@ -132,11 +132,12 @@ fn start(py: Python<'_>, secret: Option<&str>) -> PyResult<String> {
         options.set_item("env", environment)?;
     }
     let ended = subprocess.call_method("run", (line,), Some(&options))?;
-    let said = String::from_utf8_lossy(ended.getattr("stderr")?.extract()?).into_owned();
-    let said = said.split("\n\n").next().unwrap_or_default().trim().trim_start_matches("error: ");
-    let said = (SETTINGS.iter())
-        .fold(said.to_owned(), |said, (variable, flag)| said.replace(flag, variable));
-    let problem = format!("cannot start a cache server: {said}");
+    let stderr = String::from_utf8_lossy(ended.getattr("stderr")?.extract()?).into_owned();
+    let stderr =
+        stderr.split("\n\n").next().unwrap_or_default().trim().trim_start_matches("error: ");
+    let stderr = (SETTINGS.iter())
+        .fold(stderr.to_owned(), |stderr, (variable, flag)| stderr.replace(flag, variable));
+    let problem = format!("cannot start a cache server: {stderr}");
     match ended.getattr("returncode")?.extract()? {
         0 => Ok(idle_timeout),
         USAGE_STATUS => Err(PyValueError::new_err(problem)),
@@ -145,8 +146,8 @@ fn start(py: Python<'_>, secret: Option<&str>) -> PyResult<String> {
 }
 
 fn announce(py: Python<'_>, client: &Client, idle_timeout: &str) -> PyResult<()> {
-    let server = crate::waiting::ask(py, || client.server_info())?;
-    let (process, memory) = (server.pid, indicatif::HumanBytes(server.memory_budget_bytes));
+    let server = crate::gil::call_client(py, || client.server_info())?;
+    let (process, memory) = (server.pid, ferrow::text::size(server.memory_budget_bytes));
     let line = format!(
         "ferrow: started a cache server (process {process}, up to {memory} of memory). It exits \
          after {} without a client; `ferrow cache stop` ends it now.\n",

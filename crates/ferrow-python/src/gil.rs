@@ -26,7 +26,7 @@ pub(crate) fn detached<T: Send>(
 }
 
 /// Like [`detached`], for calls that can only fail as the client does.
-pub(crate) fn ask<T: Send>(
+pub(crate) fn call_client<T: Send>(
     py: Python<'_>,
     calls: impl FnOnce() -> Result<T, Error> + Send,
 ) -> Result<T, Failure> {
@@ -34,9 +34,16 @@ pub(crate) fn ask<T: Send>(
 }
 
 /// Runs `work` on `bytes` bytes, without the GIL if they are many.
-pub(crate) fn sized<T: Send>(py: Python<'_>, bytes: usize, work: impl FnOnce() -> T + Send) -> T {
+pub(crate) fn detach_if_large<T: Send>(
+    py: Python<'_>,
+    bytes: usize,
+    work: impl FnOnce() -> T + Send,
+) -> T {
     if bytes < LARGE_COPY_BYTES { work() } else { py.detach(work) }
 }
+
+// OLD
+pub(crate) use {call_client as ask, detach_if_large as sized};
 
 fn has_raised() -> bool {
     let raised = RAISED.take().or_else(|| Python::attach(|py| py.check_signals().err()));

@@ -3,13 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use ferrow::cache::{Claim, Error, Row};
+use ferrow::cache::{Claim, Row};
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
 use crate::cache::Cache;
 use crate::capture::capture;
-use crate::errors::{UnsupportedRow, declined, outdated_server};
+use crate::errors::UnsupportedRow;
 use crate::restore::{Mode, restore};
 
 /// A copy of a row, as the cache stores it.
@@ -88,7 +88,7 @@ pub(crate) fn store_rows(
         cache.report_compute_time(rows.len() as u64, time);
         cache.put_batch(&rows)
     })?;
-    stored.reason.map_or(Ok(()), |reason| Err(declined(&cache.handles.key, &reason)))
+    cache.check(stored)
 }
 
 /// Tells `ferrow cache list` that this program fills the cache, and how many rows it can get.
@@ -98,9 +98,5 @@ pub(crate) fn describe(py: Python<'_>, cache: &Cache, total_rows: u64) -> PyResu
     let arguments: Vec<PathBuf> = py.import("sys")?.getattr("argv")?.extract()?;
     let script = arguments.first().and_then(|it| it.file_name()).map(|it| it.to_string_lossy());
     let program = script.filter(|it| !it.starts_with('-')).unwrap_or("python".into());
-    let described = cache.call(py, |cache| match cache.describe(&program, Some(total_rows)) {
-        Err(Error::Protocol { .. }) => Ok(false),
-        outcome => outcome.map(|()| true),
-    })?;
-    described.then_some(()).ok_or_else(outdated_server)
+    cache.call(py, |cache| cache.describe(&program, Some(total_rows)))
 }

@@ -13,32 +13,32 @@ use serde::{Serialize, de::DeserializeOwned};
 use super::role::Role;
 use crate::signals;
 
-pub(super) struct Crew<'a> {
+pub(super) struct Children<'a> {
     program: &'a [OsString],
-    children: Arc<Mutex<Vec<(Role, Child)>>>,
+    running: Arc<Mutex<Vec<(Role, Child)>>>,
 }
 
-pub(super) struct Member<'a> {
-    crew: &'a Crew<'a>,
-    place: usize,
+pub(super) struct ChildProcess<'a> {
+    children: &'a Children<'a>,
+    index: usize,
     role: Role,
-    answers: BufReader<ChildStdout>,
+    output: BufReader<ChildStdout>,
 }
 
-impl<'a> Crew<'a> {
+impl<'a> Children<'a> {
     pub(super) fn new(program: &'a [OsString]) -> Result<Self> {
-        let crew = Self { program, children: Arc::default() };
-        let children = Arc::clone(&crew.children);
+        let children = Self { program, running: Arc::default() };
+        let running = Arc::clone(&children.running);
         signals::on_stop(move |signal| {
             // Held to the end, so that the main thread cannot report the deaths as errors.
-            let mut children = children.lock();
-            dismiss(&mut children);
+            let mut running = running.lock();
+            stop_all(&mut running);
             signal.end_process();
         })?;
-        Ok(crew)
+        Ok(children)
     }
 
-    pub(super) fn start(&self, role: Role, settings: &impl Serialize) -> Result<Member<'_>> {
+    pub(super) fn start(&self, role: Role, settings: &impl Serialize) -> Result<ChildProcess<'_>> {
         let (program, arguments) = self.program.split_first().context("no program to start")?;
         let mut command = Command::new(program);
         command.args(arguments).args(["demo", "--role", role.name()]);
@@ -48,25 +48,25 @@ impl<'a> Crew<'a> {
             ferrow_os::die_with_parent(&mut command);
         }
 
-        let mut children = self.children.lock();
+        let mut running = self.running.lock();
         let mut child = command.spawn().with_context(|| format!("cannot start {program:?}"))?;
-        let answers = BufReader::new(child.stdout.take().expect("it was piped"));
-        let member = Member { crew: self, place: children.len(), role, answers };
-        children.push((role, child));
-        drop(children);
-        member.tell(settings).map(|()| member)
+        let output = BufReader::new(child.stdout.take().expect("it was piped"));
+        let process = ChildProcess { children: self, index: running.len(), role, output };
+        running.push((role, child));
+        drop(running);
+        process.send(settings).map(|()| process)
     }
 }
 
-impl Drop for Crew<'_> {
+impl Drop for Children<'_> {
     fn drop(&mut self) {
-        dismiss(&mut self.children.lock());
+        stop_all(&mut self.running.lock());
     }
 }
 
 /// Readers go first. The server has files to remove, and does so when its input ends.
-fn dismiss(children: &mut [(Role, Child)]) {
-    for (role, child) in children.iter_mut().rev() {
+fn stop_all(running: &mut [(Role, Child)]) {
+    for (role, child) in running.iter_mut().rev() {
         if *role == Role::Reader {
             _ = child.kill();
         }
@@ -75,21 +75,21 @@ fn dismiss(children: &mut [(Role, Child)]) {
     }
 }
 
-impl Member<'_> {
+impl ChildProcess<'_> {
     pub(super) fn id(&self) -> u32 {
-        self.crew.children.lock()[self.place].1.id()
+        self.children.running.lock()[self.index].1.id()
     }
 
-    pub(super) fn tell(&self, value: &impl Serialize) -> Result<()> {
+    pub(super) fn send(&self, value: &impl Serialize) -> Result<()> {
         let line = serde_json::to_string(value)? + "\n";
-        let children = self.crew.children.lock();
-        let mut input = children[self.place].1.stdin.as_ref().with_context(|| self.gone())?;
+        let running = self.children.running.lock();
+        let mut input = running[self.index].1.stdin.as_ref().with_context(|| self.gone())?;
         input.write_all(line.as_bytes()).with_context(|| self.gone())
     }
 
-    pub(super) fn hear<T: DeserializeOwned>(&mut self) -> Result<T> {
+    pub(super) fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
         let mut line = String::new();
-        ensure!(self.answers.read_line(&mut line)? > 0, self.gone());
+        ensure!(self.output.read_line(&mut line)? > 0, self.gone());
         Ok(serde_json::from_str(&line)?)
     }
 
