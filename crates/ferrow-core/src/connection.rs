@@ -7,7 +7,7 @@ use crate::address::Address;
 
 /// Names one connection of one transport. It carries a generation, so the id of a connection
 /// that has ended never names a later one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnectionId(u64);
 
 impl ConnectionId {

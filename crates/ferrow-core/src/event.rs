@@ -162,7 +162,7 @@ pub enum Event {
         /// What became of its sends.
         outcomes: Outcomes,
     },
-    /// A caller was shut out before it got as far as a request. This is news for a log.
+    /// A caller was shut out before it got as far as a request. It is worth a log line.
     TurnedAway {
         /// Where it came from.
         from: Address,

@@ -44,11 +44,9 @@ impl Spawner {
         let inherit = |(name, value): (OsString, OsString)| {
             assignment(&name, &value).map(|assignment| (name, assignment))
         };
+        let arguments = command.iter().map(|it| CString::new(it.as_bytes()));
         Ok(Self {
-            arguments: command
-                .iter()
-                .map(|it| CString::new(it.as_bytes()))
-                .collect::<Result<_, _>>()?,
+            arguments: arguments.collect::<Result<_, _>>()?,
             inherited: env::vars_os().map(inherit).collect::<Result<_, _>>()?,
             group: Pid::from_raw(group),
             stack: vec![0; STACK_BYTES + command.len() * size_of::<usize>()],

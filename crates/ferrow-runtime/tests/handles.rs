@@ -273,3 +273,15 @@ fn a_caller_cannot_make_the_endpoint_keep_a_connection_that_its_owner_dropped() 
         assert!(shared.recv_timeout(AMPLE).unwrap_err().is_closed());
     });
 }
+
+#[test]
+fn a_message_sent_by_reference_keeps_its_tag_metadata_and_descriptors() {
+    let (directory, [client, server]) = (tempfile::tempdir().unwrap(), [endpoint(), endpoint()]);
+    let address = server.listen(&Address::unix(directory.path().join("socket"))).unwrap();
+    let (client, server) = connect(&client, &server, &address);
+    let file = tempfile::tempfile().unwrap().into();
+    let sent = Message::new("row").with_tag(7).with_metadata("id").with_descriptors(vec![file]);
+    client.send(&sent).unwrap();
+    let received = server.recv_timeout(AMPLE).unwrap();
+    assert_eq!((received.borrowed(), received.descriptors().len()), (sent.borrowed(), 1));
+}

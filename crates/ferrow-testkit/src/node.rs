@@ -18,11 +18,11 @@ pub struct Node {
     /// Every event but the messages, oldest first.
     pub events: Vec<Event>,
     messages: BTreeMap<ConnectionId, Vec<Message>>,
-    states: BTreeMap<ConnectionId, ConnectionState>,
+    states: BTreeMap<ConnectionId, State>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum ConnectionState {
+enum State {
     Open,
     Over,
 }
@@ -61,15 +61,15 @@ impl Node {
     fn check_order(&mut self, event: &Event) {
         let (connection, allowed, next): (_, &[_], _) = match event {
             Event::Requested { connection, .. } => (connection, &[None], None),
-            Event::Connected { connection } => (connection, &[None], Some(ConnectionState::Open)),
+            Event::Connected { connection } => (connection, &[None], Some(State::Open)),
             Event::Message { connection, .. } | Event::Transferred { connection, .. } => {
-                (connection, &[Some(ConnectionState::Open)], None)
+                (connection, &[Some(State::Open)], None)
             }
             Event::Completed { connection, .. } | Event::Writable { connection } => {
-                (connection, &[None, Some(ConnectionState::Open)], None)
+                (connection, &[None, Some(State::Open)], None)
             }
             Event::Ended { connection, .. } | Event::Merged { connection, .. } => {
-                (connection, &[None, Some(ConnectionState::Open)], Some(ConnectionState::Over))
+                (connection, &[None, Some(State::Open)], Some(State::Over))
             }
             _ => return,
         };
@@ -94,11 +94,7 @@ impl Node {
 
     /// The connections that are open now.
     pub fn open(&self) -> Vec<ConnectionId> {
-        self.states
-            .iter()
-            .filter(|(_, state)| **state == ConnectionState::Open)
-            .map(|(id, _)| *id)
-            .collect()
+        self.states.iter().filter(|(_, state)| **state == State::Open).map(|(id, _)| *id).collect()
     }
 
     /// How `connection` ended, if it has.

@@ -119,13 +119,8 @@ fn relay(
 ) -> io::Result<Weak<Relay>> {
     let server = TcpStream::connect(server)?;
     client.set_nodelay(true).and(server.set_nodelay(true))?;
-    let up = Arc::new(Relay {
-        client,
-        server,
-        cut,
-        was_cut: AtomicBool::new(false),
-        cuts: cuts.clone(),
-    });
+    let (was_cut, cuts) = (AtomicBool::new(false), cuts.clone());
+    let up = Arc::new(Relay { client, server, cut, was_cut, cuts });
     let (down, relay) = (up.clone(), Arc::downgrade(&up));
     thread::Builder::new().spawn(move || up.copy(&up.client, &up.server, cut.upstream_bytes))?;
     thread::Builder::new().spawn(move || {

@@ -53,10 +53,7 @@ impl Stage {
     pub fn until(&mut self, what: &str, mut done: impl FnMut(&mut Self) -> bool) {
         let deadline = self.now() + TIMEOUT;
         if !done(self) && !self.run(deadline, done) {
-            let last = self
-                .nodes
-                .iter()
-                .map(|(id, node)| (id, &node.events[node.events.len().saturating_sub(8)..]));
+            let last = self.nodes.iter().map(|(id, node)| (id, node.events.rchunks(8).next()));
             panic!("waited in vain until {what}; the last events: {:#?}", last.collect::<Vec<_>>());
         }
     }

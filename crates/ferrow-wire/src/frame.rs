@@ -251,9 +251,13 @@ pub(crate) struct PartialHeader<const N: usize> {
     filled: usize,
 }
 
-impl<const N: usize> PartialHeader<N> {
-    pub(crate) const EMPTY: Self = Self { bytes: [0; N], filled: 0 };
+impl<const N: usize> Default for PartialHeader<N> {
+    fn default() -> Self {
+        Self { bytes: [0; N], filled: 0 }
+    }
+}
 
+impl<const N: usize> PartialHeader<N> {
     pub(crate) fn is_empty(&self) -> bool {
         self.filled == 0
     }
@@ -269,6 +273,6 @@ impl<const N: usize> PartialHeader<N> {
         self.bytes[self.filled..][..taken.len()].copy_from_slice(taken);
         self.filled += taken.len();
         *input = rest;
-        (self.filled == N).then(|| std::mem::replace(self, Self::EMPTY).bytes)
+        (self.filled == N).then(|| std::mem::take(self).bytes)
     }
 }

@@ -130,16 +130,11 @@ impl Region {
         for (at, edge) in [(offset, head), (words.end * WORD, tail)] {
             if !edge.is_empty() {
                 // Somebody else may be writing the rest of the word.
-                let word = &self.0.words[at / WORD];
-                loop {
-                    let old = word.load(Relaxed);
+                _ = self.0.words[at / WORD].fetch_update(Relaxed, Relaxed, |old| {
                     let mut new = old.to_ne_bytes();
                     new[at % WORD..][..edge.len()].copy_from_slice(edge);
-                    let new = u64::from_ne_bytes(new);
-                    if word.compare_exchange_weak(old, new, Relaxed, Relaxed).is_ok() {
-                        break;
-                    }
-                }
+                    Some(u64::from_ne_bytes(new))
+                });
             }
         }
         Ok(())

@@ -1,5 +1,3 @@
-use std::fmt;
-
 use ferrow_core::{Error, Secret, Transport, TransportFactory};
 use ferrow_wire::{Network, Settings, StreamTransport};
 
@@ -11,7 +9,7 @@ use super::network::FabricNetwork;
 /// A connection resumes when its endpoint fails. In a forked child a transport touches nothing of
 /// its parent's, and reports [`Event::EndpointFailed`](ferrow_core::Event::EndpointFailed).
 #[must_use]
-#[derive(Clone, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct FabricBuilder {
     settings: Settings,
     secret: Option<Secret>,
@@ -64,11 +62,5 @@ impl FabricBuilder {
 impl TransportFactory for FabricBuilder {
     fn create(&self) -> Result<Box<dyn Transport>, Error> {
         self.build()
-    }
-}
-
-impl fmt::Debug for FabricBuilder {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("FabricBuilder").field("settings", &self.settings).finish_non_exhaustive()
     }
 }

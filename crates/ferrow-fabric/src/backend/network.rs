@@ -5,8 +5,8 @@ use std::io::{self, IoSlice};
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
-use bytes::{Bytes, BytesMut};
-use ferrow_core::{Address, Error, Region, Wait};
+use bytes::BytesMut;
+use ferrow_core::{Address, Direction, Error, Region, Wait};
 use ferrow_os::Clock;
 use ferrow_wire::{
     DirectAccess, Network, Origin, ReadBuffers, StreamEvent, StreamId, Ticket, Window, ZeroCopyPart,
@@ -44,20 +44,10 @@ fn stream_of(channel: EntryId) -> StreamId {
     StreamId(channel.data().as_ffi() | StreamId::GUEST_BIT)
 }
 
-fn at(window: Window, offset: u64) -> Window {
-    Window { address: window.address.wrapping_add(offset), ..window }
-}
-
 impl FabricNetwork {
     pub(crate) fn new(beyond_loopback: bool) -> io::Result<Self> {
-        let (reactor, windows) = (Reactor::new()?, BTreeMap::new());
-        Ok(Self {
-            reactor,
-            clock: Clock::default(),
-            beyond_loopback,
-            windows,
-            withdrawn: Vec::new(),
-        })
+        let (clock, windows, withdrawn) = Default::default();
+        Ok(Self { reactor: Reactor::new()?, clock, beyond_loopback, windows, withdrawn })
     }
 
     fn settle(&mut self, ticket: Ticket) {
@@ -216,29 +206,19 @@ impl DirectAccess for FabricNetwork {
         self.settle(ticket);
     }
 
-    fn write(
+    fn transfer(
         &mut self,
         stream: StreamId,
         window: Window,
         offset: u64,
-        parts: Vec<Bytes>,
+        direction: Direction,
         ticket: Ticket,
     ) {
-        if let Ok(channel) = self.reactor.channel(channel_of(stream)) {
-            channel.write(at(window, offset), parts, ticket);
-        }
-    }
-
-    fn read(
-        &mut self,
-        stream: StreamId,
-        window: Window,
-        offset: u64,
-        bytes: usize,
-        ticket: Ticket,
-    ) {
-        if let Ok(channel) = self.reactor.channel(channel_of(stream)) {
-            channel.read(at(window, offset), bytes, ticket);
+        let Ok(channel) = self.reactor.channel(channel_of(stream)) else { return };
+        let place = Window { address: window.address.wrapping_add(offset), ..window };
+        match direction {
+            Direction::Read(bytes) => channel.read(place, bytes, ticket),
+            Direction::Write(parts) => channel.write(place, parts, ticket),
         }
     }
 }

@@ -260,11 +260,8 @@ impl Channel {
         let closing =
             if let Phase::Closing { until, .. } = self.phase { Some(until) } else { None };
         let grace = self.suspected_loss.as_ref().and_then(|(_, until)| *until);
-        [closing, grace, self.retry_at, self.buffers.clear_at]
-            .into_iter()
-            .flatten()
-            .min()
-            .filter(|_| !self.is_stopped())
+        let deadlines = [closing, grace, self.retry_at, self.buffers.clear_at];
+        deadlines.into_iter().flatten().min().filter(|_| !self.is_stopped())
     }
 
     /// Does what should not wait for the next wake-up, and says whether the owner may sleep.

@@ -1,5 +1,6 @@
 //! The buffered sender, which copies into packets, and the zero-copy one, which makes offers.
 
+use std::io::ErrorKind::{NotConnected, Unsupported, WouldBlock};
 use std::io::{self, IoSlice};
 
 use bytes::Bytes;
@@ -35,12 +36,7 @@ impl Channel {
             return Ok(());
         }
         self.owes_writable = self.is_usable();
-        Err(if self.owes_writable {
-            io::ErrorKind::WouldBlock
-        } else {
-            io::ErrorKind::NotConnected
-        }
-        .into())
+        Err(if self.owes_writable { WouldBlock } else { NotConnected }.into())
     }
 
     /// Copies as much of `parts` as fits into one packet, and returns how much that was.
@@ -149,14 +145,12 @@ impl Channel {
             }
             Ok(false) => {
                 self.is_stalled = self.endpoint.has_send_buffer();
-                Err(io::ErrorKind::WouldBlock.into())
+                Err(WouldBlock.into())
             }
-            Err(cause) if cause.kind() == io::ErrorKind::Unsupported && immediate.is_some() => {
-                Err(cause)
-            }
+            Err(cause) if cause.kind() == Unsupported && immediate.is_some() => Err(cause),
             Err(cause) => {
                 self.suspect_peer(cause);
-                Err(io::ErrorKind::NotConnected.into())
+                Err(NotConnected.into())
             }
         }
     }

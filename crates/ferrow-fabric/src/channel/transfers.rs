@@ -97,11 +97,8 @@ impl Channel {
     pub(crate) fn write(&mut self, place: Window, parts: Vec<Bytes>, ticket: Ticket) {
         let chunks = coalesce(parts, &mut self.buffers).map(|parts| {
             let pieces =
-                parts.iter().flat_map(|part| part.chunks(CHUNK_BYTES).map(|it| part.slice_ref(it)));
-            pieces
-                .map(|piece| (piece.len(), piece))
-                .map(|(bytes, it)| (Memory::Source(it), bytes))
-                .collect()
+                parts.iter().flat_map(|part| part.chunks(CHUNK_BYTES).map(move |it| (part, it)));
+            pieces.map(|(part, it)| (Memory::Source(part.slice_ref(it)), it.len())).collect()
         });
         self.begin(ticket, place, chunks);
     }

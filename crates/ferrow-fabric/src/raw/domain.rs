@@ -84,15 +84,13 @@ impl Domain {
         access: u32,
     ) -> io::Result<Registration> {
         let (iovec { iov_base: start, iov_len: length }, none) = (memory, ptr::null_mut());
+        let domain = self.object.get();
         // With `FI_MR_PROV_KEY` the provider ignores this. All ones would mean "no key".
         let wanted = (getrandom::u64()? & self.key_mask) >> 1;
         // SAFETY: as the caller says.
         let object = unsafe {
             Object::<fid_mr>::open("fi_mr_reg", |mr| {
-                call!(
-                    self.object.get(),
-                    mr.reg(start, length, access.into(), 0, wanted, 0, mr, none)
-                )
+                call!(domain, mr.reg(start, length, access.into(), 0, wanted, 0, mr, none))
             })
         }?;
         if self.mode & FI_MR_ENDPOINT != 0 {

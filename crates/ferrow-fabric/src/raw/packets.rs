@@ -104,12 +104,10 @@ impl<T> Endpoint<T> {
         while let Some(&operation) = self.receives.unposted.last() {
             let (buffer, context) = (self.slab.buffer(operation), self.slab.context(operation));
             let (endpoint, descriptor) = (self.object.get(), self.slab_descriptor());
+            let from = FI_ADDR_UNSPEC;
             // SAFETY: no view of an unposted buffer is left, and none is made before it completes.
             let code = unsafe {
-                call!(
-                    endpoint,
-                    msg.recv(buffer.cast(), BUFFER_BYTES, descriptor, FI_ADDR_UNSPEC, context)
-                )
+                call!(endpoint, msg.recv(buffer.cast(), BUFFER_BYTES, descriptor, from, context))
             };
             if !taken("fi_recv", code)? {
                 break;

@@ -166,12 +166,8 @@ impl Reactor {
                     listener.reject(request);
                     return Err(is_full());
                 }
-                Ok(Some(Resource::Channel(Channel::accept(
-                    provider,
-                    listener,
-                    request,
-                    &self.notifier,
-                )?)))
+                let channel = Channel::accept(provider, listener, request, &self.notifier)?;
+                Ok(Some(Resource::Channel(channel)))
             }
             Resource::ControlListener(listener) => match ferrow_os::accept(listener) {
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => Ok(None),

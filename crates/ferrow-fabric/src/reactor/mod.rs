@@ -136,10 +136,8 @@ impl Reactor {
         immediate: Option<u32>,
     ) -> io::Result<()> {
         if message.len() <= MAX_PACKET_BYTES {
-            return self
-                .channel(channel.0)?
-                .send(&[IoSlice::new(message)], immediate, Some(key))
-                .map(drop);
+            let channel = self.channel(channel.0)?;
+            return channel.send(&[IoSlice::new(message)], immediate, Some(key)).map(drop);
         }
         check_size(message)?;
         let mut copy = self.channel(channel.0)?.buffers.take(message.len())?;

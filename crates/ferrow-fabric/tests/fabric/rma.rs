@@ -102,7 +102,13 @@ fn on_tcp_the_provider_itself_refuses_a_wrong_key_place_permission_or_connection
             _ => (window, 0),
         };
         earlier.get_or_insert(window);
-        direct.write(outgoing, aim, offset, vec![noise(8)], Ticket(2));
+        direct.transfer(
+            outgoing,
+            aim,
+            offset,
+            ferrow_core::Direction::Write(vec![noise(8)]),
+            Ticket(2),
+        );
 
         let mut has_landed = false;
         until(&mut network, &mut |event| {

@@ -30,9 +30,14 @@ impl Waiters {
     #[inline]
     pub fn wake(&mut self, topic: Topic) {
         if !self.is_empty() {
-            let due = self.wakers.extract_if((topic, 0)..=(topic, u64::MAX), |_, _| true);
-            self.woken.extend(due.map(|(_, waker)| waker));
+            self.wake_subscribers(topic);
         }
+    }
+
+    #[inline(never)]
+    fn wake_subscribers(&mut self, topic: Topic) {
+        let due = self.wakers.extract_if((topic, 0)..=(topic, u64::MAX), |_, _| true);
+        self.woken.extend(due.map(|(_, waker)| waker));
     }
 
     #[inline]

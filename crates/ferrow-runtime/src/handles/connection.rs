@@ -10,7 +10,7 @@ use super::state::{Attempt, FOREVER, State};
 
 /// This many sends in a row are written at once. Those that follow them are coalesced.
 const EAGER_SENDS: u32 = 2;
-/// A sender that never has to wait still polls after this much, to hear its peers.
+/// A sender that never has to wait still polls after this much, to read from its peers.
 const POLL_AFTER_BYTES: usize = 256 << 10;
 /// What a message counts for besides its payload.
 const MESSAGE_WEIGHT_BYTES: usize = 16;
@@ -168,10 +168,7 @@ impl Connection {
     }
 
     pub(super) fn end(&self, state: &State) -> Option<Error> {
-        state
-            .mailboxes
-            .get(&self.id)
-            .map_or(Some(SendError::Closed.into()), |mailbox| mailbox.end())
+        state.mailboxes.get(&self.id).map_or(Some(SendError::Closed.into()), Mailbox::end)
     }
 
     #[inline(always)]
@@ -217,16 +214,11 @@ impl Connection {
         let mut wanted = None;
         move |state: &mut State| {
             let Some(counters) = state.transport.counters(self.id) else {
-                return match self.end(state)? {
-                    Error::Ended { outcomes, .. }
-                        if wanted.map_or(outcomes.all_acknowledged(), |sends| {
-                            outcomes.acknowledged >= sends
-                        }) =>
-                    {
-                        Some(Ok(()))
-                    }
-                    error => Some(Err(error)),
-                };
+                let end = self.end(state)?;
+                let Error::Ended { outcomes, .. } = end else { return Some(Err(end)) };
+                let is_flushed = wanted
+                    .map_or(outcomes.all_acknowledged(), |sends| outcomes.acknowledged >= sends);
+                return Some(if is_flushed { Ok(()) } else { Err(end) });
             };
             let sends = *wanted.get_or_insert(counters.messages_sent);
             if state.has_settled(self.id, sends) {
@@ -249,14 +241,10 @@ impl Connection {
                 mailbox.interrupted &= state.transport.close(self.id, timeout).is_err();
                 state.waiters.unflushed = true;
             }
-            match mailbox.end()? {
-                Error::Ended { outcomes, .. }
-                    if outcomes.all_acknowledged() && !mailbox.interrupted =>
-                {
-                    Some(Ok(()))
-                }
-                error => Some(Err(error)),
-            }
+            let end = mailbox.end()?;
+            let is_whole =
+                matches!(end, Error::Ended { outcomes, .. } if outcomes.all_acknowledged());
+            Some(if is_whole && !mailbox.interrupted { Ok(()) } else { Err(end) })
         }
     }
 

@@ -252,10 +252,8 @@ impl Drop for EndpointInner {
         let wait = |timeout, is_busy: fn(Counters) -> bool| {
             let mut left = ids.clone();
             _ = self.driver.block(None, timeout, |state| {
-                while left
-                    .pop_if(|id| !state.transport.counters(*id).is_some_and(is_busy))
-                    .is_some()
-                {}
+                let is_done = |id: &mut _| !state.transport.counters(*id).is_some_and(is_busy);
+                while left.pop_if(is_done).is_some() {}
                 left.is_empty().then_some(Ok::<_, Error>(()))
             });
         };

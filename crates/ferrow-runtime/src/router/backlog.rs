@@ -18,11 +18,8 @@ impl Router {
         token: Option<Token>,
     ) -> Result<(), SendError> {
         let id = self.resolve(id);
-        let routed = self
-            .connections
-            .get_mut(id)
-            .filter(|routed| routed.close_by.is_none())
-            .ok_or(SendError::Closed)?;
+        let open = self.connections.get_mut(id).filter(|routed| routed.close_by.is_none());
+        let routed = open.ok_or(SendError::Closed)?;
         let (size, limit) = (message.metadata().len(), Message::MAX_METADATA_BYTES);
         if size > limit {
             return Err(SendError::TooLarge { part: "metadata in bytes", size, limit });

@@ -4,7 +4,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use ferrow_core::support::after;
-use ferrow_core::{Address, ConnectOptions, ConnectionId, EndReason, Error, Event};
+use ferrow_core::{Address, ConnectOptions, ConnectionId, EndReason, Error, Event, Transport};
 
 use super::connection::{Connection, Search, Subflow};
 use super::names::SIMULTANEOUS_DIAL;
@@ -71,11 +71,8 @@ impl Router {
             options.wait_for_listener = false;
             let route = &mut self.routes[index];
             let Some(transport) = route.transport() else { continue };
-            match if *shared {
-                transport.peer(&address, &options)
-            } else {
-                transport.connect(&address, &options)
-            } {
+            let dial = if *shared { <dyn Transport>::peer } else { <dyn Transport>::connect };
+            match dial(transport, &address, &options) {
                 Err(error) => search.passed_over.push((route.name.clone(), error.to_string())),
                 Ok(inner) => {
                     if let Some(existing) = route.outer(inner) {
@@ -150,10 +147,8 @@ impl Router {
             self.stale_requesters.insert(routed.peer.clone());
         }
         if routed.named {
-            self.paths.record(
-                &routed.peer,
-                Path { route: name, chosen_by_peer: !routed.dialled, passed_over },
-            );
+            let path = Path { route: name, chosen_by_peer: !routed.dialled, passed_over };
+            self.paths.record(&routed.peer, path);
         }
         if let (true, Some(subflow), Some(transport)) =
             (routed.paused, routed.subflow, self.routes[route].transport())

@@ -26,10 +26,8 @@ impl Router {
             }
         }
         // A lone message does not wait for the clock. The next poll reads it.
-        self.skipped_clock = events.len() == start + 1
-            && !self.skipped_clock
-            && any_in_use
-            && self.idle_routes.has_polled();
+        let is_lone = events.len() == start + 1 && any_in_use && self.idle_routes.has_polled();
+        self.skipped_clock = is_lone && !self.skipped_clock;
         if !self.skipped_clock && self.idle_routes.is_due(self.clock.read(true), any_in_use) {
             self.poll_idle_routes(events);
         }
@@ -153,11 +151,8 @@ impl Router {
         }
         use EndReason::{EndpointFailed, KeepaliveLapsed, PeerLost, Protocol};
         if matches!(reason, PeerLost(_) | KeepaliveLapsed | Protocol(_) | EndpointFailed(_)) {
-            self.paths.record_failure(
-                &routed.peer,
-                &self.routes[subflow.route].name,
-                format!("its last connection died: {reason}"),
-            );
+            let how = format!("its last connection died: {reason}");
+            self.paths.record_failure(&routed.peer, &self.routes[subflow.route].name, how);
         }
         self.end(id, reason, outcomes);
     }

@@ -57,10 +57,8 @@ impl Router {
     }
 
     pub(super) fn handle_request(&mut self, subflow: Subflow, payload: Bytes) {
-        let Some(info) = self.routes[subflow.route]
-            .transport()
-            .and_then(|transport| transport.peer_info(subflow.id))
-        else {
+        let transport = self.routes[subflow.route].transport();
+        let Some(info) = transport.and_then(|it| it.peer_info(subflow.id)) else {
             return;
         };
         let name_and_payload = split_name(&payload).filter(|_| info.shared && self.name.is_some());

@@ -23,9 +23,10 @@ impl<'a> Target<'a> {
         match (address.scheme(), address.path(), address.host_and_port()) {
             ("unix", Some(path), _) => Ok(Self::Path(path, SocketKind::Unix)),
             ("shm", Some(path), _) => Ok(Self::Path(path, SocketKind::Shm)),
-            ("tcp", _, Some((host, port))) => Ok(host
-                .parse()
-                .map_or(Self::Name(host, port), |ip: IpAddr| Self::Ip((ip, port).into()))),
+            ("tcp", _, Some((host, port))) => match host.parse::<IpAddr>() {
+                Ok(ip) => Ok(Self::Ip((ip, port).into())),
+                Err(_) => Ok(Self::Name(host, port)),
+            },
             _ => Err(Error::UnsupportedScheme {
                 address: address.clone(),
                 served: "tcp, unix and shm".into(),

@@ -80,10 +80,8 @@ fn remove_dead(path: &Path) -> io::Result<()> {
     match fs::symlink_metadata(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
         Ok(found) if !found.file_type().is_socket() => {
-            return Err(io::Error::new(
-                io::ErrorKind::AlreadyExists,
-                "a file that is not a socket is in the way",
-            ));
+            let problem = "a file that is not a socket is in the way";
+            return Err(io::Error::new(io::ErrorKind::AlreadyExists, problem));
         }
         found => found?,
     };

@@ -49,10 +49,8 @@ fn closing_on_a_frozen_peer_ends_by_the_deadline_and_claims_nothing(test: &mut F
     let (reason, outcomes) = test.stage.end_of(test.client, outgoing);
     assert_eq!(reason, EndReason::Aborted);
     assert_eq!((outcomes.acknowledged, outcomes.unknown + outcomes.not_sent), (0, 1));
-    assert!(matches!(
-        test.stage[test.client].completions()[..],
-        [(Token(1), Outcome::Unknown | Outcome::NotSent)]
-    ));
+    let completions = test.stage[test.client].completions();
+    assert!(matches!(completions[..], [(Token(1), Outcome::Unknown | Outcome::NotSent)]));
 }
 
 fn a_peer_that_goes_away_ends_the_connection_after_its_messages(test: &mut Fixture<'_>) {

@@ -23,11 +23,8 @@ fn a_request_shows_its_payload_and_class(test: &mut Fixture<'_>) {
     );
     let incoming = test.request();
     let events = &test.stage[test.server].events;
-    assert!(
-        events
-            .iter()
-            .any(|event| matches!(event, Event::Requested { payload, .. } if *payload == sent))
-    );
+    let is_it = |it: &Event| matches!(it, Event::Requested { payload, .. } if *payload == sent);
+    assert!(events.iter().any(is_it));
     assert_eq!(test.server().peer_info(incoming).unwrap().class, Class::ReliableUnordered);
 }
 

@@ -61,10 +61,8 @@ fn each_token_comes_back_once_and_the_counters_agree(test: &mut Fixture<'_>) {
         .until("the messages arrive", |stage| stage[test.server].received(incoming).len() == 20);
     let (sender, receiver) =
         (test.client().counters(outgoing).unwrap(), test.server().counters(incoming).unwrap());
-    assert_eq!(
-        (sender.messages_sent, sender.messages_acknowledged, receiver.messages_received),
-        (20, 20, 20)
-    );
+    assert_eq!((sender.messages_sent, sender.messages_acknowledged), (20, 20));
+    assert_eq!(receiver.messages_received, 20);
     assert_eq!((sender.queued_messages, sender.queued_bytes), (0, 0));
     assert!(sender.bytes_sent >= 1000 && receiver.bytes_received >= 1000);
 }
@@ -83,10 +81,8 @@ fn back_pressure_fills_the_queue_and_loses_nothing(test: &mut Fixture<'_>) {
             Ok(()) => {
                 sent.push(message);
                 idle_rounds = 0;
-                assert!(
-                    sent.len() * template.payload().len() < MOST_QUEUED_BYTES,
-                    "the queue has no bound"
-                );
+                let queued = sent.len() * template.payload().len();
+                assert!(queued < MOST_QUEUED_BYTES, "the queue has no bound");
             }
             Err(error) => {
                 assert_eq!(error, SendError::Full);
@@ -113,10 +109,8 @@ fn back_pressure_fills_the_queue_and_loses_nothing(test: &mut Fixture<'_>) {
 fn a_message_that_is_too_large_is_refused_and_harms_nothing(test: &mut Fixture<'_>) {
     let (outgoing, incoming) = test.connect();
     let oversized = Message::default().with_metadata(vec![0; Message::MAX_METADATA_BYTES + 1]);
-    assert!(matches!(
-        test.client().send_owned(outgoing, &oversized, None),
-        Err(SendError::TooLarge { .. })
-    ));
+    let result = test.client().send_owned(outgoing, &oversized, None);
+    assert!(matches!(result, Err(SendError::TooLarge { .. })));
     test.send(outgoing, &numbered(1, 10));
     test.expect(test.server, incoming, &[numbered(1, 10)]);
 }

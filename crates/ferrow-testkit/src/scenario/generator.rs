@@ -93,11 +93,8 @@ impl Generator {
             sequences.push(std::mem::take(&mut self.sequence));
         }
         // Each sequence goes on in proportion to what is left of it, so faults fall anywhere.
-        let mut turns: Vec<_> = sequences
-            .iter()
-            .enumerate()
-            .flat_map(|(at, sequence)| vec![at; sequence.len()])
-            .collect();
+        let turns = sequences.iter().enumerate().flat_map(|(at, steps)| vec![at; steps.len()]);
+        let mut turns = Vec::from_iter(turns);
         self.random.shuffle(&mut turns);
         turns.into_iter().filter_map(|at| sequences[at].pop_front()).collect()
     }

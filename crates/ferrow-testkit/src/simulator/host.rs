@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
-use ferrow_core::{Address, Bytes, Direction, Error, Region, Secret, Transport, Wait};
+use ferrow_core::{Address, Direction, Error, Region, Secret, Transport, Wait};
 use ferrow_wire::{
     DirectAccess, Network, ReadBuffers, Settings, StreamEvent, StreamId, StreamTransport, Ticket,
     Window,
@@ -134,29 +134,6 @@ impl Network for Interface {
     }
 }
 
-impl Interface {
-    fn launch(
-        &self,
-        stream: StreamId,
-        window: Window,
-        offset: u64,
-        direction: Direction,
-        ticket: Ticket,
-    ) {
-        let (mut world, host) = (self.0.simulator.world(), self.0.id);
-        let lands_at = world.soon();
-        world.windows.launch(InFlight {
-            host,
-            lands_at,
-            stream,
-            ticket,
-            window,
-            offset,
-            direction,
-        });
-    }
-}
-
 impl DirectAccess for Interface {
     fn expose(&mut self, _: StreamId, region: &Region, ticket: Ticket) -> Option<Window> {
         Some(self.0.simulator.world().windows.expose(self.0.id, region, ticket))
@@ -166,12 +143,18 @@ impl DirectAccess for Interface {
         self.0.simulator.world().windows.withdraw(self.0.id, ticket);
     }
 
-    fn write(&mut self, stream: StreamId, at: Window, offset: u64, parts: Vec<Bytes>, id: Ticket) {
-        self.launch(stream, at, offset, Direction::Write(parts), id);
-    }
-
-    fn read(&mut self, stream: StreamId, at: Window, offset: u64, bytes: usize, id: Ticket) {
-        self.launch(stream, at, offset, Direction::Read(bytes), id);
+    fn transfer(
+        &mut self,
+        stream: StreamId,
+        window: Window,
+        offset: u64,
+        direction: Direction,
+        ticket: Ticket,
+    ) {
+        let (mut world, host) = (self.0.simulator.world(), self.0.id);
+        let lands_at = world.soon();
+        let transfer = InFlight { host, lands_at, stream, ticket, window, offset, direction };
+        world.windows.launch(transfer);
     }
 }
 

@@ -83,10 +83,8 @@ impl Clock for Simulator {
         let mut world = self.world();
         // Asked only now, since one host's last write may have come after another's wait began.
         let waiting = std::mem::take(&mut world.waiting);
-        let next = waiting
-            .into_iter()
-            .filter_map(|host| world.next_event_at(host))
-            .fold(deadline, Instant::min);
+        let events = waiting.into_iter().filter_map(|host| world.next_event_at(host));
+        let next = events.fold(deadline, Instant::min);
         world.now = next.max(world.now + ROUND);
     }
 }

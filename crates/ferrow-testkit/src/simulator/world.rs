@@ -243,11 +243,8 @@ impl World {
             let has_room = self.room(&self.ends[&stream]) > 0;
             let Some(end) = self.ends.get_mut(&stream) else { continue };
             if end.next_event_at().is_some_and(|at| at <= self.now) {
-                events.push(
-                    end.first_event
-                        .take()
-                        .map_or(StreamEvent::Readable(stream), |(_, event)| event),
-                );
+                let first = end.first_event.take().map(|(_, event)| event);
+                events.push(first.unwrap_or(StreamEvent::Readable(stream)));
             }
             if has_room && std::mem::take(&mut end.awaits_room) {
                 events.push(StreamEvent::Writable(stream));

@@ -13,13 +13,13 @@ pub(super) const FEWEST_SAMPLES: usize = 8;
 const GAUGES: [(&str, u64); 4] =
     [("memory in KiB", 4 << 10), ("mappings", 16), ("descriptors", 0), ("threads", 0)];
 
-pub(super) struct Watch {
+pub(super) struct Sampler {
     name: &'static str,
     process: u32,
     samples: [Vec<u64>; GAUGES.len()],
 }
 
-impl Watch {
+impl Sampler {
     pub(super) fn new(name: &'static str, process: u32) -> Self {
         Self { name, process, samples: Default::default() }
     }
@@ -41,16 +41,16 @@ impl Watch {
 }
 
 /// Prints the range of each gauge in each quarter of the run, and names those that grow.
-pub(super) fn report(watches: &[Watch]) -> Vec<String> {
+pub(super) fn report(samplers: &[Sampler]) -> Vec<String> {
     let mut grown = Vec::new();
     println!(
         "{:28}{}",
         "least to most in quarter",
         String::from_iter((1..=4).map(|it| format!("{it:>16}")))
     );
-    for watch in watches {
-        for ((gauge, slack), samples) in GAUGES.into_iter().zip(&watch.samples) {
-            let (name, ranges) = (format!("{}'s {gauge}", watch.name), quarters(samples));
+    for sampler in samplers {
+        for ((gauge, slack), samples) in GAUGES.into_iter().zip(&sampler.samples) {
+            let (name, ranges) = (format!("{}'s {gauge}", sampler.name), quarters(samples));
             let cells = ranges.map(|(least, most)| format!("{:>16}", format!("{least}-{most}")));
             println!("{name:28}{}", cells.concat());
             grown.extend(grows(ranges, slack).then_some(name));

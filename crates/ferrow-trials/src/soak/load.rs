@@ -13,7 +13,7 @@ use super::echo::{LEND, REGION_BYTES};
 use crate::cache::{Contents, IDS, Tally};
 use crate::role;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const MESSAGES: u64 = 200;
 
 /// A client that works until it is killed.
@@ -68,8 +68,7 @@ impl Load {
             };
             let mut visit = || {
                 let connect = || {
-                    self.endpoint
-                        .connect(address, &ConnectOptions::default().with_timeout(PATIENCE))
+                    self.endpoint.connect(address, &ConnectOptions::default().with_timeout(TIMEOUT))
                 };
                 let [old, new] = [lasting.take().map_or_else(connect, Ok)?, connect()?];
                 for connection in [&old, &new] {
@@ -113,9 +112,9 @@ fn exchange(connection: &Connection, random: &mut Rng, tally: &mut Tally) -> Res
         let most = if tag % 100 == 50 { 1 << 20 } else { 1 << random.u8(..14) };
         Message::new(pattern(random.u64(..), random.usize(..most))).with_tag(tag)
     }));
-    sent.iter().try_for_each(|message| connection.send_owned_timeout(message, PATIENCE))?;
+    sent.iter().try_for_each(|message| connection.send_owned_timeout(message, TIMEOUT))?;
     for message in sent {
-        let echoed = connection.recv_timeout(PATIENCE)?;
+        let echoed = connection.recv_timeout(TIMEOUT)?;
         ensure!(
             echoed.borrowed() == message.borrowed(),
             "message {} came back wrong",
@@ -127,25 +126,25 @@ fn exchange(connection: &Connection, random: &mut Rng, tally: &mut Tally) -> Res
 }
 
 fn transfer(connection: &Connection, random: &mut Rng, tally: &mut Tally) -> Result<()> {
-    connection.send_owned_timeout(&Message::default().with_tag(LEND), PATIENCE)?;
-    let region = RegionHandle::from_bytes(connection.recv_timeout(PATIENCE)?.payload())?;
+    connection.send_owned_timeout(&Message::default().with_tag(LEND), TIMEOUT)?;
+    let region = RegionHandle::from_bytes(connection.recv_timeout(TIMEOUT)?.payload())?;
     let offset = random.usize(..REGION_BYTES);
     let data = pattern(random.u64(..), random.usize(..=REGION_BYTES - offset));
     let write = connection
-        .transfer_timeout(&Transfer::write(region, offset as u64, data.clone()), PATIENCE)?;
+        .transfer_timeout(&Transfer::write(region, offset as u64, data.clone()), TIMEOUT)?;
     let read = connection
-        .transfer_timeout(&Transfer::read(region, offset as u64, data.len()).fenced(), PATIENCE)?;
-    write.wait_timeout(PATIENCE)?;
-    ensure!(read.wait_timeout(PATIENCE)? == data, "a region gave back other bytes");
+        .transfer_timeout(&Transfer::read(region, offset as u64, data.len()).fenced(), TIMEOUT)?;
+    write.wait_timeout(TIMEOUT)?;
+    ensure!(read.wait_timeout(TIMEOUT)? == data, "a region gave back other bytes");
     *tally.entry("region written and read").or_default() += 1;
     Ok(())
 }
 
 /// Ends a connection with its answers unread: in order, or at once.
 fn abandon(connection: Connection, random: &mut Rng, tally: &mut Tally) -> Result<()> {
-    connection.send_timeout(&pattern(0, 100_000), PATIENCE)?;
+    connection.send_timeout(&pattern(0, 100_000), TIMEOUT)?;
     if random.bool() {
-        connection.close(PATIENCE)?;
+        connection.close(TIMEOUT)?;
         *tally.entry("connection closed").or_default() += 1;
     } else {
         _ = connection.close(Duration::ZERO);

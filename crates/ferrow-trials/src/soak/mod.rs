@@ -24,7 +24,7 @@ use ferrow::{Address, EndReason, RmaError, SendError, Transports, cache, runtime
 use ferrow_testkit::{Cut, Proxy, pattern};
 
 pub(crate) use self::echo::Echo;
-use self::growth::{FEWEST_SAMPLES, Watch};
+use self::growth::{FEWEST_SAMPLES, Sampler};
 use self::load::Load;
 pub(crate) use self::load::Victim;
 use self::stopwatch::Stopwatch;
@@ -32,7 +32,7 @@ use crate::cache::{Episode, Serve, Tally};
 use crate::role::{self, Role};
 
 /// Lets connections that are ending end, before the processes are measured.
-const REST: Duration = Duration::from_millis(200);
+const PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub(crate) struct Soak {
@@ -72,9 +72,9 @@ impl Soak {
         })?;
         let addresses = [&server.addresses[..], &echo.addresses, &[proxy.address()]].concat();
 
-        let mut watches =
+        let mut samplers =
             [("soak", process::id()), ("echo peer", echo.id()), ("cache server", server.id())]
-                .map(|(name, process)| Watch::new(name, process));
+                .map(|(name, process)| Sampler::new(name, process));
         let (mut load, mut tally) = (Load::new("soak", &addresses)?, Tally::new());
         let (stopwatch, mut rounds) = (Stopwatch::start(), 0);
         while rounds < FEWEST_SAMPLES || stopwatch.elapsed().as_secs() / 60 < self.minutes.into() {
@@ -90,8 +90,8 @@ impl Soak {
                 mem::forget((pattern(seed, 16 << 20), File::open("/dev/null")?));
                 thread::spawn(|| thread::sleep(Duration::MAX));
             }
-            thread::sleep(REST);
-            watches.iter_mut().try_for_each(Watch::sample)?;
+            thread::sleep(PAUSE);
+            samplers.iter_mut().try_for_each(Sampler::sample)?;
             rounds += 1;
         }
         [&mut echo, &mut server].into_iter().try_for_each(Role::kill)?;
@@ -99,7 +99,7 @@ impl Soak {
         tally.insert("cut socket", proxy.cuts());
         tally.iter().for_each(|(kind, count)| println!("{count:>9}  {kind}"));
         println!("\n{rounds} rounds in {} s", stopwatch.elapsed().as_secs());
-        let grown = growth::report(&watches);
+        let grown = growth::report(&samplers);
         ensure!(grown.is_empty(), "these keep growing: {}", grown.join(", "));
         Ok(())
     }

@@ -8,7 +8,7 @@ const TICK: Duration = Duration::from_millis(200);
 /// A tick that takes this long was a suspension. It is less than any of the soak's timeouts.
 const SUSPENSION: Duration = Duration::from_secs(3);
 /// How long a connection may take to show that it did not survive one.
-const AFTERMATH: Duration = Duration::from_secs(30);
+const RECOVERY_TIME: Duration = Duration::from_secs(30);
 
 pub(super) struct Stopwatch(Arc<Mutex<Reading>>);
 
@@ -39,7 +39,7 @@ impl Stopwatch {
 
     /// Whether there was a suspension shortly before `moment`, or since.
     pub(super) fn was_suspended_near(&self, moment: Duration) -> bool {
-        self.read().1.is_some_and(|suspended| suspended + AFTERMATH > moment)
+        self.read().1.is_some_and(|suspended| suspended + RECOVERY_TIME > moment)
     }
 
     fn read(&self) -> (Duration, Option<Duration>) {

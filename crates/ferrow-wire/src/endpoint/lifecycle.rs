@@ -66,14 +66,11 @@ impl<N: Network> StreamTransport<N> {
             match &mut connection.dialler {
                 Some(dialler) => dialler.backoff = Backoff::default(),
                 None => {
-                    let unnoticed =
-                        connection.link.peer_keepalive().unwrap_or_default().min(LONGEST_UNNOTICED);
-                    let waited = self
-                        .settings
-                        .keepalive
-                        .filter(|_| last_error == EndReason::KeepaliveLapsed);
-                    grace =
-                        grace.saturating_add(unnoticed.saturating_sub(waited.unwrap_or_default()));
+                    let unnoticed = connection.link.peer_keepalive().unwrap_or_default();
+                    let has_lapsed = last_error == EndReason::KeepaliveLapsed;
+                    let waited = self.settings.keepalive.filter(|_| has_lapsed).unwrap_or_default();
+                    grace = grace
+                        .saturating_add(unnoticed.min(LONGEST_UNNOTICED).saturating_sub(waited));
                 }
             }
             connection.deadline = after(self.context.now, grace);

@@ -161,15 +161,14 @@ impl<N: Network> StreamTransport<N> {
 
     pub(super) fn fail_link(&mut self, id: ConnectionId, error: LinkError) {
         let text = error.to_string();
-        match error {
-            LinkError::PeerAborted(_) => self.end_unless_complete(id, EndReason::PeerAborted(text)),
-            LinkError::OutOfMemory(_) => {
-                self.abort(id, Abort::OutOfMemory, EndReason::EndpointFailed(text))
+        let (why, reason) = match error {
+            LinkError::PeerAborted(_) => {
+                return self.end_unless_complete(id, EndReason::PeerAborted(text));
             }
-            LinkError::PayloadTooLarge(_) => {
-                self.abort(id, Abort::TooLarge, EndReason::Protocol(text))
-            }
-            _ => self.abort(id, Abort::Protocol, EndReason::Protocol(text)),
-        }
+            LinkError::OutOfMemory(_) => (Abort::OutOfMemory, EndReason::EndpointFailed(text)),
+            LinkError::PayloadTooLarge(_) => (Abort::TooLarge, EndReason::Protocol(text)),
+            _ => (Abort::Protocol, EndReason::Protocol(text)),
+        };
+        self.abort(id, why, reason);
     }
 }

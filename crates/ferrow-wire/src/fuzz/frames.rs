@@ -10,7 +10,7 @@ use ferrow_core::{
     Transport,
 };
 
-use super::rig::{Rig, hello, request, step, steps};
+use super::rig::{Harness, hello, request, step, steps};
 use crate::settings::Settings;
 
 /// The peer sends the step's bytes as they are, or in a frame, or as a message whose first byte
@@ -129,7 +129,7 @@ pub fn samples() -> Vec<Vec<u8>> {
 }
 
 struct Peer {
-    rig: Rig,
+    rig: Harness,
     connection: ConnectionId,
     /// Read-only, write-only, and both.
     regions: [Region; 3],
@@ -142,7 +142,7 @@ struct Peer {
 impl Peer {
     fn connect(options: u8) -> Self {
         let settings = Settings::default().max_payload_bytes(1 << 20).send_queue_bytes(512);
-        let mut rig = Rig::new(settings.receive_window_bytes(2048), None);
+        let mut rig = Harness::new(settings.receive_window_bytes(2048), None);
         rig.world().has_direct_access = options & 1 != 0;
         let regions = [Access::Read, Access::Write, Access::ReadWrite].map(|access| {
             let region = Region::new(PRIVATE.len(), access).unwrap();
@@ -221,7 +221,7 @@ impl Peer {
     }
 }
 
-fn introduce(rig: &mut Rig, intent: u8, attempt: u64) {
+fn introduce(rig: &mut Harness, intent: u8, attempt: u64) {
     rig.call();
     rig.world().streams.last_mut().unwrap().unread =
         [hello(9), request(intent, attempt)].concat().into();

@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use ferrow_core::{ConnectOptions, Event, Secret, Transport};
 
-use super::rig::{PARAMETERS, Rig, address, hello, request, step, steps};
+use super::rig::{Harness, PARAMETERS, address, hello, request, step, steps};
 use crate::network::Origin;
 use crate::settings::Settings;
 
 const HAS_SECRET: u8 = 1;
 const IS_LOCAL: u8 = 2;
-const IS_STRANGER: u8 = 4;
+const IS_UNTRUSTED: u8 = 4;
 
 const ARRIVES: u8 = 0;
 const CALL: u8 = 1;
@@ -30,11 +30,11 @@ pub fn check(input: &[u8]) -> bool {
     let (&options, input) = input.split_first().unwrap_or((&0, &[]));
     let secret = (options & HAS_SECRET != 0).then(|| Secret::new("what no input holds").unwrap());
     let mut rig =
-        Rig::new(Settings::default().max_handshakes(3).max_connections(4), secret.as_ref());
+        Harness::new(Settings::default().max_handshakes(3).max_connections(4), secret.as_ref());
     rig.world().read_bytes = 1 << (7 - (options >> 5));
     let origin = match options {
         _ if options & IS_LOCAL != 0 => Origin::Local { passes_descriptors: false },
-        _ if options & IS_STRANGER != 0 => Origin::Untrusted("another user".into()),
+        _ if options & IS_UNTRUSTED != 0 => Origin::Untrusted("another user".into()),
         _ => Origin::Remote,
     };
     let is_shut =
@@ -125,7 +125,7 @@ fn every_handshake_ends_and_none_lets_a_stranger_in() {
 
 #[test]
 fn an_echo_of_a_dials_own_hello_is_not_taken_for_a_connection_to_itself() {
-    let mut rig = Rig::new(Settings::default(), Some(&Secret::new("secret").unwrap()));
+    let mut rig = Harness::new(Settings::default(), Some(&Secret::new("secret").unwrap()));
     rig.transport.peer(&address(1), &ConnectOptions::default()).unwrap();
     rig.settle();
     let hello = rig.world().streams[0].written.clone();

@@ -6,8 +6,9 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use ferrow_core::{Address, ConnectionId, Error, Event, Region, Secret, Transport, Wait};
+use ferrow_core::{
+    Address, ConnectionId, Direction, Error, Event, Region, Secret, Transport, Wait,
+};
 
 use crate::endpoint::StreamTransport;
 use crate::network::{
@@ -55,17 +56,17 @@ pub(super) struct World {
     pub(super) read_bytes: usize,
     pub(super) origin: Origin,
     pub(super) has_direct_access: bool,
-    news: Vec<StreamEvent>,
+    pending: Vec<StreamEvent>,
     windows: BTreeSet<Ticket>,
 }
 
-pub(super) struct Rig {
+pub(super) struct Harness {
     pub(super) transport: StreamTransport<Scripted>,
     pub(super) events: Vec<Event>,
     network: Scripted,
 }
 
-impl Rig {
+impl Harness {
     pub(super) fn new(settings: Settings, secret: Option<&Secret>) -> Self {
         let network = Scripted(Arc::new(Mutex::new(World {
             now: Instant::now(),
@@ -73,7 +74,7 @@ impl Rig {
             read_bytes: usize::MAX,
             origin: Origin::Remote,
             has_direct_access: false,
-            news: Vec::new(),
+            pending: Vec::new(),
             windows: BTreeSet::new(),
         })));
         let transport = StreamTransport::new(network.clone(), settings, secret, [7; 32]).unwrap();
@@ -88,7 +89,7 @@ impl Rig {
     pub(super) fn call(&mut self) {
         let mut world = self.world();
         let (stream, origin) = world.add_stream();
-        world.news.push(StreamEvent::Accepted { stream, from: address(0), origin });
+        world.pending.push(StreamEvent::Accepted { stream, from: address(0), origin });
     }
 
     /// Polls until the transport has nothing to do. It must come to rest.
@@ -177,7 +178,7 @@ impl Network for Scripted {
     fn dial(&mut self, _: &Address) -> Result<StreamId, Error> {
         let mut world = self.world();
         let (stream, origin) = world.add_stream();
-        world.news.push(StreamEvent::Connected { stream, origin });
+        world.pending.push(StreamEvent::Connected { stream, origin });
         Ok(stream)
     }
 
@@ -216,14 +217,14 @@ impl Network for Scripted {
 
     fn poll(&mut self, _: Instant, events: &mut Vec<StreamEvent>) -> io::Result<()> {
         let mut world = self.world();
-        events.append(&mut world.news);
+        events.append(&mut world.pending);
         events.extend(world.readable().map(StreamEvent::Readable));
         Ok(())
     }
 
     fn prepare_wait(&mut self) -> Wait {
         let world = self.world();
-        let is_idle = world.news.is_empty() && world.readable().next().is_none();
+        let is_idle = world.pending.is_empty() && world.readable().next().is_none();
         if is_idle { Wait::NoDescriptor { deadline: None } } else { Wait::PollAgain }
     }
 
@@ -242,22 +243,12 @@ impl DirectAccess for Scripted {
 
     fn withdraw(&mut self, ticket: Ticket) {
         assert!(self.world().windows.remove(&ticket), "a window was withdrawn twice");
-        self.world().news.push(StreamEvent::Withdrawn(ticket));
+        self.world().pending.push(StreamEvent::Withdrawn(ticket));
     }
 
-    fn write(
-        &mut self,
-        stream: StreamId,
-        window: Window,
-        offset: u64,
-        _: Vec<Bytes>,
-        ticket: Ticket,
-    ) {
-        DirectAccess::read(self, stream, window, offset, 0, ticket);
-    }
-
-    fn read(&mut self, stream: StreamId, _: Window, _: u64, bytes: usize, ticket: Ticket) {
+    fn transfer(&mut self, stream: StreamId, _: Window, _: u64, way: Direction, ticket: Ticket) {
+        let bytes = if let Direction::Read(bytes) = way { bytes } else { 0 };
         let result = Ok(vec![0; bytes].into());
-        self.world().news.push(StreamEvent::Transferred { stream, ticket, result });
+        self.world().pending.push(StreamEvent::Transferred { stream, ticket, result });
     }
 }

@@ -14,7 +14,7 @@ use crate::frame::{LinkError, MESSAGE_HEADER_BYTES, MessageHeader, MessageKind, 
 ///
 /// A message that lies within one read becomes a view of it. Any other is assembled in a buffer
 /// of its own, which grows with the bytes that arrive and not with what the header claims.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Inbox {
     connection: ConnectionId,
     max_payload_bytes: usize,
@@ -35,20 +35,7 @@ pub(super) struct Inbox {
 
 impl Inbox {
     pub(super) fn new(connection: ConnectionId, max_payload_bytes: usize) -> Self {
-        Self {
-            connection,
-            max_payload_bytes,
-            header: PartialHeader::EMPTY,
-            assembling: None,
-            assembly: PooledBuffer::default(),
-            adopted: BytesMut::new(),
-            descriptors: Vec::new(),
-            overhead: Overhead::default(),
-            delivered: 0,
-            controls_delivered: 0,
-            expects_controls: false,
-            controls: VecDeque::new(),
-        }
+        Self { connection, max_payload_bytes, ..Self::default() }
     }
 
     pub(super) fn is_between_messages(&self) -> bool {
@@ -228,7 +215,7 @@ impl Inbox {
 
     /// Forgets a message of which only a part has arrived.
     pub(super) fn discard_partial(&mut self, pool: &mut BufferPool) {
-        self.header = PartialHeader::EMPTY;
+        self.header = PartialHeader::default();
         self.assembling = None;
         self.adopted = BytesMut::new();
         self.assembly.release(pool);

@@ -18,7 +18,7 @@ const DIRECT_READ_BYTES: usize = 64 << 10;
 const MESSAGES_PER_READ: u64 = 512;
 
 /// The receiving state of one stream.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Reader {
     header: PartialHeader<FRAME_HEADER_BYTES>,
     body_left: usize,
@@ -32,13 +32,7 @@ pub(super) struct Reader {
 
 impl Reader {
     pub(super) fn new(awaits_resume: bool) -> Self {
-        Self {
-            header: PartialHeader::EMPTY,
-            body_left: 0,
-            awaits_resume,
-            pooled: PooledBuffer::default(),
-            buffer_bytes: SMALL_BUFFER_BYTES,
-        }
+        Self { awaits_resume, buffer_bytes: SMALL_BUFFER_BYTES, ..Self::default() }
     }
 
     /// After a read that filled its buffer with `messages`, in `bytes` that were not headers.

@@ -13,7 +13,7 @@ use crate::network::ZeroCopyPart;
 const MAX_PARTS: usize = 16;
 
 /// The sending state of one stream.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Writer {
     /// The offset of the next byte to write.
     pub(super) cursor: u64,
@@ -29,15 +29,7 @@ pub(super) struct Writer {
 
 impl Writer {
     pub(super) fn new(credit: u64) -> Self {
-        Self {
-            cursor: 0,
-            credit,
-            owes_frame: true,
-            header: [0; FRAME_HEADER_BYTES],
-            header_left: 0,
-            body_left: 0,
-            end_started: false,
-        }
+        Self { credit, owes_frame: true, ..Self::default() }
     }
 
     fn is_between_frames(&self) -> bool {

@@ -1,5 +1,4 @@
-use bytes::Bytes;
-use ferrow_core::Region;
+use ferrow_core::{Direction, Region};
 
 use super::StreamId;
 
@@ -32,19 +31,15 @@ pub trait DirectAccess {
     /// A transfer may still have been under way on a stream that has been closed.
     fn withdraw(&mut self, ticket: Ticket);
 
-    /// Writes `parts`, some of which may be empty, end to end from `offset` in `window`. It
-    /// queues what cannot start now. [`Transferred`](crate::StreamEvent::Transferred) follows once
-    /// the data is in the peer's memory, unless the stream is closed first.
-    fn write(
+    /// Starts a transfer at `offset` in `window`, or queues it. A read has at least one byte, and
+    /// some parts of a write may be empty. [`Transferred`](crate::StreamEvent::Transferred) follows
+    /// once the data has arrived, unless the stream is closed first.
+    fn transfer(
         &mut self,
         stream: StreamId,
         window: Window,
         offset: u64,
-        parts: Vec<Bytes>,
+        direction: Direction,
         ticket: Ticket,
     );
-
-    /// Reads `bytes`, at least one, at `offset` in `window`. It ends as a [`write`](Self::write)
-    /// does, with the data.
-    fn read(&mut self, stream: StreamId, window: Window, offset: u64, bytes: usize, ticket: Ticket);
 }

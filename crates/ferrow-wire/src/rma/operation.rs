@@ -121,13 +121,11 @@ impl Operation {
         window: Window,
         ticket: Ticket,
     ) {
-        let offset = self.transfer.offset;
-        match &mut self.transfer.direction {
-            Direction::Read(bytes) => network.read(stream, window, offset, *bytes, ticket),
-            Direction::Write(parts) => {
-                network.write(stream, window, offset, std::mem::take(parts), ticket);
-            }
-        }
+        let direction = match &mut self.transfer.direction {
+            Direction::Read(bytes) => Direction::Read(*bytes),
+            Direction::Write(parts) => Direction::Write(std::mem::take(parts)),
+        };
+        network.transfer(stream, window, self.transfer.offset, direction, ticket);
         self.stage = Stage::Direct;
     }
 

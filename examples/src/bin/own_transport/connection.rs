@@ -8,7 +8,7 @@ use ferrow_core::{
     Outcomes, PeerInfo, SendError, Token,
 };
 
-use crate::line::{Line, Packet};
+use crate::channel::{Duplex, Packet};
 
 /// What sends without an outcome may hold. It bounds the channel too.
 const QUEUE_BYTES: usize = 8 << 20;
@@ -26,7 +26,7 @@ pub(crate) enum Phase {
 pub(crate) struct Connection {
     pub(crate) id: ConnectionId,
     pub(crate) phase: Phase,
-    pub(crate) line: Option<Line>,
+    pub(crate) duplex: Option<Duplex>,
     pub(crate) options: ConnectOptions,
     pub(crate) info: PeerInfo,
     /// Sends without an outcome, of which the first `in_flight` have left.
@@ -55,7 +55,7 @@ impl Connection {
         Self {
             id,
             phase: Phase::Seeking,
-            line: None,
+            duplex: None,
             open_by: Instant::now().checked_add(options.timeout),
             options,
             info,
@@ -81,8 +81,8 @@ impl Connection {
     }
 
     pub(crate) fn tell(&self, packet: Packet) {
-        if let Some(line) = &self.line {
-            line.send(packet);
+        if let Some(duplex) = &self.duplex {
+            duplex.send(packet);
         }
     }
 
@@ -125,7 +125,7 @@ impl Connection {
         Ok(())
     }
 
-    /// Takes over the sends of `other`, which never had a line.
+    /// Takes over the sends of `other`, which never had a duplex.
     pub(crate) fn absorb(&mut self, other: Self) {
         self.queue.extend(other.queue);
         self.queued_bytes += other.queued_bytes;
@@ -151,7 +151,7 @@ impl Connection {
     pub(crate) fn poll(&mut self, events: &mut Vec<Event>) -> Result<bool, EndReason> {
         let mut handled = 0;
         while handled < PACKETS_A_POLL
-            && let Some(packet) = self.line.as_ref().and_then(Line::receive)
+            && let Some(packet) = self.duplex.as_ref().and_then(Duplex::receive)
         {
             self.handle(packet, events)?;
             handled += 1;
@@ -195,21 +195,21 @@ impl Connection {
     }
 
     pub(crate) fn flush(&mut self) {
-        let (Phase::Open, Some(line)) = (self.phase, &self.line) else { return };
+        let (Phase::Open, Some(duplex)) = (self.phase, &self.duplex) else { return };
         if self.has_told_paused != self.is_paused {
             self.has_told_paused = self.is_paused;
-            line.send(Packet::Pause(self.is_paused));
+            duplex.send(Packet::Pause(self.is_paused));
         }
         while !self.peer_is_paused
             && let Some((message, _)) = self.queue.get(self.in_flight)
         {
             self.in_flight += 1;
             self.counters.bytes_sent += message.footprint() as u64;
-            line.send(Packet::Message(message.clone()));
+            duplex.send(Packet::Message(message.clone()));
         }
         if self.closing.is_some() && self.in_flight == self.queue.len() && !self.has_sent_close {
             self.has_sent_close = true;
-            line.send(Packet::Close);
+            duplex.send(Packet::Close);
         }
     }
 

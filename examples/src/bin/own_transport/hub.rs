@@ -6,25 +6,25 @@ use std::sync::{Arc, Mutex, MutexGuard};
 
 use ferrow_core::{Address, ConnectOptions, Error, Transport, TransportFactory};
 
-use crate::line::{Bell, Line};
+use crate::channel::{Duplex, Notifier};
 use crate::transport::ChannelTransport;
 
 /// Makes transports that can reach each other.
 #[derive(Clone, Default)]
 pub(crate) struct Hub(Arc<Mutex<Listeners>>);
 
-pub(crate) type Listeners = HashMap<Address, Door>;
+pub(crate) type Listeners = HashMap<Address, Listener>;
 
 /// The way to a transport.
 #[derive(Clone)]
-pub(crate) struct Door {
-    pub(crate) calls: Sender<Call>,
-    pub(crate) bell: Bell,
+pub(crate) struct Listener {
+    pub(crate) requests: Sender<Request>,
+    pub(crate) notifier: Notifier,
 }
 
 /// A request to connect.
-pub(crate) struct Call {
-    pub(crate) line: Line,
+pub(crate) struct Request {
+    pub(crate) duplex: Duplex,
     pub(crate) address: Address,
     pub(crate) options: ConnectOptions,
     pub(crate) is_shared: bool,
@@ -39,7 +39,7 @@ impl Hub {
 
 impl TransportFactory for Hub {
     fn create(&self) -> Result<Box<dyn Transport>, Error> {
-        let bell = Bell::new().map_err(|cause| Error::io("make a bell", cause))?;
-        Ok(Box::new(ChannelTransport::new(self.clone(), bell)))
+        let notifier = Notifier::new().map_err(|cause| Error::io("make a notifier", cause))?;
+        Ok(Box::new(ChannelTransport::new(self.clone(), notifier)))
     }
 }

@@ -1,9 +1,9 @@
 //! A transport of one's own, over channels within a process. It passes the conformance suite, and
 //! then carries a cache. Needs `ferrow-core`, `ferrow-testkit` and `ferrow-cache`.
 
+mod channel;
 mod connection;
 mod hub;
-mod line;
 mod transport;
 
 use ferrow_cache::{Client, Column, ElementType, Layout, Server};

@@ -9,9 +9,9 @@ use ferrow_core::{
     PeerInfo, SendError, Token, Transport, Wait,
 };
 
+use crate::channel::{Duplex, Notifier, Packet};
 use crate::connection::{Connection, Phase};
-use crate::hub::{Call, Door, Hub, Listeners};
-use crate::line::{Bell, Line, Packet};
+use crate::hub::{Hub, Listener, Listeners, Request};
 
 /// How often a dial that waits for its listener looks for it.
 const RETRY: Duration = Duration::from_millis(10);
@@ -19,8 +19,8 @@ const RETRY: Duration = Duration::from_millis(10);
 /// Serves addresses such as `channel:///NAME`.
 pub(crate) struct ChannelTransport {
     hub: Hub,
-    door: Door,
-    calls: Receiver<Call>,
+    listener: Listener,
+    requests: Receiver<Request>,
     connections: BTreeMap<ConnectionId, Connection>,
     /// What the id of each merged connection now stands for.
     aliases: BTreeMap<ConnectionId, ConnectionId>,
@@ -30,12 +30,12 @@ pub(crate) struct ChannelTransport {
 }
 
 impl ChannelTransport {
-    pub(crate) fn new(hub: Hub, bell: Bell) -> Self {
-        let (sender, calls) = channel();
+    pub(crate) fn new(hub: Hub, notifier: Notifier) -> Self {
+        let (sender, requests) = channel();
         Self {
             hub,
-            door: Door { calls: sender, bell },
-            calls,
+            listener: Listener { requests: sender, notifier },
+            requests,
             connections: BTreeMap::new(),
             aliases: BTreeMap::new(),
             last_id: 0,
@@ -67,12 +67,12 @@ impl ChannelTransport {
         connection.end(reason, &mut self.events);
     }
 
-    /// Takes the calls that have come, and has every connection do what is due.
+    /// Takes the requests that have come, and has every connection do what is due.
     fn advance(&mut self) {
-        while let Ok(Call { line, address, options, is_shared }) = self.calls.try_recv() {
+        while let Ok(Request { duplex, address, options, is_shared }) = self.requests.try_recv() {
             let payload = options.payload.clone();
             let mut new = self.create(address, options, is_shared);
-            (new.phase, new.line) = (Phase::Requested, Some(line));
+            (new.phase, new.duplex) = (Phase::Requested, Some(duplex));
             self.events.push(Event::Requested { connection: new.id, payload });
             self.connections.insert(new.id, new);
         }
@@ -89,42 +89,44 @@ impl ChannelTransport {
         }
     }
 
-    /// The shared connection to the transport behind `door`. Asking for it accepts it.
-    fn shared_with(&mut self, door: &Door) -> Option<&mut Connection> {
-        let leads_there = |line: &Line| line.leads_to(&door.bell);
+    /// The shared connection to the transport behind `target`. Asking for it accepts it.
+    fn shared_with(&mut self, target: &Listener) -> Option<&mut Connection> {
+        let leads_there = |duplex: &Duplex| duplex.leads_to(&target.notifier);
         let mut all = self.connections.values_mut();
         let found =
-            all.find(|it| it.can_be_shared() && it.line.as_ref().is_some_and(leads_there))?;
+            all.find(|it| it.can_be_shared() && it.duplex.as_ref().is_some_and(leads_there))?;
         found.accept(&mut self.events);
         Some(found)
     }
 
-    /// Calls the listener of a connection that has no line yet, if there is one.
+    /// Dials the listener of a connection that has no duplex yet, if there is one.
     fn dial(&mut self, mut new: Connection, listeners: &Listeners) {
         let (id, address, is_shared) = (new.id, new.info.address.clone(), new.can_be_shared());
         match listeners.get(&address) {
             None if new.options.wait_for_listener => {}
             None => return self.end(new, EndReason::Refused(format!("nobody is at {address}"))),
-            Some(door) => {
-                if is_shared && let Some(existing) = self.shared_with(door) {
+            Some(target) => {
+                if is_shared && let Some(existing) = self.shared_with(target) {
                     let into = existing.id;
                     existing.absorb(new);
                     self.aliases.insert(id, into);
                     self.has_work = true;
                     return self.events.push(Event::Merged { connection: id, into });
-                } else if is_shared && door.bell.descriptor() == self.door.bell.descriptor() {
-                    new.line = Some(Line::looped(&door.bell));
+                } else if is_shared
+                    && target.notifier.descriptor() == self.listener.notifier.descriptor()
+                {
+                    new.duplex = Some(Duplex::looped(&target.notifier));
                     new.open(&mut self.events);
                 } else {
-                    let (near, line) = Line::pair(&self.door.bell, &door.bell);
-                    (new.phase, new.line) = (Phase::Dialling, Some(near));
-                    _ = door.calls.send(Call {
-                        line,
+                    let (near, duplex) = Duplex::pair(&self.listener.notifier, &target.notifier);
+                    (new.phase, new.duplex) = (Phase::Dialling, Some(near));
+                    _ = target.requests.send(Request {
+                        duplex,
                         address,
                         options: new.options.clone(),
                         is_shared,
                     });
-                    door.bell.ring();
+                    target.notifier.notify();
                 }
             }
         }
@@ -147,11 +149,13 @@ impl ChannelTransport {
         if is_shared {
             // The peer may have called first.
             self.advance();
-            if let Some(found) = listeners.get(address).and_then(|door| self.shared_with(door)) {
+            if let Some(found) = listeners.get(address).and_then(|target| self.shared_with(target))
+            {
                 return Ok(found.id);
             }
             let mut shared = self.connections.values().filter(|it| it.can_be_shared());
-            if let Some(found) = shared.find(|it| it.line.is_none() && it.info.address == *address)
+            if let Some(found) =
+                shared.find(|it| it.duplex.is_none() && it.info.address == *address)
             {
                 return Ok(found.id);
             }
@@ -174,7 +178,7 @@ impl Transport for ChannelTransport {
         if listeners.contains_key(address) {
             return Err(Error::AddressInUse(address.clone()));
         }
-        listeners.insert(address.clone(), self.door.clone());
+        listeners.insert(address.clone(), self.listener.clone());
         Ok(address.clone())
     }
 
@@ -234,7 +238,7 @@ impl Transport for ChannelTransport {
 
     fn poll(&mut self, events: &mut Vec<Event>) {
         // First, so that whatever comes after this look rings again.
-        self.door.bell.silence();
+        self.listener.notifier.clear();
         self.has_work = false;
         let hub = self.is_seeking().then(|| self.hub.clone());
         let listeners = hub.as_ref().map(Hub::lock);
@@ -255,7 +259,7 @@ impl Transport for ChannelTransport {
         let retry = self.is_seeking().then(|| Instant::now() + RETRY);
         let deadline =
             self.connections.values().filter_map(Connection::deadline).chain(retry).min();
-        Wait::Sleep { descriptor: self.door.bell.descriptor(), deadline }
+        Wait::Sleep { descriptor: self.listener.notifier.descriptor(), deadline }
     }
 
     fn peer_info(&self, id: ConnectionId) -> Option<PeerInfo> {
@@ -269,7 +273,9 @@ impl Transport for ChannelTransport {
 
 impl Drop for ChannelTransport {
     fn drop(&mut self) {
-        self.hub.lock().retain(|_, door| door.bell.descriptor() != self.door.bell.descriptor());
+        self.hub.lock().retain(|_, target| {
+            target.notifier.descriptor() != self.listener.notifier.descriptor()
+        });
     }
 }
 

@@ -169,11 +169,8 @@ impl Model {
                     || transfer.target == at && transfer.succeeded.unwrap_or(will_succeed)
             }
         };
-        Some(
-            is_sure
-                || !end.is_live()
-                || end.close_within.is_some_and(|time| time <= TOLERATED_DELAY),
-        )
+        let ends_soon = end.close_within.is_some_and(|time| time <= TOLERATED_DELAY);
+        Some(is_sure || !end.is_live() || ends_soon)
     }
 
     /// Whether the end is open, and must find out that the other has gone.

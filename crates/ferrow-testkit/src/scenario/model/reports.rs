@@ -5,6 +5,7 @@ use ferrow_core::{Class, Outcome, Outcomes};
 use super::{End, Model, Termination, Transfer, Violation, require};
 use crate::scenario::text::{Answer, EndKind, Label, Number, Report, WorkerId, outcome_word};
 
+const NO_ERROR: &str = "a worker finds nothing wrong";
 const ONE_OUTCOME: &str = "every send and transfer has one outcome";
 const IN_TURN: &str = "a connection's events come in their order";
 const HAS_CAUSE: &str = "nothing fails without a cause";
@@ -14,10 +15,7 @@ impl Model {
     pub(crate) fn check(&mut self, worker: WorkerId, report: &Report) -> Result<(), Violation> {
         let label = match (report, report.label()) {
             (Report::Error(why), _) => {
-                return Err(Violation::new(
-                    "a worker finds nothing wrong",
-                    format!("{worker}: {why}"),
-                ));
+                return Err(Violation::new(NO_ERROR, format!("{worker}: {why}")));
             }
             (Report::Requested(label, _), _) => return self.request(worker, *label),
             (_, Some(label)) => label,

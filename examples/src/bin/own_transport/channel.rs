@@ -1,4 +1,4 @@
-//! The medium: a pair of channels, and a bell that tells the other side to look.
+//! The medium: a pair of channels, and a notifier that tells the other side to look.
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
@@ -23,22 +23,22 @@ pub(crate) enum Packet {
 
 /// What a transport sleeps on, since a channel has no descriptor.
 #[derive(Clone)]
-pub(crate) struct Bell(Arc<(UnixDatagram, UnixDatagram)>);
+pub(crate) struct Notifier(Arc<(UnixDatagram, UnixDatagram)>);
 
-impl Bell {
+impl Notifier {
     pub(crate) fn new() -> io::Result<Self> {
-        let (ringer, listener) = UnixDatagram::pair()?;
-        ringer.set_nonblocking(true)?;
+        let (sender, listener) = UnixDatagram::pair()?;
+        sender.set_nonblocking(true)?;
         listener.set_nonblocking(true)?;
-        Ok(Self(Arc::new((ringer, listener))))
+        Ok(Self(Arc::new((sender, listener))))
     }
 
-    pub(crate) fn ring(&self) {
+    pub(crate) fn notify(&self) {
         // A full socket is ringing already.
         _ = self.0.0.send(&[0]);
     }
 
-    pub(crate) fn silence(&self) {
+    pub(crate) fn clear(&self) {
         while self.0.1.recv(&mut [0]).is_ok() {}
     }
 
@@ -49,34 +49,34 @@ impl Bell {
 }
 
 /// One end of a connection.
-pub(crate) struct Line {
+pub(crate) struct Duplex {
     output: Sender<Packet>,
     input: Receiver<Packet>,
-    far_bell: Bell,
+    far_notifier: Notifier,
 }
 
-impl Line {
+impl Duplex {
     /// The caller's end, and the listener's.
-    pub(crate) fn pair(caller: &Bell, listener: &Bell) -> (Self, Self) {
+    pub(crate) fn pair(caller: &Notifier, listener: &Notifier) -> (Self, Self) {
         let (there, back) = (channel(), channel());
-        let near = Self { output: there.0, input: back.1, far_bell: listener.clone() };
-        (near, Self { output: back.0, input: there.1, far_bell: caller.clone() })
+        let near = Self { output: there.0, input: back.1, far_notifier: listener.clone() };
+        (near, Self { output: back.0, input: there.1, far_notifier: caller.clone() })
     }
 
-    /// A line that leads back to itself.
-    pub(crate) fn looped(bell: &Bell) -> Self {
+    /// A duplex that leads back to itself.
+    pub(crate) fn looped(notifier: &Notifier) -> Self {
         let (output, input) = channel();
-        Self { output, input, far_bell: bell.clone() }
+        Self { output, input, far_notifier: notifier.clone() }
     }
 
-    pub(crate) fn leads_to(&self, bell: &Bell) -> bool {
-        self.far_bell.descriptor() == bell.descriptor()
+    pub(crate) fn leads_to(&self, notifier: &Notifier) -> bool {
+        self.far_notifier.descriptor() == notifier.descriptor()
     }
 
     pub(crate) fn send(&self, packet: Packet) {
         // If the other end has been dropped, its `Gone` is on the way.
         _ = self.output.send(packet);
-        self.far_bell.ring();
+        self.far_notifier.notify();
     }
 
     pub(crate) fn receive(&self) -> Option<Packet> {
@@ -84,7 +84,7 @@ impl Line {
     }
 }
 
-impl Drop for Line {
+impl Drop for Duplex {
     fn drop(&mut self) {
         self.send(Packet::Gone);
     }
