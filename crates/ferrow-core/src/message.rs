@@ -152,8 +152,8 @@ impl<'a> From<&'a Message> for Outgoing<'a> {
     }
 }
 
-/// The caller's name for one send or transfer. It comes back in [`Completed`](crate::Event::Completed) or
-/// [`Transferred`](crate::Event::Transferred).
+/// The caller's name for one send or transfer. It comes back in
+/// [`Completed`](crate::Event::Completed) or [`Transferred`](crate::Event::Transferred).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Token(pub u64);
 

@@ -14,7 +14,8 @@ use nix::sys::time::TimeSpec;
 #[derive(Debug)]
 pub struct Notifier {
     event: EventFd,
-    /// Notifications that have begun and were not read yet, so that `clear` seldom needs the kernel.
+    /// Notifications that have begun and were not read yet, so that `clear` seldom needs the
+    /// kernel.
     pending: AtomicIsize,
 }
 

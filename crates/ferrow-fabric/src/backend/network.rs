@@ -125,7 +125,8 @@ impl Network for FabricNetwork {
     #[inline]
     fn read_zero_copy(&mut self, stream: StreamId) -> Option<BytesMut> {
         let channel = self.reactor.channel(channel_of(stream)).ok()?;
-        // Only a link asks, so the handshake is over. Its first offer comes behind a frame's header.
+        // Only a link asks, so the handshake is over. Its first offer comes behind a frame's
+        // header.
         channel.allow_pulls();
         Some(channel.take_pulled()?.0)
     }

@@ -179,7 +179,8 @@ impl Channel {
         Ok(())
     }
 
-    /// Until this is called offers wait, so that a caller who has yet to prove itself costs no memory.
+    /// Until this is called offers wait, so that a caller who has yet to prove itself costs no
+    /// memory.
     #[inline]
     pub(crate) fn allow_pulls(&mut self) {
         self.arrivals.may_pull = true;

@@ -46,8 +46,8 @@ pub(crate) struct Endpoint<T> {
 }
 
 impl<T> Endpoint<T> {
-    /// `notifier` is told when a kept buffer is released. If no endpoint comes to own the request that
-    /// `info` may stand for, `reject` gets it. One that does own it ends it by closing.
+    /// `notifier` is told when a kept buffer is released. If no endpoint comes to own the request
+    /// that `info` may stand for, `reject` gets it. One that does own it ends it by closing.
     pub(crate) fn open(
         domain: Domain,
         info: Info,

@@ -189,7 +189,8 @@ impl Reactor {
         self.install(id, resource).unwrap_or_else(|cause| self.fail_connect(id, cause));
     }
 
-    /// Gives a control socket its endpoint: when it has connected, or when the caller has said hello.
+    /// Gives a control socket its endpoint: when it has connected, or when the caller has said
+    /// hello.
     pub(super) fn handle_handshake(&mut self, id: EntryId) -> io::Result<()> {
         let Entry { resource: Resource::Handshake(control), provider, untried, .. } =
             &mut self.entries[id]

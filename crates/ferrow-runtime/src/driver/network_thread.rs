@@ -31,7 +31,8 @@ impl<S: Drive> Driver<S> {
             let called = mem::take(&mut locked.threads().called);
             let has_leader = locked.threads().leader != Leader::None;
             if called && !has_leader && locked.waiters().polled && locked.waiters().is_empty() {
-                // Reading ahead of a caller that keeps up only piles messages up, outside the cache.
+                // Reading ahead of a caller that keeps up only piles messages up, outside the
+                // cache.
                 locked.flush();
             } else if !has_leader || locked.waiters().unflushed {
                 locked.turn();

@@ -1,4 +1,5 @@
-//! A transport against a peer that writes bytes by hand, as `docs/formats/wire-protocol.md` gives them.
+//! A transport against a peer that writes bytes by hand, as `docs/formats/wire-protocol.md` gives
+//! them.
 
 mod golden;
 mod hostile;

@@ -12,7 +12,8 @@ use crate::network::{Network, StreamId, ZeroCopyPart};
 
 /// With this much queued, waiting for more would save nothing.
 pub(super) const WRITE_AT_BYTES: u64 = 64 << 10;
-/// A stream is read again while reads bring at least this much and at most one message, up to a turn.
+/// A stream is read again while reads bring at least this much and at most one message, up to a
+/// turn.
 const LARGE_READ_BYTES: usize = 32 << 10;
 const TURN_BYTES: usize = 512 << 10;
 

@@ -242,7 +242,8 @@ fn number(bytes: &[u8]) -> usize {
     bytes.iter().rfold(0, |sum, &byte| sum << 8 | usize::from(byte))
 }
 
-/// The frames' slices, end to end. This and [`messages`] follow `docs/formats/cx-protocol.md`, and check nothing.
+/// The frames' slices, end to end. This and [`messages`] follow `docs/formats/wire-protocol.md`,
+/// and check nothing.
 fn sequence(streams: &[Vec<u8>]) -> Vec<u8> {
     let mut sequence = Vec::new();
     for mut stream in streams.iter().map(Vec::as_slice) {

@@ -158,9 +158,9 @@ pub trait Network: Send {
         self.write(stream, parts, &[])
     }
 
-    /// The next bytes, if they were written as [`ZeroCopyPart`] and have arrived in a buffer of their own.
-    /// [`read`](Self::read) never goes past such bytes. A payload is not copied again if its
-    /// pieces are adjacent parts of one buffer.
+    /// The next bytes, if they were written as [`ZeroCopyPart`] and have arrived in a buffer of
+    /// their own. [`read`](Self::read) never goes past such bytes. A payload is not copied again if
+    /// its pieces are adjacent parts of one buffer.
     #[inline]
     fn read_zero_copy(&mut self, _stream: StreamId) -> Option<BytesMut> {
         None
