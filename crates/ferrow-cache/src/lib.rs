@@ -27,18 +27,15 @@
 #![forbid(unsafe_code)]
 
 mod client;
-mod container;
 mod format;
 mod model;
 mod protocol;
 mod server;
+mod store;
 
 pub use client::*;
+pub use ferrow_os::memory_limit;
 pub use model::*;
 #[cfg(any(test, fuzzing))]
-#[doc(hidden)]
 pub use server::fuzz;
 pub use server::{Server, ServerBuilder, StopHandle};
-
-#[doc(hidden)]
-pub use container::memory_limit;

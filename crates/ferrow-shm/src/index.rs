@@ -33,7 +33,7 @@ pub enum IndexState {
     Live,
     /// Its entries still hold, but new ones go to a larger table.
     Superseded,
-    /// Its writer has withdrawn it.
+    /// Its writer has marked it as dropped.
     Dropped,
 }
 
@@ -62,7 +62,7 @@ impl Index {
     /// # Errors
     /// When it is not a sealed table of this version, or address space has run out.
     pub fn open(descriptor: BorrowedFd<'_>) -> io::Result<Self> {
-        Self::over(Mapping::open(&FORMAT, descriptor)?)
+        Self::from_mapping(Mapping::open(&FORMAT, descriptor)?)
     }
 
     /// Maps a table that [`IndexWriter::create_on_disk`] made. A file on disk cannot be sealed,
@@ -70,12 +70,11 @@ impl Index {
     ///
     /// # Errors
     /// When it is not a table of this version, or address space has run out.
-    #[doc(hidden)]
     pub fn open_on_disk(descriptor: BorrowedFd<'_>) -> io::Result<Self> {
-        Self::over(Mapping::open_unsealed(&FORMAT, descriptor)?)
+        Self::from_mapping(Mapping::open_unsealed(&FORMAT, descriptor)?)
     }
 
-    fn over(mapping: Mapping) -> io::Result<Self> {
+    fn from_mapping(mapping: Mapping) -> io::Result<Self> {
         let slots = (mapping.bytes() - HEADER_BYTES) / size_of::<Slot>();
         if slots < FEWEST_SLOTS || !slots.is_power_of_two() {
             return Err(invalid("the shared memory is not the size of an index"));
@@ -110,15 +109,14 @@ impl Index {
 
     /// Starts to load the slot of `key` into the processor's cache.
     #[inline]
-    #[doc(hidden)]
     pub fn prefetch(&self, key: u64) {
-        prefetch(self.slot(self.home(key)).as_ptr().cast());
+        prefetch(self.slot(self.first_position(key)).as_ptr().cast());
     }
 
     /// The slot that holds `key`, or else the free one where it would go, with its value.
     #[inline]
     fn probe(&self, key: u64) -> Option<(&Slot, u64)> {
-        let mut position = self.home(key);
+        let mut position = self.first_position(key);
         for _ in 0..1u64 << self.bits {
             let slot @ [slot_key, value] = self.slot(position);
             let value = value.load(Relaxed);
@@ -134,8 +132,8 @@ impl Index {
     /// Consecutive keys get consecutive slots, so row numbers never collide and fill whole cache
     /// lines. Each table's worth of keys starts at a place of its own.
     #[inline]
-    fn home(&self, key: u64) -> u64 {
-        key.wrapping_add(scramble(key >> self.bits))
+    fn first_position(&self, key: u64) -> u64 {
+        key.wrapping_add(mix(key >> self.bits))
     }
 
     #[inline]
@@ -149,15 +147,15 @@ impl Index {
     }
 }
 
-/// A key that collides leaps, since stepping would walk the whole of a run of consecutive keys.
-/// An odd stride reaches every slot.
+/// A key that collides takes long steps, since steps of one would walk the whole of a run of
+/// consecutive keys. An odd stride reaches every slot.
 #[inline]
 fn stride(key: u64) -> u64 {
-    scramble(key) | 1
+    mix(key) | 1
 }
 
 #[inline]
-fn scramble(key: u64) -> u64 {
+fn mix(key: u64) -> u64 {
     let fold = |word: u64| word ^ (word >> 32);
     fold(fold(fold(key).wrapping_mul(GOLDEN)).wrapping_mul(GOLDEN))
 }
@@ -172,7 +170,6 @@ pub struct IndexWriter {
 
 impl IndexWriter {
     /// The memory that a table with room for `entries` takes.
-    #[doc(hidden)]
     pub fn memory_bytes(entries: usize) -> usize {
         file_bytes(entries).next_multiple_of(page_bytes())
     }
@@ -184,7 +181,7 @@ impl IndexWriter {
     pub fn create(entries: usize) -> io::Result<Self> {
         let (mapping, file) = Mapping::create(&FORMAT, file_bytes(entries))?;
         mapping.commit(0..mapping.bytes())?;
-        Ok(Self { index: Index::over(mapping)?, file: file.into(), entries: 0 })
+        Ok(Self { index: Index::from_mapping(mapping)?, file: file.into(), entries: 0 })
     }
 
     /// Like [`create`](Self::create), in a nameless file in `directory`, whose pages the kernel
@@ -192,10 +189,9 @@ impl IndexWriter {
     ///
     /// # Errors
     /// Also when the disk is full, or its file system has no nameless files.
-    #[doc(hidden)]
     pub fn create_on_disk(directory: &Path, entries: usize) -> io::Result<Self> {
         let (mapping, file) = Mapping::create_on_disk(&FORMAT, directory, file_bytes(entries))?;
-        Ok(Self { index: Index::over(mapping)?, file: file.into(), entries: 0 })
+        Ok(Self { index: Index::from_mapping(mapping)?, file: file.into(), entries: 0 })
     }
 
     /// What another process gives to [`Index::open`].
@@ -204,13 +200,11 @@ impl IndexWriter {
     }
 
     /// The same descriptor, for a thread that may outlive this writer.
-    #[doc(hidden)]
     pub fn shared_descriptor(&self) -> Arc<OwnedFd> {
         self.file.clone()
     }
 
     /// A reader for this process, which shares the writer's mapping.
-    #[doc(hidden)]
     pub fn reader(&self) -> &Index {
         &self.index
     }
@@ -223,7 +217,6 @@ impl IndexWriter {
 
     /// How many more keys fit.
     #[inline]
-    #[doc(hidden)]
     pub fn room(&self) -> usize {
         self.capacity() - self.entries
     }
@@ -264,19 +257,18 @@ impl IndexWriter {
     ///
     /// # Panics
     /// When `larger` has no room for the entries.
-    #[doc(hidden)]
     pub fn move_to(&mut self, mut larger: Self) {
         self.index.entries().for_each(|(key, value)| _ = larger.insert(key, value));
-        std::mem::replace(self, larger).retire(SUPERSEDED);
+        std::mem::replace(self, larger).set_state(SUPERSEDED);
     }
 
     /// Tells readers that the table is [dropped](IndexState::Dropped). A writer that just goes
     /// away leaves it live.
-    pub fn withdraw(self) {
-        self.retire(DROPPED);
+    pub fn mark_dropped(self) {
+        self.set_state(DROPPED);
     }
 
-    fn retire(self, state: u64) {
+    fn set_state(self, state: u64) {
         self.index.mapping.words()[STATE_WORD].store(state, Release);
     }
 }
@@ -292,7 +284,8 @@ mod tests {
     use super::*;
 
     fn probes(index: &Index, key: u64) -> u64 {
-        let position = |step: u64| index.home(key).wrapping_add(step.wrapping_mul(stride(key)));
+        let position =
+            |step: u64| index.first_position(key).wrapping_add(step.wrapping_mul(stride(key)));
         1 + (0..).find(|&step| index.slot(position(step))[0].load(Relaxed) == key).unwrap()
     }
 

@@ -27,19 +27,15 @@ mod prefetch;
 mod ring;
 mod segment;
 mod staging;
+mod volatile;
 
+pub use counters::Counters;
 pub use index::{Index, IndexState, IndexWriter};
+pub use mapping::{HUGE_PAGE_BYTES, page_bytes};
+pub use prefetch::{CACHE_LINE_BYTES, prefetch};
 #[cfg(any(test, fuzzing))]
-#[doc(hidden)]
 pub use ring::fuzz;
-pub use segment::{Segment, SegmentWriter};
-
-// For Ferrow's own cache, transports and benchmarks.
-#[doc(hidden)]
-pub use {
-    counters::Counters,
-    mapping::{HUGE_PAGE_BYTES, page_bytes},
-    prefetch::{CACHE_LINE_BYTES, prefetch},
-    ring::{RingReader, RingWriter},
-    staging::{Staging, StagingWriter},
-};
+pub use ring::{RingReader, RingWriter};
+pub use segment::{Committer, Segment, SegmentWriter};
+pub use staging::{Staging, StagingWriter};
+pub use volatile::VolatileSlice;

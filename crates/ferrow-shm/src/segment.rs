@@ -3,11 +3,13 @@
 use std::io;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::fence;
+use std::sync::atomic::{AtomicUsize, fence};
+use std::sync::{Arc, Mutex};
 
-use crate::mapping::{Format, HEADER_BYTES, Mapping, Writers, copy};
+use ferrow_core::support::copy;
+
+use crate::mapping::{Format, HEADER_BYTES, HUGE_PAGE_BYTES, Mapping, Writers};
 
 const FORMAT: Format =
     Format { name: c"ferrow-segment", signature: *b"\x01\x00FRWSEG", writers: Writers::Creator };
@@ -49,7 +51,6 @@ impl Segment {
 
     /// Where `offset` is, or would be, for [`prefetch`](crate::prefetch()).
     #[inline]
-    #[doc(hidden)]
     pub fn address(&self, offset: usize) -> *const u8 {
         self.0.base().wrapping_add(offset)
     }
@@ -61,7 +62,7 @@ pub struct SegmentWriter {
     segment: Segment,
     file: Arc<OwnedFd>,
     end: usize,
-    committed: usize,
+    committer: Arc<Committer>,
 }
 
 impl SegmentWriter {
@@ -72,7 +73,9 @@ impl SegmentWriter {
     pub fn create(capacity: usize) -> io::Result<Self> {
         let (mapping, file) = Mapping::create(&FORMAT, capacity)?;
         let segment = Segment(Arc::new(mapping));
-        let mut writer = Self { segment, file: file.into(), end: 0, committed: 0 };
+        let (end, turn) = Default::default();
+        let committer = Arc::new(Committer { segment: segment.clone(), end, turn });
+        let mut writer = Self { segment, file: file.into(), end: 0, committer };
         writer.publish(Segment::START);
         Ok(writer)
     }
@@ -83,13 +86,11 @@ impl SegmentWriter {
     }
 
     /// The same descriptor, for a thread that may outlive this writer.
-    #[doc(hidden)]
     pub fn shared_descriptor(&self) -> Arc<OwnedFd> {
         self.file.clone()
     }
 
     /// A reader for this process, which shares the writer's mapping.
-    #[doc(hidden)]
     pub fn reader(&self) -> &Segment {
         &self.segment
     }
@@ -106,32 +107,10 @@ impl SegmentWriter {
         self.segment.0.bytes()
     }
 
-    /// The offset up to which [`commit`](Self::commit) has provided memory.
+    /// What provides this segment's memory. Another thread may use it while this one writes.
     #[inline]
-    #[doc(hidden)]
-    pub fn committed(&self) -> usize {
-        self.committed
-    }
-
-    /// Provides memory up to `offset`, ahead of the appends that will fill it. That is faster than
-    /// a fault for each page, and a step that completes an aligned 2 MiB gets a huge page, if
-    /// the kernel has one.
-    ///
-    /// # Errors
-    /// When the system is out of memory.
-    #[doc(hidden)]
-    pub fn commit(&mut self, offset: usize) -> io::Result<()> {
-        self.segment.0.commit(self.committed..offset)?;
-        self.committed = offset.clamp(self.committed, self.capacity());
-        Ok(())
-    }
-
-    /// Returns a task for another thread, which provides the memory for `range`. It leaves little
-    /// to do for the [`commit`](Self::commit) that follows, and that reports any shortage.
-    #[doc(hidden)]
-    pub fn commit_elsewhere(&self, range: Range<usize>) -> impl FnOnce() + Send + use<> {
-        let segment = self.segment.clone();
-        move || _ = segment.0.commit(range)
+    pub fn committer(&self) -> &Arc<Committer> {
+        &self.committer
     }
 
     /// Copies `bytes` to the end, and publishes them.
@@ -140,34 +119,69 @@ impl SegmentWriter {
     /// When they would pass the [capacity](Self::capacity).
     #[inline]
     pub fn append(&mut self, bytes: &[u8]) {
-        assert!(bytes.len() <= self.capacity() - self.end, "the segment is full");
-        // SAFETY: the range is inside the writable mapping. It is not published, so no slice
-        // covers it, `bytes` included.
-        unsafe { copy(self.segment.0.base().add(self.end), bytes.as_ptr(), bytes.len()) };
-        self.publish(self.end + bytes.len());
+        let end = self.end + bytes.len();
+        copy(self.unpublished(self.end..end), bytes);
+        self.publish(end);
     }
 
-    /// Lends `fill` the next `bytes` bytes to write, and publishes them if it returns true.
+    /// Lends the bytes at the offsets in `range`, which readers cannot get yet.
     ///
     /// # Panics
-    /// When they would pass the [capacity](Self::capacity).
-    #[doc(hidden)]
-    pub fn append_with(&mut self, bytes: usize, fill: impl FnOnce(&mut [u8]) -> bool) -> bool {
-        assert!(bytes <= self.capacity() - self.end, "the segment is full");
+    /// Unless `range` lies between the [end](Self::end) and the [capacity](Self::capacity).
+    #[inline]
+    pub fn unpublished(&mut self, range: Range<usize>) -> &mut [u8] {
+        assert!(self.end <= range.start, "the bytes are published");
+        assert!(range.start.max(range.end) <= self.capacity(), "the segment is full");
         // SAFETY: the range is inside the writable mapping. It is not published, so no other slice
-        // covers it, and this one ends with the call.
-        let space =
-            unsafe { std::slice::from_raw_parts_mut(self.segment.0.base().add(self.end), bytes) };
-        let is_filled = fill(space);
-        if is_filled {
-            self.publish(self.end + bytes);
+        // covers it, and it cannot be published while this one borrows the writer.
+        unsafe {
+            std::slice::from_raw_parts_mut(self.segment.0.base().add(range.start), range.len())
         }
-        is_filled
     }
 
+    /// Moves the end to `end`, so that readers can get the bytes before it.
+    ///
+    /// # Panics
+    /// Unless it lies between the [end](Self::end) and the [capacity](Self::capacity).
     #[inline]
-    fn publish(&mut self, end: usize) {
+    pub fn publish(&mut self, end: usize) {
+        assert!((self.end..=self.capacity()).contains(&end), "the end is out of range");
         self.end = end;
         self.segment.0.words()[END_WORD].store(end as u64, Release);
+    }
+}
+
+/// Backs a segment with memory ahead of the writes that will fill it. That is faster than a fault
+/// for each page, and makes a shortage an error instead of a signal.
+#[derive(Debug)]
+pub struct Committer {
+    segment: Segment,
+    end: AtomicUsize,
+    /// Held for one huge page at a time, so that no two threads clear the same one.
+    turn: Mutex<()>,
+}
+
+impl Committer {
+    /// The offset up to which the segment has memory.
+    #[inline]
+    pub fn committed(&self) -> usize {
+        self.end.load(Relaxed)
+    }
+
+    /// Provides memory up to `offset`. Each aligned 2 MiB that it completes becomes a huge page, if
+    /// the kernel has one.
+    ///
+    /// # Errors
+    /// When the system is out of memory.
+    pub fn commit(&self, offset: usize) -> io::Result<()> {
+        let offset = offset.min(self.segment.0.bytes());
+        while self.committed() < offset {
+            let _turn = self.turn.lock();
+            let start = self.committed();
+            let end = offset.clamp(start, (start + 1).next_multiple_of(HUGE_PAGE_BYTES));
+            self.segment.0.commit(start..end)?;
+            self.end.store(end, Relaxed);
+        }
+        Ok(())
     }
 }

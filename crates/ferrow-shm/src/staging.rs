@@ -4,12 +4,12 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use crate::mapping::{Format, HEADER_BYTES, Mapping, Writers, copy};
+use crate::volatile::VolatileSlice;
 
 const FORMAT: Format =
     Format { name: c"ferrow-staging", signature: *b"\x01\x00FRWSTG", writers: Writers::Creator };
 
-/// The reader's side of a staging block. Its writer may change it at any moment, so it is read
-/// only by copy, and what matters is checked in the copy.
+/// The reader's side of a staging block. Its writer may change it at any moment.
 ///
 /// ```
 /// use ferrow_shm::{Staging, StagingWriter};
@@ -18,8 +18,8 @@ const FORMAT: Format =
 /// let reader = Staging::open(writer.descriptor())?;
 /// writer.write(100, b"row");
 /// let mut copy = [0; 3];
-/// assert!(reader.read(100, &mut copy) && &copy == b"row");
-/// assert!(!reader.read(4094, &mut copy));
+/// reader.get(100, 3).unwrap().copy_to(&mut copy);
+/// assert!(&copy == b"row" && reader.get(4094, 3).is_none());
 /// # Ok::<(), std::io::Error>(())
 /// ```
 #[derive(Debug)]
@@ -39,14 +39,11 @@ impl Staging {
         self.0.bytes() - HEADER_BYTES
     }
 
-    /// Fills `out` from `offset`, unless that would pass the end. Says whether it did.
-    #[must_use]
-    pub fn read(&self, offset: usize, out: &mut [u8]) -> bool {
-        let Some(start) = self.address(offset, out.len()) else { return false };
-        // SAFETY: the range is inside the mapping, which the seals keep from shrinking. No
-        // reference to it exists, so a write from the other process can only tear the copy.
-        unsafe { copy(out.as_mut_ptr(), start, out.len()) };
-        true
+    /// The `bytes` bytes at `offset`, unless they would pass the end.
+    pub fn get(&self, offset: usize, bytes: usize) -> Option<VolatileSlice<'_>> {
+        // SAFETY: the range is inside the mapping, which the seals keep from shrinking, and no
+        // reference to it is ever made.
+        self.address(offset, bytes).map(|start| unsafe { VolatileSlice::new(start, bytes) })
     }
 
     fn address(&self, offset: usize, bytes: usize) -> Option<*mut u8> {
@@ -101,7 +98,8 @@ mod tests {
         for offset in 0..4096 {
             out.fill(0);
             writer.write(offset, &bytes);
-            assert!(reader.read(offset, &mut out) && out == bytes, "at {offset}");
+            reader.get(offset, out.len()).unwrap().copy_to(&mut out);
+            assert!(out == bytes, "at {offset}");
         }
     }
 }

@@ -45,20 +45,27 @@ fn only_published_bytes_can_be_read_and_they_outlive_the_writer() {
 #[test]
 fn bytes_that_are_written_in_place_are_published_only_if_their_writer_says_so() {
     let mut writer = SegmentWriter::create(4096).unwrap();
-    for (bytes, is_good) in [(b"bad", false), (b"row", true)] {
-        writer.append_with(3, |space| {
-            space.copy_from_slice(bytes);
-            is_good
-        });
-        assert_eq!(writer.reader().get(Segment::START, 3), is_good.then_some(&bytes[..]));
-    }
+    let row = Segment::START..Segment::START + 3;
+    writer.unpublished(row.clone()).copy_from_slice(b"bad");
+    assert_eq!(writer.reader().get(row.start, 3), None);
+    writer.unpublished(row.clone()).copy_from_slice(b"row");
+    writer.publish(row.end);
+    assert_eq!(writer.reader().get(row.start, 3).unwrap(), b"row");
+}
+
+#[test]
+#[should_panic = "the bytes are published"]
+fn published_bytes_are_not_lent_for_writing() {
+    let mut writer = SegmentWriter::create(4096).unwrap();
+    writer.append(b"row");
+    writer.unpublished(Segment::START + 2..Segment::START + 3);
 }
 
 #[test]
 fn a_segment_takes_only_the_memory_that_was_committed() {
     let mut writer = SegmentWriter::create(1 << 30).unwrap();
     writer.append(b"kept");
-    writer.commit(2 * HUGE_PAGE_BYTES).unwrap();
+    writer.committer().commit(2 * HUGE_PAGE_BYTES).unwrap();
     assert_eq!(file_of(&writer).metadata().unwrap().blocks() * 512, 2 * HUGE_PAGE_BYTES as u64);
     assert_eq!(writer.reader().get(Segment::START, 4).unwrap(), b"kept");
 }
@@ -100,7 +107,7 @@ fn readers_learn_that_a_table_was_superseded_or_dropped() {
     let new = Index::open(writer.descriptor()).unwrap();
     assert_eq!((old.state(), new.state()), (IndexState::Superseded, IndexState::Live));
     assert_eq!(old.get(1), Some(NonZeroU64::MIN));
-    writer.withdraw();
+    writer.mark_dropped();
     assert_eq!(new.state(), IndexState::Dropped);
 }
 

@@ -64,7 +64,7 @@ fn fill(name: &str, rows: Rows) -> Work {
 
 pub(super) fn large_rows(rows: Rows) -> Work {
     fill("Fill, 147 KiB rows", rows)
-        .target(Target::at_least(Metric::BYTES, FERROW, 0.6).times(COPY))
+        .target(Target::at_least(Metric::BYTES, FERROW, 0.7).times(COPY))
 }
 
 pub(super) fn small_rows(rows: Rows) -> Work {
@@ -121,8 +121,8 @@ pub(super) fn filler() -> Result<()> {
             let mut segment = SegmentWriter::create(Segment::START + array.len())?;
             for part in array.chunks(HUGE_PAGE_BYTES / 8) {
                 let end = segment.end() + part.len();
-                if *has_huge_pages && end > segment.committed() {
-                    segment.commit(end.next_multiple_of(HUGE_PAGE_BYTES))?;
+                if *has_huge_pages && end > segment.committer().committed() {
+                    segment.committer().commit(end.next_multiple_of(HUGE_PAGE_BYTES))?;
                 }
                 segment.append(part);
             }

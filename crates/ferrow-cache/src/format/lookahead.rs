@@ -2,8 +2,8 @@
 
 use ferrow_shm::{CACHE_LINE_BYTES, prefetch};
 
-use crate::Layout;
 use crate::format::view::{Place, View};
+use crate::model::Layout;
 
 /// How far ahead of the caller a row is looked up. Its slot is asked for twice as far ahead.
 pub(crate) const AHEAD_ROWS: usize = 16;

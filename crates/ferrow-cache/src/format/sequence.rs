@@ -3,12 +3,12 @@
 //! The index has them too. But under shuffled reads a slot of it is one more miss of every cache
 //! of the processor, which is a quarter of the cost of a row of 784 bytes.
 
-use ferrow_core::internal;
+use bincode::{Decode, Encode};
+use ferrow_core::support;
 use ferrow_shm::{CACHE_LINE_BYTES, prefetch};
 
 use crate::format::lookahead::{AHEAD_ROWS, lines_spanned};
 use crate::format::view::{Place, View};
-use crate::protocol::{Decode, Encode};
 
 /// Past this many stretches the sequence grows no more. A segment makes one.
 const MAX_STRETCHES: usize = 256;
@@ -38,9 +38,9 @@ impl Sequence {
         let (mut rows, mut done) = (Vec::new(), 0);
         for ids in ids.chunks(ROWS_AT_ONCE) {
             // Nothing hides the wait for the index here, as the look-ahead does.
-            let strays =
+            let outside =
                 ids.iter().filter(|&&id| id.wrapping_sub(self.first_id) >= self.rows).count();
-            if ids.len() < AHEAD_ROWS || strays > ids.len() / 16 {
+            if ids.len() < AHEAD_ROWS || outside > ids.len() / 16 {
                 break;
             }
             rows.clear();
@@ -99,7 +99,7 @@ fn copy(rows: &[&[u8]], row_bytes: usize, out: &mut [u8]) {
         if let Some(row) = rows.get(step.wrapping_sub(AHEAD_ROWS))
             && let Some(place) = places.next()
         {
-            internal::copy(place, row);
+            support::copy(place, row);
         }
     }
 }

@@ -14,9 +14,9 @@ use nix::sys::uio::{pread, preadv};
 
 use crate::format::checksum::{Checksum, checksum};
 use crate::format::view::{Place, SIZES_BYTES, preamble_bytes};
-use crate::{Layout, RowRef};
+use crate::model::{Layout, RowRef};
 
-pub(crate) const SEAL_BYTES: usize = 4;
+pub(crate) const CHECKSUM_BYTES: usize = 4;
 /// Up to this size a second buffer costs the system call more than a copy does.
 const COPIED_BYTES: usize = 4 << 10;
 const KEPT_BYTES: usize = 4 << 20;
@@ -40,7 +40,7 @@ impl Scratch {
 
     /// Gives up the row that was read last, which has `row_bytes`.
     pub(crate) fn take_row(&mut self, row_bytes: usize) -> Bytes {
-        let end = self.bytes.len() - SEAL_BYTES;
+        let end = self.bytes.len() - CHECKSUM_BYTES;
         Bytes::from(std::mem::take(&mut self.bytes)).slice(end - row_bytes..end)
     }
 }
@@ -68,7 +68,12 @@ impl SpilledRows {
 
     /// The checksum that ends a record, from that of its row's bytes.
     #[inline]
-    pub(crate) fn seal(&self, id: u64, preamble: &[u8], row_checksum: u32) -> [u8; SEAL_BYTES] {
+    pub(crate) fn record_checksum(
+        &self,
+        id: u64,
+        preamble: &[u8],
+        row_checksum: u32,
+    ) -> [u8; CHECKSUM_BYTES] {
         let id = (id.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32;
         let preamble = if preamble.is_empty() { 0 } else { checksum(preamble).rotate_left(16) };
         (row_checksum ^ preamble ^ id ^ self.salt).to_le_bytes()
@@ -104,10 +109,10 @@ impl SpilledRows {
         scratch: &mut Scratch,
     ) -> bool {
         if out.len() > COPIED_BYTES {
-            let mut found = [0; SEAL_BYTES];
+            let mut found = [0; CHECKSUM_BYTES];
             let buffers = &mut [IoSliceMut::new(out), IoSliceMut::new(&mut found)];
-            if preadv(&self.file, buffers, offset as i64) == Ok(out.len() + SEAL_BYTES) {
-                return found == self.seal(id, &[], checksum(out));
+            if preadv(&self.file, buffers, offset as i64) == Ok(out.len() + CHECKSUM_BYTES) {
+                return found == self.record_checksum(id, &[], checksum(out));
             }
         }
         let row = self.record(id, offset, 0, out.len(), &mut scratch.bytes);
@@ -142,7 +147,7 @@ impl SpilledRows {
                 .record(id, *offset, start, row_bytes, buffer)
                 .map(|it| visit(&it[start..]));
         }
-        let (mut sum, mut found) = (Checksum::default(), [0; SEAL_BYTES]);
+        let (mut sum, mut found) = (Checksum::default(), [0; CHECKSUM_BYTES]);
         for done in (0..row_bytes).step_by(PIECE_BYTES) {
             buffer.resize(PIECE_BYTES.min(row_bytes - done), 0);
             self.fill(buffer, offset + (start + done) as u64)?;
@@ -150,7 +155,7 @@ impl SpilledRows {
             visit(buffer);
         }
         self.fill(&mut found, offset + (start + row_bytes) as u64)?;
-        (found == self.seal(id, preamble, sum.value())).then_some(())
+        (found == self.record_checksum(id, preamble, sum.digest() as u32)).then_some(())
     }
 
     /// The sizes of the row and of the layout in the preamble at `offset`, if they can be true.
@@ -165,7 +170,7 @@ impl SpilledRows {
         (!is_damaged).then_some([row_bytes, layout_bytes])
     }
 
-    /// A record's preamble of `start` bytes and its row, if they match its seal.
+    /// A record's preamble of `start` bytes and its row, if they match its checksum.
     #[inline]
     fn record<'a>(
         &self,
@@ -175,10 +180,11 @@ impl SpilledRows {
         row_bytes: usize,
         buffer: &'a mut Vec<u8>,
     ) -> Option<&'a [u8]> {
-        buffer.resize(start + row_bytes + SEAL_BYTES, 0);
+        buffer.resize(start + row_bytes + CHECKSUM_BYTES, 0);
         self.fill(buffer, offset)?;
         let (record, found) = buffer.split_last_chunk()?;
-        (*found == self.seal(id, &record[..start], checksum(&record[start..]))).then_some(record)
+        (*found == self.record_checksum(id, &record[..start], checksum(&record[start..])))
+            .then_some(record)
     }
 
     #[inline]

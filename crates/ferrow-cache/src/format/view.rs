@@ -6,12 +6,12 @@
 use std::borrow::Cow;
 use std::num::NonZeroU64;
 
+use bincode::{Decode, Encode};
 use bytes::Buf;
 use ferrow_shm::{Index, Segment};
 
 use crate::format::spilled::{Scratch, SpilledRows};
-use crate::protocol::{Decode, Encode};
-use crate::{Error, Layout, RowRef};
+use crate::model::{Error, Layout, RowRef};
 
 /// The sizes of the row and of its encoded layout, which start a preamble.
 pub(crate) const SIZES_BYTES: usize = 8;

@@ -4,7 +4,7 @@ use bincode::config::{self, Config};
 use bincode::error::DecodeError;
 
 use super::{Decode, Encode, MAX_IDS, Refusal, Request};
-use crate::Error;
+use crate::model::Error;
 
 const DECODE_LIMIT_BYTES: usize = 4 << 20;
 

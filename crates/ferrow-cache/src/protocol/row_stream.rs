@@ -7,10 +7,10 @@
 use std::ops::Range;
 
 use bytes::{Bytes, BytesMut};
-use ferrow_core::internal::BufferPool;
+use ferrow_core::support::BufferPool;
 
+use crate::model::{Error, Layout, RowRef};
 use crate::protocol::{LIST_BYTES, MAX_IDS, Run};
-use crate::{Error, Layout, RowRef};
 
 /// The most payload in a part. It is still in the processor's cache when it is copied out.
 pub(crate) const PART_BYTES: usize = 256 << 10;
@@ -208,7 +208,7 @@ fn malformed(problem: &str) -> Error {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Column, ElementType};
+    use crate::model::{Column, ElementType};
 
     fn run(rows: u32, row_bytes: u64) -> Run {
         let layout = Layout::new([Column::new("x", ElementType::U8, [row_bytes])]).unwrap();

@@ -1,20 +1,23 @@
 //! A server's settings, which are checked before anything starts.
 
-use std::path::PathBuf;
-use std::time::Duration;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 use std::{fmt, fs, io};
 
 use ferrow_core::{Secret, Transport};
+use ferrow_os::MemoryLimits;
+use ferrow_runtime::Sleeper;
 use nix::sys::resource::{Resource, getrlimit};
 
-use super::Server;
-use super::disk::Directory;
-use super::entrances::Entrances;
-use super::identity;
-use super::service::Service;
-use super::topology::Placement;
-use crate::Error;
-use crate::container::Container;
+use super::event_loop::Server;
+use super::net::{Listeners, StopHandle};
+use super::ops::ServerState;
+use crate::format::checksum::digest;
+use crate::model::{self, Error};
+use crate::protocol::encode;
+use crate::store::{Directory, Store};
 
 /// The kernel's default for `vm.max_map_count`.
 const USUAL_MAPPINGS: u64 = 65_530;
@@ -25,7 +28,7 @@ pub struct ServerBuilder {
     transport: Box<dyn Transport>,
     memory_bytes: Option<u64>,
     spill_directory: Option<PathBuf>,
-    home: Option<PathBuf>,
+    identity_from: Option<PathBuf>,
     secret: Option<Secret>,
     disk_bytes: Option<u64>,
     workers: Option<usize>,
@@ -41,7 +44,7 @@ impl ServerBuilder {
             transport,
             memory_bytes: None,
             spill_directory: None,
-            home: None,
+            identity_from: None,
             secret: None,
             disk_bytes: None,
             workers: None,
@@ -74,12 +77,12 @@ impl ServerBuilder {
     /// host's name. A pool then gives it the same rows after a restart. A spill directory holds an
     /// identity of its own, and without either each run is another server.
     pub fn identity_from(self, directory: impl Into<PathBuf>) -> Self {
-        Self { home: Some(directory.into()), ..self }
+        Self { identity_from: Some(directory.into()), ..self }
     }
 
     /// Lets local clients have the server [listen](crate::Client::listen) on a network, and tells
-    /// them `secret`, which must be its transport's.
-    #[doc(hidden)]
+    /// them `secret`, which must be its transport's. Use it only where whoever can open the
+    /// server's socket may know that secret.
     pub fn share_secret(self, secret: Secret) -> Self {
         Self { secret: Some(secret), ..self }
     }
@@ -108,7 +111,7 @@ impl ServerBuilder {
     }
 
     /// Reads memory limits and NUMA nodes from the `proc` and `sys` below `root`, in place of `/`.
-    #[doc(hidden)]
+    /// It serves a container that has them mounted elsewhere, and tests.
     pub fn system_root(self, root: impl Into<PathBuf>) -> Self {
         Self { system_root: root.into(), ..self }
     }
@@ -117,8 +120,8 @@ impl ServerBuilder {
     /// transport already does.
     ///
     /// # Errors
-    /// [`Error::Invalid`] for a setting that makes no sense, [`Error::SpillDirectory`], or when
-    /// the process is out of descriptors or threads.
+    /// [`Error::Invalid`] for a setting that makes no sense, and [`Error::Io`] when the spill
+    /// directory cannot be used or the process is out of descriptors or threads.
     pub fn build(self) -> Result<Server, Error> {
         if self.workers == Some(0) {
             return Err(Error::Invalid("a server needs at least one worker".into()));
@@ -126,38 +129,41 @@ impl ServerBuilder {
         if self.disk_bytes.is_some() && self.spill_directory.is_none() {
             return Err(Error::Invalid("a disk budget needs a spill directory".into()));
         }
-        let unusable = |cause| Error::SpillDirectory {
-            path: self.spill_directory.clone().unwrap_or_default(),
-            cause,
-        };
-        let directory =
-            self.spill_directory.as_deref().map(Directory::open).transpose().map_err(unusable)?;
-        let space: io::Result<_> = directory.as_ref().map_or(Ok(0), Directory::space_bytes);
-        let container = Container::under(&self.system_root);
-        let limits = [
-            self.memory_bytes.unwrap_or_else(|| container.limit_or_guess() / 2),
-            self.disk_bytes.unwrap_or(space.map_err(unusable)? / 5 * 4),
-            self.descriptors(),
-        ];
-        let identity = match (&directory, &self.home) {
+        let path = self.spill_directory.as_deref();
+        let unusable =
+            |cause| Error::directory(model::Directory::Spill, path.unwrap_or(Path::new("")), cause);
+        let directory = path.map(Directory::open).transpose().map_err(unusable)?;
+        let space = directory.as_ref().map_or(Ok(0), Directory::space_bytes).map_err(unusable)?;
+        let identity = match (&directory, &self.identity_from) {
             (Some(directory), _) => directory.identity,
-            (None, Some(home)) => {
-                identity::of(home).map_err(Error::io("find the server's home directory"))?
+            (None, Some(path)) => {
+                identity_of(path).map_err(Error::io("find the server's directory"))?
             }
             (None, None) => fastrand::u64(..),
         };
-        let placement = Placement::detect(&self.system_root, self.workers);
-        let service = Service::new(
-            limits,
-            container,
-            directory,
-            identity.max(1),
-            placement,
-            self.claim_patience,
-            self.join_patience,
-        );
-        service.directory.iter().try_for_each(|it| service.restore(it)).map_err(unusable)?;
-        Server::start(self.transport, service, Entrances::new(self.secret), self.idle_timeout)
+        let system = MemoryLimits::under(&self.system_root);
+        let limits = [
+            self.memory_bytes.unwrap_or_else(|| system.limit() / 2),
+            self.disk_bytes.unwrap_or(space / 5 * 4),
+            self.descriptors(),
+        ];
+        let nodes = ferrow_os::numa_nodes(&self.system_root);
+        let sleeper = Sleeper::new().map_err(Error::io("start a server"))?;
+        let state = ServerState {
+            store: Store::open(limits, system, directory).map_err(unusable)?,
+            stop: StopHandle::new(sleeper.waker()),
+            identity: identity.max(1),
+            run: fastrand::u64(1..),
+            started: Instant::now(),
+            clients: 0.into(),
+            workers: worker_count(&nodes, self.workers),
+            nodes,
+            claim_patience: self.claim_patience,
+            join_patience: self.join_patience,
+            join_deadlines: Default::default(),
+        };
+        let listeners = Listeners::new(self.secret);
+        Server::start(self.transport, state.into(), sleeper, listeners, self.idle_timeout)
             .map_err(Error::io("start a server"))
     }
 
@@ -171,11 +177,37 @@ impl ServerBuilder {
     }
 }
 
+/// The default is at least two, so that one slow write leaves a worker free.
+fn worker_count(nodes: &[Vec<u32>], wanted: Option<usize>) -> usize {
+    let cpus = nodes.iter().map(Vec::len).sum::<usize>().max(1);
+    wanted.unwrap_or(cpus.clamp(2, 16)).clamp(1, 4 * cpus).next_multiple_of(nodes.len())
+}
+
+/// Tells `directory` from any other, without leaving a file in it. Machines may share a name, or
+/// start from one image with the directory in it, and hardly do both.
+fn identity_of(directory: &Path) -> io::Result<u64> {
+    let (metadata, host) = (directory.metadata()?, nix::unistd::gethostname()?);
+    let created = metadata.created().ok().and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+    Ok(digest(&encode(&(host.as_bytes(), metadata.ino(), created))))
+}
+
 impl fmt::Debug for ServerBuilder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("ServerBuilder")
             .field("memory_bytes", &self.memory_bytes)
             .field("spill_directory", &self.spill_directory)
             .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_node_gets_as_many_workers_as_the_next() {
+        let count = |wanted| worker_count(&[vec![0, 1, 4, 5], vec![2, 3, 6, 7]], wanted);
+        assert_eq!([None, Some(1), Some(5), Some(999)].map(count), [8, 2, 6, 32]);
+        assert_eq!([1, 64].map(|cpus| worker_count(&[(0..cpus).collect()], None)), [2, 16]);
     }
 }

@@ -3,13 +3,13 @@
 use std::fmt::Write;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::service::Service;
-use crate::CacheInfo;
-use crate::model::human::printable;
+use super::ops::ServerState;
+use crate::model::CacheInfo;
+use ferrow_core::text::printable;
 
-type OfCache = fn(&CacheInfo) -> u64;
+type CacheMetric = fn(&CacheInfo) -> u64;
 
-const OF_EACH_CACHE: &[(&str, &str, OfCache)] = &[
+const CACHE_METRICS: &[(&str, &str, CacheMetric)] = &[
     ("rows_in_memory", "Rows in shared memory.", CacheInfo::rows_in_memory),
     ("rows_on_disk", "Rows that are only on disk.", CacheInfo::rows_on_disk),
     ("data_bytes", "The summed size of the rows.", |cache| cache.data_bytes),
@@ -22,8 +22,8 @@ const OF_EACH_CACHE: &[(&str, &str, OfCache)] = &[
     ("damaged_rows_total", "Rows found damaged on disk.", |cache| cache.damaged_rows),
 ];
 
-pub(super) fn render(service: &Service) -> String {
-    let server = service.info(0);
+pub(super) fn render(state: &ServerState) -> String {
+    let server = state.info(0);
     let disk = server.disk.as_ref().map(|it| [it.budget_bytes, it.used_bytes, it.failures]);
     let [disk_budget, disk_used, disk_failures] = disk.unwrap_or_default();
     let mut page = String::new();
@@ -37,17 +37,17 @@ pub(super) fn render(service: &Service) -> String {
         ("disk_budget_bytes", "The most that it will keep on disk.", disk_budget),
         ("disk_bytes", "Space held in the spill directory.", disk_used),
         ("disk_failures_total", "Writes that failed.", disk_failures),
-        ("evictions_total", "Caches dropped to make room.", service.evictions.load(Relaxed)),
+        ("evictions_total", "Caches dropped to make room.", state.store.evictions.load(Relaxed)),
         ("caches", "Caches held.", server.caches),
         ("clients", "Clients connected.", server.clients),
         ("uptime_seconds", "How long it has run.", server.uptime.as_secs()),
     ] {
         family(&mut page, &format!("ferrow_server_{name}"), help, [("", value)]);
     }
-    let entries: Vec<_> = service.catalog.lock().visible().cloned().collect();
+    let entries: Vec<_> = state.store.catalog.lock().visible().cloned().collect();
     let caches: Vec<_> =
         entries.iter().map(|entry| entry.info()).map(|it| (labels(&it), it)).collect();
-    for (name, help, value) in OF_EACH_CACHE {
+    for (name, help, value) in CACHE_METRICS {
         let samples = caches.iter().map(|(labels, cache)| (labels.as_str(), value(cache)));
         family(&mut page, &format!("ferrow_cache_{name}"), help, samples);
     }

@@ -3,46 +3,41 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use ferrow_core::{ConnectionId, Message, RmaError, SendError, Transport};
+use ferrow_core::{ConnectionId, Message, Transport};
 
-use super::answer::Answer;
-use super::conversation::Conversation;
-use super::entrances::Entrances;
-use super::fetch::Fetch;
-use super::landing::Landing;
-use super::workers::{Done, Job, Workers};
+use super::net::{Listeners, Outbox, RmaWriter};
+use super::ops::{Answer, Dispatcher, Fetch, Job, JobOutput, Workers, background};
 use crate::protocol::row_stream::Packer;
 use crate::protocol::{self, Operation, PUT_WINDOW, Refusal, Reply, Request};
+use crate::store::Workspace;
 
 /// How many requests or parts one client gets before the next has its turn.
 const STEPS_PER_TURN: usize = 8;
 /// How long a request waits for a better answer. Its client's other threads wait with it.
 const WAIT: Duration = Duration::from_millis(50);
-
-/// How much may wait in the inbox of a client that has to be heard to vacate its slots.
+/// During a fetch by RMA the server must hear the client free its slots. So it pauses that client
+/// only once this much waits in the inbox.
 const UNPAUSED_BYTES: usize = 256 << 10;
 
-/// What a turn has to hand.
-pub(super) struct Turn<'a> {
-    pub(super) transport: &'a mut dyn Transport,
-    pub(super) workers: &'a mut Workers,
-    pub(super) packer: &'a mut Packer,
-    pub(super) entrances: &'a mut Entrances,
-    /// Whether a put was stored without a worker, whose news would have ended the next sleep.
+/// What the network thread lends to each client for its turn.
+pub(super) struct Context {
+    pub(super) transport: Box<dyn Transport>,
+    pub(super) workers: Workers,
+    pub(super) listeners: Listeners,
+    pub(super) packer: Packer,
+    pub(super) workspace: Workspace,
+    /// Whether a put has been stored on this thread, so that no worker will announce its rows.
     pub(super) has_stored: bool,
 }
 
 pub(super) struct Peer {
-    connection: ConnectionId,
-    conversation: Conversation,
+    dispatcher: Dispatcher,
     /// The connection is paused while requests wait here, so its credit bounds them.
     inbox: VecDeque<(Result<Request, Refusal>, Message)>,
-    paused: bool,
-    /// Replies for which the connection had no room. Nothing else is done until they have left.
-    outbox: VecDeque<Message>,
+    is_paused: bool,
+    /// Nothing else is done for the client until its replies have left.
+    pub(super) outbox: Outbox,
     fetch: Option<Fetch>,
-    /// While there is one, the replies in the outbox are its parts.
-    landing: Option<Landing>,
     /// The fetches up to this number have been given up.
     cancelled: Option<u64>,
     /// A job for which its worker had no room.
@@ -57,15 +52,13 @@ pub(super) struct Peer {
 }
 
 impl Peer {
-    pub(super) fn new(connection: ConnectionId, conversation: Conversation) -> Self {
+    pub(super) fn new(connection: ConnectionId, dispatcher: Dispatcher) -> Self {
         Self {
-            connection,
-            conversation,
+            dispatcher,
             inbox: VecDeque::new(),
-            paused: false,
-            outbox: VecDeque::new(),
+            is_paused: false,
+            outbox: Outbox::new(connection),
             fetch: None,
-            landing: None,
             cancelled: None,
             unsubmitted: None,
             in_flight: VecDeque::new(),
@@ -83,11 +76,11 @@ impl Peer {
                 self.inbox.pop_back_if(|(_, waiting)| waiting.tag() == message.tag());
             }
             Ok(Request::FreeSlot) => {
-                let landing = self.landing.as_mut().filter(|it| it.number == message.tag());
-                landing.into_iter().for_each(|landing| landing.vacated += 1);
+                let rma = self.outbox.rma.iter_mut().filter(|it| it.number == message.tag());
+                rma.for_each(|rma| rma.freed += 1);
             }
             // These must count even if their client leaves or waits before its next turn.
-            Ok(report) if report.is_report() => _ = self.conversation.answer(report, &message),
+            Ok(report) if report.is_report() => _ = self.dispatcher.answer(report, &message),
             // A queue of descriptors would use up the server's, so only the first may have any.
             Ok(Request::Stage) if self.inbox.iter().all(|(_, it)| it.descriptors().is_empty()) => {
                 self.inbox.push_back((request, message));
@@ -96,166 +89,117 @@ impl Peer {
         }
     }
 
-    /// Takes what came of this client's oldest job.
-    pub(super) fn complete(&mut self, reply: Option<Message>, fetch: Option<Fetch>) {
+    /// Takes the output of this client's oldest job.
+    pub(super) fn complete(&mut self, output: JobOutput) {
         let number = self.in_flight.pop_front().unwrap_or_default();
-        self.outbox.extend(reply.map(|reply| reply.with_tag(number)));
-        self.fetch = fetch;
+        self.outbox.replies.extend(output.reply.map(|reply| reply.with_tag(number)));
+        self.fetch = output.fetch;
     }
 
     /// Whether it waits for something that other clients and their jobs may bring about.
-    pub(super) fn is_stalled(&self) -> bool {
+    pub(super) fn is_blocked(&self) -> bool {
         self.waits_until.is_some() || self.unsubmitted.is_some()
     }
 
     /// The client has gone. Returns the jobs that are still to be done for it, with its node.
     pub(super) fn end(self) -> impl Iterator<Item = (usize, Job)> {
-        let node = self.conversation.node;
-        self.unsubmitted.into_iter().chain(self.conversation.end()).map(move |job| (node, job))
+        let node = self.dispatcher.node;
+        self.unsubmitted.into_iter().chain(self.dispatcher.end()).map(move |job| (node, job))
     }
 
     /// Does a bounded amount of work, and says whether more can be done at once.
-    pub(super) fn take_turn(&mut self, turn: &mut Turn<'_>) -> bool {
-        let has_more = (0..STEPS_PER_TURN).all(|_| self.step(turn));
+    pub(super) fn take_turn(&mut self, context: &mut Context) -> bool {
+        let has_more = (0..STEPS_PER_TURN).all(|_| self.step(context));
         let waiting_bytes = || self.inbox.iter().map(|(_, it)| it.footprint()).sum::<usize>();
         let listens =
-            self.inbox.is_empty() || self.landing.is_some() && waiting_bytes() < UNPAUSED_BYTES;
-        if self.paused == listens {
-            self.paused = !self.paused;
-            _ = turn.transport.set_paused(self.connection, self.paused);
+            self.inbox.is_empty() || self.outbox.rma.is_some() && waiting_bytes() < UNPAUSED_BYTES;
+        if self.is_paused == listens {
+            self.is_paused = !listens;
+            _ = context.transport.set_paused(self.outbox.connection, self.is_paused);
         }
         has_more
     }
 
     /// Sends what replies the connection has room for, and says whether that was all.
     pub(super) fn send_replies(&mut self, transport: &mut dyn Transport) -> bool {
-        match self.land(transport) {
-            Ok(()) => {}
-            Err(RmaError::Full | RmaError::NotOpen) => return false,
-            Err(error) => return self.give_up(transport, &error),
-        }
-        while let Some(reply) = self.outbox.front() {
-            match transport.send_owned(self.connection, reply, None) {
-                Ok(()) => _ = self.outbox.pop_front(),
-                Err(SendError::Full | SendError::Closed) => return false,
-                Err(error) => return self.give_up(transport, &error),
-            }
-        }
-        true
-    }
-
-    /// A write into the client's memory is over.
-    pub(super) fn transferred(&mut self, transport: &mut dyn Transport, failure: Option<RmaError>) {
-        match (failure, &mut self.landing) {
-            (Some(error), _) => _ = self.give_up(transport, &error),
-            (None, Some(landing)) => landing.landed += 1,
-            (None, None) => {}
-        }
-    }
-
-    /// Moves the outbox to the landing, if there is one, and ends that after its last part.
-    fn land(&mut self, transport: &mut dyn Transport) -> Result<(), RmaError> {
-        let Some(landing) = &mut self.landing else { return Ok(()) };
-        if self.cancelled >= Some(landing.number) {
+        if let Some(rma) = self.outbox.rma.as_mut().filter(|it| self.cancelled >= Some(it.number)) {
             self.fetch = None;
-            self.outbox.clear();
-            landing.discard();
+            self.outbox.replies.clear();
+            rma.discard();
         }
-        while let Some(part) = self.outbox.front() {
-            if !landing.has_room_for(part) {
-                landing.write(transport, self.connection)?;
-            }
-            landing.push(part);
-            self.outbox.pop_front();
-        }
-        if self.fetch.is_none() && self.in_flight.is_empty() {
-            landing.write(transport, self.connection)?;
-            self.landing.take_if(|landing| landing.has_settled()).ok_or(RmaError::Full)?;
-        }
-        Ok(())
-    }
-
-    /// Ends the connection, so that the client does not wait for a reply that cannot come.
-    fn give_up(&self, transport: &mut dyn Transport, error: &dyn std::error::Error) -> bool {
-        if transport.close(self.connection, super::CLOSE_TIMEOUT).is_ok() {
-            tracing::warn!(client = %self.connection, %error, "cannot reply");
-        }
-        false
+        self.outbox.send(transport, self.fetch.is_some() || !self.in_flight.is_empty())
     }
 
     /// False when there is nothing to do until the next event.
-    fn step(&mut self, turn: &mut Turn<'_>) -> bool {
+    fn step(&mut self, context: &mut Context) -> bool {
         let waits_until = self.waits_until.take();
-        if !self.send_replies(turn.transport) {
+        if !self.send_replies(&mut *context.transport) {
             return false;
         }
         if let Some(job) = self.unsubmitted.take() {
             if self.in_flight.len() == 1 {
-                self.worker = turn.workers.least_busy(self.conversation.node);
+                self.worker = context.workers.least_busy(self.dispatcher.node);
             }
-            self.unsubmitted = turn.workers.submit(self.worker, Some(self.connection), job).err();
+            let client = Some(self.outbox.connection);
+            self.unsubmitted = context.workers.submit(self.worker, client, job).err();
             return self.unsubmitted.is_none();
         }
         if let Some(fetch) = self.fetch.take().filter(|it| Some(it.number) > self.cancelled) {
-            self.continue_fetch(fetch, turn.packer);
+            self.continue_fetch(fetch, &mut context.packer);
             return true;
         }
         let is_put = matches!(self.inbox.front(), Some((Ok(Request::On(_, Operation::Put(_))), _)));
-        let window = if is_put && self.is_putting { PUT_WINDOW } else { 1 };
-        if self.in_flight.len() >= window {
+        if self.in_flight.len() >= if is_put && self.is_putting { PUT_WINDOW } else { 1 } {
             return false;
         }
         let Some((request, message)) = self.inbox.pop_front() else { return false };
         self.is_putting = is_put;
-        let answer = request.and_then(|it| self.conversation.answer(it, &message));
-        match answer.unwrap_or_else(|refusal| Reply::Refused(refusal).into()) {
+        match request.and_then(|it| self.dispatcher.answer(it, &message)).into() {
             Answer::Provisional(_) if waits_until.is_none_or(|end| Instant::now() < end) => {
                 self.waits_until = waits_until.or_else(|| Some(Instant::now() + WAIT));
                 self.inbox.push_front((protocol::decode_request(message.metadata()), message));
                 return false;
             }
-            Answer::Now(reply) | Answer::Provisional(reply) => {
-                self.outbox.push_back(reply.with_tag(message.tag()))
-            }
-            Answer::Later(job) => self.begin(message.tag(), job),
-            Answer::Storing(put) => {
-                let is_next = self.in_flight.is_empty();
-                match is_next.then(|| put.store_at_once(self.conversation.node)).flatten() {
-                    Some(stored) => {
-                        turn.has_stored = true;
-                        self.outbox.push_back(
-                            Message::from(Reply::Stored(stored)).with_tag(message.tag()),
-                        );
-                    }
-                    None => self.begin(message.tag(), put.into_job()),
-                }
-            }
-            Answer::InParts(fetch) => {
-                self.landing = fetch.region.map(|region| Landing::new(fetch.number, region));
-                self.fetch = Some(fetch);
-            }
-            Answer::Listening(address) => {
-                let reply = turn.entrances.open(turn.transport, &address);
-                let reply = Message::from(reply.unwrap_or_else(Reply::Refused));
-                self.outbox.push_back(reply.with_tag(message.tag()));
-            }
-            Answer::Never => {}
+            answer => self.deliver(answer, message.tag(), context),
         }
         true
     }
 
+    /// Starts whatever brings the reply to the request `number`.
+    fn deliver(&mut self, answer: Answer, number: u64, context: &mut Context) {
+        match answer {
+            Answer::Now(reply) | Answer::Provisional(reply) => {
+                self.outbox.replies.push_back(reply.with_tag(number));
+            }
+            Answer::Later(job) => self.begin(number, job),
+            Answer::Put(put) => {
+                let Context { workspace, workers, has_stored, .. } = context;
+                workspace.node = self.dispatcher.node;
+                // A put must not overtake those that are with a worker.
+                let answer = put.answer(self.in_flight.is_empty().then_some(workspace));
+                *has_stored |= matches!(answer, Answer::Now(_));
+                let prefault = workspace.prefault.take().map(|run| background(|_| run()));
+                workers.backlog.extend(prefault.map(|job| (workspace.node, job)));
+                self.deliver(answer, number, context);
+            }
+            Answer::Fetch(fetch) => {
+                self.outbox.rma = fetch.region.map(|region| RmaWriter::new(number, region));
+                self.fetch = Some(fetch);
+            }
+            Answer::Listen(address) => {
+                let reply = context.listeners.listen(&mut *context.transport, &address);
+                self.deliver(reply.unwrap_or_else(Reply::Refused).into(), number, context);
+            }
+            Answer::Never => {}
+        }
+    }
+
     fn continue_fetch(&mut self, fetch: Fetch, packer: &mut Packer) {
         if fetch.needs_disk() {
-            let number = fetch.number;
-            let read: Job = Box::new(|worker| {
-                let (part, fetch) =
-                    fetch.advance(&mut worker.packer, Some(&mut worker.workspace.scratch));
-                Done { fetch, ..part.into() }
-            });
-            return self.begin(number, read);
+            return self.begin(fetch.number, fetch.into_job());
         }
         let (part, rest) = fetch.advance(packer, None);
-        self.outbox.push_back(part);
+        self.outbox.replies.push_back(part);
         self.fetch = rest;
     }
 

@@ -90,7 +90,8 @@ fn piece(offset: u64) -> Vec<u8> {
 fn another_protocol_version_is_told_which_one_the_server_speaks() {
     let server = Running::new();
     let error = RawClient::greet(&server.unix, b"\x01\x00ferrow-cache").err().unwrap();
-    assert!(error.to_string().contains("version 2"), "{error}");
+    let both = "speaks version 2 of the cache protocol, and the client version 1";
+    assert!(error.to_string().contains(both), "{error}");
 }
 
 #[test]
@@ -183,6 +184,23 @@ fn random_requests_get_answers_and_harm_no_row() {
     raw.send(&[4, 0], b"");
     while !raw.reply().contains("1 to 255") {}
     assert_eq!(crate::fixture::misses(&mut cache, 0..4, 8), []);
+}
+
+#[test]
+fn a_row_that_arrives_in_pieces_is_compared_with_one_that_came_meanwhile() {
+    for server in [Running::new(), Running::spilling(1 << 20), Running::spilling(0)] {
+        let [slow, fast] = [(); 2].map(|()| RawClient::attached(&server.unix, false));
+        let with_id = |id: u64, bytes: &[u8]| [&id.to_le_bytes(), bytes].concat();
+        for (id, rest, outcome) in [(1, b"same", "\x0b\0\x01\0\0"), (2, b"diff", "\0\x0d\x02")] {
+            assert_eq!(slow.ask(&piece(0), &with_id(id, b"the ")), "\x0b\0\0\0\0");
+            let stored = fast.ask(&whole(EIGHT_BYTES, None), &with_id(id, b"the same"));
+            assert_eq!(stored, "\x0b\x01\0\0\0");
+            assert_eq!(slow.ask(&piece(4), &with_id(id, rest)), outcome);
+        }
+        let mut out = [0; 16];
+        server.local().open("rows").unwrap().gather(&[1, 2], &mut out).unwrap();
+        assert_eq!(&out, b"the samethe same");
+    }
 }
 
 #[test]

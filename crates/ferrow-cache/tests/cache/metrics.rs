@@ -34,6 +34,7 @@ fn a_caller_that_is_silent_or_endless_keeps_no_other_from_the_metrics() {
     let server = Running::new();
     let _silent = TcpStream::connect(server.metrics.unwrap()).unwrap();
     assert_eq!(ask(&server, &[b'x'; 100_000]), "");
+    assert!(ask(&server, b"GET /metrics SMTP\r\n\r\n").starts_with("HTTP/1.1 400"));
     assert!(ask(&server, b"GET / HTTP/1.0\n\n").starts_with("HTTP/1.1 404"));
     assert!(ask(&server, b"GET /metrics?x HTTP/1.0\r\n\r\n").contains("ferrow_server_caches 0"));
 }

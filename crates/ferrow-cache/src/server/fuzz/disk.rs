@@ -11,9 +11,9 @@ use tempfile::TempDir;
 
 use super::inline::{InlineServer, put};
 use crate::format::checksum::checksum;
+use crate::model::{CacheOptions, Key};
 use crate::protocol::{HandleId, Reply, Request, Target};
-use crate::server::conversation::Conversation;
-use crate::{CacheOptions, Key};
+use crate::server::ops::Dispatcher;
 
 const HANDLE: HandleId = HandleId(0);
 const IDS: [u64; 8] = [0, 1, 2, 3, 4, 5, 6, u64::MAX];
@@ -123,7 +123,7 @@ fn row(id: u64) -> Vec<u8> {
 }
 
 /// One run of a server, with the cache open.
-struct Visit(InlineServer, Conversation);
+struct Visit(InlineServer, Dispatcher);
 
 impl Visit {
     fn begin(directory: &Path, memory_bytes: u64) -> Option<Self> {
@@ -156,7 +156,7 @@ impl Visit {
 
 impl Drop for Visit {
     fn drop(&mut self) {
-        self.0.service().directory.iter().for_each(|directory| directory.unlock());
+        self.0.store().directory.iter().for_each(|directory| directory.unlock());
     }
 }
 
@@ -180,7 +180,7 @@ fn sizes_that_pass_their_checksum_and_cannot_be_true_are_damage() {
         forge(&mut files);
         let directory = lay_out(&files);
         let server = InlineServer::start(0, Some(directory.path())).unwrap();
-        let info = server.service().catalog.lock().entries().next().unwrap().info();
+        let info = server.store().catalog.lock().entries().next().unwrap().info();
         assert_eq!((info.rows, info.damaged_rows), (sound_rows, 8 - sound_rows));
     }
 }

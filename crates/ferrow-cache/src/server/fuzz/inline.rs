@@ -8,68 +8,68 @@ use std::time::Duration;
 
 use ferrow_core::Message;
 
-use crate::container::Container;
+use crate::model::{Column, ElementType, Layout, Row};
 use crate::protocol::row_stream::Unpacker;
 use crate::protocol::{self, HandleId, Operation, Put, PutRows, Reply, Request, Run};
 use crate::server::StopHandle;
-use crate::server::answer::Answer;
-use crate::server::conversation::Conversation;
-use crate::server::disk::Directory;
-use crate::server::service::Service;
-use crate::server::topology::Placement;
-use crate::server::workers::{Job, Worker};
-use crate::{Column, ElementType, Layout, Row};
+use crate::server::ops::{Answer, Dispatcher, Job, ServerState, Worker};
+use crate::store::{Directory, Store};
 
 const PATIENCE: Duration = Duration::from_secs(3600);
 
-pub(super) struct InlineServer(Worker);
+pub(super) struct InlineServer(Worker, Arc<ServerState>);
 
 impl InlineServer {
     pub(super) fn start(memory_bytes: u64, spill: Option<&Path>) -> io::Result<Self> {
-        let service = Service::new(
-            [memory_bytes, 1 << 20, 100],
-            Container::under(Path::new("/dev/null")),
-            spill.map(Directory::open).transpose()?,
-            1,
-            Placement { nodes: vec![vec![0]], workers: 1 },
-            PATIENCE,
-            PATIENCE,
-        );
-        service.directory.iter().try_for_each(|directory| service.restore(directory))?;
-        let (workspace, staged, packer) = Default::default();
-        Ok(Self(Worker { service, workspace, staged, packer }))
+        let system = ferrow_os::MemoryLimits::under(Path::new("/dev/null"));
+        let directory = spill.map(Directory::open).transpose()?;
+        let store = Store::open([memory_bytes, 1 << 20, 100], system, directory)?;
+        let state = ServerState {
+            store: store.clone(),
+            stop: StopHandle::new(Waker::noop().clone()),
+            identity: 1,
+            run: 1,
+            started: std::time::Instant::now(),
+            clients: 0.into(),
+            nodes: vec![vec![0]],
+            workers: 1,
+            claim_patience: PATIENCE,
+            join_patience: PATIENCE,
+            join_deadlines: Default::default(),
+        };
+        let (workspace, packer) = Default::default();
+        Ok(Self(Worker { store, workspace, packer }, state.into()))
     }
 
-    pub(super) fn service(&self) -> &Arc<Service> {
-        &self.0.service
+    pub(super) fn store(&self) -> &Store {
+        &self.0.store
     }
 
-    pub(super) fn admit(&self, is_local: bool) -> Conversation {
-        let stop = StopHandle { stopped: Arc::default(), waker: Waker::noop().clone() };
-        Conversation::new(self.service(), &stop, is_local, 0)
+    pub(super) fn admit(&self, is_local: bool) -> Dispatcher {
+        Dispatcher::new(&self.1, is_local, 0)
     }
 
-    pub(super) fn part(&mut self, client: Conversation) {
+    pub(super) fn part(&mut self, client: Dispatcher) {
         client.end().into_iter().for_each(|job| _ = self.run(job));
     }
 
     /// Every reply to `request`, with its payload. Each must be one that a client can decode.
     pub(super) fn ask(
         &mut self,
-        client: &mut Conversation,
+        client: &mut Dispatcher,
         request: Request,
         payload: &[u8],
     ) -> Vec<(Reply, Message)> {
         let answer = client.answer(request, &Message::new(payload.to_vec()));
         let mut replies = Vec::new();
-        match answer.unwrap_or_else(|refusal| Reply::Refused(refusal).into()) {
+        let answer = match answer.into() {
+            Answer::Put(put) => put.answer(Some(&mut self.0.workspace)),
+            answer => answer,
+        };
+        match answer {
             Answer::Now(reply) | Answer::Provisional(reply) => replies.push(reply),
             Answer::Later(job) => replies.extend(self.run(job)),
-            Answer::Storing(put) => replies.extend(match put.store_at_once(0) {
-                Some(stored) => Some(Reply::Stored(stored).into()),
-                None => self.run(put.into_job()),
-            }),
-            Answer::InParts(fetch) => {
+            Answer::Fetch(fetch) => {
                 let mut left = Some(fetch);
                 while let Some(fetch) = left {
                     let part;
@@ -78,7 +78,7 @@ impl InlineServer {
                     replies.push(part);
                 }
             }
-            Answer::Never | Answer::Listening(_) => {}
+            Answer::Never | Answer::Listen(_) | Answer::Put(_) => {}
         }
         assert!(replies.iter().all(|it| it.metadata().len() <= Message::MAX_METADATA_BYTES));
         replies.into_iter().map(|it| (protocol::decode(it.metadata()).unwrap(), it)).collect()
@@ -87,7 +87,7 @@ impl InlineServer {
     /// The row or miss of each id, unless the fetch is refused.
     pub(super) fn fetch(
         &mut self,
-        client: &mut Conversation,
+        client: &mut Dispatcher,
         handle: HandleId,
         ids: &[u64],
     ) -> Option<Vec<Option<Row>>> {
@@ -111,7 +111,7 @@ impl InlineServer {
 
     fn run(&mut self, job: Job) -> Option<Message> {
         let done = job(&mut self.0);
-        done.sequel.and_then(|sequel| self.run(sequel));
+        done.follow_ups.into_iter().for_each(|job| _ = self.run(job));
         done.reply
     }
 }

@@ -7,13 +7,13 @@ use std::collections::HashMap;
 use std::fmt::Debug;
 
 use super::inline::{InlineServer, bytes_layout, put};
+use crate::model::{CacheOptions, Error, Key, Row};
 use crate::protocol::row_stream::Unpacker;
 use crate::protocol::{
     self, Decode, Encode, HandleId, Operation, Put, PutRows, Reply, Request, Target, pack_ids,
 };
-use crate::server::budget::Resource;
-use crate::server::conversation::Conversation;
-use crate::{CacheOptions, Error, Key, Row};
+use crate::server::ops::Dispatcher;
+use crate::store::Resource;
 
 const BUDGET_BYTES: u64 = 64 << 10;
 /// After each message the rows with these ids are looked at.
@@ -37,17 +37,17 @@ pub fn check(mut input: &[u8]) -> bool {
         };
         let replies = server.ask(&mut clients[usize::from(client % 2)], request, payload);
         is_sound &= !matches!(replies[..], [(Reply::Refused(_), _)]);
-        assert!(server.service().budget.used(Resource::Memory) <= BUDGET_BYTES);
+        assert!(server.store().budget.used(Resource::Memory) <= BUDGET_BYTES);
         watch(&mut server, &mut watcher, &mut seen);
     }
 
     clients.into_iter().for_each(|client| server.part(client));
-    let entries = Vec::from_iter(server.service().catalog.lock().entries().cloned());
+    let entries = Vec::from_iter(server.store().catalog.lock().entries().cloned());
     for entry in entries {
         assert_eq!(entry.info().clients, 0, "{} is still held", entry.key);
         server.ask(&mut watcher, Request::Drop(entry.key.clone()), &[]);
     }
-    let used = [Resource::Memory, Resource::Descriptors].map(|it| server.service().budget.used(it));
+    let used = [Resource::Memory, Resource::Descriptors].map(|it| server.store().budget.used(it));
     assert_eq!(used, [0, 0], "the budget did not come back");
     is_sound
 }
@@ -124,14 +124,10 @@ fn read_as_client(metadata: &[u8], payload: &[u8]) {
     assert!(fed.is_err() || bytes == payload);
 }
 
-fn watch(
-    server: &mut InlineServer,
-    watcher: &mut Conversation,
-    seen: &mut HashMap<(u64, u64), Row>,
-) {
+fn watch(server: &mut InlineServer, watcher: &mut Dispatcher, seen: &mut HashMap<(u64, u64), Row>) {
     let handle = HandleId(0);
     let generations =
-        Vec::from_iter(server.service().catalog.lock().entries().map(|it| it.generation));
+        Vec::from_iter(server.store().catalog.lock().entries().map(|it| it.generation));
     for generation in generations {
         server.ask(watcher, Request::Attach(handle, Target::Generation(generation)), &[]);
         let rows = server.fetch(watcher, handle, &WATCHED).unwrap_or_default();

@@ -1,0 +1,97 @@
+//! Finding or creating the cache that a client attaches to, which may be a share of a pool's. The
+//! server knows no other member of a pool: clients bring it all that it learns.
+
+use std::sync::Arc;
+
+use super::Store;
+use super::catalog::Catalog;
+use super::entry::Entry;
+use crate::model::{CacheOptions, CacheState, Key};
+use crate::protocol::Share;
+use crate::protocol::{LAST_GENERATION, MAX_MEMBERS, Refusal, Target};
+
+pub(crate) struct Found {
+    pub(crate) entry: Arc<Entry>,
+    pub(crate) created: bool,
+    /// Whether the client has created a load, or has shown its cookie.
+    pub(crate) is_loader: bool,
+}
+
+impl Found {
+    fn existing(entry: &Arc<Entry>) -> Self {
+        Self { entry: entry.clone(), created: false, is_loader: false }
+    }
+
+    fn of_kind(entry: &Arc<Entry>, assigns_ids: bool) -> Result<Self, Refusal> {
+        if entry.state().assigns_ids() == assigns_ids {
+            Ok(Self::existing(entry))
+        } else {
+            Err(Refusal::WrongKind { assigns_ids: !assigns_ids })
+        }
+    }
+}
+
+impl Store {
+    pub(crate) fn find(&self, catalog: &mut Catalog, target: Target) -> Result<Found, Refusal> {
+        match target {
+            Target::Existing(key) => catalog.find(&key).map(Found::existing),
+            Target::Generation(generation) => catalog.generation(generation).map(Found::existing),
+            Target::Load(key, cookie) => {
+                let entry = catalog.find(&key)?;
+                let may_join = entry.cookie == cookie
+                    && !entry.is_share()
+                    && entry.state() == CacheState::Loading
+                    && !entry.status().is_finishing;
+                let joined = Found { is_loader: true, ..Found::existing(entry) };
+                may_join.then_some(joined).ok_or(Refusal::WrongCookie)
+            }
+            Target::Created { mut key, options, assigns_ids } => {
+                key.fingerprint.get_or_insert_default();
+                match catalog.find(&key) {
+                    Err(Refusal::NoSuchCache) => {
+                        self.create(catalog, key, options, assigns_ids, None)
+                    }
+                    entry => Found::of_kind(entry?, assigns_ids),
+                }
+            }
+            Target::FirstShare { key, options, owners, after } => match catalog.get(&key) {
+                Some(entry) if entry.pool_generation() <= after => Err(Refusal::OtherGeneration),
+                Some(entry) => Found::of_kind(entry, !owners.is_empty()),
+                None => {
+                    let generation = catalog.next_generation(&key).max(after.saturating_add(1));
+                    self.create_share(catalog, key, options, Share { generation, owners, rows: 0 })
+                }
+            },
+            Target::Share { key, options, share } => match (catalog.get(&key), options) {
+                _ if share.generation <= catalog.tombstones.of_key(&key) => Err(Refusal::Dropped),
+                (Some(entry), _) if entry.pool_generation() == share.generation => {
+                    Found::of_kind(entry, !share.owners.is_empty())
+                }
+                (Some(_), _) => Err(Refusal::OtherGeneration),
+                (None, Some(options)) => self.create_share(catalog, key, options, share),
+                (None, None) => Err(Refusal::NoSuchCache),
+            },
+        }
+    }
+
+    fn create_share(
+        &self,
+        catalog: &mut Catalog,
+        key: Key,
+        options: CacheOptions,
+        share: Share,
+    ) -> Result<Found, Refusal> {
+        key.check()?;
+        if key.fingerprint.is_none()
+            || share.generation > LAST_GENERATION
+            || share.owners.len() > MAX_MEMBERS
+        {
+            return Err(Refusal::invalid("a share's key, generation or owners are out of range"));
+        }
+        if !key.is_companion() {
+            catalog.create_session(key.session().into())?;
+        }
+        let assigns_ids = !share.owners.is_empty();
+        self.create(catalog, key, options, assigns_ids, Some(share))
+    }
+}

@@ -1,0 +1,62 @@
+//! Bytes that another process may be writing.
+
+use std::marker::PhantomData;
+
+use crate::mapping::copy;
+
+/// Borrowed bytes that may change at any moment, and so can only be copied out. Check what matters
+/// in the copy. An ordinary slice converts to one, so that the same code serves both.
+#[derive(Clone, Copy, Debug)]
+pub struct VolatileSlice<'a> {
+    start: *const u8,
+    bytes: usize,
+    memory: PhantomData<&'a [u8]>,
+}
+
+impl VolatileSlice<'_> {
+    /// # Safety
+    /// The range must stay readable for the lifetime, and no mutable reference may cover it.
+    pub(crate) unsafe fn new(start: *const u8, bytes: usize) -> Self {
+        Self { start, bytes, memory: PhantomData }
+    }
+
+    /// Its length.
+    pub fn bytes(self) -> usize {
+        self.bytes
+    }
+
+    /// The `bytes` bytes at `offset`.
+    ///
+    /// # Panics
+    /// When they would pass the end.
+    #[inline]
+    pub fn slice(self, offset: usize, bytes: usize) -> Self {
+        assert!(offset <= self.bytes && bytes <= self.bytes - offset, "the slice is too short");
+        Self { start: self.start.wrapping_add(offset), bytes, ..self }
+    }
+
+    /// Removes the first `bytes` bytes and returns them. It panics as [`slice`](Self::slice) does.
+    pub fn split_off(&mut self, bytes: usize) -> Self {
+        let first = self.slice(0, bytes);
+        *self = self.slice(bytes, self.bytes - bytes);
+        first
+    }
+
+    /// Copies the bytes to the start of `out`.
+    ///
+    /// # Panics
+    /// When `out` is shorter.
+    #[inline]
+    pub fn copy_to(self, out: &mut [u8]) {
+        // SAFETY: the source is readable and is not `out`, as `new` demands. It is read through a
+        // pointer, so a write from another process can only tear the copy.
+        unsafe { copy(out[..self.bytes].as_mut_ptr(), self.start, self.bytes) };
+    }
+}
+
+impl<'a> From<&'a [u8]> for VolatileSlice<'a> {
+    fn from(bytes: &'a [u8]) -> Self {
+        // SAFETY: a shared slice is readable, and excludes mutable references, while it lives.
+        unsafe { Self::new(bytes.as_ptr(), bytes.len()) }
+    }
+}
