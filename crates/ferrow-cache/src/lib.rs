@@ -34,7 +34,6 @@ mod server;
 mod store;
 
 pub use client::*;
-pub use ferrow_os::memory_limit;
 pub use model::*;
 #[cfg(any(test, fuzzing))]
 pub use server::fuzz;

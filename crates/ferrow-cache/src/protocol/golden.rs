@@ -6,7 +6,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use super::*;
 use crate::format::view::Place;
 use crate::model::usage::Usage;
-use crate::{CacheState, Column, Decline, DiskInfo, ElementType, Field};
+use crate::model::{CacheState, Column, Decline, DiskInfo, ElementType, Field};
 
 const KEY: &[u8] = b"\x01s\x01a\0";
 const OPTIONS: &[u8] = b"\x01\x09\x01\0\x01";
@@ -136,7 +136,7 @@ fn operations_keep_their_bytes() {
     keeps(Fetch, &[&[5]]);
     let rows = PutRows::Whole(vec![Run { rows: 2, layout: Some(layout().encoded().into()) }]);
     let staged = Some(Staged::new(3, 4));
-    keeps(Put(super::Put { rows, staged }), &[&[6, 0, 1, 2, 1], LAYOUT, &[1, 3, 4, 0]]);
+    keeps(Put(super::Put { rows, staged }), &[&[6, 0, 1, 2, 1], LAYOUT, &[1, 3, 4]]);
     keeps(PutRows::Piece { layout: layout(), offset: 2 }, &[&[1], LAYOUT, &[2]]);
     keeps(Finish { pool_rows: 2 }, &[&[7, 2]]);
     keeps(Leave, &[&[8]]);

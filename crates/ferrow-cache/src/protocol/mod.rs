@@ -1,4 +1,4 @@
-//! Requests and replies, and the only use of bincode.
+//! Requests and replies, and their encoding.
 //!
 //! A message's metadata is one request or reply, and its payload is ids or rows. Its tag is the
 //! request's number, which every reply repeats. Requests are answered in order. A variant's
@@ -18,10 +18,10 @@ use ferrow_core::RegionHandle;
 
 pub(crate) use self::codec::{decode, decode_request, encode, pack_ids, unpack_ids};
 pub(crate) use self::refusal::Refusal;
-pub(crate) use self::share::{LAST_GENERATION, MAX_MEMBERS, Scope, Share, generation_now};
+pub(crate) use self::share::{LAST_GENERATION, MAX_MEMBERS, Scope, generation_now};
 use crate::format::sequence::Sequence;
-use crate::{
-    CacheInfo, CacheOptions, Cookie, Key, Layout, Schema, ServerInfo, SessionInfo, Stored,
+use crate::model::{
+    CacheInfo, CacheOptions, Cookie, Key, Layout, Schema, ServerInfo, SessionInfo, Share, Stored,
 };
 
 /// What a client connects with: a version of two bytes, and the service. The server ignores
@@ -35,7 +35,7 @@ pub(crate) const PRESENT_IDS: usize = 1 << 19;
 pub(crate) const PUT_BYTES: usize = 1 << 20;
 /// How many `Put`s travel ahead of their replies. A staging block has room for as many.
 pub(crate) const PUT_WINDOW: usize = 8;
-/// A region that fetched rows land in has this many slots, of this size.
+/// The region that a fetch by RMA writes to has this many slots, of this size.
 pub(crate) const SLOTS: u64 = 4;
 pub(crate) const SLOT_BYTES: usize = 1 << 20;
 /// A list in one message takes no new entry past this. The largest entry still fits after it.
@@ -75,7 +75,7 @@ pub(crate) enum Request {
     Cancel,
     /// Something about the cache that the handle is attached to.
     On(HandleId, Operation),
-    /// Drops the caches in `scope` up to a pool's generation, and remembers that. Answered by
+    /// Drops the caches in `scope` up to a pool's generation, and keeps a tombstone. Answered by
     /// `Dropped`.
     DropScope { scope: Scope, through: u64 },
     /// The payload is scopes. Answered by `Tombstones`.
@@ -193,13 +193,11 @@ pub(crate) enum PutRows {
 pub(crate) struct Staged {
     pub(crate) offset: u64,
     pub(crate) bytes: u64,
-    pub(crate) checksum: u32,
 }
 
 impl Staged {
-    #[allow(dead_code)]
     pub(crate) fn new(offset: usize, bytes: usize) -> Self {
-        Self { offset: offset as u64, bytes: bytes as u64, checksum: 0 }
+        Self { offset: offset as u64, bytes: bytes as u64 }
     }
 }
 
@@ -247,7 +245,7 @@ pub(crate) enum Reply {
         sequence: u64,
         parts: Vec<RmaPart>,
     },
-    /// The payload is the generation that each scope is retired through.
+    /// The payload is the generation up to which each scope is dropped.
     Tombstones,
 }
 
@@ -271,7 +269,7 @@ pub(crate) struct Mapped {
     pub(crate) sequence: Sequence,
 }
 
-/// How a claimed row stands.
+/// The answer to a claim on one row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum ClaimStatus {
     Present = 0,

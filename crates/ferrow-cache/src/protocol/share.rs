@@ -6,7 +6,6 @@ use twox_hash::XxHash3_64;
 
 use super::{Decode, Encode, encode};
 use crate::model::Key;
-pub(crate) use crate::model::Share;
 
 /// The most servers in a pool.
 pub(crate) const MAX_MEMBERS: usize = 1024;

@@ -8,7 +8,7 @@ use bincode::error::{DecodeError, EncodeError};
 
 use super::codec::settings;
 use super::{Decode, Encode, encode};
-use crate::{
+use crate::model::{
     CacheInfo, CacheOptions, CacheState, Cookie, Decline, DiskInfo, ElementType, Field, Key,
     Layout, Schema, ServerInfo, SessionInfo, Stored,
 };

@@ -6,8 +6,7 @@ use std::sync::Arc;
 use super::Store;
 use super::catalog::Catalog;
 use super::entry::Entry;
-use crate::model::{CacheOptions, CacheState, Key};
-use crate::protocol::Share;
+use crate::model::{CacheOptions, CacheState, Key, Share};
 use crate::protocol::{LAST_GENERATION, MAX_MEMBERS, Refusal, Target};
 
 pub(crate) struct Found {

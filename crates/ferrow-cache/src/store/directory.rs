@@ -11,9 +11,8 @@ use bincode::{Decode, Encode};
 use nix::sys::statvfs::fstatvfs;
 
 use crate::format::checksum::checksum;
-use crate::model::{CacheOptions, CacheState, Decline, Key, Layout, Schema};
+use crate::model::{CacheOptions, CacheState, Decline, Key, Layout, Schema, Share};
 use crate::protocol;
-use crate::protocol::Share;
 
 const VERSION: u32 = 1;
 const MARKER: &str = "ferrow-format";

@@ -42,9 +42,8 @@ pub(crate) use self::directory::Directory;
 use self::directory::{Manifest, SESSIONS, TOMBSTONES, USAGE};
 pub(crate) use self::entry::Entry;
 pub(crate) use self::writer::{Workspace, Writer};
-use crate::model::{CacheOptions, CacheState, Decline, Key, Usage};
+use crate::model::{CacheOptions, CacheState, Decline, Key, Share, Usage};
 use crate::protocol::Refusal;
-use crate::protocol::Share;
 
 /// A cache that rows are put into is not started with less room than this, or than a sixteenth
 /// of the budget.

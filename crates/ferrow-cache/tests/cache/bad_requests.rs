@@ -77,8 +77,8 @@ fn number(value: u64) -> Vec<u8> {
 
 /// A put of one whole row.
 fn whole(layout: &[u8], staged: Option<(u64, u64)>) -> Vec<u8> {
-    let staged = staged
-        .map_or(vec![0], |(at, bytes)| [vec![1], number(at), number(bytes), vec![7]].concat());
+    let staged =
+        staged.map_or(vec![0], |(at, bytes)| [vec![1], number(at), number(bytes)].concat());
     on_handle(PUT, &[&[0, 1, 1, 1], layout, &staged])
 }
 
