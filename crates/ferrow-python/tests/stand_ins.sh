@@ -33,7 +33,6 @@ cargo() {
     package=$(value_of -p "$@")
     example=$(value_of --example "$@")
     case $* in
-    "run --release -- "*) ferrow "${@:4}" ;;
     "new "*) command cargo "$@" --vcs none ;;
     "add ferrow --git URL") parse cargo "$@" ;;
     build)
@@ -72,6 +71,9 @@ git() { [[ "$1 $2" == "clone URL" ]] && ln -s "$REPOSITORY" "$3"; }
 python3() { [[ "$1 $2" == "-m venv" ]] && mkdir -p "$3/bin" && touch "$3/bin/activate"; }
 pip() { parse python -m pip "$@"; }
 torchrun() { python -c 'import torch.distributed.run as run; run.parse_args(None)' "$@"; }
+
+# This one would install and build first.
+ci/demo.sh() { test -x "$REPOSITORY/ci/demo.sh" && bash -n "$_" && ferrow demo "$@"; }
 
 # These run this very test.
 for script in test python-checks release; do

@@ -35,6 +35,7 @@ def workplace(photos, monkeypatch):
     images = np.random.default_rng(0).integers(0, 256, (100, 28, 28), np.uint8)
     monkeypatch.chdir(photos.parent)
     np.save("images.npy", images)
+    np.savez("mnist.npz", x_train=images, y_train=np.arange(100), x_test=images[:10])
     idx = struct.pack(">4I", 0x803, *images.shape) + images.tobytes()
     Path("train-images-idx3-ubyte.gz").write_bytes(gzip.compress(idx))
     return photos.parent
