@@ -15,16 +15,23 @@ pub(crate) fn checksum(bytes: &[u8]) -> u32 {
     digest(bytes) as u32
 }
 
-/// Takes the [`digest`] of bytes that come in pieces.
+/// The [`digest`] of a row that may come in pieces.
 #[derive(Default)]
-pub(crate) struct Checksum(Box<XxHash3_64>);
+pub(crate) struct RowDigest {
+    pub(crate) value: u64,
+    /// Making this takes longer than the digest of a short row, so a whole row does without.
+    pieces: Option<Box<XxHash3_64>>,
+}
 
-impl Checksum {
-    pub(crate) fn update(&mut self, piece: &[u8]) {
-        self.0.write(piece);
-    }
-
-    pub(crate) fn digest(&self) -> u64 {
-        self.0.finish()
+impl RowDigest {
+    /// Adds the next piece of a row that has `row_bytes` in all.
+    pub(crate) fn update(&mut self, piece: &[u8], row_bytes: usize) {
+        if piece.len() == row_bytes {
+            self.value = digest(piece);
+        } else {
+            let pieces = self.pieces.get_or_insert_default();
+            pieces.write(piece);
+            self.value = pieces.finish();
+        }
     }
 }

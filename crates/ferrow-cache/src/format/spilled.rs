@@ -12,7 +12,7 @@ use bytes::{Buf, Bytes};
 use nix::sys::stat::fstat;
 use nix::sys::uio::{pread, preadv};
 
-use crate::format::checksum::{Checksum, checksum};
+use crate::format::checksum::{RowDigest, checksum};
 use crate::format::view::{Place, SIZES_BYTES, preamble_bytes};
 use crate::model::{Layout, RowRef};
 
@@ -147,15 +147,15 @@ impl SpilledRows {
                 .record(id, *offset, start, row_bytes, buffer)
                 .map(|it| visit(&it[start..]));
         }
-        let (mut sum, mut found) = (Checksum::default(), [0; CHECKSUM_BYTES]);
+        let (mut sum, mut found) = (RowDigest::default(), [0; CHECKSUM_BYTES]);
         for done in (0..row_bytes).step_by(PIECE_BYTES) {
             buffer.resize(PIECE_BYTES.min(row_bytes - done), 0);
             self.fill(buffer, offset + (start + done) as u64)?;
-            sum.update(buffer);
+            sum.update(buffer, row_bytes);
             visit(buffer);
         }
         self.fill(&mut found, offset + (start + row_bytes) as u64)?;
-        (found == self.record_checksum(id, preamble, sum.digest() as u32)).then_some(())
+        (found == self.record_checksum(id, preamble, sum.value as u32)).then_some(())
     }
 
     /// The sizes of the row and of the layout in the preamble at `offset`, if they can be true.

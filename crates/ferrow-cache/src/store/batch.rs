@@ -11,9 +11,9 @@ use ferrow_shm::VolatileSlice;
 
 use super::arena::Space;
 use super::budget::Need;
-use super::log::Reservation;
+use super::log::{Log, Reservation};
 use super::writer::{Workspace, Writer, schema_mismatch};
-use crate::format::checksum::Checksum;
+use crate::format::checksum::RowDigest;
 use crate::format::spilled::Scratch;
 use crate::format::view::preamble;
 use crate::model::{CacheState, Decline, Layout, Stored};
@@ -21,6 +21,8 @@ use crate::protocol::Refusal;
 
 /// The most bytes that the preambles of one batch take.
 const PREAMBLES_BYTES: usize = 1 << 20;
+/// The most bytes of rows and ids in a quick put, as in one part of a fetch.
+const QUICK_BYTES: usize = 256 << 10;
 
 /// Rows of one layout that lie end to end, or a piece of one row.
 pub(crate) struct Rows<'a> {
@@ -49,7 +51,7 @@ enum Destination {
     /// The id has a row with the digest `stored`, so this one is only compared with it.
     Duplicate {
         stored: u64,
-        received: Checksum,
+        received: RowDigest,
     },
     Declined(Decline),
 }
@@ -85,18 +87,12 @@ impl Writer {
         Ok(None)
     }
 
-    /// Whether a put of `rows` rows would copy at most `max_bytes`, and wait for nothing.
-    pub(crate) fn is_quick(
-        &self,
-        layout: &[u8],
-        rows: usize,
-        max_bytes: usize,
-        node: usize,
-    ) -> bool {
+    /// Whether a put of `rows` rows would be a short copy that waits for nothing.
+    pub(crate) fn is_quick(&self, layout: &[u8], rows: usize, node: usize) -> bool {
         let common = self.manifest.common.as_ref().filter(|it| it.encoded() == layout);
         common.is_some_and(|layout| {
             self.log.is_none()
-                && rows.saturating_mul(layout.row_bytes() + size_of::<u64>()) <= max_bytes
+                && rows.saturating_mul(layout.row_bytes() + size_of::<u64>()) <= QUICK_BYTES
                 && rows <= self.index.writer.room()
                 && self.arena.has_committed(layout, rows, node)
         })
@@ -120,7 +116,7 @@ impl Writer {
         workspace: &mut Workspace,
     ) -> Result<Batch, Refusal> {
         let (rows, destination) = match self.digest(ids[0], layout, &mut workspace.scratch)? {
-            Some(stored) => (1, Destination::Duplicate { stored, received: Checksum::default() }),
+            Some(stored) => (1, Destination::Duplicate { stored, received: RowDigest::default() }),
             None => match self.allocate(layout, ids, workspace) {
                 Ok(allocated) => allocated,
                 Err(reason) => (self.count_new(ids), Destination::Declined(self.decline(reason)?)),
@@ -145,25 +141,16 @@ impl Writer {
         let preamble = if is_common { Vec::new() } else { preamble(layout) };
         let most = self.index.writer.room().min(PREAMBLES_BYTES / preamble.len().max(1));
         let ids = &ids[..self.count_new(&ids[..ids.len().min(most)])];
-        let Some(log) = &mut self.log else {
-            let space =
-                self.allocate_memory(layout, &preamble, ids.len(), Need::Required, workspace)?;
-            return Ok((
-                space.rows,
-                Destination::New { preamble, space: Some(space), records: None },
-            ));
-        };
-        let mut records = log.reserve(ids, preamble.len(), layout.row_bytes())?;
+        let reserve = |log: &mut Log| log.reserve(ids, preamble.len(), layout.row_bytes());
+        let mut records = self.log.as_mut().map(reserve).transpose()?;
+        let wanted = records.as_ref().map_or(ids.len(), Reservation::rows);
         // A row that is in the log can do without memory, so no other cache is dropped for it.
-        let space =
-            self.allocate_memory(layout, &preamble, records.rows(), Need::Optional, workspace);
-        if let (Ok(space), Some(log)) = (&space, &mut self.log) {
-            log.shorten(&mut records, &ids[..space.rows]);
-        }
-        Ok((
-            records.rows(),
-            Destination::New { preamble, space: space.ok(), records: Some(records) },
-        ))
+        let need = if records.is_some() { Need::Optional } else { Need::Required };
+        let space = self.allocate_memory(layout, &preamble, wanted, need, workspace);
+        let space = if records.is_some() { space.ok() } else { Some(space?) };
+        let rows = space.as_ref().map_or(wanted, |space| space.rows);
+        self.log.iter_mut().zip(&mut records).for_each(|(log, it)| log.shorten(it, &ids[..rows]));
+        Ok((rows, Destination::New { preamble, space, records }))
     }
 
     /// Copies the whole of a batch, or the next piece of its one row, to its destination.
@@ -194,7 +181,7 @@ impl Writer {
             Destination::Duplicate { received, .. } => {
                 buffer.resize(piece_bytes, 0);
                 bytes.copy_to(buffer);
-                received.update(buffer);
+                received.update(buffer, batch.layout.row_bytes());
             }
             Destination::Declined(_) => {}
         }
@@ -212,7 +199,7 @@ impl Writer {
             Destination::Declined(reason) => {
                 return self.decline(reason).map(|reason| stored.decline(ids.len(), reason));
             }
-            Destination::Duplicate { stored, received } => stored == received.digest(),
+            Destination::Duplicate { stored, received } => stored == received.value,
             Destination::New { preamble, space, records } => {
                 // While a row arrived in pieces, another client may have stored the same id.
                 let Some(other) = self.digest(ids[0], &batch.layout, scratch)? else {
@@ -227,7 +214,7 @@ impl Writer {
                 };
                 self.log.iter_mut().zip(&records).for_each(|(log, records)| log.cancel(records));
                 let in_memory = space.map(|space| self.arena.digest(&space));
-                in_memory.or_else(|| records?.digest()) == Some(other)
+                in_memory.or(records.map(|it| it.digest.value)) == Some(other)
             }
         };
         stored.present += u64::from(is_same);
@@ -278,19 +265,19 @@ impl Writer {
     ) -> Result<Option<u64>, Refusal> {
         let view = &self.snapshot.view;
         let Some(place) = view.place(id) else { return Ok(None) };
-        let mut digest = Checksum::default();
-        let has_layout = match view.read(place) {
-            Some(record) if record.encoded_layout == layout.encoded() => {
-                digest.update(record.bytes);
-                Some(true)
+        let mut digest = RowDigest::default();
+        let mut add = |piece: &[u8]| digest.update(piece, layout.row_bytes());
+        let found = match view.read(place) {
+            // It may be long, and the network thread may be the one that asks.
+            Some(record) if record.encoded_layout != layout.encoded() => {
+                return Err(Refusal::Conflict { id });
             }
-            Some(_) => Some(false),
-            None => (view.scan_spilled(id, place, scratch, |piece| digest.update(piece)))
-                .map(|found| found == *layout),
+            Some(record) => Some(layout.clone()).inspect(|_| add(record.bytes)),
+            None => view.scan_spilled(id, place, scratch, add),
         };
-        match has_layout {
-            Some(true) => Ok(Some(digest.digest())),
-            Some(false) => Err(Refusal::Conflict { id }),
+        match found {
+            Some(found) if found == *layout => Ok(Some(digest.value)),
+            Some(_) => Err(Refusal::Conflict { id }),
             None => {
                 self.mark_lost(id);
                 Ok(None)

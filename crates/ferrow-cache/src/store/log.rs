@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 
 use super::budget::{Account, Need, Resource, as_many_as_fit};
 use super::directory::{Directory, EXTENTS, ROWS, file_name};
-use crate::format::checksum::{Checksum, checksum};
+use crate::format::checksum::{RowDigest, checksum};
 use crate::format::spilled::{CHECKSUM_BYTES, SpilledRows};
 use crate::format::view::Place;
 use crate::model::Decline;
@@ -115,8 +115,8 @@ pub(super) struct Reservation {
     records: Extent,
     /// What the records and their extents are charged to the disk budget.
     cost: u64,
-    /// Of the pieces so far, if its one row comes in pieces.
-    pieces: Option<Checksum>,
+    /// Of the row that was written last, as far as it goes.
+    pub(super) digest: RowDigest,
 }
 
 impl Reservation {
@@ -126,11 +126,6 @@ impl Reservation {
 
     pub(super) fn places(&self) -> impl Iterator<Item = Place> {
         self.records.places().map(|(_, place)| place)
-    }
-
-    /// The digest of a row that came in pieces.
-    pub(super) fn digest(&self) -> Option<u64> {
-        self.pieces.as_ref().map(Checksum::digest)
     }
 }
 
@@ -202,7 +197,7 @@ impl Log {
         let rows = as_many_as_fit(ids.len(), charge)?;
         let records = Extent { rows: rows as u32, ..empty };
         self.rows_end = records.end();
-        Ok(Reservation { records, cost: records.cost(&ids[..rows]), pieces: None })
+        Ok(Reservation { records, cost: records.cost(&ids[..rows]), digest: RowDigest::default() })
     }
 
     /// Cuts the latest reservation down to `ids`, which are its first.
@@ -229,7 +224,7 @@ impl Log {
     /// first bytes bring its preamble, and its last bytes its checksum.
     pub(super) fn write<'a>(
         &self,
-        Reservation { records, pieces, .. }: &mut Reservation,
+        Reservation { records, digest, .. }: &mut Reservation,
         ids: &[u64],
         preamble: &[u8],
         range: Range<usize>,
@@ -244,14 +239,8 @@ impl Log {
             record[..head.len()].copy_from_slice(head);
             let (bytes, tail) = record[head.len()..].split_at_mut(range.len());
             piece(row).copy_to(bytes);
-            let sum = if is_first && is_last {
-                checksum(bytes)
-            } else {
-                let pieces = pieces.get_or_insert_default();
-                pieces.update(bytes);
-                pieces.digest() as u32
-            };
-            tail.copy_from_slice(&self.reader.record_checksum(id, preamble, sum));
+            digest.update(bytes, records.row_bytes as usize);
+            tail.copy_from_slice(&self.reader.record_checksum(id, preamble, digest.value as u32));
         }
         let bytes = &buffer[..buffer.len() - if is_last { 0 } else { CHECKSUM_BYTES }];
         let offset = records.offset + (preamble.len() - head.len() + range.start) as u64;

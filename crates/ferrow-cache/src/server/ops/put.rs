@@ -11,9 +11,6 @@ use crate::model::{CacheState, Stored};
 use crate::protocol::{self, MAX_IDS, PUT_BYTES, Put, PutRows, Refusal, Reply, Run};
 use crate::store::{Batch, Rows, Workspace, Writer};
 
-/// The network thread copies no more than this for one put, as for one part of a fetch.
-const QUICK_BYTES: usize = 256 << 10;
-
 /// A put with all that it takes to carry it out.
 pub(crate) struct PutRequest {
     pub(super) handle: Arc<Handle>,
@@ -47,7 +44,7 @@ impl PutRequest {
         let PutRows::Whole(runs) = &self.put.rows else { return None };
         let [Run { rows, layout: Some(layout) }] = &runs[..] else { return None };
         self.handle.entry.try_with_writer(|writer| {
-            let is_quick = writer.is_quick(layout, *rows as usize, QUICK_BYTES, workspace.node);
+            let is_quick = writer.is_quick(layout, *rows as usize, workspace.node);
             is_quick.then(|| self.store(writer, workspace))
         })
     }
