@@ -10,7 +10,7 @@ use super::connection::{
     ConnectionManager, all_pages, expect_done, is_interruption, unexpected_reply,
 };
 use super::pool::Pool;
-use crate::model::{CacheInfo, Error, Key, ServerInfo, SessionInfo, check_session};
+use crate::model::{CacheInfo, Error, Key, Result, ServerInfo, SessionInfo, check_session};
 use crate::protocol::{Reply, Request};
 
 /// One server of a pool, at one moment.
@@ -20,7 +20,7 @@ pub struct Member {
     /// The address that it was listed under.
     pub address: Address,
     /// A client of this server alone, or why it cannot be reached.
-    pub client: Result<Client, Error>,
+    pub client: Result<Client>,
 }
 
 impl Client {
@@ -35,7 +35,7 @@ impl Client {
     ///
     /// # Errors
     /// [`Error::Invalid`], and [`Error::Io`] when the server's disk fails.
-    pub fn create_session(&self, name: &str) -> Result<bool, Error> {
+    pub fn create_session(&self, name: &str) -> Result<bool> {
         check_session(name)?;
         let request = Request::CreateSession(name.into());
         let created = self.pool.broadcast(|server| match server.request(&request)? {
@@ -46,7 +46,7 @@ impl Client {
     }
 
     /// Describes every session, in the order of their names' bytes.
-    pub fn sessions(&self) -> Result<Vec<SessionInfo>, Error> {
+    pub fn sessions(&self) -> Result<Vec<SessionInfo>> {
         let all = self.pool.broadcast(|server| {
             let page = |after: Option<&String>| {
                 let after = after.cloned().unwrap_or_default();
@@ -68,7 +68,7 @@ impl Client {
     ///
     /// # Errors
     /// [`Error::NotFound`], and [`Error::Io`] when the server's disk fails.
-    pub fn drop_session(&self, name: &str) -> Result<u64, Error> {
+    pub fn drop_session(&self, name: &str) -> Result<u64> {
         check_session(name)?;
         self.pool.catalog().drop_session(name)
     }
@@ -77,14 +77,14 @@ impl Client {
     ///
     /// # Errors
     /// [`Error::NotFound`], [`Error::Ambiguous`].
-    pub fn stat(&self, key: impl Into<Key>) -> Result<CacheInfo, Error> {
+    pub fn stat(&self, key: impl Into<Key>) -> Result<CacheInfo> {
         let key = key.into();
         key.check()?;
         self.pool.catalog().stat(&key)
     }
 
     /// Describes every cache of every session, in the order of their keys.
-    pub fn list(&self) -> Result<Vec<CacheInfo>, Error> {
+    pub fn list(&self) -> Result<Vec<CacheInfo>> {
         self.pool.catalog().list(None, |_| true)
     }
 
@@ -95,7 +95,7 @@ impl Client {
     /// # Errors
     /// [`Error::NotFound`] for its session, [`Error::Ambiguous`], and [`Error::Io`] when the
     /// server's disk fails.
-    pub fn drop_cache(&self, key: impl Into<Key>) -> Result<bool, Error> {
+    pub fn drop_cache(&self, key: impl Into<Key>) -> Result<bool> {
         let key = key.into();
         key.check()?;
         self.pool.catalog().drop_cache(&key)
@@ -103,14 +103,14 @@ impl Client {
 
     /// Describes the server. For a pool it describes one member, with the budgets of all that
     /// answer and what is used of them; see also [`members`](Self::members).
-    pub fn server_info(&self) -> Result<ServerInfo, Error> {
+    pub fn server_info(&self) -> Result<ServerInfo> {
         let servers = self.pool.broadcast(ConnectionManager::server_info)?;
         servers.into_iter().reduce(ServerInfo::merge).ok_or_else(unexpected_reply)
     }
 
     /// A heartbeat: returns how long the server, or the slowest member of a pool, took to answer.
     /// It does not wait behind other clients' writes.
-    pub fn ping(&self) -> Result<Duration, Error> {
+    pub fn ping(&self) -> Result<Duration> {
         let times = self.pool.broadcast(|server| {
             let start = Instant::now();
             expect_done(server.request(&Request::Ping)?).map(|()| start.elapsed())
@@ -120,7 +120,7 @@ impl Client {
 
     /// As [`Cache::flush`](crate::Cache::flush), for every cache. It fails if a member of a pool
     /// is down, once the others have flushed.
-    pub fn flush(&self) -> Result<(), Error> {
+    pub fn flush(&self) -> Result<()> {
         self.pool.broadcast(|server| expect_done(server.request(&Request::FlushAll)?))?;
         self.pool.outages().next().map_or(Ok(()), Err)
     }
@@ -131,7 +131,7 @@ impl Client {
     /// # Errors
     /// [`Error::Invalid`] when the server is not local, does not
     /// [share its secret](crate::ServerBuilder::share_secret), or cannot listen there.
-    pub fn listen(&self, address: &Address) -> Result<(Address, Secret), Error> {
+    pub fn listen(&self, address: &Address) -> Result<(Address, Secret)> {
         let Some(server) = self.pool.standalone() else {
             return Err(Error::Invalid("only one local server can be told to listen".into()));
         };
@@ -148,7 +148,7 @@ impl Client {
     ///
     /// # Errors
     /// [`Error::Io`] when the flush failed. It stops all the same.
-    pub fn stop_server(&self) -> Result<(), Error> {
+    pub fn stop_server(&self) -> Result<()> {
         let stopped = self.pool.broadcast(|server| {
             let connection =
                 server.with_retry(|it| it.request(&Request::Ping).map(|_| it.clone()))?;

@@ -20,7 +20,7 @@ pub use self::pool::{Owners, Servers, local_address, local_directory};
 pub use self::prune::Pruned;
 pub use self::read::{Batch, Cache};
 pub use self::write::{Claim, Loader};
-use crate::model::{CacheOptions, CacheState, Cookie, Error, Key, Rejection};
+use crate::model::{CacheOptions, CacheState, Cookie, Error, Key, Rejection, Result};
 use crate::protocol::Target;
 
 /// A connection to a cache server, or to a pool of them that acts as one. Its calls are the same on
@@ -52,7 +52,7 @@ impl Client {
     pub fn connect(
         transports: impl TransportFactory + 'static,
         servers: impl Into<Servers>,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         Ok(Self { pool: Pool::connect(Arc::new(transports), servers.into())? })
     }
 
@@ -62,11 +62,7 @@ impl Client {
     /// # Errors
     /// [`Error::NotFound`] for its session, [`Error::Full`], and [`Error::Rejected`] when a loaded
     /// cache has the key, or the options need a spill directory that the server lacks.
-    pub fn create(
-        &self,
-        key: impl Into<Key>,
-        options: CacheOptions,
-    ) -> Result<(Cache, bool), Error> {
+    pub fn create(&self, key: impl Into<Key>, options: CacheOptions) -> Result<(Cache, bool)> {
         match self.pool.catalog().create(key.into(), options, false)? {
             Opened::Cache { cache, created } => Ok((Cache::new(cache)?, created)),
             Opened::Load(_) => Err(unexpected_reply()),
@@ -77,7 +73,7 @@ impl Client {
     ///
     /// # Errors
     /// As for [`create`](Self::create).
-    pub fn build(&self, key: impl Into<Key>, options: CacheOptions) -> Result<Build, Error> {
+    pub fn build(&self, key: impl Into<Key>, options: CacheOptions) -> Result<Build> {
         Ok(match self.pool.catalog().create(key.into(), options, true)? {
             Opened::Cache { cache, .. } => Build::Attached(Cache::new(cache)?),
             Opened::Load(load) => Build::Won(Loader::new(load)),
@@ -88,12 +84,12 @@ impl Client {
     ///
     /// # Errors
     /// [`Error::Rejected`] when the name is taken, or as for [`create`](Self::create).
-    pub fn load(&self, key: impl Into<Key>) -> Result<Loader, Error> {
+    pub fn load(&self, key: impl Into<Key>) -> Result<Loader> {
         self.load_with(key, CacheOptions::new())
     }
 
     /// Like [`load`](Self::load), with `options`.
-    pub fn load_with(&self, key: impl Into<Key>, options: CacheOptions) -> Result<Loader, Error> {
+    pub fn load_with(&self, key: impl Into<Key>, options: CacheOptions) -> Result<Loader> {
         let key = key.into();
         match self.build(&key, options) {
             Ok(Build::Won(loader)) => Ok(loader),
@@ -109,7 +105,7 @@ impl Client {
     ///
     /// # Errors
     /// [`Error::Rejected`] for a wrong cookie, [`Error::NotFound`], and [`Error::Invalid`] in a pool.
-    pub fn join_load(&self, key: impl Into<Key>, cookie: Cookie) -> Result<Loader, Error> {
+    pub fn join_load(&self, key: impl Into<Key>, cookie: Cookie) -> Result<Loader> {
         let (server, key) =
             (self.pool.standalone().ok_or_else(write::only_one_loader)?, key.into());
         let attached = Handle::attach(server, &key, Target::Load(key.clone(), cookie))?;
@@ -120,7 +116,7 @@ impl Client {
     ///
     /// # Errors
     /// [`Error::NotFound`], [`Error::Ambiguous`], [`Error::StillLoading`].
-    pub fn open(&self, key: impl Into<Key>) -> Result<Cache, Error> {
+    pub fn open(&self, key: impl Into<Key>) -> Result<Cache> {
         let cache = self.watch(key)?;
         match cache.info() {
             info if info.state == CacheState::Loading => Err(Error::StillLoading(info.key.clone())),
@@ -129,7 +125,7 @@ impl Client {
     }
 
     /// Like [`open`](Self::open), even if the cache is loading: see [`Cache::wait_ready`].
-    pub fn watch(&self, key: impl Into<Key>) -> Result<Cache, Error> {
+    pub fn watch(&self, key: impl Into<Key>) -> Result<Cache> {
         Cache::new(self.pool.catalog().open(&key.into())?.into())
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Client;
-use crate::model::{CacheInfo, Error, Key, companion_session};
+use crate::model::{CacheInfo, Key, Result, companion_session};
 
 /// What [`Client::prune`] dropped, or would drop.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -23,21 +23,21 @@ impl Client {
     /// member's share of a pool's load, unless this is a client of the pool.
     ///
     /// # Errors
-    /// [`Error::Io`] when the server's disk fails. Some caches may have been dropped.
-    pub fn prune(&self, filter: impl Fn(&CacheInfo) -> bool) -> Result<Pruned, Error> {
+    /// [`Error::Io`](crate::Error::Io) when the server's disk fails. Some caches may have been dropped.
+    pub fn prune(&self, filter: impl Fn(&CacheInfo) -> bool) -> Result<Pruned> {
         self.sweep(filter, |cache| self.pool.catalog().drop_if_unused(cache))
     }
 
     /// What [`prune`](Self::prune) would drop now.
-    pub fn prunable(&self, filter: impl Fn(&CacheInfo) -> bool) -> Result<Pruned, Error> {
+    pub fn prunable(&self, filter: impl Fn(&CacheInfo) -> bool) -> Result<Pruned> {
         self.sweep(filter, |_| Ok(true))
     }
 
     fn sweep(
         &self,
         filter: impl Fn(&CacheInfo) -> bool,
-        remove: impl Fn(&CacheInfo) -> Result<bool, Error>,
-    ) -> Result<Pruned, Error> {
+        remove: impl Fn(&CacheInfo) -> Result<bool>,
+    ) -> Result<Pruned> {
         let (mut companions, mut pruned) = (self.companions_by_owner()?, Pruned::default());
         for cache in self.list()? {
             let companion = companions.remove(&cache.key);
@@ -62,7 +62,7 @@ impl Client {
         Ok(pruned)
     }
 
-    fn companions_by_owner(&self) -> Result<BTreeMap<Key, CacheInfo>, Error> {
+    fn companions_by_owner(&self) -> Result<BTreeMap<Key, CacheInfo>> {
         let start = Key::new("").in_session(companion_session(""));
         let companions = self.pool.catalog().list(Some(&start), Key::is_companion)?;
         Ok(companions.into_iter().map(|it| (it.key.owner(), it)).collect())

@@ -1,13 +1,15 @@
 //! Why a call failed, and what the caller can do about it.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ferrow_core::text::{count, size};
 use ferrow_core::{Address, EndReason};
 
 use super::{Decline, Key, Layout};
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. Names, and text from the server, have their control characters escaped.
 #[derive(Debug, thiserror::Error)]
@@ -266,11 +268,7 @@ impl Error {
     }
 
     /// The directory at `path` cannot be used.
-    pub(crate) fn directory(
-        directory: Directory,
-        path: &std::path::Path,
-        source: io::Error,
-    ) -> Self {
+    pub(crate) fn directory(directory: Directory, path: &Path, source: io::Error) -> Self {
         let context = match directory {
             Directory::Spill => format!("cannot use the spill directory {path:?}"),
             Directory::Socket => format!("cannot keep sockets in {path:?}"),

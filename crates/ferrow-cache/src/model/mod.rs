@@ -12,6 +12,7 @@ mod share;
 pub(crate) mod usage;
 
 pub use element::ElementType;
+pub(crate) use error::Result;
 pub use error::{Directory, Error, Missing, Rejection};
 pub use info::{CacheInfo, CacheState, Decline, DiskInfo, ServerInfo, SessionInfo, Stored};
 pub use key::{CacheOptions, Cookie, DEFAULT_SESSION, Key};

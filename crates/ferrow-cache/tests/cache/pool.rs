@@ -295,3 +295,19 @@ fn gated(server: &Address, gate: &Arc<RwLock<()>>) -> Address {
     });
     address
 }
+
+#[test]
+fn a_client_of_one_member_sees_and_drops_only_that_members_share() {
+    let servers = [(); 2].map(|()| Running::new());
+    let client = pool(&servers);
+    put(&create(&client, "rows"), 0..200, 8);
+    let member = client.members().remove(0).client.unwrap();
+    let share = member.stat("rows").unwrap();
+    let mut cache = member.open("rows").unwrap();
+    assert!((1..200).contains(&share.rows));
+    assert_eq!(cache.stat().unwrap().generation, share.generation);
+    assert_eq!(misses(&mut cache, 0..200, 8).len() as u64, 200 - share.rows);
+
+    assert!(member.drop_cache("rows").unwrap());
+    assert_eq!(client.stat("rows").unwrap().rows, 200 - share.rows);
+}

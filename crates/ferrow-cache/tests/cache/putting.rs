@@ -160,3 +160,19 @@ fn clients_are_spread_over_the_nodes_and_their_rows_follow_them() {
     put(&create(&second, "rows"), 3..8, 8);
     assert_eq!(first.stat("rows").unwrap().rows_by_numa_node, [3, 5]);
 }
+
+#[test]
+fn a_batch_that_is_cut_into_several_puts_keeps_every_row() {
+    let server = Running::new();
+    let sizes = [[784].repeat(256), vec![0, 40_000, 5, 1_500_000, 70_000, 1 << 20, 9, 100_000]];
+    for (name, client) in ["local", "remote"].into_iter().zip(server.both()) {
+        let (mut cache, mut ids) = (create(&client, name), 0..);
+        for sizes in &sizes {
+            let ids = Vec::from_iter(ids.by_ref().take(sizes.len()));
+            let rows = Vec::from_iter(ids.iter().zip(sizes).map(|(&id, &size)| row_of(id, size)));
+            let batch = Vec::from_iter(ids.iter().zip(&rows).map(|(&id, it)| (id, it.borrowed())));
+            assert_eq!(cache.put_batch(&batch).unwrap().added, rows.len() as u64);
+            assert!(cache.get_many(&ids).unwrap().into_iter().flatten().eq(rows));
+        }
+    }
+}

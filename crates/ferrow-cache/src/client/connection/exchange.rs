@@ -12,7 +12,7 @@ use parking_lot::ReentrantMutexGuard;
 
 use super::timeouts::{CLOSE_TIMEOUT, REPLY_TIMEOUT};
 use super::{Connection, called_from_a_visitor, unexpected_reply, wait_interruptibly};
-use crate::model::{Error, Key};
+use crate::model::{Error, Key, Result};
 use crate::protocol::{
     self, HandleId, Operation, PUT_BYTES, PUT_WINDOW, Reply, Request, SLOT_BYTES, SLOTS, Staged,
 };
@@ -60,7 +60,7 @@ impl<'a> Exchange<'a> {
         connection: &'a Connection,
         key: &'a Key,
         handle: Option<HandleId>,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         if !connection.process.is_current() {
             return Err(Error::Invalid("this load was inherited across a fork".into()));
         }
@@ -77,11 +77,11 @@ impl<'a> Exchange<'a> {
     }
 
     /// Sends an operation on the cache, and returns the number of the request.
-    pub(crate) fn send(&mut self, operation: Operation, payload: Vec<u8>) -> Result<u64, Error> {
+    pub(crate) fn send(&mut self, operation: Operation, payload: Vec<u8>) -> Result<u64> {
         self.send_request(&Request::On(self.handle, operation), payload.into())
     }
 
-    pub(super) fn send_request(&mut self, request: &Request, payload: Bytes) -> Result<u64, Error> {
+    pub(super) fn send_request(&mut self, request: &Request, payload: Bytes) -> Result<u64> {
         self.send_message(Message::new(payload).with_metadata(protocol::encode(request)))
     }
 
@@ -92,17 +92,17 @@ impl<'a> Exchange<'a> {
 
     /// The next reply to request `number`. Replies to earlier ones, which their callers gave up
     /// or did not wait for, are skipped.
-    pub(crate) fn receive(&mut self, number: u64) -> Result<(Reply, Message), Error> {
+    pub(crate) fn receive(&mut self, number: u64) -> Result<(Reply, Message)> {
         let message = self.receive_message(number)?;
         Ok((self.decode(message.metadata())?, message))
     }
 
     /// The reply to request `number`, unless it has been skipped.
-    pub(crate) fn receive_unless_skipped(&mut self, number: u64) -> Result<Option<Reply>, Error> {
+    pub(crate) fn receive_unless_skipped(&mut self, number: u64) -> Result<Option<Reply>> {
         (self.state.answered < number).then(|| Ok(self.receive(number)?.0)).transpose()
     }
 
-    pub(crate) fn decode(&self, reply: &[u8]) -> Result<Reply, Error> {
+    pub(crate) fn decode(&self, reply: &[u8]) -> Result<Reply> {
         match protocol::decode(reply)? {
             Reply::Refused(refusal) => Err(refusal.about(self.key)),
             reply => Ok(reply),
@@ -124,7 +124,7 @@ impl<'a> Exchange<'a> {
     }
 
     /// Copies `parts` end to end into the staging block for the next request, if that is worth it.
-    pub(crate) fn stage(&mut self, parts: &[&[u8]]) -> Result<Option<Staged>, Error> {
+    pub(crate) fn stage(&mut self, parts: &[&[u8]]) -> Result<Option<Staged>> {
         let bytes = parts.iter().map(|part| part.len()).sum();
         if !self.is_local() || bytes < STAGED_BYTES {
             return Ok(None);
@@ -150,7 +150,7 @@ impl<'a> Exchange<'a> {
 
     /// Its reply is not waited for, which would skip those to earlier puts. If the server cannot
     /// map the block, it refuses the put.
-    fn offer_staging(&mut self) -> Result<StagingWriter, Error> {
+    fn offer_staging(&mut self) -> Result<StagingWriter> {
         let create = || {
             let block = StagingWriter::create(PUT_WINDOW * PUT_BYTES)?;
             Ok((block.descriptor().try_clone_to_owned()?, block))
@@ -160,7 +160,7 @@ impl<'a> Exchange<'a> {
         self.send_message(offer.with_descriptors(vec![descriptor])).map(|_| block)
     }
 
-    fn send_message(&mut self, message: Message) -> Result<u64, Error> {
+    fn send_message(&mut self, message: Message) -> Result<u64> {
         let (connection, message) = (self.connection, message.with_tag(self.state.sent + 1));
         connection
             .wait(self.timeout, |part| connection.inner.send_owned_timeout(&message, part))?;
@@ -168,7 +168,7 @@ impl<'a> Exchange<'a> {
         Ok(self.state.sent)
     }
 
-    fn receive_message(&mut self, number: u64) -> Result<Message, Error> {
+    fn receive_message(&mut self, number: u64) -> Result<Message> {
         let connection = self.connection;
         loop {
             let message =

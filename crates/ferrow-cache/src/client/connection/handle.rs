@@ -11,7 +11,7 @@ use ferrow_core::Message;
 use super::{
     CLOSE_TIMEOUT, Connection, ConnectionManager, Exchange, expect_done, unexpected_reply,
 };
-use crate::model::{CacheInfo, Cookie, Error, Key, Schema};
+use crate::model::{CacheInfo, Cookie, Key, Result, Schema};
 use crate::protocol::{HandleId, Operation, PRESENT_IDS, Reply, Request, Target};
 
 /// A handle on one generation of a cache, which follows its client to a new connection. While it
@@ -40,7 +40,7 @@ impl Handle {
         server: &Arc<ConnectionManager>,
         key: &Key,
         target: Target,
-    ) -> Result<Attached, Error> {
+    ) -> Result<Attached> {
         key.check()?;
         let id = HandleId(server.next_number());
         let request = Request::Attach(id, target);
@@ -80,8 +80,8 @@ impl Handle {
     /// Runs `call` on a connection where the handle is known, and again if that one is over.
     pub(crate) fn with_retry<T>(
         &self,
-        mut call: impl FnMut(&Arc<Connection>) -> Result<T, Error>,
-    ) -> Result<T, Error> {
+        mut call: impl FnMut(&Arc<Connection>) -> Result<T>,
+    ) -> Result<T> {
         self.server.with_retry(|connection| {
             if self.connection_number() != connection.number {
                 let request = Request::Attach(self.id, Target::Generation(self.info.generation));
@@ -93,26 +93,23 @@ impl Handle {
     }
 
     /// A connection where the handle is known.
-    pub(crate) fn connect(&self) -> Result<Arc<Connection>, Error> {
+    pub(crate) fn connect(&self) -> Result<Arc<Connection>> {
         self.with_retry(|connection| Ok(connection.clone()))
     }
 
     /// Waits for a turn on such a connection.
-    pub(crate) fn exchange<'a>(
-        &'a self,
-        connection: &'a Connection,
-    ) -> Result<Exchange<'a>, Error> {
+    pub(crate) fn exchange<'a>(&'a self, connection: &'a Connection) -> Result<Exchange<'a>> {
         Exchange::begin(connection, self.key(), Some(self.id))
     }
 
     /// Carries out `operation`, and returns the reply.
-    pub(crate) fn call(&self, operation: Operation) -> Result<(Reply, Message), Error> {
+    pub(crate) fn call(&self, operation: Operation) -> Result<(Reply, Message)> {
         let request = self.request(operation);
         self.with_retry(|connection| connection.call(self.key(), &request, Bytes::new()))
     }
 
     /// The same for an operation that has no result.
-    pub(crate) fn execute(&self, operation: Operation) -> Result<(), Error> {
+    pub(crate) fn execute(&self, operation: Operation) -> Result<()> {
         expect_done(self.call(operation)?.0)
     }
 
@@ -128,7 +125,7 @@ impl Handle {
         })
     }
 
-    pub(crate) fn schema(&self) -> Result<Option<Schema>, Error> {
+    pub(crate) fn schema(&self) -> Result<Option<Schema>> {
         match self.call(Operation::Schema)?.0 {
             Reply::Schema(schema) => Ok(schema),
             _ => Err(unexpected_reply()),
@@ -136,7 +133,7 @@ impl Handle {
     }
 
     /// The runs from `first` to `last` that have rows, in order.
-    pub(crate) fn present(&self, first: u64, last: u64) -> Result<Vec<RangeInclusive<u64>>, Error> {
+    pub(crate) fn present(&self, first: u64, last: u64) -> Result<Vec<RangeInclusive<u64>>> {
         let (mut runs, mut next) = (Vec::new(), Some(first));
         while let Some(first) = next.filter(|&first| first <= last) {
             let (reply, message) = self.call(Operation::Present { first, last })?;

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::io::ErrorKind::Interrupted;
 use std::time::{Duration, Instant};
 
-use crate::model::Error;
+use crate::model::{Error, Result};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -39,7 +39,7 @@ pub fn interruptible<T>(should_stop: fn() -> bool, calls: impl FnOnce() -> T) ->
 pub(crate) fn wait_interruptibly<T>(
     mut timeout: Duration,
     mut wait: impl FnMut(Duration) -> Option<T>,
-) -> Result<Option<T>, Error> {
+) -> Result<Option<T>> {
     let Some(mut watch) = WATCH.get() else { return Ok(wait(timeout)) };
     loop {
         let now = Instant::now();

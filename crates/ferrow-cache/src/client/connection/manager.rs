@@ -8,7 +8,7 @@ use ferrow_core::Address;
 use parking_lot::Mutex;
 
 use super::{Connection, Dialer, PerProcess, expect_info, unexpected_reply};
-use crate::model::{CacheInfo, Error, Key, ServerInfo};
+use crate::model::{CacheInfo, Error, Key, Result, ServerInfo};
 use crate::protocol::{Reply, Request};
 
 /// Shared by a client's clones, caches and loaders.
@@ -41,7 +41,7 @@ impl ConnectionManager {
     }
 
     /// This process's connection, which is made if there is none that works.
-    pub(crate) fn connect(&self) -> Result<Arc<Connection>, Error> {
+    pub(crate) fn connect(&self) -> Result<Arc<Connection>> {
         let _dialing = self.dialing.get().lock();
         if let Some(working) = self.current().filter(|it| !it.is_broken()) {
             return Ok(working);
@@ -78,8 +78,8 @@ impl ConnectionManager {
     /// Runs `call`, and runs it again on a new connection if the old one turns out to be over.
     pub(crate) fn with_retry<T>(
         &self,
-        mut call: impl FnMut(&Arc<Connection>) -> Result<T, Error>,
-    ) -> Result<T, Error> {
+        mut call: impl FnMut(&Arc<Connection>) -> Result<T>,
+    ) -> Result<T> {
         match call(&self.connect()?) {
             Err(lost @ Error::Disconnected { .. }) => call(&self.connect().map_err(|_| lost)?),
             outcome => outcome,
@@ -87,25 +87,25 @@ impl ConnectionManager {
     }
 
     /// Makes a request that is about no one cache.
-    pub(crate) fn request(&self, request: &Request) -> Result<Reply, Error> {
+    pub(crate) fn request(&self, request: &Request) -> Result<Reply> {
         self.with_retry(|connection| connection.request(request))
     }
 
     /// Makes a request whose errors name the cache `key`.
-    pub(crate) fn request_about(&self, key: &Key, request: &Request) -> Result<Reply, Error> {
+    pub(crate) fn request_about(&self, key: &Key, request: &Request) -> Result<Reply> {
         Ok(self.with_retry(|connection| connection.call(key, request, Bytes::new()))?.0)
     }
 
-    pub(crate) fn server_info(&self) -> Result<ServerInfo, Error> {
+    pub(crate) fn server_info(&self) -> Result<ServerInfo> {
         self.with_retry(|connection| server_info(connection))
     }
 
-    pub(crate) fn stat(&self, key: &Key) -> Result<CacheInfo, Error> {
+    pub(crate) fn stat(&self, key: &Key) -> Result<CacheInfo> {
         expect_info(self.request_about(key, &Request::Stat(key.clone()))?)
     }
 
     /// The same, with `None` if the server lacks the cache or its session.
-    pub(crate) fn try_stat(&self, key: &Key) -> Result<Option<CacheInfo>, Error> {
+    pub(crate) fn try_stat(&self, key: &Key) -> Result<Option<CacheInfo>> {
         match self.stat(key) {
             Err(Error::NotFound(_)) => Ok(None),
             info => info.map(Some),
@@ -117,7 +117,7 @@ impl ConnectionManager {
         &self,
         start: Option<&Key>,
         is_wanted: impl Fn(&Key) -> bool,
-    ) -> Result<Vec<CacheInfo>, Error> {
+    ) -> Result<Vec<CacheInfo>> {
         let page = |after: Option<&Key>| {
             let request = Request::List { after: after.or(start).cloned() };
             let Reply::Caches(page) = self.request(&request)? else {
@@ -129,7 +129,7 @@ impl ConnectionManager {
     }
 }
 
-fn server_info(connection: &Connection) -> Result<ServerInfo, Error> {
+fn server_info(connection: &Connection) -> Result<ServerInfo> {
     match connection.request(&Request::Server)? {
         Reply::Server(info) if info.identity != 0 => Ok(*info),
         _ => Err(unexpected_reply()),
@@ -138,9 +138,9 @@ fn server_info(connection: &Connection) -> Result<ServerInfo, Error> {
 
 /// Asks for the items after the last one, until there are none.
 pub(crate) fn all_pages<T, K: Ord>(
-    page: impl Fn(Option<&K>) -> Result<Vec<T>, Error>,
+    page: impl Fn(Option<&K>) -> Result<Vec<T>>,
     key: fn(&T) -> &K,
-) -> Result<Vec<T>, Error> {
+) -> Result<Vec<T>> {
     let mut all = Vec::new();
     loop {
         let after = all.last().map(key);

@@ -35,7 +35,7 @@ pub(super) use self::manager::{ConnectionManager, all_pages};
 pub(super) use self::per_process::PerProcess;
 pub(super) use self::timeouts::CLOSE_TIMEOUT;
 use self::timeouts::{DURABLE_TIMEOUT, MEMBER_CONNECT_TIMEOUT, REPLY_TIMEOUT};
-use crate::model::{CacheInfo, Error, Key};
+use crate::model::{CacheInfo, Error, Key, Result};
 use crate::protocol::{self, GREETING, Reply, Request};
 
 /// One connection to a server. Callers take turns on it.
@@ -58,12 +58,7 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    fn open(
-        dialer: &Dialer,
-        address: &Address,
-        number: u64,
-        is_member: bool,
-    ) -> Result<Self, Error> {
+    fn open(dialer: &Dialer, address: &Address, number: u64, is_member: bool) -> Result<Self> {
         let failed = |error| match translate(address, error, REPLY_TIMEOUT) {
             Error::Disconnected { address, reason } => Error::Connect { address, reason },
             other => other,
@@ -100,7 +95,7 @@ impl Connection {
         key: &Key,
         request: &Request,
         payload: Bytes,
-    ) -> Result<(Reply, Message), Error> {
+    ) -> Result<(Reply, Message)> {
         let mut exchange = Exchange::begin(self, key, None)?;
         if request.waits_for_disk() {
             exchange.timeout = DURABLE_TIMEOUT;
@@ -110,7 +105,7 @@ impl Connection {
     }
 
     /// Makes a request that is about no one cache, and has no payload.
-    pub(super) fn request(&self, request: &Request) -> Result<Reply, Error> {
+    pub(super) fn request(&self, request: &Request) -> Result<Reply> {
         Ok(self.call(&Key::new(""), request, Bytes::new())?.0)
     }
 
@@ -127,7 +122,7 @@ impl Connection {
     }
 
     /// Waits for the server to end the connection.
-    pub(super) fn wait_closed(&self) -> Result<(), Error> {
+    pub(super) fn wait_closed(&self) -> Result<()> {
         loop {
             let received = self.inner.recv_timeout(DURABLE_TIMEOUT);
             match received.map_err(|it| self.failed(it, DURABLE_TIMEOUT)) {
@@ -164,10 +159,10 @@ pub(super) fn unexpected_reply() -> Error {
     Error::Protocol("the server's reply does not fit the request".into())
 }
 
-pub(super) fn expect_done(reply: Reply) -> Result<(), Error> {
+pub(super) fn expect_done(reply: Reply) -> Result<()> {
     if reply == Reply::Done { Ok(()) } else { Err(unexpected_reply()) }
 }
 
-pub(super) fn expect_info(reply: Reply) -> Result<CacheInfo, Error> {
+pub(super) fn expect_info(reply: Reply) -> Result<CacheInfo> {
     if let Reply::Cache(info) = reply { Ok(*info) } else { Err(unexpected_reply()) }
 }

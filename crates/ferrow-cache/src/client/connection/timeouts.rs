@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::{Connection, wait_interruptibly};
-use crate::model::Error;
+use crate::model::{Error, Result};
 use crate::protocol::{HandleId, Operation, Request};
 
 /// How long the server may stay silent while a reply is due.
@@ -22,14 +22,14 @@ pub(crate) const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl Connection {
     /// Pings a member of a pool. If it does not answer, no call waits for it again.
-    pub(crate) fn ping(&self) -> Result<(), Error> {
+    pub(crate) fn ping(&self) -> Result<()> {
         if !self.is_unresponsive.load(Relaxed) && !self.is_alive()? {
             self.is_unresponsive.store(true, Relaxed);
         }
         self.check_responsive()
     }
 
-    pub(super) fn check_responsive(&self) -> Result<(), Error> {
+    pub(super) fn check_responsive(&self) -> Result<()> {
         if !self.is_unresponsive.load(Relaxed) {
             return Ok(());
         }
@@ -41,7 +41,7 @@ impl Connection {
         &self,
         timeout: Duration,
         mut call: impl FnMut(Duration) -> Result<T, ferrow_core::Error>,
-    ) -> Result<T, Error> {
+    ) -> Result<T> {
         if !self.is_member {
             return self.wait_once(timeout, call);
         }
@@ -60,7 +60,7 @@ impl Connection {
     }
 
     /// The server's transport acknowledges a message even while its workers are behind.
-    fn is_alive(&self) -> Result<bool, Error> {
+    fn is_alive(&self) -> Result<bool> {
         let heard =
             || self.inner.counters().ok().map(|it| (it.messages_acknowledged, it.bytes_received));
         let before = heard();
@@ -75,7 +75,7 @@ impl Connection {
         &self,
         timeout: Duration,
         mut call: impl FnMut(Duration) -> Result<T, ferrow_core::Error>,
-    ) -> Result<T, Error> {
+    ) -> Result<T> {
         let outcome = wait_interruptibly(timeout, |part| match call(part) {
             Err(ferrow_core::Error::TimedOut) => None,
             outcome => Some(outcome),

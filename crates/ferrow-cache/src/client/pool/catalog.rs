@@ -5,27 +5,23 @@ use std::sync::Arc;
 use super::survey::Survey;
 use super::{OpenCache, Pool};
 use crate::client::connection::{Attached, ConnectionManager, Handle, unexpected_reply};
-use crate::model::{CacheInfo, CacheOptions, Error, Key, Missing};
+use crate::model::{CacheInfo, CacheOptions, Error, Key, Missing, Result};
 use crate::protocol::{Reply, Request, Target};
 
 /// Says which cache a key means.
 pub(crate) trait Catalog {
     /// The caches whose keys come after `start`, for as long as they are wanted.
-    fn list(
-        &self,
-        start: Option<&Key>,
-        is_wanted: fn(&Key) -> bool,
-    ) -> Result<Vec<CacheInfo>, Error>;
-    fn stat(&self, key: &Key) -> Result<CacheInfo, Error>;
-    fn open(&self, key: &Key) -> Result<OpenCache, Error>;
+    fn list(&self, start: Option<&Key>, is_wanted: fn(&Key) -> bool) -> Result<Vec<CacheInfo>>;
+    fn stat(&self, key: &Key) -> Result<CacheInfo>;
+    fn open(&self, key: &Key) -> Result<OpenCache>;
     /// Opens the cache `key`, or creates it.
-    fn create(&self, key: Key, options: CacheOptions, assigns_ids: bool) -> Result<Opened, Error>;
+    fn create(&self, key: Key, options: CacheOptions, assigns_ids: bool) -> Result<Opened>;
     /// Says whether there was such a cache.
-    fn drop_cache(&self, key: &Key) -> Result<bool, Error>;
+    fn drop_cache(&self, key: &Key) -> Result<bool>;
     /// Drops a cache that was `listed`, unless it is open, was used since, or cannot be recomputed.
-    fn drop_if_unused(&self, listed: &CacheInfo) -> Result<bool, Error>;
+    fn drop_if_unused(&self, listed: &CacheInfo) -> Result<bool>;
     /// Says how many caches went with it.
-    fn drop_session(&self, name: &str) -> Result<u64, Error>;
+    fn drop_session(&self, name: &str) -> Result<u64>;
 }
 
 /// What came of [`Catalog::create`].
@@ -59,24 +55,20 @@ struct Standalone<'a> {
 }
 
 impl Catalog for Standalone<'_> {
-    fn list(
-        &self,
-        start: Option<&Key>,
-        is_wanted: fn(&Key) -> bool,
-    ) -> Result<Vec<CacheInfo>, Error> {
+    fn list(&self, start: Option<&Key>, is_wanted: fn(&Key) -> bool) -> Result<Vec<CacheInfo>> {
         self.server.list(start, is_wanted)
     }
 
-    fn stat(&self, key: &Key) -> Result<CacheInfo, Error> {
+    fn stat(&self, key: &Key) -> Result<CacheInfo> {
         self.server.stat(key)
     }
 
-    fn open(&self, key: &Key) -> Result<OpenCache, Error> {
+    fn open(&self, key: &Key) -> Result<OpenCache> {
         let attached = Handle::attach(self.server, key, Target::Existing(key.clone()))?;
         Ok(OpenCache::of_one(self.pool, attached.handle))
     }
 
-    fn create(&self, key: Key, options: CacheOptions, assigns_ids: bool) -> Result<Opened, Error> {
+    fn create(&self, key: Key, options: CacheOptions, assigns_ids: bool) -> Result<Opened> {
         let target = Target::Created { key: key.clone(), options, assigns_ids };
         Ok(match Handle::attach(self.server, &key, target)? {
             Attached { handle, created, cookie: None, .. } => {
@@ -86,14 +78,14 @@ impl Catalog for Standalone<'_> {
         })
     }
 
-    fn drop_cache(&self, key: &Key) -> Result<bool, Error> {
+    fn drop_cache(&self, key: &Key) -> Result<bool> {
         match self.server.request_about(key, &Request::Drop(key.clone())) {
             Err(Error::NotFound(Missing::Cache(_))) => Ok(false),
             reply => Ok(expect_dropped(reply?)? > 0 || key.is_companion()),
         }
     }
 
-    fn drop_if_unused(&self, listed: &CacheInfo) -> Result<bool, Error> {
+    fn drop_if_unused(&self, listed: &CacheInfo) -> Result<bool> {
         let (generation, last_used_micros) = (listed.generation, listed.usage.last_used_micros);
         let request = Request::Prune { generation, last_used_micros };
         match self.server.request_about(&listed.key, &request)? {
@@ -102,11 +94,11 @@ impl Catalog for Standalone<'_> {
         }
     }
 
-    fn drop_session(&self, name: &str) -> Result<u64, Error> {
+    fn drop_session(&self, name: &str) -> Result<u64> {
         expect_dropped(self.server.request(&Request::DropSession(name.into()))?)
     }
 }
 
-fn expect_dropped(reply: Reply) -> Result<u64, Error> {
+fn expect_dropped(reply: Reply) -> Result<u64> {
     if let Reply::Dropped { caches } = reply { Ok(caches) } else { Err(unexpected_reply()) }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::routing::{Route, RoutingTable};
 use super::{Pool, Role, Upstream, in_parallel};
-use crate::model::Error;
+use crate::model::{Error, Result};
 
 /// Failures are collected, and dealt with once the call holds no turn on any connection.
 pub(crate) struct Failures<'a> {
@@ -25,7 +25,7 @@ impl<'a> Failures<'a> {
     }
 
     /// Keeps the error of `outcome`, or returns its value.
-    pub(crate) fn check<T>(&mut self, route: usize, outcome: Result<T, Error>) -> Option<T> {
+    pub(crate) fn check<T>(&mut self, route: usize, outcome: Result<T>) -> Option<T> {
         outcome.map_err(|error| self.push(route, error)).ok()
     }
 
@@ -47,7 +47,7 @@ impl<'a> Failures<'a> {
 
     /// Gives up the members and handles that failed, and says whether there were any. Any other
     /// error is returned.
-    pub(crate) fn recover(self, table: &RoutingTable) -> Result<bool, Error> {
+    pub(crate) fn recover(self, table: &RoutingTable) -> Result<bool> {
         let mut outcome = Ok(!self.is_empty());
         for (upstream, error) in self.unresponsive.iter().flatten() {
             self.pool.fail_over(upstream, error);

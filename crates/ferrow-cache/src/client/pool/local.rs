@@ -7,14 +7,14 @@ use std::{fs, io};
 use ferrow_core::Address;
 use nix::unistd::geteuid;
 
-use crate::model::{Directory, Error};
+use crate::model::{Directory, Error, Result};
 
 /// The directory of the local server's socket: `FERROW_DIR`, or else `/tmp/ferrow-UID`. It is
 /// made if it is missing.
 ///
 /// # Errors
 /// [`Error::Io`] when it is another user's, or others can write to it.
-pub fn local_directory() -> Result<PathBuf, Error> {
+pub fn local_directory() -> Result<PathBuf> {
     let path = ferrow_os::local_directory();
     let checked = path::absolute(&path)
         .and_then(|path| ferrow_os::ensure_private_directory(&path).map(|()| path));
@@ -29,7 +29,7 @@ pub fn local_directory() -> Result<PathBuf, Error> {
 ///
 /// # Errors
 /// [`Error::Io`] when any other directory is another user's, or others can write to it.
-pub fn local_address() -> Result<Address, Error> {
+pub fn local_address() -> Result<Address> {
     let named = ferrow_os::local_directory();
     let is_shared = |cause: &io::Error| {
         cause.kind() == io::ErrorKind::PermissionDenied

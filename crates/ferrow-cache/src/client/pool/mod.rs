@@ -38,7 +38,7 @@ pub(super) use self::routing::RoutingTable;
 pub use self::servers::Servers;
 use self::upstream::{Role, Upstream};
 use super::connection::{ConnectionManager, Dialer, called_from_a_visitor};
-use crate::model::Error;
+use crate::model::{Error, Result};
 use crate::protocol::MAX_MEMBERS;
 
 /// How many members are waited for at once, in calls that are not about a batch.
@@ -59,7 +59,7 @@ impl Pool {
     pub(super) fn connect(
         transports: Arc<dyn TransportFactory>,
         servers: Servers,
-    ) -> Result<Arc<Self>, Error> {
+    ) -> Result<Arc<Self>> {
         let count = servers.addresses().count();
         if !(1..=MAX_MEMBERS).contains(&count) {
             return Err(Error::Invalid(format!(
@@ -90,7 +90,7 @@ impl Pool {
         Arc::new(Self { upstreams: vec![Upstream::new(server, Role::Standalone)] })
     }
 
-    fn of_members(mut upstreams: Vec<Arc<Upstream>>) -> Result<Self, Error> {
+    fn of_members(mut upstreams: Vec<Arc<Upstream>>) -> Result<Self> {
         let infos = in_parallel(&upstreams, |it| it.dial().and_then(|()| it.server.server_info()));
         let mut seen: HashMap<u64, (u64, Address)> = HashMap::new();
         for (upstream, info) in upstreams.iter().zip(infos).filter(|(it, _)| it.is_listed()) {
@@ -119,7 +119,7 @@ impl Pool {
     }
 
     /// Each server once, by the address that it was listed under, or why it cannot be reached.
-    pub(super) fn members(&self) -> Vec<(Address, Result<Arc<ConnectionManager>, Error>)> {
+    pub(super) fn members(&self) -> Vec<(Address, Result<Arc<ConnectionManager>>)> {
         self.redial();
         let (live, mut seen) = (self.live(), HashSet::new());
         let describe = |upstream: &Arc<Upstream>| {
@@ -135,8 +135,8 @@ impl Pool {
     /// Runs `call` for every member that answers. It fails if none does.
     pub(super) fn broadcast<T: Send>(
         &self,
-        call: impl Fn(&ConnectionManager) -> Result<T, Error> + Sync,
-    ) -> Result<Vec<T>, Error> {
+        call: impl Fn(&ConnectionManager) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
         self.check_not_visiting()?;
         self.redial();
         let live = Vec::from_iter(self.live().into_values());
@@ -173,7 +173,7 @@ impl Pool {
         read()
     }
 
-    pub(super) fn check_not_visiting(&self) -> Result<(), Error> {
+    pub(super) fn check_not_visiting(&self) -> Result<()> {
         if VISITED.get() == Some(self) { Err(called_from_a_visitor()) } else { Ok(()) }
     }
 

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::routing::{Route, RoutingTable, ShareSpec};
 use super::{Failures, Pool, Positions, in_parallel};
 use crate::client::connection::{Exchange, Handle, PerProcess, expect_info};
-use crate::model::{CacheInfo, Decline, Error, Missing, Rejection};
+use crate::model::{CacheInfo, Decline, Error, Missing, Rejection, Result};
 use crate::protocol::Operation;
 
 /// A call is made again once, with the members and handles that are left after the first time.
@@ -38,7 +38,7 @@ impl OpenCache {
         Self { direct: Some(handle.into()), ..Self::new(pool, info, spec) }
     }
 
-    pub(super) fn of_members(pool: &Arc<Pool>, spec: ShareSpec) -> Result<Self, Error> {
+    pub(super) fn of_members(pool: &Arc<Pool>, spec: ShareSpec) -> Result<Self> {
         use Rejection::{NoSpillDirectory, Standalone};
         let mut table = RoutingTable::new(pool, &spec, None, Vec::new())?;
         let is_users_mistake = |error: &mut Error| {
@@ -64,8 +64,8 @@ impl OpenCache {
     /// which ids that share owns.
     pub(crate) fn broadcast<T: Send>(
         &self,
-        call: impl Fn(&Handle, &dyn Fn(u64) -> bool) -> Result<T, Error> + Sync,
-    ) -> Result<Vec<T>, Error> {
+        call: impl Fn(&Handle, &dyn Fn(u64) -> bool) -> Result<T> + Sync,
+    ) -> Result<Vec<T>> {
         let mut answers = Vec::new();
         for _ in 0..ROUNDS {
             let (table, mut failures) = (self.fresh_table()?, Failures::new(&self.pool));
@@ -89,9 +89,9 @@ impl OpenCache {
     pub(crate) fn scatter<S>(
         &self,
         ids: &[u64],
-        mut start: impl FnMut(&mut Exchange<'_>, &Positions) -> Result<S, Error>,
-        mut finish: impl FnMut(&mut Exchange<'_>, &Positions, S) -> Result<(), Error>,
-    ) -> Result<usize, Error> {
+        mut start: impl FnMut(&mut Exchange<'_>, &Positions) -> Result<S>,
+        mut finish: impl FnMut(&mut Exchange<'_>, &Positions, S) -> Result<()>,
+    ) -> Result<usize> {
         let mut left = Positions::all(ids.len());
         if let Some(handle) = &self.direct {
             return handle.with_retry(|connection| {
@@ -130,7 +130,7 @@ impl OpenCache {
     }
 
     /// Carries out an operation that has no result on every share.
-    pub(crate) fn execute(&self, operation: impl Fn() -> Operation + Sync) -> Result<(), Error> {
+    pub(crate) fn execute(&self, operation: impl Fn() -> Operation + Sync) -> Result<()> {
         self.broadcast(|handle, _| handle.execute(operation())).map(drop)
     }
 
@@ -144,7 +144,7 @@ impl OpenCache {
     }
 
     /// A member hears only of the puts that are for it, and would take a slow client's claims away.
-    pub(crate) fn renew_claims(&self) -> Result<(), Error> {
+    pub(crate) fn renew_claims(&self) -> Result<()> {
         let mut sent = self.progress_sent.get().lock();
         if self.direct.is_none() && sent.is_none_or(|then| then.elapsed() >= PROGRESS_INTERVAL) {
             *sent = Some(Instant::now());
@@ -157,7 +157,7 @@ impl OpenCache {
     }
 
     /// The runs from `first` to `last` that have rows, in order.
-    pub(crate) fn present(&self, first: u64, last: u64) -> Result<Vec<RangeInclusive<u64>>, Error> {
+    pub(crate) fn present(&self, first: u64, last: u64) -> Result<Vec<RangeInclusive<u64>>> {
         if let Some(handle) = &self.direct {
             return handle.present(first, last);
         }
@@ -173,10 +173,7 @@ impl OpenCache {
     }
 
     /// Describes the cache from the shares' replies to `operation`, and says how many replied.
-    pub(crate) fn describe(
-        &self,
-        operation: fn() -> Operation,
-    ) -> Result<(CacheInfo, usize), Error> {
+    pub(crate) fn describe(&self, operation: fn() -> Operation) -> Result<(CacheInfo, usize)> {
         let shares = self.broadcast(|handle, _| expect_info(handle.call(operation())?.0))?;
         let count = shares.len();
         let whole = CacheInfo::merge(shares).ok_or_else(|| self.dropped())?;
@@ -184,7 +181,7 @@ impl OpenCache {
     }
 
     /// Describes the cache. It fails, naming the member, unless all who may hold rows answer.
-    pub(crate) fn stat_whole(&self) -> Result<CacheInfo, Error> {
+    pub(crate) fn stat_whole(&self) -> Result<CacheInfo> {
         let described = self.describe(|| Operation::Stat);
         let table = self.table()?;
         let vacant = table.routes.iter().position(|route| route.handle.is_none());
@@ -200,7 +197,7 @@ impl OpenCache {
     }
 
     /// Why rows found no owner to take them.
-    pub(crate) fn decline(&self) -> Result<Decline, Error> {
+    pub(crate) fn decline(&self) -> Result<Decline> {
         let reason = |route: &Route| match &route.error {
             Some(Error::Full { reason, .. }) => Some(reason.clone()),
             _ => None,
@@ -219,19 +216,19 @@ impl OpenCache {
         })
     }
 
-    pub(crate) fn table(&self) -> Result<Arc<RoutingTable>, Error> {
+    pub(crate) fn table(&self) -> Result<Arc<RoutingTable>> {
         self.table_if(|_| true)
     }
 
     /// Like [`table`](Self::table), but tries the owners that lack a handle again at once.
-    pub(crate) fn fresh_table(&self) -> Result<Arc<RoutingTable>, Error> {
+    pub(crate) fn fresh_table(&self) -> Result<Arc<RoutingTable>> {
         self.pool.check_not_visiting()?;
         self.pool.redial();
         self.table_if(|table| table.handles().count() == table.len())
     }
 
     /// The table, which is made again unless it is current and `is_good`.
-    fn table_if(&self, is_good: fn(&RoutingTable) -> bool) -> Result<Arc<RoutingTable>, Error> {
+    fn table_if(&self, is_good: fn(&RoutingTable) -> bool) -> Result<Arc<RoutingTable>> {
         let pool = &*self.pool;
         pool.check_not_visiting()?;
         let mut current = self.table.get().lock();

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::{Owners, Pool, Upstream, in_parallel};
 use crate::client::connection::{Attached, ConnectionManager, Handle, is_interruption};
-use crate::model::{CacheInfo, CacheOptions, CacheState, Error, Key, Rejection, Share};
+use crate::model::{CacheInfo, CacheOptions, CacheState, Error, Key, Rejection, Result, Share};
 use crate::protocol::{Operation, Request, Scope, Target};
 
 /// How often a member that answers, and could give no share, is asked again.
@@ -41,7 +41,7 @@ impl ShareSpec {
         &self,
         server: &Arc<ConnectionManager>,
         creates: bool,
-    ) -> Result<Attached, Error> {
+    ) -> Result<Attached> {
         let (key, options) = (&self.key, creates.then_some(self.options));
         let target = Target::Share { key: key.clone(), options, share: self.share.clone() };
         match Handle::attach(server, key, target.clone()) {
@@ -110,7 +110,7 @@ impl RoutingTable {
         spec: &ShareSpec,
         earlier: Option<&Self>,
         mut created: Vec<u64>,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         let (identities, live) = (pool.identities().collect(), pool.live());
         let owners = match spec.assigns_ids() {
             true => spec.share.owners.clone(),

@@ -7,7 +7,7 @@ use std::{env, fmt};
 use ferrow_core::{Address, TransportFactory};
 
 use super::local_address;
-use crate::model::Error;
+use crate::model::{Error, Result};
 
 const RMA_BYTES: usize = 4 << 20;
 
@@ -43,7 +43,7 @@ impl Servers {
     ///
     /// # Errors
     /// [`Error::Invalid`] for a list that cannot be read, or as for `local_address`.
-    pub fn resolve(list: Option<&str>) -> Result<Self, Error> {
+    pub fn resolve(list: Option<&str>) -> Result<Self> {
         let variable = env::var_os("FERROW_SERVER").unwrap_or_default();
         let servers: Self = match (list, variable.to_string_lossy().trim()) {
             (Some(list), _) => list.parse()?,
@@ -107,7 +107,7 @@ impl FromStr for Servers {
     type Err = Error;
 
     /// Commas or line ends part the addresses. A comma may also lie within a socket's path.
-    fn from_str(list: &str) -> Result<Self, Error> {
+    fn from_str(list: &str) -> Result<Self> {
         let mut items: Vec<String> = Vec::new();
         for piece in list.trim_start_matches('\u{feff}').split([',', '\n']) {
             match items.last_mut() {

@@ -9,7 +9,8 @@ use super::routing::ShareSpec;
 use super::{OpenCache, Pool, in_parallel, is_unreachable};
 use crate::client::connection::{Attached, ConnectionManager, Handle, unexpected_reply};
 use crate::model::{
-    CacheInfo, CacheOptions, DEFAULT_SESSION, Error, Key, Missing, Rejection, companion_session,
+    CacheInfo, CacheOptions, DEFAULT_SESSION, Error, Key, Missing, Rejection, Result,
+    companion_session,
 };
 use crate::protocol::{self, MAX_IDS, Reply, Request, Scope, Target};
 
@@ -31,31 +32,22 @@ struct Found {
 }
 
 impl Catalog for Survey<'_> {
-    fn list(
-        &self,
-        start: Option<&Key>,
-        is_wanted: fn(&Key) -> bool,
-    ) -> Result<Vec<CacheInfo>, Error> {
+    fn list(&self, start: Option<&Key>, is_wanted: fn(&Key) -> bool) -> Result<Vec<CacheInfo>> {
         Ok(self.current(start, is_wanted)?.into_iter().map(|found| found.info).collect())
     }
 
-    fn stat(&self, key: &Key) -> Result<CacheInfo, Error> {
+    fn stat(&self, key: &Key) -> Result<CacheInfo> {
         Ok(self.find_usable(key)?.ok_or_else(|| Missing::Cache(key.clone()))?.info)
     }
 
-    fn open(&self, key: &Key) -> Result<OpenCache, Error> {
+    fn open(&self, key: &Key) -> Result<OpenCache> {
         with_retries(|| {
             let found = self.find_usable(key)?.ok_or_else(|| Missing::Cache(key.clone()))?;
             OpenCache::of_members(self.pool, found.spec)
         })
     }
 
-    fn create(
-        &self,
-        mut key: Key,
-        options: CacheOptions,
-        assigns_ids: bool,
-    ) -> Result<Opened, Error> {
+    fn create(&self, mut key: Key, options: CacheOptions, assigns_ids: bool) -> Result<Opened> {
         key.fingerprint.get_or_insert_default();
         let mut created = false;
         with_retries(|| {
@@ -79,7 +71,7 @@ impl Catalog for Survey<'_> {
     }
 
     /// The drop is recorded even if no member has the cache, since one that is down may.
-    fn drop_cache(&self, key: &Key) -> Result<bool, Error> {
+    fn drop_cache(&self, key: &Key) -> Result<bool> {
         let found = self.find(key)?;
         let (key, newest) =
             found.as_ref().map_or((key, 0), |it| (&it.info.key, it.info.generation));
@@ -90,7 +82,7 @@ impl Catalog for Survey<'_> {
 
     /// Every member's cache of that key counts. A client that opens it just then is told that it
     /// is dropped.
-    fn drop_if_unused(&self, listed: &CacheInfo) -> Result<bool, Error> {
+    fn drop_if_unused(&self, listed: &CacheInfo) -> Result<bool> {
         let shares = self.shares(&listed.key)?;
         let is_unused = |it: &CacheInfo| it.is_prunable() && it.last_used <= listed.last_used;
         let (companions, has_owner) = match listed.key.is_companion() {
@@ -105,7 +97,7 @@ impl Catalog for Survey<'_> {
         self.pool.drop_scope(Scope::key(&listed.key), generations.fold(0, u64::max)).map(|()| true)
     }
 
-    fn drop_session(&self, name: &str) -> Result<u64, Error> {
+    fn drop_session(&self, name: &str) -> Result<u64> {
         let within = |session: &str| {
             self.current(Some(&Key::new("").in_session(session)), |key| key.session() == session)
         };
@@ -119,7 +111,7 @@ impl Catalog for Survey<'_> {
 
 impl Survey<'_> {
     /// The cache that `key` means, if there is one.
-    fn find(&self, key: &Key) -> Result<Option<Found>, Error> {
+    fn find(&self, key: &Key) -> Result<Option<Found>> {
         key.check()?;
         let name = Key::new(key.name()).in_session(key.session());
         let has_name = |it: &Key| (it.session(), it.name()) == (key.session(), key.name());
@@ -136,7 +128,7 @@ impl Survey<'_> {
     }
 
     /// The same, but it fails if a member has a standalone cache under that key too.
-    fn find_usable(&self, key: &Key) -> Result<Option<Found>, Error> {
+    fn find_usable(&self, key: &Key) -> Result<Option<Found>> {
         let Some(found) = self.find(key)? else { return Ok(None) };
         match found.standalone_on.and_then(|identity| self.pool.live().remove(&identity)) {
             Some(it) => {
@@ -152,7 +144,7 @@ impl Survey<'_> {
         &self,
         start: Option<&Key>,
         is_wanted: impl Fn(&Key) -> bool + Sync,
-    ) -> Result<Vec<Found>, Error> {
+    ) -> Result<Vec<Found>> {
         let list =
             |server: &ConnectionManager| Ok((server.list(start, &is_wanted)?, server.identity()));
         let mut held: BTreeMap<Key, Vec<(u64, CacheInfo)>> = BTreeMap::new();
@@ -172,7 +164,7 @@ impl Survey<'_> {
     }
 
     /// For each of `keys`, the latest generation that any member knows it to be dropped through.
-    fn dropped_through<'a>(&self, keys: impl Iterator<Item = &'a Key>) -> Result<Vec<u64>, Error> {
+    fn dropped_through<'a>(&self, keys: impl Iterator<Item = &'a Key>) -> Result<Vec<u64>> {
         let scopes: Vec<u64> = keys.flat_map(Scope::around).map(|scope| scope.0).collect();
         let mut latest = vec![0; scopes.len()];
         for (scopes, latest) in scopes.chunks(MAX_IDS).zip(latest.chunks_mut(MAX_IDS)) {
@@ -184,12 +176,12 @@ impl Survey<'_> {
     }
 
     /// What the members hold under `key`, of whatever generation.
-    fn shares(&self, key: &Key) -> Result<Vec<CacheInfo>, Error> {
+    fn shares(&self, key: &Key) -> Result<Vec<CacheInfo>> {
         Ok(self.pool.broadcast(|server| server.try_stat(key))?.into_iter().flatten().collect())
     }
 
     /// Makes `request` everywhere, and fails if no member has the session.
-    fn in_session(&self, name: &str, request: &Request) -> Result<(), Error> {
+    fn in_session(&self, name: &str, request: &Request) -> Result<()> {
         let has_it = self.pool.broadcast(|server| match server.request(request) {
             Err(Error::NotFound(Missing::Session(_))) => Ok(false),
             Ok(_) | Err(Error::NotFound(_) | Error::Ambiguous { .. }) => Ok(true),
@@ -204,7 +196,7 @@ impl Survey<'_> {
         key: &Key,
         options: CacheOptions,
         assigns_ids: bool,
-    ) -> Result<(ShareSpec, Attached), Error> {
+    ) -> Result<(ShareSpec, Attached)> {
         let after = self.dropped_through([key].into_iter())?[0];
         let (live, mut failure) = (self.pool.live(), None);
         let owners = Vec::from_iter(live.keys().copied().filter(|_| assigns_ids));
@@ -226,7 +218,7 @@ impl Survey<'_> {
     }
 
     /// Starts the load on the other owners too.
-    fn start_load(&self, spec: &ShareSpec, first: Attached) -> Result<Load, Error> {
+    fn start_load(&self, spec: &ShareSpec, first: Attached) -> Result<Load> {
         let (pool, live) = (self.pool, self.pool.live());
         let others = in_parallel(&spec.share.owners[1..], |identity| {
             let upstream = live.get(identity).ok_or_else(|| pool.all_down())?;
@@ -239,12 +231,12 @@ impl Survey<'_> {
 
 impl Pool {
     /// Drops the caches in `scope` up to a generation, and has every member remember it.
-    pub(crate) fn drop_scope(&self, scope: Scope, through: u64) -> Result<(), Error> {
+    pub(crate) fn drop_scope(&self, scope: Scope, through: u64) -> Result<()> {
         self.broadcast(|server| server.request(&Request::DropScope { scope, through })).map(drop)
     }
 }
 
-fn with_retries<T>(mut attempt: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
+fn with_retries<T>(mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     for _ in 1..ATTEMPTS {
         match attempt() {
             Err(error) if is_unreachable(&error) || matches!(error, Error::Dropped(_)) => {}
@@ -255,7 +247,7 @@ fn with_retries<T>(mut attempt: impl FnMut() -> Result<T, Error>) -> Result<T, E
 }
 
 /// The generation that `server` knows each of `scopes` to be dropped through.
-fn tombstones(server: &ConnectionManager, scopes: &[u64]) -> Result<Vec<u64>, Error> {
+fn tombstones(server: &ConnectionManager, scopes: &[u64]) -> Result<Vec<u64>> {
     let payload = || protocol::pack_ids(scopes).into();
     match server.with_retry(|it| it.call(&Key::new(""), &Request::Tombstones, payload()))? {
         (Reply::Tombstones, message) => protocol::unpack_ids(message.payload()),

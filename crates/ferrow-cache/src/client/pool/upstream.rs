@@ -8,7 +8,7 @@ use ferrow_core::EndReason;
 use parking_lot::Mutex;
 
 use crate::client::connection::{ConnectionManager, PerProcess};
-use crate::model::Error;
+use crate::model::{Error, Result};
 
 /// How often a member that is down is dialled, while the client is in use.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -59,7 +59,7 @@ impl Upstream {
     }
 
     /// Connects now, and waits for the outcome.
-    pub(super) fn dial(&self) -> Result<(), Error> {
+    pub(super) fn dial(&self) -> Result<()> {
         let start = Instant::now();
         let dialled = self.server.connect().map(drop);
         dialled.inspect_err(|error| self.mark_down(error, start.elapsed() < QUICK))

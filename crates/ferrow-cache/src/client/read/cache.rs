@@ -11,7 +11,9 @@ use super::mapping::Mapping;
 use super::prefetch::Prefetches;
 use super::sink::{BufferSink, CallbackSink, RowSink, Sink, no_such_row};
 use crate::client::pool::OpenCache;
-use crate::model::{CacheInfo, CacheState, Decline, Error, Layout, Rejection, Row, RowRef, Schema};
+use crate::model::{
+    CacheInfo, CacheState, Decline, Error, Layout, Rejection, Result, Row, RowRef, Schema,
+};
 use crate::protocol::Operation;
 
 /// An open cache. Give each thread a clone.
@@ -54,7 +56,7 @@ impl Reader {
 }
 
 impl Cache {
-    pub(crate) fn new(shared: Arc<OpenCache>) -> Result<Self, Error> {
+    pub(crate) fn new(shared: Arc<OpenCache>) -> Result<Self> {
         let mut cache = Self { reader: Reader::default(), shared, decline: None };
         if cache.info().state != CacheState::Loading {
             cache.local_mapping()?;
@@ -68,7 +70,7 @@ impl Cache {
     }
 
     /// The cache as it is now, with this handle's reads counted.
-    pub fn stat(&mut self) -> Result<CacheInfo, Error> {
+    pub fn stat(&mut self) -> Result<CacheInfo> {
         for mapping in &mut self.reader.mappings {
             if !mapping.report() {
                 self.shared.broadcast(|handle, _| handle.connect().map(drop))?;
@@ -83,7 +85,7 @@ impl Cache {
     /// # Errors
     /// [`Error::Dropped`] as soon as the load fails or its process dies; [`Error::StillLoading`]
     /// after `timeout`.
-    pub fn wait_ready(&self, timeout: Duration) -> Result<CacheInfo, Error> {
+    pub fn wait_ready(&self, timeout: Duration) -> Result<CacheInfo> {
         let start = Instant::now();
         loop {
             let (info, _) = self.shared.describe(|| Operation::AwaitReady)?;
@@ -100,7 +102,7 @@ impl Cache {
     ///
     /// # Errors
     /// [`Error::NotFound`], which names the member of the pool.
-    pub fn stat_whole(&self) -> Result<CacheInfo, Error> {
+    pub fn stat_whole(&self) -> Result<CacheInfo> {
         self.shared.stat_whole()
     }
 
@@ -110,12 +112,12 @@ impl Cache {
     }
 
     /// What [`set_schema`](Self::set_schema) stored, if anything.
-    pub fn schema(&self) -> Result<Option<Schema>, Error> {
+    pub fn schema(&self) -> Result<Option<Schema>> {
         Ok(self.shared.broadcast(|handle, _| handle.schema())?.into_iter().flatten().next())
     }
 
     /// Whether `id` has a row. It counts as neither a hit nor a miss.
-    pub fn contains(&mut self, id: u64) -> Result<bool, Error> {
+    pub fn contains(&mut self, id: u64) -> Result<bool> {
         if let Some(mapping) = self.local_mapping()? {
             return Ok(mapping.current()?.place(id).is_some());
         }
@@ -131,7 +133,7 @@ impl Cache {
     }
 
     /// The runs of ids among `ids` that have no row, in order.
-    pub fn missing(&self, ids: impl RangeBounds<u64>) -> Result<Vec<RangeInclusive<u64>>, Error> {
+    pub fn missing(&self, ids: impl RangeBounds<u64>) -> Result<Vec<RangeInclusive<u64>>> {
         let inclusive = |bound: Bound<&u64>, step, unbounded| match bound {
             Bound::Included(&id) => Some(id),
             Bound::Excluded(&id) => id.checked_add_signed(step),
@@ -153,12 +155,12 @@ impl Cache {
     ///
     /// # Errors
     /// [`Error::NotFound`].
-    pub fn get(&mut self, id: u64) -> Result<Row, Error> {
+    pub fn get(&mut self, id: u64) -> Result<Row> {
         self.get_many(&[id])?.pop().flatten().ok_or_else(|| no_such_row(&self.info().key, id))
     }
 
     /// The row of each id, or `None` for a miss. From shared memory, nothing is copied.
-    pub fn get_many(&mut self, ids: &[u64]) -> Result<Vec<Option<Row>>, Error> {
+    pub fn get_many(&mut self, ids: &[u64]) -> Result<Vec<Option<Row>>> {
         let mut keep = RowSink { rows: Vec::with_capacity(ids.len()), assembled: Batch::new() };
         self.reader.read(&self.shared, ids, &mut keep).map(|()| keep.rows)
     }
@@ -169,7 +171,7 @@ impl Cache {
     /// # Errors
     /// [`Error::NotFound`], and [`Error::Rejected`] when `out` is too small. Some of it may have
     /// been written.
-    pub fn gather(&mut self, ids: &[u64], out: &mut [u8]) -> Result<usize, Error> {
+    pub fn gather(&mut self, ids: &[u64], out: &mut [u8]) -> Result<usize> {
         self.gather_as(ids, None, out)
     }
 
@@ -178,19 +180,14 @@ impl Cache {
     /// # Errors
     /// [`Error::NotFound`], [`Error::Rejected`] for a row of another layout, and [`Error::Invalid`]
     /// when `out` is not of the size that they take. Some of it may have been written.
-    pub fn gather_rows(
-        &mut self,
-        ids: &[u64],
-        layout: &Layout,
-        out: &mut [u8],
-    ) -> Result<(), Error> {
+    pub fn gather_rows(&mut self, ids: &[u64], layout: &Layout, out: &mut [u8]) -> Result<()> {
         layout.check_rows(ids.len() as u64, out)?;
         self.gather_as(ids, Some(layout), out).map(drop)
     }
 
     /// Replaces the contents of `batch` with copies of the rows and their layouts. An id that the
     /// cache lacks is marked there, and is no error. After an error it holds the rows that came first.
-    pub fn gather_batch(&mut self, ids: &[u64], batch: &mut Batch) -> Result<(), Error> {
+    pub fn gather_batch(&mut self, ids: &[u64], batch: &mut Batch) -> Result<()> {
         batch.clear();
         self.reader.read(&self.shared, ids, batch)
     }
@@ -219,16 +216,11 @@ impl Cache {
     ///
     /// # Errors
     /// [`Error::Io`] when no thread can be started. The read reports any other.
-    pub fn prefetch(&mut self, ids: &[u64]) -> Result<(), Error> {
+    pub fn prefetch(&mut self, ids: &[u64]) -> Result<()> {
         if self.is_local() { Ok(()) } else { self.reader.prefetches.start(&self.shared, ids) }
     }
 
-    fn gather_as(
-        &mut self,
-        ids: &[u64],
-        layout: Option<&Layout>,
-        out: &mut [u8],
-    ) -> Result<usize, Error> {
+    fn gather_as(&mut self, ids: &[u64], layout: Option<&Layout>, out: &mut [u8]) -> Result<usize> {
         let buffer_bytes = out.len();
         let mut gather = BufferSink { key: &self.shared.info.key, layout, out, end: 0 };
         self.reader.read(&self.shared, ids, &mut gather)?;
@@ -240,7 +232,7 @@ impl Cache {
     }
 
     /// The mapping that holds every row, if the cache [is local](Self::is_local).
-    fn local_mapping(&mut self) -> Result<Option<&mut Mapping>, Error> {
+    fn local_mapping(&mut self) -> Result<Option<&mut Mapping>> {
         let local = self.shared.direct.as_ref().filter(|handle| handle.is_local);
         local.map(|handle| Mapping::get_or_map(&mut self.reader.mappings, handle)).transpose()
     }

@@ -8,7 +8,7 @@ use ferrow_os::Process;
 use ferrow_shm::Counters;
 
 use crate::client::connection::Handle;
-use crate::model::Error;
+use crate::model::Result;
 use crate::protocol::Operation;
 
 /// One thread's counts. They go to the cache's shared counters at the end of each read, so the
@@ -24,7 +24,7 @@ pub(super) struct ReadCounts {
 
 impl ReadCounts {
     /// Asks for the cache's counters. A server that is short of descriptors gives none.
-    pub(super) fn of(handle: &Handle) -> Result<Self, Error> {
+    pub(super) fn of(handle: &Handle) -> Result<Self> {
         let (_, reply) = handle.call(Operation::Counters)?;
         let shared = reply.descriptors().first().and_then(|it| Counters::open(it.as_fd()).ok());
         Ok(Self::new(shared.map(Arc::new)))

@@ -1,4 +1,4 @@
-//! A batch from all its owners at once, put back in order as it arrives.
+//! Reading a batch: from all its owners at once, and put back in order as it arrives.
 
 use std::sync::Arc;
 
@@ -20,9 +20,8 @@ const STEP_BYTES: usize = 600 << 10;
 /// Where one owner's rows come from.
 enum Source<'a> {
     Remote(Box<Fetch<'a>>),
+    /// Its rows are misses if the read has no mappings.
     Local(&'a Arc<Handle>),
-    /// In shared memory, where this read is not to look.
-    Skipped,
     Lost,
 }
 
@@ -115,17 +114,15 @@ impl Round<'_> {
             mappings.retain(|it| table.handles().any(|(_, handle)| it.is_of(handle)));
         }
         for (owner, handle) in asked() {
+            if handle.is_local {
+                sources[owner] = Source::Local(handle);
+            }
             let is_ready = match (&mut sources[owner], &mut mappings) {
                 (Source::Remote(fetch), _) => fetch.wait(),
-                _ if !handle.is_local => continue,
-                (source, Some(mappings)) => {
-                    *source = Source::Local(handle);
+                (Source::Local(_), Some(mappings)) => {
                     Mapping::get_or_map(mappings, handle).and_then(|it| it.current().map(drop))
                 }
-                (source, None) => {
-                    *source = Source::Skipped;
-                    continue;
-                }
+                _ => continue,
             };
             if self.failures.check(owner, is_ready).is_none() {
                 sources[owner] = Source::Lost;

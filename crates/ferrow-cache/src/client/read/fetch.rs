@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::rma::RmaReceiver;
 use super::sink::Sink;
 use crate::client::connection::{Exchange, Handle, unexpected_reply};
-use crate::model::Error;
+use crate::model::{Error, Result};
 use crate::protocol::row_stream::{Piece, Unpacker};
 use crate::protocol::{self, MAX_IDS, Operation, Reply, Request};
 
@@ -31,7 +31,7 @@ struct Step {
 }
 
 impl Step {
-    fn send(exchange: &mut Exchange<'_>, operation: Operation, ids: &[u64]) -> Result<Self, Error> {
+    fn send(exchange: &mut Exchange<'_>, operation: Operation, ids: &[u64]) -> Result<Self> {
         let number = exchange.send(operation, protocol::pack_ids(ids))?;
         Ok(Self { number, rows_left: ids.len() })
     }
@@ -73,7 +73,7 @@ impl<'a> Fetch<'a> {
         handle: &'a Handle,
         ids: &'a [u64],
         step_bytes: usize,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         let row_bytes = handle.row_bytes.load(Relaxed);
         let region = exchange.region_for(ids.len(), row_bytes);
         // The slots of a region bound what is on its way already.
@@ -88,7 +88,7 @@ impl<'a> Fetch<'a> {
     }
 
     #[inline]
-    fn ask_ahead(&mut self) -> Result<(), Error> {
+    fn ask_ahead(&mut self) -> Result<()> {
         if let Some(ids) = self.unasked.next() {
             self.next = Some(Step::send(&mut self.exchange, Operation::Fetch, ids)?);
         }
@@ -97,7 +97,7 @@ impl<'a> Fetch<'a> {
 
     /// Waits until some of the next row is here.
     #[inline]
-    pub(super) fn wait(&mut self) -> Result<(), Error> {
+    pub(super) fn wait(&mut self) -> Result<()> {
         while !self.unpacker.has_piece()? {
             self.receive()?;
         }
@@ -147,7 +147,7 @@ impl<'a> Fetch<'a> {
         Ok(piece.is_none_or(|piece| piece.is_last))
     }
 
-    fn receive(&mut self) -> Result<(), Error> {
+    fn receive(&mut self) -> Result<()> {
         if let Some(rma) = &mut self.rma {
             return match rma.next(&mut self.exchange, self.current.number)? {
                 (Reply::Rows(runs), bytes) => self.unpacker.accept_elsewhere(runs, bytes),

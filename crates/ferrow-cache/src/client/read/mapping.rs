@@ -13,7 +13,7 @@ use crate::format::lookahead::Lookahead;
 use crate::format::sequence::Sequence;
 use crate::format::spilled::{Scratch, SpilledRows};
 use crate::format::view::{Place, View};
-use crate::model::Error;
+use crate::model::{Error, Result};
 use crate::protocol::{Operation, Reply};
 
 /// The clock is read once in this many rows, and the server gets a report at most this often.
@@ -50,7 +50,7 @@ impl Mapping {
     pub(super) fn get_or_map<'a>(
         all: &'a mut Vec<Self>,
         handle: &Arc<Handle>,
-    ) -> Result<&'a mut Self, Error> {
+    ) -> Result<&'a mut Self> {
         let position = all.iter().position(|mapped| mapped.is_of(handle)).unwrap_or(all.len());
         if position == all.len() {
             all.push(Self::new(handle)?);
@@ -64,7 +64,7 @@ impl Mapping {
     }
 
     #[cold]
-    fn new(handle: &Arc<Handle>) -> Result<Self, Error> {
+    fn new(handle: &Arc<Handle>) -> Result<Self> {
         let (view, sequence, run) = map(handle, None)?;
         Ok(Self {
             view,
@@ -81,7 +81,7 @@ impl Mapping {
 
     /// The view, brought up to date if the server can be reached.
     #[inline]
-    pub(super) fn current(&mut self) -> Result<&View, Error> {
+    pub(super) fn current(&mut self) -> Result<&View> {
         if self.view.index.state() != IndexState::Live
             || self.connection != self.handle.connection_number()
         {
@@ -159,7 +159,7 @@ impl Mapping {
     }
 
     #[cold]
-    fn catch_up(&mut self) -> Result<(), Error> {
+    fn catch_up(&mut self) -> Result<()> {
         if self.view.index.state() == IndexState::Dropped {
             return Err(Error::Dropped(self.handle.key().clone()));
         }
@@ -175,7 +175,7 @@ impl Mapping {
         }
     }
 
-    fn remap(&mut self) -> Result<(), Error> {
+    fn remap(&mut self) -> Result<()> {
         let mapped = map(&self.handle, Some((&self.view, self.run)));
         self.connection = self.handle.connection_number();
         let mapped = mapped?;
@@ -245,7 +245,7 @@ fn from_disk<V: Sink>(
 }
 
 /// Maps the index, and every segment that is not `known` from the same run of the server.
-fn map(handle: &Handle, known: Option<(&View, u64)>) -> Result<(View, Sequence, u64), Error> {
+fn map(handle: &Handle, known: Option<(&View, u64)>) -> Result<(View, Sequence, u64)> {
     let (mut segments, mut run) =
         known.map_or((vec![], 0), |(view, run)| (view.segments.clone(), run));
     loop {

@@ -16,7 +16,7 @@ use super::sink::{Origin, Sink};
 use crate::client::connection::wait_interruptibly;
 use crate::client::pool::OpenCache;
 use crate::format::view::Record;
-use crate::model::Error;
+use crate::model::{Error, Result};
 use crate::protocol::row_stream::Piece;
 
 /// The most batches that wait to be read. One more displaces the oldest.
@@ -42,7 +42,7 @@ impl Prefetches {
         self.pending.is_empty()
     }
 
-    pub(super) fn start(&mut self, cache: &Arc<OpenCache>, ids: &[u64]) -> Result<(), Error> {
+    pub(super) fn start(&mut self, cache: &Arc<OpenCache>, ids: &[u64]) -> Result<()> {
         self.pending.retain(|pending| pending.process.is_current());
         if self.pending.len() == MAX_PENDING {
             self.spare = self.take(cache, 0)?;
@@ -83,7 +83,7 @@ impl Prefetches {
         merged.catch_up()
     }
 
-    fn take(&mut self, cache: &OpenCache, position: usize) -> Result<Batch, Error> {
+    fn take(&mut self, cache: &OpenCache, position: usize) -> Result<Batch> {
         cache.pool.check_not_visiting()?;
         let Some(receiver) = &self.pending[position].batch else { return Ok(Batch::new()) };
         let batch = wait_interruptibly(Duration::MAX, |part| match receiver.recv_timeout(part) {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use ferrow_core::Region;
 
 use crate::client::connection::{Exchange, unexpected_reply};
-use crate::model::Error;
+use crate::model::Result;
 use crate::protocol::{Reply, Request, RmaPart, SLOT_BYTES, SLOTS};
 
 /// The parts of one fetch, as they are written.
@@ -34,7 +34,7 @@ impl RmaReceiver {
         &mut self,
         exchange: &mut Exchange<'_>,
         number: u64,
-    ) -> Result<(Reply, usize), Error> {
+    ) -> Result<(Reply, usize)> {
         loop {
             if let Some(RmaPart { reply, bytes }) = self.parts.pop_front() {
                 (self.start, self.end) = (self.end, self.end + bytes as usize);
@@ -67,7 +67,7 @@ impl RmaReceiver {
     }
 
     /// A copy of some bytes of the current part.
-    pub(super) fn copy(&mut self, offset: usize, bytes: usize) -> Result<&[u8], Error> {
+    pub(super) fn copy(&mut self, offset: usize, bytes: usize) -> Result<&[u8]> {
         self.scratch.resize(self.scratch.len().max(bytes), 0);
         let copy = &mut self.scratch[..bytes];
         self.region.read(self.start + offset, copy).map_err(|_| unexpected_reply())?;

@@ -9,7 +9,7 @@ use super::batch::Batch;
 use crate::client::connection::Handle;
 use crate::format::sequence::Sequence;
 use crate::format::view::{Pinned, Record, View};
-use crate::model::{Error, Key, Layout, Missing, Rejection, Row, RowRef};
+use crate::model::{Error, Key, Layout, Missing, Rejection, Result, Row, RowRef};
 use crate::protocol::row_stream::Piece;
 
 /// The cache that a row in shared memory is of.
@@ -86,7 +86,7 @@ impl Sink for BufferSink<'_> {
     const TAKES_MISSES: bool = false;
 
     #[inline]
-    fn piece(&mut self, id: u64, piece: Option<Piece<'_>>) -> Result<(), Error> {
+    fn piece(&mut self, id: u64, piece: Option<Piece<'_>>) -> Result<()> {
         let Piece { layout, bytes, .. } = piece.ok_or_else(|| no_such_row(self.key, id))?;
         if !self.takes(layout) {
             return Err(self.other_layout(id, layout));
@@ -107,7 +107,7 @@ impl Sink for BufferSink<'_> {
 
     /// Unlike the default, this decodes no layout that nobody looks at.
     #[inline]
-    fn record(&mut self, id: u64, (_, view): Origin<'_>, record: Record<'_>) -> Result<(), Error> {
+    fn record(&mut self, id: u64, (_, view): Origin<'_>, record: Record<'_>) -> Result<()> {
         if self.layout.is_some_and(|due| due.encoded() != record.encoded_layout) {
             return Err(self.other_layout(id, &*view.layout_of(&record)?));
         }
@@ -133,7 +133,7 @@ impl Sink for Batch {
     type Error = Error;
     const TAKES_MISSES: bool = true;
 
-    fn piece(&mut self, _: u64, piece: Option<Piece<'_>>) -> Result<(), Error> {
+    fn piece(&mut self, _: u64, piece: Option<Piece<'_>>) -> Result<()> {
         self.push(piece);
         Ok(())
     }
@@ -182,7 +182,7 @@ impl Sink for RowSink {
     type Error = Error;
     const TAKES_MISSES: bool = true;
 
-    fn piece(&mut self, _: u64, piece: Option<Piece<'_>>) -> Result<(), Error> {
+    fn piece(&mut self, _: u64, piece: Option<Piece<'_>>) -> Result<()> {
         self.assembled.push(piece);
         if !self.assembled.is_empty() {
             let batch = std::mem::take(&mut self.assembled);
@@ -193,12 +193,7 @@ impl Sink for RowSink {
         Ok(())
     }
 
-    fn record(
-        &mut self,
-        _: u64,
-        (handle, view): Origin<'_>,
-        record: Record<'_>,
-    ) -> Result<(), Error> {
+    fn record(&mut self, _: u64, (handle, view): Origin<'_>, record: Record<'_>) -> Result<()> {
         let owner = SharedRow { bytes: record.pin(), _handle: handle.clone() };
         let layout = view.layout_of(&record)?.into_owned();
         self.rows.push(Some(Row { layout, bytes: Bytes::from_owner(owner) }));

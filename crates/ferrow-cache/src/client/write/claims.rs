@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use crate::client::connection::{expect_done, unexpected_reply};
 use crate::client::pool::Positions;
 use crate::client::read::Cache;
-use crate::model::{Decline, Error, Row};
+use crate::model::{Decline, Error, Result, Row};
 use crate::protocol::{self, ClaimStatus, MAX_IDS, Operation, Reply};
 
 /// Rows that have been computed are put at least this often, which shows that they are coming.
@@ -73,7 +73,7 @@ impl Cache {
     ///
     /// # Errors
     /// [`Error::Rejected`] for a cache that was loaded.
-    pub fn claim(&self, ids: &[u64]) -> Result<Claim, Error> {
+    pub fn claim(&self, ids: &[u64]) -> Result<Claim> {
         self.request_claims(ids, false)
     }
 
@@ -82,7 +82,7 @@ impl Cache {
     ///
     /// # Errors
     /// As for `claim`.
-    pub fn await_claim(&self, ids: &[u64]) -> Result<Claim, Error> {
+    pub fn await_claim(&self, ids: &[u64]) -> Result<Claim> {
         if self.shared.direct.is_some() {
             return self.request_claims(ids, true);
         }
@@ -97,7 +97,7 @@ impl Cache {
     }
 
     /// Gives up the caller's claims on `ids`, so that others take them over at once.
-    pub fn release(&self, ids: &[u64]) -> Result<(), Error> {
+    pub fn release(&self, ids: &[u64]) -> Result<()> {
         ids.chunks(MAX_IDS).try_for_each(|ids| {
             let released = self.shared.scatter(
                 ids,
@@ -108,7 +108,7 @@ impl Cache {
         })
     }
 
-    fn request_claims(&self, ids: &[u64], waits: bool) -> Result<Claim, Error> {
+    fn request_claims(&self, ids: &[u64], waits: bool) -> Result<Claim> {
         let mut seen = HashSet::new();
         let distinct: Vec<u64> = ids.iter().copied().filter(|&id| seen.insert(id)).collect();
         let mut claim = Claim::default();

@@ -8,11 +8,10 @@ use bytes::Bytes;
 
 use super::upload::{Rows, Upload, rows_per_put};
 use crate::client::connection::{
-    Attached, CLOSE_TIMEOUT, Connection, Exchange, Handle, expect_done, expect_info,
-    unexpected_reply,
+    Attached, CLOSE_TIMEOUT, Exchange, expect_done, expect_info, unexpected_reply,
 };
 use crate::client::pool::{Load, Owners, Pool, Positions, in_parallel};
-use crate::model::{CacheInfo, Cookie, Error, Key, Layout, Row, Schema};
+use crate::model::{CacheInfo, Cookie, Error, Key, Layout, Result, Row, Schema};
 use crate::protocol::{MAX_IDS, Operation, PUT_BYTES, Reply, Scope};
 
 /// Fills a new cache with the rows 0, 1, 2... in the order pushed, in constant memory.
@@ -39,17 +38,16 @@ pub struct Loader {
 
 /// The load on one server.
 struct Target {
-    handle: Handle,
-    connection: Arc<Connection>,
+    share: Attached,
     upload: Upload,
 }
 
 impl Target {
     fn send(
         &mut self,
-        step: impl FnOnce(&mut Upload, &mut Exchange<'_>) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        step(&mut self.upload, &mut self.handle.exchange(&self.connection)?)
+        step: impl FnOnce(&mut Upload, &mut Exchange<'_>) -> Result<()>,
+    ) -> Result<()> {
+        step(&mut self.upload, &mut self.share.handle.exchange(&self.share.connection)?)
     }
 }
 
@@ -62,12 +60,8 @@ impl Loader {
         let cookie = shares[0].cookie.unwrap_or(Cookie(0));
         let spread = shares[0].handle.info.share.as_ref();
         let owners = Owners::new(spread.map_or(&[0], |share| &share.owners));
-        let target = |Attached { handle, connection, .. }| Target {
-            handle,
-            connection,
-            upload: Upload::default(),
-        };
-        let targets = shares.into_iter().map(target).collect();
+        let targets = shares.into_iter().map(|share| Target { share, upload: Upload::default() });
+        let targets = targets.collect();
         Self { targets, owners, pool, cookie, chunk: Vec::new(), rows: 0, is_over: false }
     }
 
@@ -82,13 +76,10 @@ impl Loader {
     }
 
     /// As [`Cache::set_schema`](crate::Cache::set_schema).
-    pub fn set_schema(&mut self, schema: &Schema) -> Result<(), Error> {
+    pub fn set_schema(&mut self, schema: &Schema) -> Result<()> {
         self.or_abandon(|loader| {
             schema.check()?;
-            loader
-                .call(|| Operation::SetSchema(schema.clone()))?
-                .into_iter()
-                .try_for_each(expect_done)
+            loader.execute(|| Operation::SetSchema(schema.clone()))
         })
     }
 
@@ -96,7 +87,7 @@ impl Loader {
     ///
     /// # Errors
     /// [`Error::Invalid`] when `columns` are not of the sizes that `layout` says.
-    pub fn push(&mut self, layout: &Layout, columns: &[&[u8]]) -> Result<(), Error> {
+    pub fn push(&mut self, layout: &Layout, columns: &[&[u8]]) -> Result<()> {
         let row = self.or_abandon(|_| Row::new(layout, columns))?;
         self.push_rows(layout, 1, row.bytes())
     }
@@ -105,7 +96,7 @@ impl Loader {
     ///
     /// # Errors
     /// [`Error::Invalid`] when `bytes` is not of the size that they take.
-    pub fn push_rows(&mut self, layout: &Layout, rows: u64, bytes: &[u8]) -> Result<(), Error> {
+    pub fn push_rows(&mut self, layout: &Layout, rows: u64, bytes: &[u8]) -> Result<()> {
         self.or_abandon(|loader| {
             layout.check_rows(rows, bytes)?;
             loader.send_rows(layout, rows, bytes)
@@ -116,12 +107,7 @@ impl Loader {
     ///
     /// # Errors
     /// [`Error::Io`] when it fails or ends early.
-    pub fn push_from(
-        &mut self,
-        layout: &Layout,
-        rows: u64,
-        mut source: impl Read,
-    ) -> Result<(), Error> {
+    pub fn push_from(&mut self, layout: &Layout, rows: u64, mut source: impl Read) -> Result<()> {
         self.or_abandon(|loader| {
             let (row_bytes, mut left) = (layout.row_bytes(), rows);
             let mut chunk = std::mem::take(&mut loader.chunk);
@@ -150,7 +136,7 @@ impl Loader {
     /// # Errors
     /// When the last rows could not be stored, or an earlier call had failed. While other loaders
     /// have not left it is [`Error::Invalid`], and the load goes on for the last of them to finish.
-    pub fn finish(mut self) -> Result<CacheInfo, Error> {
+    pub fn finish(mut self) -> Result<CacheInfo> {
         let info = self.or_abandon(|loader| {
             let pool_rows = if loader.pool.is_some() { loader.rows } else { 0 };
             let shares =
@@ -163,24 +149,24 @@ impl Loader {
 
     /// Waits until the server has this loader's rows, and leaves the rest of the load to the other
     /// holders of its cookie. If none has joined, one must within the server's
-    /// [patience](crate::ServerBuilder::join_patience), or the cache is removed.
+    /// [time limit](crate::ServerBuilder::join_patience), or the cache is removed.
     ///
     /// # Errors
     /// As for [`finish`](Self::finish), and [`Error::Invalid`] in a pool.
-    pub fn leave(mut self) -> Result<(), Error> {
+    pub fn leave(mut self) -> Result<()> {
         self.or_abandon(|loader| match loader.pool {
             Some(_) => Err(only_one_loader()),
-            None => loader.call(|| Operation::Leave)?.into_iter().try_for_each(expect_done),
+            None => loader.execute(|| Operation::Leave),
         })?;
         self.is_over = true;
         Ok(())
     }
 
     fn key(&self) -> &Key {
-        self.targets[0].handle.key()
+        self.targets[0].share.handle.key()
     }
 
-    fn send_rows(&mut self, layout: &Layout, mut left: u64, mut bytes: &[u8]) -> Result<(), Error> {
+    fn send_rows(&mut self, layout: &Layout, mut left: u64, mut bytes: &[u8]) -> Result<()> {
         let at_once = (rows_per_put(layout) * self.targets.len()).clamp(1, MAX_IDS);
         while left > 0 {
             let count = left.min(at_once as u64) as usize;
@@ -205,7 +191,7 @@ impl Loader {
     }
 
     /// Sends the bytes from `offset` on of the next row.
-    fn send_piece(&mut self, layout: &Layout, offset: usize, bytes: &[u8]) -> Result<(), Error> {
+    fn send_piece(&mut self, layout: &Layout, offset: usize, bytes: &[u8]) -> Result<()> {
         let row = Rows { layout, count: 1, ids: &self.next_ids(1), bytes };
         let owner = &mut self.targets[self.owners.of(self.rows)];
         owner.send(|upload, exchange| upload.push_piece(exchange, row, offset))
@@ -217,14 +203,18 @@ impl Loader {
     }
 
     /// Makes a request of every server, once all of them have all the rows pushed so far.
-    fn call(&mut self, operation: impl Fn() -> Operation + Sync) -> Result<Vec<Reply>, Error> {
+    fn call(&mut self, operation: impl Fn() -> Operation + Sync) -> Result<Vec<Reply>> {
         for target in &mut self.targets {
             target.send(|upload, exchange| upload.finish(exchange).map(drop))?;
         }
-        let ask = |Target { handle, connection, .. }: &Target| {
+        let call = |Target { share: Attached { handle, connection, .. }, .. }: &Target| {
             Ok(connection.call(handle.key(), &handle.request(operation()), Bytes::new())?.0)
         };
-        in_parallel(&self.targets, ask).into_iter().collect()
+        in_parallel(&self.targets, call).into_iter().collect()
+    }
+
+    fn execute(&mut self, operation: impl Fn() -> Operation + Sync) -> Result<()> {
+        self.call(operation)?.into_iter().try_for_each(expect_done)
     }
 
     /// Like `read_exact`, but its error names the row.
@@ -234,7 +224,7 @@ impl Loader {
         chunk: &mut Vec<u8>,
         bytes: usize,
         row_bytes: usize,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         chunk.resize(bytes, 0);
         let mut filled = 0;
         while filled < bytes {
@@ -253,10 +243,7 @@ impl Loader {
         Ok(())
     }
 
-    fn or_abandon<T>(
-        &mut self,
-        step: impl FnOnce(&mut Self) -> Result<T, Error>,
-    ) -> Result<T, Error> {
+    fn or_abandon<T>(&mut self, step: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         if self.is_over {
             let key = self.key();
             return Err(Error::Invalid(format!("the load of {key} has already failed")));
@@ -276,16 +263,16 @@ impl Loader {
         if std::mem::replace(&mut self.is_over, true) {
             return;
         }
-        let close = |target: &&Target| target.handle.notify(Operation::Close, CLOSE_TIMEOUT);
+        let close = |target: &&Target| target.share.handle.notify(Operation::Close, CLOSE_TIMEOUT);
         // After a fork there is none, and the load is still the parent's.
         let closed = Vec::from_iter(self.targets.iter().filter(close));
         match &self.pool {
             // Some members may have finished their shares.
             Some(pool) if !closed.is_empty() => {
-                let generation = self.targets[0].handle.info.pool_generation();
+                let generation = self.targets[0].share.handle.info.pool_generation();
                 _ = pool.drop_scope(Scope::key(self.key()), generation);
             }
-            _ => closed.iter().for_each(|target| target.connection.drain()),
+            _ => closed.iter().for_each(|target| target.share.connection.drain()),
         }
     }
 }

@@ -7,16 +7,16 @@ use super::upload::{Rows, Upload};
 use crate::client::connection::Exchange;
 use crate::client::pool::Positions;
 use crate::client::read::Cache;
-use crate::model::{Error, Layout, RowRef, Schema, Stored, Usage};
+use crate::model::{Layout, Result, RowRef, Schema, Stored, Usage};
 use crate::protocol::Operation;
 
 impl Cache {
     /// Offers one row. A cache that has no room declines it, which is no error.
     ///
     /// # Errors
-    /// [`Error::Conflict`], and [`Error::Rejected`] when the row contradicts the schema or the
+    /// [`Error::Conflict`](crate::Error::Conflict), and [`Error::Rejected`](crate::Error::Rejected) when the row contradicts the schema or the
     /// cache is filled by a load.
-    pub fn put(&self, id: u64, row: RowRef<'_>) -> Result<Stored, Error> {
+    pub fn put(&self, id: u64, row: RowRef<'_>) -> Result<Stored> {
         self.put_batch(&[(id, row)])
     }
 
@@ -24,7 +24,7 @@ impl Cache {
     ///
     /// # Errors
     /// As for [`put`](Self::put). Other rows of the batch may have been stored.
-    pub fn put_batch(&self, rows: &[(u64, RowRef<'_>)]) -> Result<Stored, Error> {
+    pub fn put_batch(&self, rows: &[(u64, RowRef<'_>)]) -> Result<Stored> {
         let row = |position: usize| {
             let (id, RowRef { layout, bytes }) = &rows[position];
             Rows { layout, count: 1, ids: slice::from_ref(id), bytes }
@@ -36,9 +36,9 @@ impl Cache {
     /// Offers a row of `layout` for each id. They lie end to end in `bytes`.
     ///
     /// # Errors
-    /// As for [`put_batch`](Self::put_batch), and [`Error::Invalid`] when `bytes` is not of the
+    /// As for [`put_batch`](Self::put_batch), and [`Error::Invalid`](crate::Error::Invalid) when `bytes` is not of the
     /// size that they take.
-    pub fn put_rows(&self, ids: &[u64], layout: &Layout, bytes: &[u8]) -> Result<Stored, Error> {
+    pub fn put_rows(&self, ids: &[u64], layout: &Layout, bytes: &[u8]) -> Result<Stored> {
         layout.check_rows(ids.len() as u64, bytes)?;
         let rows = Rows { layout, count: ids.len(), ids, bytes };
         self.upload(ids, |exchange, owned| {
@@ -49,9 +49,9 @@ impl Cache {
     /// Has the server refuse rows that do not fit `schema`. The first schema stays.
     ///
     /// # Errors
-    /// [`Error::Rejected`] when there is another, or the cache already has a row that does not
+    /// [`Error::Rejected`](crate::Error::Rejected) when there is another, or the cache already has a row that does not
     /// fit, or rows of several layouts.
-    pub fn set_schema(&self, schema: &Schema) -> Result<(), Error> {
+    pub fn set_schema(&self, schema: &Schema) -> Result<()> {
         schema.check()?;
         self.shared.execute(|| Operation::SetSchema(schema.clone()))
     }
@@ -59,8 +59,8 @@ impl Cache {
     /// Switches writing off or on, for every client. While it is off, new rows are declined.
     ///
     /// # Errors
-    /// [`Error::Rejected`] for a cache that was loaded, or as for [`stat_whole`](Self::stat_whole).
-    pub fn set_writable(&self, is_writable: bool) -> Result<(), Error> {
+    /// [`Error::Rejected`](crate::Error::Rejected) for a cache that was loaded, or as for [`stat_whole`](Self::stat_whole).
+    pub fn set_writable(&self, is_writable: bool) -> Result<()> {
         self.shared.execute(|| Operation::SetWritable(is_writable))?;
         self.stat_whole().map(drop)
     }
@@ -69,8 +69,8 @@ impl Cache {
     /// that does not spill it does nothing.
     ///
     /// # Errors
-    /// [`Error::Io`] when the server's disk fails, or as for [`stat_whole`](Self::stat_whole).
-    pub fn flush(&self) -> Result<(), Error> {
+    /// [`Error::Io`](crate::Error::Io) when the server's disk fails, or as for [`stat_whole`](Self::stat_whole).
+    pub fn flush(&self) -> Result<()> {
         self.shared.execute(|| Operation::Flush)?;
         self.stat_whole().map(drop)
     }
@@ -79,7 +79,7 @@ impl Cache {
     ///
     /// The first `program` that is not empty stays, cut to 255 bytes. A later `total_rows` replaces
     /// an earlier one, unless it is `None`. Both are only shown, in [`CacheInfo`](crate::CacheInfo).
-    pub fn describe(&self, program: &str, total_rows: Option<u64>) -> Result<(), Error> {
+    pub fn describe(&self, program: &str, total_rows: Option<u64>) -> Result<()> {
         let program = Usage::truncate(program);
         self.shared.execute(|| Operation::Describe { program: program.into(), total_rows })
     }
@@ -98,8 +98,8 @@ impl Cache {
     fn upload(
         &self,
         ids: &[u64],
-        start: impl FnMut(&mut Exchange<'_>, &Positions) -> Result<Upload, Error>,
-    ) -> Result<Stored, Error> {
+        start: impl FnMut(&mut Exchange<'_>, &Positions) -> Result<Upload>,
+    ) -> Result<Stored> {
         self.shared.renew_claims()?;
         let mut stored = Stored::default();
         let unserved = self.shared.scatter(ids, start, |exchange, _, mut upload| {

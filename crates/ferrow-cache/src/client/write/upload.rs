@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use crate::client::connection::{Exchange, unexpected_reply};
-use crate::model::{Error, Layout, Stored};
+use crate::model::{Layout, Result, Stored};
 use crate::protocol::row_stream::Runs;
 use crate::protocol::{self, MAX_IDS, Operation, PUT_BYTES, PUT_WINDOW, Put, PutRows, Reply};
 
@@ -58,7 +58,7 @@ impl Upload {
     pub(super) fn start<'a>(
         exchange: &mut Exchange<'_>,
         rows: impl Iterator<Item = Rows<'a>> + Clone,
-    ) -> Result<Self, Error> {
+    ) -> Result<Self> {
         let total: usize = rows.clone().map(|rows| rows.bytes.len()).sum();
         let puts = if exchange.is_local() { total / MIN_PIPELINE_BYTES } else { 1 };
         let put_bytes =
@@ -76,11 +76,7 @@ impl Upload {
     }
 
     /// Adds rows of a load. Small ones are copied, and sent with a later call.
-    pub(super) fn push(
-        &mut self,
-        exchange: &mut Exchange<'_>,
-        rows: Rows<'_>,
-    ) -> Result<(), Error> {
+    pub(super) fn push(&mut self, exchange: &mut Exchange<'_>, rows: Rows<'_>) -> Result<()> {
         for rows in chunks(rows, PUT_BYTES) {
             match self.add(exchange, rows, &mut Vec::new())? {
                 true if rows.bytes.len() < UNBUFFERED_BYTES => self.buffer.extend(rows.bytes),
@@ -97,14 +93,14 @@ impl Upload {
         exchange: &mut Exchange<'_>,
         row: Rows<'_>,
         offset: usize,
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         self.flush(exchange, &mut Vec::new())?;
         let piece = PutRows::Piece { layout: row.layout.clone(), offset: offset as u64 };
         self.send(exchange, piece, protocol::pack_ids(row.ids), &[row.bytes])
     }
 
     /// Sends what is left, and waits for every reply.
-    pub(super) fn finish(&mut self, exchange: &mut Exchange<'_>) -> Result<Stored, Error> {
+    pub(super) fn finish(&mut self, exchange: &mut Exchange<'_>) -> Result<Stored> {
         self.flush(exchange, &mut Vec::new())?;
         self.wait_until(exchange, 0)?;
         Ok(std::mem::take(&mut self.stored))
@@ -117,7 +113,7 @@ impl Upload {
         exchange: &mut Exchange<'_>,
         rows: Rows<'_>,
         parts: &mut Vec<&[u8]>,
-    ) -> Result<bool, Error> {
+    ) -> Result<bool> {
         if rows.count > self.runs.room() || self.bytes + rows.bytes.len() > PUT_BYTES {
             self.flush(exchange, parts)?;
         }
@@ -134,7 +130,7 @@ impl Upload {
     }
 
     /// Sends the next put, if it has any rows, and empties `parts`.
-    fn flush(&mut self, exchange: &mut Exchange<'_>, parts: &mut Vec<&[u8]>) -> Result<(), Error> {
+    fn flush(&mut self, exchange: &mut Exchange<'_>, parts: &mut Vec<&[u8]>) -> Result<()> {
         if self.runs.is_empty() {
             return Ok(());
         }
@@ -154,7 +150,7 @@ impl Upload {
         rows: PutRows,
         mut payload: Vec<u8>,
         parts: &[&[u8]],
-    ) -> Result<(), Error> {
+    ) -> Result<()> {
         self.wait_until(exchange, PUT_WINDOW - 1)?;
         let staged = exchange.stage(parts)?;
         if staged.is_none() {
@@ -165,7 +161,7 @@ impl Upload {
         Ok(())
     }
 
-    fn wait_until(&mut self, exchange: &mut Exchange<'_>, in_flight: usize) -> Result<(), Error> {
+    fn wait_until(&mut self, exchange: &mut Exchange<'_>, in_flight: usize) -> Result<()> {
         while self.in_flight.len() > in_flight {
             let oldest = self.in_flight.pop_front().unwrap_or_default();
             match exchange.receive_unless_skipped(oldest)? {
