@@ -1,7 +1,7 @@
 //! Why a call failed, and what the caller can do about it.
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use ferrow_core::text::{count, size};
@@ -112,53 +112,6 @@ pub enum Error {
     /// The transport refused.
     #[error(transparent)]
     Transport(#[from] ferrow_core::Error),
-
-    // OLD
-    /// The cache has no row with that id.
-    #[error("the cache {key} has no row {id}")]
-    NoSuchRow {
-        /// The cache.
-        key: Key,
-        /// The first id that was missing.
-        id: u64,
-    },
-    /// A row is not of the layout that it was asked for with.
-    #[error("the row {id} of {key} has another layout: {layout}")]
-    #[non_exhaustive]
-    OtherLayout {
-        /// The cache.
-        key: Key,
-        /// The first such row.
-        id: u64,
-        /// The layout that it has.
-        layout: Layout,
-    },
-    /// The server could not make something durable.
-    #[error("the cache server's disk failed: {0}")]
-    Disk(String),
-    /// A server cannot use its spill directory.
-    #[error("cannot use the spill directory {path:?}: {cause}")]
-    #[non_exhaustive]
-    SpillDirectory {
-        /// The directory.
-        path: PathBuf,
-        /// Why. It is `ResourceBusy` when another server has it, and `Unsupported` for a newer
-        /// format.
-        cause: io::Error,
-    },
-    /// The reader given to [`push_from`](crate::Loader::push_from) failed, or ended early.
-    #[error("cannot read row {row}: {cause}")]
-    #[non_exhaustive]
-    Source {
-        /// The row that was being read.
-        row: u64,
-        /// What the reader said.
-        cause: io::Error,
-    },
-    /// The server ran out of something other than its budget.
-    #[error("the cache server failed: {0}")]
-    Server(String),
-    // END
 }
 
 /// What [`Error::NotFound`] did not find.

@@ -2,9 +2,8 @@
 
 mod element;
 mod error;
-pub(crate) mod human;
-pub(crate) mod info;
-pub(crate) mod key;
+mod info;
+mod key;
 mod layout;
 mod row;
 mod schema;

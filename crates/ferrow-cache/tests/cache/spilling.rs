@@ -3,7 +3,7 @@ use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
 use std::path::Path;
 
-use ferrow_cache::{CacheOptions, Decline, Error, Rejection, Server};
+use ferrow_cache::{CacheOptions, Decline, Directory, Error, Rejection, Server};
 use ferrow_core::TransportFactory;
 
 use crate::fixture::{
@@ -13,7 +13,7 @@ use crate::fixture::{
 fn second_server(directory: &Path) -> ErrorKind {
     let builder = Server::builder(transports(None).create().unwrap());
     match builder.spill_directory(directory).build() {
-        Err(Error::SpillDirectory { cause, .. }) => cause.kind(),
+        Err(Error::Io { directory: Some(Directory::Spill), source, .. }) => source.kind(),
         other => panic!("{other:?}"),
     }
 }

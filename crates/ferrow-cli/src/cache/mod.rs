@@ -128,8 +128,7 @@ pub(crate) fn help(error: &Error) -> Option<&'static str> {
             Decline::Descriptors(_) => "drop a cache, or raise the server's `ulimit -n`",
             _ => "free some memory, or start the server with --spill-dir",
         },
-        Error::Io { directory: Some(Directory::Spill), source: cause, .. }
-        | Error::SpillDirectory { cause, .. } => match cause.kind() {
+        Error::Io { directory: Some(Directory::Spill), source, .. } => match source.kind() {
             ErrorKind::ResourceBusy => "stop that server, or give --spill-dir another directory",
             ErrorKind::Unsupported => "use the newer ferrow, or give --spill-dir another directory",
             _ => "give --spill-dir a directory that you can write to",
