@@ -30,7 +30,6 @@ mod signals;
 mod spawner;
 mod stream;
 mod tcp;
-mod wait_set;
 
 pub use cgroup::{MemoryLimits, memory_limit};
 pub use clock::{Clock, coarse_tick};
@@ -39,7 +38,6 @@ pub use directory::{default_directory, ensure_private_directory, local_directory
 pub use fork::{CloseOnFork, ForkDelay, Process};
 pub use inherited_socket::inherited_socket;
 pub use memory::proportional_memory;
-pub use notifier::Notifier as Bell;
 pub use notifier::{Notifier, wait_readable};
 pub use numa::{numa_nodes, pin_thread};
 pub use parent_death::die_with_parent;
@@ -49,4 +47,3 @@ pub use signals::keeping_signal_handlers;
 pub use spawner::Spawner;
 pub use stream::{Received, receive, send};
 pub use tcp::{LISTEN_BACKLOG, accept, tcp_connect, tcp_listen};
-pub use wait_set::{Interest, WaitSet};

@@ -29,11 +29,6 @@ impl Notifier {
         Ok(Self { event, pending: AtomicIsize::new(0) })
     }
 
-    /// Old name.
-    pub fn ring(&self) {
-        self.notify()
-    }
-
     /// Ends the current wait, or else the next one.
     pub fn notify(&self) {
         self.pending.fetch_add(1, SeqCst);
