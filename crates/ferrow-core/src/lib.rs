@@ -43,5 +43,4 @@ pub use event::{EndReason, Event, Outcome, Outcomes};
 pub use message::{Message, MessageRef, Outgoing, SendError, Token};
 pub use rma::{Access, Direction, Region, RegionHandle, Rma, RmaError, Transfer};
 pub use secret::Secret;
-pub use support as internal;
 pub use transport::{Transport, TransportFactory, Wait};
