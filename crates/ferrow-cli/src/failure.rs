@@ -4,7 +4,7 @@ use std::fmt;
 
 use anyhow::{Error, Result};
 
-use crate::output::{self, OutputClosed};
+use crate::output;
 
 /// An error that knows its help text. Context can be added above it as above any other.
 #[derive(Debug)]
@@ -37,14 +37,9 @@ impl<T, E: Into<Error>> Help<T> for Result<T, E> {
     }
 }
 
-/// Prints `error`, and returns the exit status.
-pub(crate) fn report(error: Error) -> u8 {
-    if error.is::<OutputClosed>() {
-        return 0;
-    }
-    let own = error.downcast_ref::<WithHelp>().map(|error| error.help.as_str());
-    print(&describe(&error), own.or_else(|| crate::cache::help(error.downcast_ref()?)));
-    1
+/// The help text that `error` was given, if any.
+pub(crate) fn help_of(error: &Error) -> Option<&str> {
+    error.downcast_ref::<WithHelp>().map(|error| error.help.as_str())
 }
 
 pub(crate) fn print(problem: &str, help: Option<&str>) {

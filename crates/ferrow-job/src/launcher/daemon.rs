@@ -61,9 +61,8 @@ impl Launcher {
             supervisor.fail(error);
         }
         spawn("daemon", &sender, |report| {
-            report(Event::Done(
-                daemon.run(|event| report(Event::Daemon(event))).map_err(LaunchError::new),
-            ));
+            let result = daemon.run(|event| report(Event::Daemon(event)));
+            report(Event::Done(result.map_err(LaunchError::new)));
         })?;
         for forwarder in forwarders {
             let (name, tagged, finish) = (forwarder.name, self.tag_output, finish.clone());

@@ -60,7 +60,7 @@ pub(super) struct Supervisor {
 }
 
 impl Supervisor {
-    /// `threads` is how many will give a [`Event::Done`].
+    /// `threads` is how many will send an [`Event::Done`].
     pub(super) fn new(
         events: Receiver<Event>,
         daemon: DaemonHandle,

@@ -194,8 +194,8 @@ impl Channel {
         self.request(&Control::Leaving, LEAVE_TIMEOUT).map(drop)
     }
 
-    /// Makes `transport` fail when the job does. At the first [failure](Self::failure) its connections
-    /// all end, and it fails, with that as the reason. So nobody stays blocked on a faster path.
+    /// Makes `transport` fail when the job does. At the first [failure](Self::failure) all its
+    /// connections end, with that as the reason, so that nobody stays blocked on a faster path.
     ///
     /// Failures are reported when this channel's own transport is polled, so `transport` has to contain it,
     /// as a router does.

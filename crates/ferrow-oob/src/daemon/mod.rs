@@ -33,14 +33,14 @@ const POLL_INTERVAL: Duration = Duration::from_micros(500);
 /// Serves some or all ranks of one job, at a socket in its [`Session`].
 ///
 /// Dropping it removes the socket, and the directory if it made that. Unless it was
-/// [shut down](DaemonHandle::shut_down), its processes lose their lifeline.
+/// [shut down](DaemonHandle::shut_down), its processes get [`Error::LifelineLost`].
 #[derive(Debug)]
 pub struct Daemon {
     handle: DaemonHandle,
     made_directory: bool,
 }
 
-/// Asks and tells a [`Daemon`], from any thread.
+/// Queries and controls a [`Daemon`], from any thread.
 #[derive(Clone)]
 pub struct DaemonHandle(Arc<Shared>);
 

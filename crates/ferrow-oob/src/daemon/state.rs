@@ -24,7 +24,7 @@ pub(super) struct State {
     pub(super) reports: Vec<DaemonEvent>,
 }
 
-/// What a connection did wrong, as it follows "it sent".
+/// What a process or a linked daemon did wrong, in words that follow "it sent".
 pub(super) type Violation = String;
 
 impl State {
@@ -109,13 +109,10 @@ impl State {
         self.connections.add(id, kind);
         let JobInfo { job, size, local, secret } = &self.info;
         let (job, size, secret) = (job.to_string(), *size, secret.expose().into());
-        self.connections.send_control(
-            id,
-            0,
-            &Control::Welcome { job, size, first: local.start, end: local.end, secret },
-        );
-        if let Some(death) = &self.first_failure {
-            self.connections.send(id, death);
+        let welcome = Control::Welcome { job, size, first: local.start, end: local.end, secret };
+        self.connections.send_control(id, 0, &welcome);
+        if let Some(failure) = &self.first_failure {
+            self.connections.send(id, failure);
         }
         if let Some(rank) = rank {
             self.grant(id, rank);
