@@ -56,7 +56,7 @@ fn refuse<T>(opening: &[u8]) -> Result<T> {
     const DECOMPRESS: &str = "decompress it first, or pipe it in and give - as the path";
     const FETCH: &str = "fetch the data itself; the download did not bring it";
     const OTHER: &str = "give a .npy, .npz or IDX file, or a folder or tar file of files";
-    let marks: [(&[u8], &str, &str); 8] = [
+    let marks: [(&[u8], &str, &str); 9] = [
         (b"PK", "a zip archive that is gzipped, piped or cut short", SEEK),
         (gzip::MAGIC, "gzipped twice", DECOMPRESS),
         (b"BZh", "compressed with bzip2", DECOMPRESS),
@@ -64,6 +64,7 @@ fn refuse<T>(opening: &[u8]) -> Result<T> {
         (b"\x28\xb5\x2f\xfd", "compressed with zstd", DECOMPRESS),
         (b"version https://git-lfs", "a Git LFS pointer", FETCH),
         (b"<!DOCTYPE", "a web page", FETCH),
+        (&[0; 512], "zeros at its start, like a tar file with no files", OTHER),
         (b"\x89HDF", "an HDF5 file", OTHER),
     ];
     let found = marks.iter().find(|(mark, ..)| opening.starts_with(mark));

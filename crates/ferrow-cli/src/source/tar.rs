@@ -56,8 +56,7 @@ pub(super) fn read(input: impl Read, progress: &ProgressBar, sink: &mut Sink) ->
 fn is_file(entry: &mut Entry<impl Read>) -> Result<bool> {
     match entry.header().entry_type() {
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {}
-        // `V` is GNU's label of a volume.
-        kind if kind.is_dir() || kind.is_pax_global_extensions() || kind.as_byte() == b'V' => {
+        kind if kind.is_dir() || kind.is_pax_global_extensions() => {
             return Ok(false);
         }
         EntryType::Link | EntryType::Symlink => {

@@ -130,6 +130,7 @@ with tarfile.open('name.tgz', 'w:gz') as tar: tar.addfile(tarfile.TarInfo('n' * 
         (whole.repeat(2), "more follows"),
         (flipped(gzip(&whole), 6), "checksum"),
         (packed(&["hollow"]), "no files"),
+        (packed(&["--files-from", "/dev/null"]), "no files"),
         (packed(&["one", "two"]), "\"two\": it is a link"),
         (packed(&["link"]), "\"link\": it is a link"),
         (packed(&["--format=pax", "--sparse", "holes"]), "sparse"),
