@@ -16,6 +16,11 @@ DTYPES = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def server(own_server):
+    command("cache", "start")
+
+
 def test_a_files_path_is_text_whatever_its_bytes(tmp_path):
     names = ["кот.txt", os.fsdecode(b"\xff")]
     for name in names:
