@@ -146,7 +146,7 @@ def test_a_pool_spreads_its_rows_and_names_a_member_that_is_lost(monkeypatch, ow
     monkeypatch.setenv("FERROW_SERVER", f"{near}, {far}")
     cache, rows = ferrow.Cache("rows"), np.arange(4000).reshape(1000, 4)
     cache.put_batch(range(1000), rows)
-    loaded = _native.build("loaded", "", lambda: rows)
+    loaded = _native.Caches("loaded").build("", lambda: rows)
     cache.prefetch(range(999, 0, -3))
     assert (cache.get_batch(range(999, 0, -3)) == rows[999:0:-3]).all()
     assert (pickle.loads(pickle.dumps(cache)).get_batch(range(1000)) == rows).all()
