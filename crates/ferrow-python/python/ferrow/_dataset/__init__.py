@@ -7,5 +7,5 @@
     probes       compute a few rows in forks, and say whether rows may be cached
     fingerprint  of the code, the state and the probe rows
     binding      finds the cache of that fingerprint whose recorded inputs are unchanged
-    filling      reads rows, and computes and stores the missing ones
+    filler       reads rows, and computes and stores the missing ones
 """

@@ -9,7 +9,7 @@ from ferrow import _native, _rows
 from ferrow._dataset import fingerprint
 from ferrow._dataset.binding import Finder
 from ferrow._dataset.copies import private_copy
-from ferrow._dataset.filling import Filler
+from ferrow._dataset.filler import Filler
 from ferrow._dataset.notices import ON_RANDOM, Notices
 from ferrow._dataset.pipeline import Pipeline
 from ferrow._dataset.pool import Agree, Pool, meeting

@@ -10,7 +10,7 @@ from typing import Any
 
 from ferrow._dataset.split import Split, unfinished
 from ferrow._inputs import arrays, parts
-from ferrow._inputs.observing import observing
+from ferrow._inputs.observer import observing
 from ferrow._inputs.randomness import State
 from ferrow._inputs.walk import ROOT, Walk, is_same_plain
 from ferrow._inputs.watch import Watch

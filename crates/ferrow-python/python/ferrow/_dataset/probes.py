@@ -20,7 +20,7 @@ from ferrow._dataset.pipeline import NoListOfRows, Pipeline, is_iterable
 from ferrow._dataset.split import Split
 from ferrow._inputs import code, randomness
 from ferrow._inputs.fork import ForkFailed, in_fork
-from ferrow._inputs.observing import observing
+from ferrow._inputs.observer import observing
 from ferrow._inputs.watch import Change
 from ferrow._native import Recorder, UnsupportedRow, is_observed, row_bytes, row_digest
 

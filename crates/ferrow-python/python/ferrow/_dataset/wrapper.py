@@ -9,7 +9,7 @@ from functools import partial, wraps
 from types import MethodType
 from typing import Any
 
-from ferrow._dataset import transforms, warming
+from ferrow._dataset import transforms, warmup
 from ferrow._dataset.computed import Computed
 from ferrow._dataset.pipeline import is_iterable
 from ferrow._dataset.pool import join
@@ -127,8 +127,8 @@ class CachedDataset:
             raise ValueError("warm takes a num_workers from 0, and a batch_size from 1")
         source = self.__source__
         if not isinstance(source, Streamed) and source.cache is not None:
-            batches = warming.Batches(self.dataset, source.stored_rows)
-            warming.warm(source.request.name, batches, len(self), num_workers, batch_size)
+            batches = warmup.Batches(self.dataset, source.stored_rows)
+            warmup.warm(source.request.name, batches, len(self), num_workers, batch_size)
 
     def __len__(self) -> int:
         return len(self.__source__)

@@ -106,7 +106,7 @@ def _is_on_a_device(generator: object) -> bool:
 
 
 def _outside_random(frame: FrameType) -> FrameType:
-    inside = ("random", "secrets", "ferrow._inputs.observing", __name__)
+    inside = ("random", "secrets", "ferrow._inputs.observer", __name__)
     while frame.f_back and frame.f_globals.get("__name__") in inside:
         frame = frame.f_back
     return frame
