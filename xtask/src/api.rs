@@ -58,7 +58,7 @@ impl Api {
     }
 }
 
-/// One line an item. Hidden items are not in the JSON.
+/// One line an item.
 fn listing(json: &Path) -> Result<String> {
     let api = public_api::Builder::from_rustdoc_json(json).omit_blanket_impls(true).build();
     let api = api.with_context(|| format!("cannot read {json:?}"))?;

@@ -8,10 +8,10 @@ use crate::array::Dense;
 use crate::capture::{capture, plain};
 use crate::errors::{Failure, UnsupportedRow};
 use crate::format::{Flavour, only_column};
+use crate::gil::call_client;
 use crate::handles::Handle;
 use crate::imports;
 use crate::stack::{Batch, stack};
-use crate::waiting::ask;
 
 /// Rows that had to be copied are put once they take this much.
 const PUT_BYTES: usize = 16 << 20;

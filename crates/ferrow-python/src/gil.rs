@@ -42,9 +42,6 @@ pub(crate) fn detach_if_large<T: Send>(
     if bytes < LARGE_COPY_BYTES { work() } else { py.detach(work) }
 }
 
-// OLD
-pub(crate) use {call_client as ask, detach_if_large as sized};
-
 fn has_raised() -> bool {
     let raised = RAISED.take().or_else(|| Python::attach(|py| py.check_signals().err()));
     let has_raised = raised.is_some();

@@ -29,9 +29,6 @@ mod restore;
 mod stack;
 mod stats;
 
-// OLD
-use {array_pool as spares, gil as waiting};
-
 use std::ffi::OsString;
 
 use pyo3::prelude::*;

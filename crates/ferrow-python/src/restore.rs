@@ -8,7 +8,7 @@ use pyo3::types::{PyBytes, PyDict, PyList, PyMemoryView, PyTuple};
 
 use crate::array::Dense;
 use crate::format::{ENCLOSING, Elements, Flavour, OBJECT, Reader, Token, malformed};
-use crate::{imports, spares, waiting};
+use crate::{array_pool, gil, imports};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Mode {
@@ -113,7 +113,8 @@ pub(crate) fn array_or_tensor(dense: Dense<'_>, flavour: Flavour) -> PyResult<Bo
 
 fn copy<'py>(py: Python<'py>, elements: &Elements<'_>, mode: Mode) -> PyResult<Bound<'py, PyAny>> {
     let Elements { flavour, element, ref shape, bytes } = *elements;
-    let fill = |out: &mut [u8]| waiting::sized(py, bytes.len(), || out.copy_from_slice(bytes));
+    let fill =
+        |out: &mut [u8]| gil::detach_if_large(py, bytes.len(), || out.copy_from_slice(bytes));
     if flavour == Flavour::Bytes {
         let fill = |out: &mut [u8]| {
             fill(out);
@@ -121,7 +122,7 @@ fn copy<'py>(py: Python<'py>, elements: &Elements<'_>, mode: Mode) -> PyResult<B
         };
         return Ok(PyBytes::new_with(py, bytes.len(), fill)?.into_any());
     }
-    let new = if mode == Mode::Move { Dense::empty } else { spares::array };
+    let new = if mode == Mode::Move { Dense::empty } else { array_pool::array };
     let mut dense = new(py, element, shape)?;
     fill(dense.bytes_mut());
     match flavour {

@@ -9,7 +9,7 @@ use crate::array::Dense;
 use crate::capture::{Step, field_name};
 use crate::format::{Elements, Flavour, Reader, Token};
 use crate::restore::{Mode, array_or_tensor, next_value, value_from};
-use crate::{imports, spares, waiting};
+use crate::{array_pool, gil, imports};
 
 /// Stacks `rows`, of which there is at least one, and whose ids are `ids`.
 ///
@@ -83,7 +83,7 @@ impl<'a, 'py> Stack<'a, 'py> {
     ) -> PyResult<Bound<'py, PyAny>> {
         let mut batch = Batch::new(self.py, tokens.len(), (first.element, &first.shape), out)?;
         let mut space = batch.dense.bytes_mut();
-        waiting::sized(self.py, space.len(), || {
+        gil::detach_if_large(self.py, space.len(), || {
             for token in tokens {
                 if let Token::Elements(Elements { bytes, .. }) = token {
                     let row = space.split_off_mut(..bytes.len()).expect("the rows are alike");
@@ -181,7 +181,7 @@ impl<'a, 'py> Batch<'a, 'py> {
         let shape = [&[rows as u64], row_shape].concat();
         let dense = match out {
             Some(out) => Dense::of_destination(out, element, &shape),
-            None => spares::array(py, element, &shape),
+            None => array_pool::array(py, element, &shape),
         };
         dense.map(|dense| Self { dense, out })
     }

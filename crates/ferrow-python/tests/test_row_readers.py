@@ -12,7 +12,7 @@ import types
 import numpy as np
 import pytest
 import torch
-import torchvision  # noqa: F401 (a row that holds one of its tensors would import it)
+import torchvision.tv_tensors  # noqa: F401 (a row that holds one of its tensors would import it)
 
 import ferrow
 from ferrow._native import row_digest

@@ -8,7 +8,7 @@ mod layout;
 mod row;
 mod schema;
 mod share;
-pub(crate) mod usage;
+mod usage;
 
 pub use element::ElementType;
 pub(crate) use error::Result;

@@ -5,8 +5,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use super::*;
 use crate::format::view::Place;
-use crate::model::usage::Usage;
-use crate::model::{CacheState, Column, Decline, DiskInfo, ElementType, Field};
+use crate::model::{CacheState, Column, Decline, DiskInfo, ElementType, Field, Usage};
 
 const KEY: &[u8] = b"\x01s\x01a\0";
 const OPTIONS: &[u8] = b"\x01\x09\x01\0\x01";
