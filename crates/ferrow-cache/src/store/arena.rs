@@ -137,7 +137,7 @@ impl Arena {
         Place::in_memory(space.segment as u16, space.offset, space.preamble_bytes > 0)
     }
 
-    /// Pays for the memory that is due to be committed beyond `space`, if there is any.
+    /// Charges for the memory that is due to be committed beyond `space`, if there is any.
     pub(super) fn prefault(&mut self, space: &Space) -> Option<Prefault> {
         let ahead = PREFAULT_BYTES.min(self.account.held(Resource::Memory) as usize / 8);
         let ahead = ahead - ahead % HUGE_PAGE_BYTES;
