@@ -25,12 +25,12 @@ pub(crate) fn get<'py>(
     out: Option<&Bound<'py, PyAny>>,
 ) -> PyResult<Bound<'py, PyAny>> {
     if ids.is_empty() && handle.expected.is_none() {
-        handle.expected = ask(py, || handle.cache.stat())?.layout;
+        handle.expected = call_client(py, || handle.cache.stat())?.layout;
     }
     if let Some(batch) = get_as_expected(py, handle, ids, out)? {
         return Ok(batch);
     }
-    let rows = ask(py, || handle.cache.get_many(ids))?.into_iter().zip(ids);
+    let rows = call_client(py, || handle.cache.get_many(ids))?.into_iter().zip(ids);
     let rows = rows.map(|(row, &id)| row.ok_or_else(|| PyKeyError::new_err(id)));
     let rows: Vec<Row> = rows.collect::<PyResult<_>>()?;
     let Some(first) = rows.first() else {
@@ -57,7 +57,7 @@ fn get_as_expected<'py>(
     let mut space = batch.dense.bytes_mut();
     for ids in ids.chunks((READ_BYTES / row_bytes.max(1)).max(1)) {
         let part = space.split_off_mut(..ids.len() * row_bytes).expect("it was made for them");
-        match ask(py, || cache.gather_rows(ids, layout, part)) {
+        match call_client(py, || cache.gather_rows(ids, layout, part)) {
             Err(Failure::Cache(Error::Rejected { reason: Rejection::Layout(..), .. })) => {
                 return Ok(None);
             }
@@ -76,7 +76,7 @@ pub(crate) fn put(handle: &mut Handle, ids: &[u64], rows: &Bound<'_, PyAny>) -> 
         let layout = Layout::new([flavour.column(dense.element(), &dense.shape()[1..])])
             .map_err(|error| UnsupportedRow::new_err(error.to_string()))?;
         let bytes = dense.bytes();
-        return Ok(ask(py, || cache.put_rows(ids, &layout, bytes))?);
+        return Ok(call_client(py, || cache.put_rows(ids, &layout, bytes))?);
     }
 
     let (mut pending, mut pending_bytes, mut stored) = (Vec::new(), 0, Stored::default());
@@ -86,7 +86,7 @@ pub(crate) fn put(handle: &mut Handle, ids: &[u64], rows: &Bound<'_, PyAny>) -> 
         pending.push((id, row));
         if pending_bytes >= PUT_BYTES || position + 1 == ids.len() {
             let borrowed: Vec<_> = pending.iter().map(|(id, row)| (*id, row.borrowed())).collect();
-            stored = ask(py, || cache.put_batch(&borrowed))?;
+            stored = call_client(py, || cache.put_batch(&borrowed))?;
             if stored.declined > 0 {
                 break;
             }
