@@ -52,9 +52,17 @@ impl Flavour {
     /// The flavour of a column that no outline describes. As for NumPy, one element is a scalar.
     pub(crate) fn of(column: &Column) -> Self {
         match (column.name(), column.element(), column.shape().len()) {
-            ("tensor", ..) | (_, ElementType::BF16, _) => Self::Tensor,
+            ("tensor", ..) => Self::Tensor,
             ("bytes", ElementType::U8, 1) => Self::Bytes,
-            (_, _, 0) => Self::Scalar,
+            _ => Self::of_elements(column),
+        }
+    }
+
+    /// Likewise for one of several columns, whose name is the user's and says nothing.
+    fn of_elements(column: &Column) -> Self {
+        match (column.element(), column.shape().len()) {
+            (ElementType::BF16, _) => Self::Tensor,
+            (_, 0) => Self::Scalar,
             _ => Self::Array,
         }
     }
@@ -281,7 +289,7 @@ fn tokens_of_columns(row: &Row) -> Vec<Token<'_>> {
             tokens.extend(fields);
             Some(Flavour::Array)
         } else {
-            None
+            is_dict.then(|| Flavour::of_elements(column))
         };
         tokens.push(elements(column, bytes, flavour));
     }

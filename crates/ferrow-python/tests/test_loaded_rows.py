@@ -50,3 +50,10 @@ def test_records_keep_their_fields(tmp_path, dtype, shape):
     for batch in one.get_batch([2, 0]), two.get_batch([2, 0])["record"]:
         assert batch.dtype == dtype
         assert (batch == records[[2, 0]]).all()
+
+
+def test_an_arrays_name_does_not_change_its_type(tmp_path):
+    np.savez(tmp_path / "rows.npz", tensor=np.ones((3, 2)), bytes=np.ones((3, 2), np.uint8))
+    command("cache", "load", "rows", tmp_path / "rows.npz")
+    cache = ferrow.Cache("rows")
+    assert {*map(type, [*cache.get(0).values(), *cache.get_batch([1]).values()])} == {np.ndarray}

@@ -1,6 +1,7 @@
 //! Bytes that another process may be writing.
 
 use std::marker::PhantomData;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 use crate::mapping::copy;
 
@@ -51,6 +52,8 @@ impl VolatileSlice<'_> {
         // SAFETY: the source is readable and is not `out`, as `new` demands. It is read through a
         // pointer, so a write from another process can only tear the copy.
         unsafe { copy(out[..self.bytes].as_mut_ptr(), self.start, self.bytes) };
+        // Or else the compiler may serve a later read of `out` from the source, which can differ.
+        compiler_fence(Ordering::SeqCst);
     }
 }
 

@@ -1,6 +1,7 @@
 //! A tar archive: a row for each file, in the archive's order, so that it is read in one pass.
 
 use std::cell::Cell;
+use std::collections::HashSet;
 use std::io::{self, BufReader, Read};
 use std::os::unix::ffi::OsStrExt;
 
@@ -16,12 +17,15 @@ use crate::{output, progress};
 const MAX_METADATA_BYTES: u64 = 16 << 20;
 /// How the `._NAME` entry starts in which macOS keeps the attributes of `NAME`.
 const APPLE_DOUBLE: &[u8] = b"\0\x05\x16\x07";
+/// The type of a folder in one of GNU's incremental archives.
+const GNU_DUMPDIR: u8 = b'D';
 const UNPACK: &str = "unpack the archive, and load the folder";
 
 pub(super) fn read(input: impl Read, progress: &ProgressBar, sink: &mut Sink) -> Result<()> {
     progress::count_files(progress, "loading", None);
     let budget = Cell::new(MAX_METADATA_BYTES);
     let (mut archive, mut skipped) = (Archive::new(Limited { input, budget: &budget }), 0);
+    let mut names = HashSet::new();
     for entry in archive.entries()? {
         let mut entry = entry?;
         let path = entry.path()?.into_owned();
@@ -35,6 +39,10 @@ pub(super) fn read(input: impl Read, progress: &ProgressBar, sink: &mut Sink) ->
                 skipped += 1;
             } else {
                 let relative = path.strip_prefix(".").unwrap_or(&path).as_os_str().as_bytes();
+                if !names.insert(Box::<[u8]>::from(relative)) {
+                    let problem = format!("it holds {path:?} twice, as after `tar --update`");
+                    return Err(with_help(problem, UNPACK));
+                }
                 folder::push_file(&path, relative, bytes, (&start[..]).chain(entry), sink)?;
                 progress.inc(1);
             }
@@ -56,9 +64,8 @@ pub(super) fn read(input: impl Read, progress: &ProgressBar, sink: &mut Sink) ->
 fn is_file(entry: &mut Entry<impl Read>) -> Result<bool> {
     match entry.header().entry_type() {
         EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {}
-        kind if kind.is_dir() || kind.is_pax_global_extensions() => {
-            return Ok(false);
-        }
+        EntryType::Directory | EntryType::XGlobalHeader => return Ok(false),
+        kind if kind.as_byte() == GNU_DUMPDIR => return Ok(false),
         EntryType::Link | EntryType::Symlink => {
             let help = format!("{UNPACK}; or make it with `tar --dereference --hard-dereference`");
             return Err(with_help("it is a link", help));

@@ -130,6 +130,8 @@ with tarfile.open('name.tgz', 'w:gz') as tar: tar.addfile(tarfile.TarInfo('n' * 
         (whole.repeat(2), "more follows"),
         (flipped(gzip(&whole), 6), "checksum"),
         (packed(&["hollow"]), "no files"),
+        (packed(&["--listed-incremental=/dev/null", "hollow"]), "no files"),
+        (packed(&["--hard-dereference", "one", "./one"]), "twice"),
         (packed(&["--files-from", "/dev/null"]), "no files"),
         (packed(&["one", "two"]), "\"two\": it is a link"),
         (packed(&["link"]), "\"link\": it is a link"),

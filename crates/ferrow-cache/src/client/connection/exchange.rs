@@ -132,7 +132,9 @@ impl<'a> Exchange<'a> {
         if self.state.staging.is_none() {
             self.state.staging = Some(self.offer_staging()?);
         }
-        let slots = self.state.slots;
+        // A request that was interrupted before it left has no reply to free its slot.
+        let slots = self.state.slots.map(|user| if user > self.state.sent { 0 } else { user });
+        self.state.slots = slots;
         let oldest = slots.into_iter().min().unwrap_or_default();
         if oldest > self.state.answered {
             self.receive_message(oldest)?;
