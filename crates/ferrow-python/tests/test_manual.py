@@ -73,7 +73,7 @@ def built():
 
 def without_figures(output):
     """The lines, less what differs between runs: numbers, their units and the columns' widths."""
-    figure = r"\b[\da-f]{32}\b|\d[\d.,]*( ([KMGT]iB|B|ms|s|min)\b)?"
+    figure = r"\b[\da-f]{32}\b|\d[\d.,]*( ([KMGT]iB|bytes|ms|s|min)\b)?"
     return [" ".join(re.sub(figure, "#", line).split()) for line in output.splitlines()]
 
 
