@@ -85,6 +85,7 @@ def test_the_shell_examples_succeed(page, workplace, built):
     alone += ["--map-root-user"] if os.geteuid() else []
     path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
     environment = os.environ | built | {"PATH": path, "REPOSITORY": str(ROOT)}
+    del environment["FERROW_IDLE_TIMEOUT"]  # The pages show the default.
     Path("page.sh").write_text(script)
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     run = subprocess.run([*alone, "bash", "page.sh"], env=environment, timeout=600, **streams)
