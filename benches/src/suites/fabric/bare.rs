@@ -4,11 +4,13 @@ use anyhow::Result;
 
 use super::Provider;
 use crate::Sample;
-use crate::compiler::compile;
+use crate::compiler::{Library, compile};
 use crate::suites::messaging::compiled::Peer;
 use crate::suites::messaging::job::Job;
 use crate::suites::messaging::program;
-use crate::suites::shm::OFI;
+
+const OFI: Library =
+    Library { flag: "-lfabric", header: "rdma/fabric.h", package: "libfabric-dev" };
 
 macro_rules! messages {
     (on_shm: $shm:literal) => {

@@ -7,7 +7,7 @@ mod pingpong;
 mod rma;
 
 use super::messaging::job::Job;
-use super::messaging::ours::{self, Api, Link};
+use super::messaging::ours::{self, Api, Link, Provider};
 use super::socket::idle;
 use crate::{Effort, Metric, Role, Sample, Suite, Target, Work};
 
@@ -28,31 +28,10 @@ const MEAN: Metric = Metric::new("mean µs");
 const IDLE_CONNECTIONS: usize = 100;
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Provider {
-    Tcp,
-    TcpRdm,
-    Shm,
-}
-
-#[derive(Clone, Copy, PartialEq)]
 enum Operation {
     Send,
     Read,
     Write,
-}
-
-impl Provider {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Tcp => "tcp",
-            Self::TcpRdm => "tcp+rdm",
-            Self::Shm => "shm",
-        }
-    }
-
-    pub(crate) fn address(self) -> String {
-        format!("ofi+{}://127.0.0.1:0", self.name())
-    }
 }
 
 fn works(effort: Effort) -> Vec<Work> {

@@ -7,7 +7,6 @@ use serde::Deserialize;
 
 use super::job::{Figures, Job};
 use super::scratch::Scratch;
-use crate::suites::fabric::Provider;
 use crate::{Child, Sample, hear};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -19,6 +18,27 @@ pub(crate) enum Link {
     Fabric(Provider),
     /// The same with `+spin`.
     SpinningFabric(Provider),
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Provider {
+    Tcp,
+    TcpRdm,
+    Shm,
+}
+
+impl Provider {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Tcp => "tcp",
+            Self::TcpRdm => "tcp+rdm",
+            Self::Shm => "shm",
+        }
+    }
+
+    pub(crate) fn address(self) -> String {
+        format!("ofi+{}://127.0.0.1:0", self.name())
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -8,7 +8,6 @@ mod ucx;
 use super::messaging::compiled::Peer;
 use super::messaging::job::Job;
 use super::messaging::ours::{self, Api, Link};
-use crate::compiler::Library;
 use crate::{Effort, Metric, Suite, Target, Work};
 
 pub(crate) const SUITE: Suite = Suite { name: "shm", works, roles: &[("perf", ours::perf)] };
@@ -16,8 +15,6 @@ pub(crate) const SUITE: Suite = Suite { name: "shm", works, roles: &[("perf", ou
 const LINE: Peer = Peer::new(include_str!("c/line.c")).spinning();
 pub(super) const RING: Peer = Peer::new(include_str!("c/ring.c")).spinning();
 pub(super) const FABRIC: Peer = super::fabric::bare::SHM;
-pub(super) const OFI: Library =
-    Library { flag: "-lfabric", header: "rdma/fabric.h", package: "libfabric-dev" };
 
 const POLLED: &str = "Ferrow polled";
 const ROUTED: &str = "Ferrow routed";
