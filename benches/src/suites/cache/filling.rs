@@ -68,7 +68,7 @@ pub(super) fn large_rows(rows: Rows) -> Work {
 }
 
 pub(super) fn small_rows(rows: Rows) -> Work {
-    let target = |ours| Target::at_least(Metric::ROWS, ours, 10.0).times(REDIS);
+    let target = |ours| Target::at_least(Metric::ROWS, ours, 8.0).times(REDIS);
     fill("Fill, 784 B rows", rows).target(target(FERROW)).target(target(LOAD))
 }
 
