@@ -19,9 +19,9 @@ pub(crate) struct Run {
     /// Start each line of output with its rank
     #[arg(long)]
     tag_output: bool,
-    /// How long processes that are asked to end have, before they are killed
-    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = crate::duration::parse)]
-    grace: Duration,
+    /// How long processes that are asked to end have, before they are killed [default: 5s]
+    #[arg(long, value_name = "TIME", value_parser = crate::duration::parse)]
+    grace: Option<Duration>,
     /// Be the daemon of this job, for the launcher on standard input
     #[arg(long, hide = true)]
     daemon_of: Option<JobId>,
@@ -40,7 +40,8 @@ impl Run {
     pub(crate) fn run(self, program: &[OsString]) -> Result<u8> {
         let directory = ferrow::cache::local_directory()?;
         let launcher = Launcher::new(self.ranks, self.command.clone(), directory);
-        let launcher = launcher.tag_output(self.tag_output).grace(self.grace);
+        let launcher = self.grace.into_iter().fold(launcher, Launcher::grace);
+        let launcher = launcher.tag_output(self.tag_output);
         let outcome = match &self.daemon_of {
             Some(job) => launcher.run_daemon(job),
             None => launcher.run(|job| self.daemon_command(program, job)),
@@ -56,7 +57,7 @@ impl Run {
         let mut command = Command::new(&program[0]);
         command.args(&program[1..]).arg("run").arg(format!("--daemon-of={job}"));
         command.arg(format!("--ranks={}", self.ranks));
-        command.arg(format!("--grace={}s", self.grace.as_secs_f64()));
+        command.args(self.grace.map(|grace| format!("--grace={}s", grace.as_secs_f64())));
         command.args(self.tag_output.then_some("--tag-output")).arg("--").args(&self.command);
         command
     }

@@ -44,6 +44,6 @@ mod protocol;
 pub use channel::{Channel, ChannelBuilder};
 #[cfg(any(test, fuzzing))]
 pub use daemon::fuzz;
-pub use daemon::{Daemon, DaemonBuilder, DaemonEvent, DaemonHandle, Reach};
+pub use daemon::{Daemon, DaemonBuilder, DaemonEvent, DaemonHandle, RankRoute};
 pub use ferrow_wire::Settings;
 pub use protocol::{Error, JobId, MAX_RANKS, PeerState, Role, Session};

@@ -36,6 +36,6 @@ pub use prefetch::{CACHE_LINE_BYTES, prefetch};
 #[cfg(any(test, fuzzing))]
 pub use ring::fuzz;
 pub use ring::{RingReader, RingWriter};
-pub use segment::{Committer, Segment, SegmentWriter};
+pub use segment::{Preallocator, Segment, SegmentWriter};
 pub use staging::{Staging, StagingWriter};
 pub use volatile::VolatileSlice;

@@ -62,7 +62,7 @@ pub struct SegmentWriter {
     segment: Segment,
     file: Arc<OwnedFd>,
     end: usize,
-    committer: Arc<Committer>,
+    preallocator: Arc<Preallocator>,
 }
 
 impl SegmentWriter {
@@ -74,8 +74,8 @@ impl SegmentWriter {
         let (mapping, file) = Mapping::create(&FORMAT, capacity)?;
         let segment = Segment(Arc::new(mapping));
         let (end, turn) = Default::default();
-        let committer = Arc::new(Committer { segment: segment.clone(), end, turn });
-        let mut writer = Self { segment, file: file.into(), end: 0, committer };
+        let preallocator = Arc::new(Preallocator { segment: segment.clone(), end, turn });
+        let mut writer = Self { segment, file: file.into(), end: 0, preallocator };
         writer.publish(Segment::START);
         Ok(writer)
     }
@@ -109,8 +109,8 @@ impl SegmentWriter {
 
     /// What provides this segment's memory. Another thread may use it while this one writes.
     #[inline]
-    pub fn committer(&self) -> &Arc<Committer> {
-        &self.committer
+    pub fn preallocator(&self) -> &Arc<Preallocator> {
+        &self.preallocator
     }
 
     /// Copies `bytes` to the end, and publishes them.
@@ -154,14 +154,14 @@ impl SegmentWriter {
 /// Backs a segment with memory ahead of the writes that will fill it. That is faster than a fault
 /// for each page, and makes a shortage an error instead of a signal.
 #[derive(Debug)]
-pub struct Committer {
+pub struct Preallocator {
     segment: Segment,
     end: AtomicUsize,
     /// Held for one huge page at a time, so that no two threads clear the same one.
     turn: Mutex<()>,
 }
 
-impl Committer {
+impl Preallocator {
     /// The offset up to which the segment has memory.
     #[inline]
     pub fn committed(&self) -> usize {

@@ -65,7 +65,7 @@ fn published_bytes_are_not_lent_for_writing() {
 fn a_segment_takes_only_the_memory_that_was_committed() {
     let mut writer = SegmentWriter::create(1 << 30).unwrap();
     writer.append(b"kept");
-    writer.committer().commit(2 * HUGE_PAGE_BYTES).unwrap();
+    writer.preallocator().commit(2 * HUGE_PAGE_BYTES).unwrap();
     assert_eq!(file_of(&writer).metadata().unwrap().blocks() * 512, 2 * HUGE_PAGE_BYTES as u64);
     assert_eq!(writer.reader().get(Segment::START, 4).unwrap(), b"kept");
 }

@@ -43,7 +43,7 @@ pub use endpoint::StreamTransport;
 pub use frame::LinkError;
 pub use link::{Context, Link};
 pub use network::{
-    DirectAccess, Network, Origin, ReadBuffers, StreamEvent, StreamId, Ticket, Window,
+    DirectAccess, DirectRequestId, Network, Origin, ReadBuffers, RemoteKey, StreamEvent, StreamId,
     ZeroCopyPart, listen_on_first,
 };
 pub use settings::Settings;

@@ -121,8 +121,8 @@ pub(super) fn filler() -> Result<()> {
             let mut segment = SegmentWriter::create(Segment::START + array.len())?;
             for part in array.chunks(HUGE_PAGE_BYTES / 8) {
                 let end = segment.end() + part.len();
-                if *has_huge_pages && end > segment.committer().committed() {
-                    segment.committer().commit(end.next_multiple_of(HUGE_PAGE_BYTES))?;
+                if *has_huge_pages && end > segment.preallocator().committed() {
+                    segment.preallocator().commit(end.next_multiple_of(HUGE_PAGE_BYTES))?;
                 }
                 segment.append(part);
             }

@@ -94,18 +94,18 @@ pub(crate) struct Record<'a> {
 
 impl Record<'_> {
     /// The row's bytes, in a form that keeps them mapped.
-    pub(crate) fn pin(&self) -> Pinned {
-        Pinned { segment: self.segment.clone(), offset: self.offset, bytes: self.bytes.len() }
+    pub(crate) fn pin(&self) -> SegmentSlice {
+        SegmentSlice { segment: self.segment.clone(), offset: self.offset, bytes: self.bytes.len() }
     }
 }
 
-pub(crate) struct Pinned {
+pub(crate) struct SegmentSlice {
     segment: Segment,
     offset: usize,
     bytes: usize,
 }
 
-impl AsRef<[u8]> for Pinned {
+impl AsRef<[u8]> for SegmentSlice {
     fn as_ref(&self) -> &[u8] {
         self.segment.get(self.offset, self.bytes).expect("published bytes stay published")
     }

@@ -109,7 +109,7 @@ impl Arena {
         self.find_segment(layout.alignment(), layout.row_bytes(), node).is_some_and(|number| {
             let segment = &self.segments[number];
             let end = segment.next_offset(layout.alignment()) + rows * layout.row_bytes();
-            end <= segment.writer.committer().committed()
+            end <= segment.writer.preallocator().committed()
         })
     }
 
@@ -148,9 +148,9 @@ impl Arena {
             return None;
         }
         segment.charge(&self.account, end, Need::Optional).ok()?;
-        let committer = segment.writer.committer().clone();
+        let preallocator = segment.writer.preallocator().clone();
         // The put that needs the memory reports any shortage.
-        Some(Box::new(move || _ = committer.commit(end)))
+        Some(Box::new(move || _ = preallocator.commit(end)))
     }
 
     fn memory(&mut self, space: &Space) -> &mut [u8] {
@@ -179,7 +179,7 @@ impl Arena {
             [room, stride].map(|bytes| (Segment::START + bytes).next_multiple_of(page_bytes()));
         let create = || {
             let writer = SegmentWriter::create(capacity)?;
-            writer.committer().commit(charged).map(|()| writer)
+            writer.preallocator().commit(charged).map(|()| writer)
         };
         let writer = account.charge_for(Resource::Memory, charged as u64, need, || {
             account.charge_for(Resource::Descriptors, 1, need, || create().map_err(no_memory))
@@ -191,7 +191,7 @@ impl Arena {
     /// Takes memory by the huge page, except while the cache is small or the budget nearly spent.
     fn commit(&mut self, number: usize, end: usize, need: Need) -> Result<(), Decline> {
         let (account, segment) = (&self.account, &mut self.segments[number]);
-        if end <= segment.writer.committer().committed() {
+        if end <= segment.writer.preallocator().committed() {
             return Ok(());
         }
         let huge_end = end.next_multiple_of(HUGE_PAGE_BYTES).min(segment.writer.capacity());
@@ -199,6 +199,6 @@ impl Arena {
         if is_small || segment.charge(account, huge_end, Need::Optional).is_err() {
             segment.charge(account, end.next_multiple_of(page_bytes()), need)?;
         }
-        segment.writer.committer().commit(huge_end.min(segment.charged)).map_err(no_memory)
+        segment.writer.preallocator().commit(huge_end.min(segment.charged)).map_err(no_memory)
     }
 }

@@ -11,7 +11,7 @@ use super::budget::{Account, Budget, Need, Resource, no_memory};
 use super::claims::Claims;
 use super::counts::RowCounts;
 use super::directory::{Directory, Manifest};
-use super::writer::{LatestSnapshot, Snapshot, Writer, disk_refusal};
+use super::writer::{LatestSnapshot, ReadHandles, Writer, disk_refusal};
 use crate::format::spilled::Scratch;
 use crate::model::{CacheInfo, CacheOptions, CacheState, Cookie, Decline, Key, Usage};
 use crate::protocol::Refusal;
@@ -131,7 +131,7 @@ impl Entry {
     }
 
     /// The rows as they are now, if they may be read.
-    pub(crate) fn snapshot(&self) -> Result<Arc<Snapshot>, Refusal> {
+    pub(crate) fn snapshot(&self) -> Result<Arc<ReadHandles>, Refusal> {
         self.check()?;
         if self.state() == CacheState::Loading {
             return Err(Refusal::StillLoading);

@@ -18,7 +18,7 @@ use crate::model::{CacheState, Decline, Layout, Schema};
 use crate::protocol::Refusal;
 
 /// What it takes to read a cache or to hand it to a local client, without waiting for its writer.
-pub(crate) struct Snapshot {
+pub(crate) struct ReadHandles {
     pub(crate) view: View,
     pub(crate) index: Arc<OwnedFd>,
     pub(crate) index_is_on_disk: bool,
@@ -27,7 +27,7 @@ pub(crate) struct Snapshot {
 }
 
 /// Holds a writer's latest snapshot. The writer replaces it before it indexes a row that needs it.
-pub(super) type LatestSnapshot = Arc<Mutex<Option<Arc<Snapshot>>>>;
+pub(super) type LatestSnapshot = Arc<Mutex<Option<Arc<ReadHandles>>>>;
 
 /// A thread's NUMA node and its reusable memory.
 #[derive(Default)]
@@ -45,7 +45,7 @@ pub(crate) struct Writer {
     pub(super) counts: RowCounts,
     /// The id that a load gives its next row.
     pub(super) next_id: u64,
-    pub(super) snapshot: Arc<Snapshot>,
+    pub(super) snapshot: Arc<ReadHandles>,
     latest: LatestSnapshot,
     pub(super) index: CacheIndex,
     pub(super) arena: Arena,
@@ -78,7 +78,7 @@ impl Writer {
         latest: &LatestSnapshot,
     ) -> Self {
         let (arena, latest) = (Arena::new(account), latest.clone());
-        let snapshot = Snapshot::of(&manifest, &index, &arena, log.as_ref(), account);
+        let snapshot = ReadHandles::of(&manifest, &index, &arena, log.as_ref(), account);
         *latest.lock() = Some(snapshot.clone());
         let directory = log.as_ref().map(|log| log.directory.clone());
         let (counts, next_id, warm_up) = Default::default();
@@ -203,12 +203,12 @@ impl Writer {
 
     pub(super) fn publish_snapshot(&mut self) {
         let (log, account) = (self.log.as_ref(), &self.snapshot.account);
-        self.snapshot = Snapshot::of(&self.manifest, &self.index, &self.arena, log, account);
+        self.snapshot = ReadHandles::of(&self.manifest, &self.index, &self.arena, log, account);
         *self.latest.lock() = Some(self.snapshot.clone());
     }
 }
 
-impl Snapshot {
+impl ReadHandles {
     fn of(
         manifest: &Manifest,
         index: &CacheIndex,

@@ -9,7 +9,8 @@ use bytes::BytesMut;
 use ferrow_core::{Address, Direction, Error, Region, Wait};
 use ferrow_os::Clock;
 use ferrow_wire::{
-    DirectAccess, Network, Origin, ReadBuffers, StreamEvent, StreamId, Ticket, Window, ZeroCopyPart,
+    DirectAccess, DirectRequestId, Network, Origin, ReadBuffers, RemoteKey, StreamEvent, StreamId,
+    ZeroCopyPart,
 };
 use slotmap::{Key, KeyData};
 
@@ -23,8 +24,8 @@ pub(crate) struct FabricNetwork {
     reactor: Reactor,
     clock: Clock,
     beyond_loopback: bool,
-    windows: BTreeMap<Ticket, Exposed>,
-    withdrawn: Vec<Ticket>,
+    windows: BTreeMap<DirectRequestId, Exposed>,
+    withdrawn: Vec<DirectRequestId>,
 }
 
 /// The channels that hold a region under one ticket: the present one, and any that it replaced.
@@ -50,7 +51,7 @@ impl FabricNetwork {
         Ok(Self { reactor: Reactor::new()?, clock, beyond_loopback, windows, withdrawn })
     }
 
-    fn settle(&mut self, ticket: Ticket) {
+    fn settle(&mut self, ticket: DirectRequestId) {
         if self.windows.get(&ticket).is_none_or(|it| it.is_withdrawn && it.through.is_empty()) {
             self.windows.remove(&ticket);
             self.withdrawn.push(ticket);
@@ -189,7 +190,12 @@ impl Network for FabricNetwork {
 }
 
 impl DirectAccess for FabricNetwork {
-    fn expose(&mut self, stream: StreamId, region: &Region, ticket: Ticket) -> Option<Window> {
+    fn expose(
+        &mut self,
+        stream: StreamId,
+        region: &Region,
+        ticket: DirectRequestId,
+    ) -> Option<RemoteKey> {
         let id = channel_of(stream);
         let (exposure, window) = self.reactor.channel(id).ok()?.expose(region, ticket)?;
         self.windows.entry(ticket).or_default().through.push((id, exposure));
@@ -197,7 +203,7 @@ impl DirectAccess for FabricNetwork {
     }
 
     /// A channel that has been closed gives its windows back when it is gone.
-    fn withdraw(&mut self, ticket: Ticket) {
+    fn withdraw(&mut self, ticket: DirectRequestId) {
         if let Some(exposed) = self.windows.get_mut(&ticket) {
             exposed.is_withdrawn = true;
             for &(id, exposure) in &exposed.through {
@@ -210,13 +216,13 @@ impl DirectAccess for FabricNetwork {
     fn transfer(
         &mut self,
         stream: StreamId,
-        window: Window,
+        window: RemoteKey,
         offset: u64,
         direction: Direction,
-        ticket: Ticket,
+        ticket: DirectRequestId,
     ) {
         let Ok(channel) = self.reactor.channel(channel_of(stream)) else { return };
-        let place = Window { address: window.address.wrapping_add(offset), ..window };
+        let place = RemoteKey { address: window.address.wrapping_add(offset), ..window };
         match direction {
             Direction::Read(bytes) => channel.read(place, bytes, ticket),
             Direction::Write(parts) => channel.write(place, parts, ticket),

@@ -9,7 +9,8 @@ use ferrow_os::Notifier;
 
 use super::control::{ControlSocket, Hello, mismatch};
 use super::{
-    Arrivals, Channel, ChannelEvent, Credits, Phase, Revocations, Tag, Transfers, ZeroedPool, lost,
+    Arrivals, Channel, ChannelEvent, Credits, OperationContext, Phase, Revocations, Transfers,
+    ZeroedPool, lost,
 };
 use crate::providers::Provider;
 use crate::raw::{
@@ -39,7 +40,7 @@ fn open_endpoint(
     mut source: SocketAddr,
     destination: Option<SocketAddr>,
     notifier: &Arc<Notifier>,
-) -> io::Result<Endpoint<Tag>> {
+) -> io::Result<Endpoint<OperationContext>> {
     source.set_port(0);
     let open = || {
         let info = provider.info(source, destination)?;
@@ -64,7 +65,7 @@ fn open_endpoint(
 }
 
 impl Channel {
-    fn new(mut endpoint: Endpoint<Tag>, provider: &Arc<Provider>) -> Box<Self> {
+    fn new(mut endpoint: Endpoint<OperationContext>, provider: &Arc<Provider>) -> Box<Self> {
         if provider.must_be_polled() {
             endpoint.never_inject();
         }

@@ -26,7 +26,7 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use ferrow_core::Address;
-use ferrow_wire::Ticket;
+use ferrow_wire::DirectRequestId;
 
 pub(crate) use self::control::ControlSocket;
 use self::credits::Credits;
@@ -48,14 +48,14 @@ const RETRY_AFTER: Duration = Duration::from_micros(100);
 
 /// What an operation was for.
 #[derive(Clone, Copy, Debug)]
-enum Tag {
+enum OperationContext {
     /// A packet or an offer, with the user's key if there is one.
     Send(Option<u64>),
     /// The pull with this number.
     Pull(u64),
     /// The chunk with this index.
-    Transfer(Ticket, usize),
-    Window(Ticket),
+    Transfer(DirectRequestId, usize),
+    RemoteKey(DirectRequestId),
 }
 
 /// What a channel tells its reactor's owner.
@@ -70,9 +70,9 @@ pub(crate) enum ChannelEvent {
         key: u64,
         completed: bool,
     },
-    Transferred(Ticket, io::Result<Bytes>),
+    Transferred(DirectRequestId, io::Result<Bytes>),
     /// Nothing can touch a region through this channel any more.
-    Withdrawn(Ticket),
+    Withdrawn(DirectRequestId),
     /// The channel is over, and all its buffers are back. It had this fault, or none.
     Gone(Option<io::Error>),
 }
@@ -100,7 +100,7 @@ pub(crate) enum Readiness {
 
 /// The fields are in the order in which they must be dropped.
 pub(crate) struct Channel {
-    endpoint: Endpoint<Tag>,
+    endpoint: Endpoint<OperationContext>,
     shared_memory: Option<SharedMemory>,
     control: Option<ControlSocket>,
     provider: Arc<Provider>,
@@ -214,14 +214,16 @@ impl Channel {
         }
         while let Some((tag, data)) = self.endpoint.finished.pop_front() {
             match tag {
-                Tag::Send(key) => {
+                OperationContext::Send(key) => {
                     self.events.extend(key.map(|key| ChannelEvent::Sent { key, completed: true }))
                 }
-                Tag::Pull(number) => self.arrivals.finish_pull(number, data),
-                Tag::Transfer(ticket, index) => {
+                OperationContext::Pull(number) => self.arrivals.finish_pull(number, data),
+                OperationContext::Transfer(ticket, index) => {
                     self.events.extend(self.transfers.finish(ticket, index, data));
                 }
-                Tag::Window(ticket) => self.events.push(ChannelEvent::Withdrawn(ticket)),
+                OperationContext::RemoteKey(ticket) => {
+                    self.events.push(ChannelEvent::Withdrawn(ticket))
+                }
             }
         }
     }
@@ -297,7 +299,11 @@ impl Channel {
                 self.owes_writable = false;
                 self.discard_arrivals();
                 self.handle_timers(now);
-                if self.endpoint.unfinished().any(|tag| matches!(tag, Tag::Window(_))) {
+                if self
+                    .endpoint
+                    .unfinished()
+                    .any(|tag| matches!(tag, OperationContext::RemoteKey(_)))
+                {
                     self.progress(now);
                     self.stop();
                 }
@@ -324,9 +330,11 @@ impl Channel {
     pub(crate) fn into_events(mut self: Box<Self>) -> Vec<ChannelEvent> {
         self.take_finished(Instant::now());
         let held = self.endpoint.unfinished().filter_map(|tag| match *tag {
-            Tag::Send(key) => key.map(|key| ChannelEvent::Sent { key, completed: false }),
-            Tag::Window(ticket) => Some(ChannelEvent::Withdrawn(ticket)),
-            Tag::Pull(_) | Tag::Transfer(..) => None,
+            OperationContext::Send(key) => {
+                key.map(|key| ChannelEvent::Sent { key, completed: false })
+            }
+            OperationContext::RemoteKey(ticket) => Some(ChannelEvent::Withdrawn(ticket)),
+            OperationContext::Pull(_) | OperationContext::Transfer(..) => None,
         });
         self.events.extend(held);
         std::mem::take(&mut self.events)

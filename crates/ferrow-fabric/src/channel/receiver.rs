@@ -4,13 +4,13 @@ use std::collections::VecDeque;
 use std::io;
 
 use bytes::{Bytes, BytesMut};
-use ferrow_wire::Window;
+use ferrow_wire::RemoteKey;
 use zerocopy::FromBytes;
 
 use super::header::{BARE, DATA, ECHO, GOODBYE, Header, OFFER, Offer, PROBE, VERSION};
 use super::pool::cut;
 use super::sender::{MAX_OFFER_BYTES, MAX_OFFERS};
-use super::{Channel, Phase, Tag};
+use super::{Channel, OperationContext, Phase};
 use crate::raw::{Memory, Packet, Slot};
 
 /// No further pull starts while this much has been started and not yet taken.
@@ -202,8 +202,12 @@ impl Channel {
                     arrivals.landing = BytesMut::new();
                 }
             }
-            let place = Window { key: key.get(), address: address.get() };
-            if !self.endpoint.transfer(&mut pull.sink, place, Tag::Pull(arrivals.started))? {
+            let place = RemoteKey { key: key.get(), address: address.get() };
+            if !self.endpoint.transfer(
+                &mut pull.sink,
+                place,
+                OperationContext::Pull(arrivals.started),
+            )? {
                 self.is_stalled = true;
                 break;
             }

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use zerocopy::IntoBytes;
 
 use super::header::{BARE, DATA, GOODBYE, Header, OFFER, Offer, VERSION};
-use super::{Channel, Phase, Tag};
+use super::{Channel, OperationContext, Phase};
 use crate::raw::{BUFFER_BYTES, Memory};
 
 /// The most bytes in a packet, beside the headers.
@@ -48,7 +48,13 @@ impl Channel {
         key: Option<u64>,
     ) -> io::Result<usize> {
         self.check_room()?;
-        let sent = self.post(DATA, &[], parts, immediate, key.map(|key| Tag::Send(Some(key))));
+        let sent = self.post(
+            DATA,
+            &[],
+            parts,
+            immediate,
+            key.map(|key| OperationContext::Send(Some(key))),
+        );
         sent.inspect_err(|_| self.owes_writable = true)
     }
 
@@ -65,7 +71,8 @@ impl Channel {
         self.check_room()?;
         self.provider.check_revokes()?;
         let length = bytes.len() as u32;
-        let (exposure, window) = self.endpoint.expose(Memory::Source(bytes), Tag::Send(key))?;
+        let (exposure, window) =
+            self.endpoint.expose(Memory::Source(bytes), OperationContext::Send(key))?;
         let offer = Offer {
             key: window.key.into(),
             address: window.address.into(),
@@ -109,7 +116,7 @@ impl Channel {
 
     /// Returns whether it went. Its completion shows that all before it has left too.
     pub(super) fn send_goodbye(&mut self) -> bool {
-        self.post(GOODBYE, &[], &[], None, Some(Tag::Send(None))).is_ok()
+        self.post(GOODBYE, &[], &[], None, Some(OperationContext::Send(None))).is_ok()
     }
 
     #[inline]
@@ -119,7 +126,7 @@ impl Channel {
         offer: &[u8],
         parts: &[IoSlice<'_>],
         immediate: Option<u32>,
-        tag: Option<Tag>,
+        tag: Option<OperationContext>,
     ) -> io::Result<usize> {
         let (credits, pulled) = (self.credits.owed(), self.arrivals.unreported());
         let header =

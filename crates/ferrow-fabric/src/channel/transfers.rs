@@ -5,10 +5,10 @@ use std::io;
 
 use bytes::{Bytes, BytesMut};
 use ferrow_core::Region;
-use ferrow_wire::{Ticket, Window};
+use ferrow_wire::{DirectRequestId, RemoteKey};
 
 use super::pool::{ZeroedPool, cut};
-use super::{Channel, ChannelEvent, Tag};
+use super::{Channel, ChannelEvent, OperationContext};
 use crate::raw::{Exposure, Memory};
 
 /// Transfers go in chunks, of which only a few are under way, so that on a provider with one
@@ -20,8 +20,8 @@ const SMALL_PART_BYTES: usize = 32 << 10;
 
 struct Chunk {
     memory: Memory,
-    place: Window,
-    tag: Tag,
+    place: RemoteKey,
+    tag: OperationContext,
 }
 
 struct Job {
@@ -32,7 +32,7 @@ struct Job {
 
 #[derive(Default)]
 pub(super) struct Transfers {
-    jobs: BTreeMap<Ticket, Job>,
+    jobs: BTreeMap<DirectRequestId, Job>,
     queued: VecDeque<Chunk>,
     under_way: usize,
 }
@@ -43,17 +43,21 @@ impl Transfers {
         self.jobs.is_empty()
     }
 
-    fn add(&mut self, ticket: Ticket, mut place: Window, chunks: Vec<(Memory, usize)>) {
+    fn add(&mut self, ticket: DirectRequestId, mut place: RemoteKey, chunks: Vec<(Memory, usize)>) {
         self.jobs.insert(ticket, Job { chunks_left: chunks.len(), read: vec![None; chunks.len()] });
         for (index, (memory, bytes)) in chunks.into_iter().enumerate() {
-            self.queued.push_back(Chunk { memory, place, tag: Tag::Transfer(ticket, index) });
+            self.queued.push_back(Chunk {
+                memory,
+                place,
+                tag: OperationContext::Transfer(ticket, index),
+            });
             place.address = place.address.wrapping_add(bytes as u64);
         }
     }
 
     pub(super) fn finish(
         &mut self,
-        ticket: Ticket,
+        ticket: DirectRequestId,
         index: usize,
         data: Option<BytesMut>,
     ) -> Option<ChannelEvent> {
@@ -86,15 +90,21 @@ fn coalesce(parts: Vec<Bytes>, buffers: &mut ZeroedPool) -> io::Result<Vec<Bytes
 
 impl Channel {
     /// [`ChannelEvent::Withdrawn`] follows a [`withdraw`](Self::withdraw), or the channel's end.
-    pub(crate) fn expose(&mut self, region: &Region, ticket: Ticket) -> Option<(Exposure, Window)> {
+    pub(crate) fn expose(
+        &mut self,
+        region: &Region,
+        ticket: DirectRequestId,
+    ) -> Option<(Exposure, RemoteKey)> {
         if !self.is_usable() || self.provider.check_revokes().is_err() || region.size() == 0 {
             return None;
         }
-        let exposed = self.endpoint.expose(Memory::Region(region.clone()), Tag::Window(ticket));
+        let exposed = self
+            .endpoint
+            .expose(Memory::Region(region.clone()), OperationContext::RemoteKey(ticket));
         exposed.inspect_err(|cause| tracing::warn!(%cause, "a region's RMA will be emulated")).ok()
     }
 
-    pub(crate) fn write(&mut self, place: Window, parts: Vec<Bytes>, ticket: Ticket) {
+    pub(crate) fn write(&mut self, place: RemoteKey, parts: Vec<Bytes>, ticket: DirectRequestId) {
         let chunks = coalesce(parts, &mut self.buffers).map(|parts| {
             let pieces =
                 parts.iter().flat_map(|part| part.chunks(CHUNK_BYTES).map(move |it| (part, it)));
@@ -103,7 +113,7 @@ impl Channel {
         self.begin(ticket, place, chunks);
     }
 
-    pub(crate) fn read(&mut self, place: Window, bytes: usize, ticket: Ticket) {
+    pub(crate) fn read(&mut self, place: RemoteKey, bytes: usize, ticket: DirectRequestId) {
         let chunks = self.buffers.take(bytes).map(|mut buffer| {
             let sizes = (0..bytes).step_by(CHUNK_BYTES).map(|start| CHUNK_BYTES.min(bytes - start));
             sizes.map(|size| (Memory::Sink(cut(&mut buffer, size)), size)).collect()
@@ -111,7 +121,12 @@ impl Channel {
         self.begin(ticket, place, chunks);
     }
 
-    fn begin(&mut self, ticket: Ticket, place: Window, chunks: io::Result<Vec<(Memory, usize)>>) {
+    fn begin(
+        &mut self,
+        ticket: DirectRequestId,
+        place: RemoteKey,
+        chunks: io::Result<Vec<(Memory, usize)>>,
+    ) {
         match chunks {
             Ok(chunks) if !chunks.is_empty() => {
                 self.transfers.add(ticket, place, chunks);

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::sync::Arc;
 use std::{io, ptr};
 
-use ferrow_wire::Window;
+use ferrow_wire::RemoteKey;
 use libfabric_sys::*;
 
 use super::completions::CompletionQueue;
@@ -30,7 +30,7 @@ pub(crate) struct Domain {
 
 pub(super) struct Registration {
     pub(super) object: Object<fid_mr>,
-    pub(super) window: Window,
+    pub(super) window: RemoteKey,
 }
 
 impl Registration {
@@ -100,6 +100,6 @@ impl Domain {
         // SAFETY: it is open, and by now has its key.
         let key = unsafe { (*object.get()).key };
         let address = if self.mode & FI_MR_VIRT_ADDR != 0 { start as u64 } else { 0 };
-        Ok(Registration { object, window: Window { key, address } })
+        Ok(Registration { object, window: RemoteKey { key, address } })
     }
 }

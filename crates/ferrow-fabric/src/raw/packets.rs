@@ -67,20 +67,20 @@ impl Receives {
 }
 
 /// A packet that stays in its buffer.
-struct Kept {
+struct RetainedPacket {
     slab: Arc<Slab>,
     operation: usize,
     length: usize,
 }
 
-impl AsRef<[u8]> for Kept {
+impl AsRef<[u8]> for RetainedPacket {
     fn as_ref(&self) -> &[u8] {
         // SAFETY: the buffer is not posted again before this is dropped.
         unsafe { slice::from_raw_parts(self.slab.buffer(self.operation), self.length) }
     }
 }
 
-impl Drop for Kept {
+impl Drop for RetainedPacket {
     fn drop(&mut self) {
         self.slab.released.fetch_or(1 << self.operation, Release);
         self.slab.notifier.notify();
@@ -147,7 +147,7 @@ impl<T> Endpoint<T> {
     /// The packet, whose buffer is given back when the last view of it is dropped.
     pub(crate) fn keep(&mut self, slot: Slot) -> Bytes {
         let length = self.receives.vacate(&slot);
-        Bytes::from_owner(Kept { slab: self.slab.clone(), operation: slot.0, length })
+        Bytes::from_owner(RetainedPacket { slab: self.slab.clone(), operation: slot.0, length })
     }
 
     #[inline]

@@ -4,7 +4,7 @@ use std::{io, ptr};
 
 use bytes::{Bytes, BytesMut};
 use ferrow_core::Region;
-use ferrow_wire::Window;
+use ferrow_wire::RemoteKey;
 use libfabric_sys::*;
 
 use super::Endpoint;
@@ -62,7 +62,11 @@ impl<T> Loan<T> {
 
 impl<T> Endpoint<T> {
     /// Lets the peer reach a source or a region, until it is [withdrawn](Self::withdraw).
-    pub(crate) fn expose(&mut self, mut memory: Memory, tag: T) -> io::Result<(Exposure, Window)> {
+    pub(crate) fn expose(
+        &mut self,
+        mut memory: Memory,
+        tag: T,
+    ) -> io::Result<(Exposure, RemoteKey)> {
         let flag = |allowed, flag| if allowed { flag } else { 0 };
         let access = match &memory {
             Memory::Source(_) => FI_REMOTE_READ,
@@ -108,7 +112,7 @@ impl<T> Endpoint<T> {
     pub(crate) fn transfer(
         &mut self,
         memory: &mut Memory,
-        place: Window,
+        place: RemoteKey,
         tag: T,
     ) -> io::Result<bool> {
         let Some(&operation) = self.free_transfers.last() else { return Ok(false) };

@@ -7,7 +7,7 @@ use ferrow_core::{
 };
 use ferrow_fabric::FabricBuilder;
 use ferrow_testkit::{Cut, NodeId, Proxy, Stage};
-use ferrow_wire::{Network, StreamEvent, Ticket, Window};
+use ferrow_wire::{DirectRequestId, Network, RemoteKey, StreamEvent};
 
 use crate::{noise, pair};
 
@@ -94,9 +94,9 @@ fn on_tcp_the_provider_itself_refuses_a_wrong_key_place_permission_or_connection
         });
         let region = if case == "permission" { &readable } else { &writable };
         let direct = network.direct_access().unwrap();
-        let window = direct.expose(incoming.unwrap(), region, Ticket(1)).unwrap();
+        let window = direct.expose(incoming.unwrap(), region, DirectRequestId(1)).unwrap();
         let (aim, offset) = match case {
-            "key" => (Window { key: window.key ^ 1, ..window }, 0),
+            "key" => (RemoteKey { key: window.key ^ 1, ..window }, 0),
             "place" => (window, 60),
             "connection" => (earlier.unwrap(), 0),
             _ => (window, 0),
@@ -107,7 +107,7 @@ fn on_tcp_the_provider_itself_refuses_a_wrong_key_place_permission_or_connection
             aim,
             offset,
             ferrow_core::Direction::Write(vec![noise(8)]),
-            Ticket(2),
+            DirectRequestId(2),
         );
 
         let mut has_landed = false;

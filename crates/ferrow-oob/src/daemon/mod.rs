@@ -52,7 +52,7 @@ struct Shared {
 
 /// Whether a daemon reaches a rank over its own socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reach {
+pub enum RankRoute {
     /// The rank is one of its own.
     Own,
     /// Try the next transport.
@@ -141,11 +141,11 @@ impl DaemonHandle {
     }
 
     /// Whether the daemon itself reaches `rank` on this channel.
-    pub fn reach(&self, rank: u32) -> Reach {
+    pub fn reach(&self, rank: u32) -> RankRoute {
         if self.0.state.lock().info.local.contains(&rank) {
-            Reach::Own
+            RankRoute::Own
         } else {
-            Reach::NextTransport
+            RankRoute::NextTransport
         }
     }
 

@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use ferrow_core::{ConnectOptions, EndReason, Outcome, Token};
-use ferrow_oob::{Error, PeerState, Reach, Role};
+use ferrow_oob::{Error, PeerState, RankRoute, Role};
 use ferrow_testkit::{RealTime, check_conformance};
 
 use crate::fixture::{AMPLE, TestDaemon, address, send, stage};
@@ -79,7 +79,10 @@ fn a_ping_is_answered_by_a_rank_that_waits_and_by_no_other() {
 fn a_daemon_reaches_its_own_ranks_and_names_the_next_transport_for_the_rest() {
     let ([near, far], mut stage) = (TestDaemon::pair(2), stage());
     let _ranks = [near.join(&mut stage, 0), far.join(&mut stage, 1)];
-    assert_eq!([0, 1].map(|rank| near.daemon.reach(rank)), [Reach::Own, Reach::NextTransport]);
+    assert_eq!(
+        [0, 1].map(|rank| near.daemon.reach(rank)),
+        [RankRoute::Own, RankRoute::NextTransport]
+    );
 
     let voice = stage.add(near.builder().role(Role::Daemon).open().unwrap().1);
     send(&mut stage, voice, 0, "yours");

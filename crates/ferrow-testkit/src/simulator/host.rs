@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use ferrow_core::{Address, Direction, Error, Region, Secret, Transport, Wait};
 use ferrow_wire::{
-    DirectAccess, Network, ReadBuffers, Settings, StreamEvent, StreamId, StreamTransport, Ticket,
-    Window,
+    DirectAccess, DirectRequestId, Network, ReadBuffers, RemoteKey, Settings, StreamEvent,
+    StreamId, StreamTransport,
 };
 
 use super::Simulator;
@@ -135,21 +135,26 @@ impl Network for Interface {
 }
 
 impl DirectAccess for Interface {
-    fn expose(&mut self, _: StreamId, region: &Region, ticket: Ticket) -> Option<Window> {
+    fn expose(
+        &mut self,
+        _: StreamId,
+        region: &Region,
+        ticket: DirectRequestId,
+    ) -> Option<RemoteKey> {
         Some(self.0.simulator.world().windows.expose(self.0.id, region, ticket))
     }
 
-    fn withdraw(&mut self, ticket: Ticket) {
+    fn withdraw(&mut self, ticket: DirectRequestId) {
         self.0.simulator.world().windows.withdraw(self.0.id, ticket);
     }
 
     fn transfer(
         &mut self,
         stream: StreamId,
-        window: Window,
+        window: RemoteKey,
         offset: u64,
         direction: Direction,
-        ticket: Ticket,
+        ticket: DirectRequestId,
     ) {
         let (mut world, host) = (self.0.simulator.world(), self.0.id);
         let lands_at = world.soon();

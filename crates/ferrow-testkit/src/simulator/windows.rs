@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use ferrow_core::{Bytes, Direction, Region};
-use ferrow_wire::{StreamEvent, StreamId, Ticket, Window};
+use ferrow_wire::{DirectRequestId, RemoteKey, StreamEvent, StreamId};
 
 use super::world::HostId;
 
@@ -12,7 +12,7 @@ use super::world::HostId;
 pub(super) struct Windows {
     /// A window's key is its ticket, and its address is its host.
     exposed: BTreeMap<(HostId, u64), Region>,
-    withdrawn: Vec<(HostId, Ticket)>,
+    withdrawn: Vec<(HostId, DirectRequestId)>,
     in_flight: Vec<InFlight>,
 }
 
@@ -20,19 +20,24 @@ pub(super) struct InFlight {
     pub(super) host: HostId,
     pub(super) lands_at: Instant,
     pub(super) stream: StreamId,
-    pub(super) ticket: Ticket,
-    pub(super) window: Window,
+    pub(super) ticket: DirectRequestId,
+    pub(super) window: RemoteKey,
     pub(super) offset: u64,
     pub(super) direction: Direction,
 }
 
 impl Windows {
-    pub(super) fn expose(&mut self, host: HostId, region: &Region, ticket: Ticket) -> Window {
+    pub(super) fn expose(
+        &mut self,
+        host: HostId,
+        region: &Region,
+        ticket: DirectRequestId,
+    ) -> RemoteKey {
         self.exposed.insert((host, ticket.0), region.clone());
-        Window { key: ticket.0, address: host }
+        RemoteKey { key: ticket.0, address: host }
     }
 
-    pub(super) fn withdraw(&mut self, host: HostId, ticket: Ticket) {
+    pub(super) fn withdraw(&mut self, host: HostId, ticket: DirectRequestId) {
         self.exposed.remove(&(host, ticket.0));
         self.withdrawn.push((host, ticket));
     }

@@ -8,7 +8,7 @@ use ferrow_core::{Address, ConnectOptions, ConnectionId, EndReason, Error, Event
 
 use super::StreamTransport;
 use super::backoff::Backoff;
-use super::connection::{Connection, Dialler, Phase};
+use super::connection::{Connection, Dialer, Phase};
 use super::handshakes::Role;
 use crate::handshake::{Hello, Intent, LinkKey, Request, Verdict};
 use crate::link::Link;
@@ -36,7 +36,7 @@ impl<N: Network> StreamTransport<N> {
         info.class = options.class;
         let id = self.connections.insert(|id| {
             let link = Link::new(id, options.class, &self.settings);
-            let dialler = Some(Dialler { options, backoff: Backoff::default(), retry_at: None });
+            let dialler = Some(Dialer { options, backoff: Backoff::default(), retry_at: None });
             Connection { dialler, ..Connection::new(link, Phase::Connecting, info, key, deadline) }
         });
         self.dial(id).inspect_err(|_| _ = self.remove(id))?;

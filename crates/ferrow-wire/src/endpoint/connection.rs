@@ -25,7 +25,7 @@ pub(super) enum Phase {
 
 /// What the side that dials needs in order to do so again.
 #[derive(Debug)]
-pub(super) struct Dialler {
+pub(super) struct Dialer {
     pub(super) options: ConnectOptions,
     pub(super) backoff: Backoff,
     pub(super) retry_at: Option<Instant>,
@@ -39,7 +39,7 @@ pub(super) struct Connection {
     pub(super) key: LinkKey,
     pub(super) peer: Option<Incarnation>,
     /// `None` on the side that listened.
-    pub(super) dialler: Option<Dialler>,
+    pub(super) dialler: Option<Dialer>,
     /// The stream that is being dialled or is shaking hands for this connection.
     pub(super) candidate: Option<StreamId>,
     /// The number of the peer's latest request.

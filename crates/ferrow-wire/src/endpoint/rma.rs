@@ -11,7 +11,7 @@ use super::StreamTransport;
 use super::connection::{Connection, Phase};
 use crate::frame::{LinkError, MessageKind};
 use crate::link::Context;
-use crate::network::{Network, StreamId, Ticket};
+use crate::network::{DirectRequestId, Network, StreamId};
 use crate::rma::{Initiator, Record, Regions, RmaContext, Target};
 
 /// A connection's RMA, from its first use on.
@@ -111,7 +111,7 @@ impl<N: Network> StreamTransport<N> {
     pub(super) fn handle_transferred(
         &mut self,
         stream: StreamId,
-        ticket: Ticket,
+        ticket: DirectRequestId,
         result: io::Result<Bytes>,
     ) {
         let Some(&id) = self.attached.get(&stream) else { return };

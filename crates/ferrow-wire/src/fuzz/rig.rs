@@ -12,7 +12,7 @@ use ferrow_core::{
 
 use crate::endpoint::StreamTransport;
 use crate::network::{
-    DirectAccess, Network, Origin, ReadBuffers, StreamEvent, StreamId, Ticket, Window,
+    DirectAccess, DirectRequestId, Network, Origin, ReadBuffers, RemoteKey, StreamEvent, StreamId,
 };
 use crate::settings::Settings;
 
@@ -57,7 +57,7 @@ pub(super) struct World {
     pub(super) origin: Origin,
     pub(super) has_direct_access: bool,
     pending: Vec<StreamEvent>,
-    windows: BTreeSet<Ticket>,
+    windows: BTreeSet<DirectRequestId>,
 }
 
 pub(super) struct Harness {
@@ -236,17 +236,24 @@ impl Network for Scripted {
 
 /// Every transfer works at once, and reads zeros.
 impl DirectAccess for Scripted {
-    fn expose(&mut self, _: StreamId, _: &Region, ticket: Ticket) -> Option<Window> {
+    fn expose(&mut self, _: StreamId, _: &Region, ticket: DirectRequestId) -> Option<RemoteKey> {
         self.world().windows.insert(ticket);
-        Some(Window { key: ticket.0, address: 0 })
+        Some(RemoteKey { key: ticket.0, address: 0 })
     }
 
-    fn withdraw(&mut self, ticket: Ticket) {
+    fn withdraw(&mut self, ticket: DirectRequestId) {
         assert!(self.world().windows.remove(&ticket), "a window was withdrawn twice");
         self.world().pending.push(StreamEvent::Withdrawn(ticket));
     }
 
-    fn transfer(&mut self, stream: StreamId, _: Window, _: u64, way: Direction, ticket: Ticket) {
+    fn transfer(
+        &mut self,
+        stream: StreamId,
+        _: RemoteKey,
+        _: u64,
+        way: Direction,
+        ticket: DirectRequestId,
+    ) {
         let bytes = if let Direction::Read(bytes) = way { bytes } else { 0 };
         let result = Ok(vec![0; bytes].into());
         self.world().pending.push(StreamEvent::Transferred { stream, ticket, result });

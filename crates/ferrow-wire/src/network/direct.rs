@@ -4,7 +4,7 @@ use super::StreamId;
 
 /// How a peer's network reaches a region: whatever the two networks take these numbers to mean.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Window {
+pub struct RemoteKey {
     /// The registration's key.
     pub key: u64,
     /// The address of the region's first byte.
@@ -13,7 +13,7 @@ pub struct Window {
 
 /// The transport's name for one thing that it asked of [`DirectAccess`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Ticket(pub u64);
+pub struct DirectRequestId(pub u64);
 
 /// The RMA of a [`Network`](crate::Network) that has its own. The transport checks handles, bounds
 /// and permissions, and sees to notices and fences.
@@ -23,13 +23,18 @@ pub trait DirectAccess {
     /// Lets the peer of `stream` reach `region`, as far as its access allows. With `None` that
     /// peer's transfers are emulated. A window is used on its own stream only: for one that resumes
     /// it, this is called again with the same ticket.
-    fn expose(&mut self, stream: StreamId, region: &Region, ticket: Ticket) -> Option<Window>;
+    fn expose(
+        &mut self,
+        stream: StreamId,
+        region: &Region,
+        ticket: DirectRequestId,
+    ) -> Option<RemoteKey>;
 
     /// Ends what [`expose`](Self::expose) began under `ticket`. Once nothing can touch the region
     /// through it, drop the region and report [`Withdrawn`](crate::StreamEvent::Withdrawn).
     ///
     /// A transfer may still have been under way on a stream that has been closed.
-    fn withdraw(&mut self, ticket: Ticket);
+    fn withdraw(&mut self, ticket: DirectRequestId);
 
     /// Starts a transfer at `offset` in `window`, or queues it. A read has at least one byte, and
     /// some parts of a write may be empty. [`Transferred`](crate::StreamEvent::Transferred) follows
@@ -37,9 +42,9 @@ pub trait DirectAccess {
     fn transfer(
         &mut self,
         stream: StreamId,
-        window: Window,
+        window: RemoteKey,
         offset: u64,
         direction: Direction,
-        ticket: Ticket,
+        ticket: DirectRequestId,
     );
 }

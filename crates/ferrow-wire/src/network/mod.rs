@@ -10,7 +10,7 @@ use std::time::Instant;
 use bytes::{Bytes, BytesMut};
 use ferrow_core::{Address, Error, Wait};
 
-pub use self::direct::{DirectAccess, Ticket, Window};
+pub use self::direct::{DirectAccess, DirectRequestId, RemoteKey};
 
 /// A [`Network`]'s name for one byte stream. It is never used for another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -93,12 +93,12 @@ pub enum StreamEvent {
         /// The stream.
         stream: StreamId,
         /// What it was started under.
-        ticket: Ticket,
+        ticket: DirectRequestId,
         /// All that a read asked for. A write brings no bytes.
         result: io::Result<Bytes>,
     },
     /// Nothing can touch a region through the [withdrawn](DirectAccess::withdraw) window.
-    Withdrawn(Ticket),
+    Withdrawn(DirectRequestId),
 }
 
 /// Byte streams and a clock: all that a [`StreamTransport`](crate::StreamTransport) needs of the

@@ -9,7 +9,7 @@ use super::operation::{Operation, Stage};
 use super::record::{COST_BYTES, Refusal};
 use super::{Record, RmaContext, UNANSWERED_BYTES};
 use crate::frame::{LinkError, MessageKind};
-use crate::network::{StreamId, Ticket, Window};
+use crate::network::{DirectRequestId, RemoteKey, StreamId};
 
 /// The most transfers under way on one connection.
 const MAX_OPERATIONS: usize = 4096;
@@ -19,9 +19,9 @@ const MAX_WINDOWLESS: usize = 4096;
 #[derive(Debug, Default)]
 pub(crate) struct Initiator {
     /// The transfers that have yet to complete, in the order in which they were started.
-    operations: BTreeMap<Ticket, Operation>,
+    operations: BTreeMap<DirectRequestId, Operation>,
     /// The operations that have something left to issue.
-    waiting: VecDeque<Ticket>,
+    waiting: VecDeque<DirectRequestId>,
     tickets: u64,
     held_bytes: u64,
     owes_writable: bool,
@@ -37,7 +37,7 @@ pub(crate) struct Initiator {
 
 #[derive(Debug)]
 struct Unanswered {
-    ticket: Ticket,
+    ticket: DirectRequestId,
     request: Request,
     cost: u64,
     /// Where it ends in the link's sequence.
@@ -53,7 +53,7 @@ enum Request {
 
 #[derive(Debug)]
 struct PeerWindow {
-    window: Window,
+    window: RemoteKey,
     /// The only stream on which the window is good.
     stream: Option<StreamId>,
     access: Access,
@@ -84,8 +84,8 @@ impl Initiator {
         }
         self.tickets += 1;
         self.held_bytes += op.weight;
-        self.operations.insert(Ticket(self.tickets), op);
-        self.waiting.push_back(Ticket(self.tickets));
+        self.operations.insert(DirectRequestId(self.tickets), op);
+        self.waiting.push_back(DirectRequestId(self.tickets));
         cx.link.set_transferring(true);
         Ok(())
     }
@@ -119,7 +119,7 @@ impl Initiator {
         }
     }
 
-    fn use_window(&mut self, cx: &mut RmaContext<'_>, ticket: Ticket) {
+    fn use_window(&mut self, cx: &mut RmaContext<'_>, ticket: DirectRequestId) {
         let Some(op) = self.operations.get_mut(&ticket) else { return };
         let piece = op.piece();
         match (self.windows.get_mut(&piece.region), &mut cx.direct, cx.stream) {
@@ -144,7 +144,7 @@ impl Initiator {
         }
     }
 
-    fn send_notice(&mut self, cx: &mut RmaContext<'_>, ticket: Ticket) {
+    fn send_notice(&mut self, cx: &mut RmaContext<'_>, ticket: DirectRequestId) {
         let Some(notice) = self.operations.get_mut(&ticket).and_then(Operation::take_notice) else {
             return;
         };
@@ -153,7 +153,13 @@ impl Initiator {
         self.expect(cx, ticket, Request::Work(0), 0);
     }
 
-    fn expect(&mut self, cx: &RmaContext<'_>, ticket: Ticket, request: Request, data_bytes: usize) {
+    fn expect(
+        &mut self,
+        cx: &RmaContext<'_>,
+        ticket: DirectRequestId,
+        request: Request,
+        data_bytes: usize,
+    ) {
         let cost = COST_BYTES + data_bytes as u64;
         self.unanswered.push_back(Unanswered { ticket, request, cost, end: cx.link.queue_end() });
         self.unanswered_bytes += cost;
@@ -164,7 +170,7 @@ impl Initiator {
     fn answered(
         &mut self,
         cx: &RmaContext<'_>,
-    ) -> Result<(Ticket, Request, &mut Operation), LinkError> {
+    ) -> Result<(DirectRequestId, Request, &mut Operation), LinkError> {
         // A peer that answered without acknowledging would make the link keep every request.
         let oldest = self.unanswered.pop_front_if(|oldest| oldest.end <= cx.link.settled());
         let Unanswered { ticket, request, cost, .. } = oldest.ok_or(LinkError::UnexpectedAnswer)?;
@@ -212,7 +218,7 @@ impl Initiator {
         cx: &RmaContext<'_>,
         region: RegionHandle,
         access: Access,
-        window: Window,
+        window: RemoteKey,
     ) -> Result<(), LinkError> {
         // Asking until one stream outlasts a lookup could take for ever. Pieces outlast streams.
         let next = if self.asked_on == cx.stream { Stage::NeedsWindow } else { Stage::Emulated };
@@ -249,7 +255,7 @@ impl Initiator {
     pub(crate) fn handle_direct(
         &mut self,
         cx: &mut RmaContext<'_>,
-        ticket: Ticket,
+        ticket: DirectRequestId,
         result: Result<Bytes, RmaError>,
     ) {
         let Some(op) = self.operations.get_mut(&ticket).filter(|op| op.stage == Stage::Direct)
@@ -278,7 +284,7 @@ impl Initiator {
     }
 
     /// Completes the operation, if nothing more will happen to it.
-    fn finish_if_done(&mut self, cx: &mut RmaContext<'_>, ticket: Ticket) {
+    fn finish_if_done(&mut self, cx: &mut RmaContext<'_>, ticket: DirectRequestId) {
         let is_over = |op: &Operation| op.stage == Stage::Issued && op.unanswered == 0;
         if self.operations.get(&ticket).is_some_and(is_over)
             && let Some(op) = self.operations.remove(&ticket)

@@ -5,7 +5,7 @@ use ferrow_core::{Direction, Event, Message, RmaError, Token, Transfer};
 use super::RmaContext;
 use super::record::{COST_BYTES, Piece};
 use crate::frame::PIECE_BYTES;
-use crate::network::{DirectAccess, StreamId, Ticket, Window};
+use crate::network::{DirectAccess, DirectRequestId, RemoteKey, StreamId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {
@@ -118,8 +118,8 @@ impl Operation {
         &mut self,
         network: &mut dyn DirectAccess,
         stream: StreamId,
-        window: Window,
-        ticket: Ticket,
+        window: RemoteKey,
+        ticket: DirectRequestId,
     ) {
         let direction = match &mut self.transfer.direction {
             Direction::Read(bytes) => Direction::Read(*bytes),

@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 use super::RmaContext;
 use crate::frame::{LinkError, MESSAGE_HEADER_BYTES, MessageKind, PIECE_BYTES};
-use crate::network::Window;
+use crate::network::RemoteKey;
 
 /// What a record takes in the sequence, besides its data.
 pub(super) const COST_BYTES: u64 = (MESSAGE_HEADER_BYTES + size_of::<Raw>()) as u64;
@@ -38,7 +38,7 @@ pub(crate) enum Record {
     /// Asks for a window. A plain answer means that there is none.
     Lookup(RegionHandle),
     Answer(Option<Refusal>),
-    Grant(RegionHandle, Access, Window),
+    Grant(RegionHandle, Access, RemoteKey),
     /// Asks for a window back.
     Revoke(RegionHandle),
     /// Gives it back, with no transfer under way.
@@ -89,7 +89,7 @@ impl Record {
             }
             Self::Lookup(region) => (3, 0, Some(region), [0; 3]),
             Self::Answer(refusal) => (4, refusal.map_or(0, |refusal| refusal as u8), None, [0; 3]),
-            Self::Grant(region, access, Window { key, address }) => {
+            Self::Grant(region, access, RemoteKey { key, address }) => {
                 let code = u8::from(access.reads()) | u8::from(access.writes()) << 1;
                 (5, code, Some(region), [key, address, 0])
             }
@@ -119,7 +119,7 @@ impl Record {
             (4, 3, _, 0) => Self::Answer(Some(Refusal::Denied)),
             (5, code @ 1..=3, [key, address, _], 0) => {
                 let access = [Access::Read, Access::Write, Access::ReadWrite][code as usize - 1];
-                Self::Grant(region()?, access, Window { key, address })
+                Self::Grant(region()?, access, RemoteKey { key, address })
             }
             (6, _, _, 0) => Self::Revoke(region()?),
             (7, _, _, 0) => Self::Release(region()?),

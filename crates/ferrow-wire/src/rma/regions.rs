@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ferrow_core::{ConnectionId, Event, Region, RegionHandle, RmaError};
 
-use crate::network::Ticket;
+use crate::network::DirectRequestId;
 
 const MAX_REGIONS: usize = 1 << 16;
 
@@ -11,7 +11,7 @@ const MAX_REGIONS: usize = 1 << 16;
 pub(crate) struct Regions {
     entries: BTreeMap<RegionHandle, Entry>,
     /// The region of each window that the network has yet to let go of.
-    windows: BTreeMap<Ticket, RegionHandle>,
+    windows: BTreeMap<DirectRequestId, RegionHandle>,
     tickets: u64,
     /// The regions that are gone, and whose event the owner has yet to get.
     unreported: BTreeSet<RegionHandle>,
@@ -22,7 +22,7 @@ struct Entry {
     /// `None` from the moment of deregistering.
     region: Option<Region>,
     /// The connection to which each window was granted.
-    windows: BTreeMap<Ticket, ConnectionId>,
+    windows: BTreeMap<DirectRequestId, ConnectionId>,
 }
 
 impl Regions {
@@ -66,11 +66,11 @@ impl Regions {
         &mut self,
         handle: RegionHandle,
         connection: ConnectionId,
-        expose: impl FnOnce(&Region, Ticket) -> Option<T>,
+        expose: impl FnOnce(&Region, DirectRequestId) -> Option<T>,
     ) -> Option<T> {
         let entry = self.entries.get_mut(&handle)?;
         self.tickets += 1;
-        let ticket = Ticket(self.tickets);
+        let ticket = DirectRequestId(self.tickets);
         let window = expose(entry.region.as_ref()?, ticket)?;
         entry.windows.insert(ticket, connection);
         self.windows.insert(ticket, handle);
@@ -78,7 +78,7 @@ impl Regions {
     }
 
     /// The network has let go of a window.
-    pub(crate) fn handle_withdrawn(&mut self, ticket: Ticket, events: &mut Vec<Event>) {
+    pub(crate) fn handle_withdrawn(&mut self, ticket: DirectRequestId, events: &mut Vec<Event>) {
         let Some(handle) = self.windows.remove(&ticket) else { return };
         if let Some(entry) = self.entries.get_mut(&handle) {
             entry.windows.remove(&ticket);

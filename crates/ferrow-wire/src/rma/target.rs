@@ -10,7 +10,7 @@ use super::record::{COST_BYTES, Piece, Refusal};
 use super::{Record, Regions, RmaContext, UNANSWERED_BYTES};
 use crate::frame::LinkError;
 use crate::link::Unacknowledged;
-use crate::network::{DirectAccess, StreamId, Ticket, Window};
+use crate::network::{DirectAccess, DirectRequestId, RemoteKey, StreamId};
 
 /// How long a peer has to give a window back, before it loses its connection.
 const RELEASE_WITHIN: Duration = Duration::from_secs(60);
@@ -27,9 +27,9 @@ pub(crate) struct Target {
 
 #[derive(Clone, Copy, Debug)]
 struct Granted {
-    window: Window,
+    window: RemoteKey,
     stream: StreamId,
-    ticket: Ticket,
+    ticket: DirectRequestId,
     release_by: Option<Instant>,
 }
 

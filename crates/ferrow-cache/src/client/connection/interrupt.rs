@@ -9,14 +9,14 @@ use crate::model::{Error, Result};
 const CHECK_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]
-struct Watch {
+struct InterruptCheck {
     should_stop: fn() -> bool,
     /// When it is asked next. The clock is not read until something waits.
     due: Option<Instant>,
 }
 
 thread_local! {
-    static WATCH: Cell<Option<Watch>> = const { Cell::new(None) };
+    static WATCH: Cell<Option<InterruptCheck>> = const { Cell::new(None) };
 }
 
 /// Runs `calls`. While they wait for a server, `should_stop` is asked ten times a second on this
@@ -24,13 +24,13 @@ thread_local! {
 /// stays usable, and the server may still carry out what it was sent. Making a connection is not
 /// interrupted.
 pub fn interruptible<T>(should_stop: fn() -> bool, calls: impl FnOnce() -> T) -> T {
-    struct Restore(Option<Watch>);
+    struct Restore(Option<InterruptCheck>);
     impl Drop for Restore {
         fn drop(&mut self) {
             WATCH.set(self.0);
         }
     }
-    let _outer = Restore(WATCH.replace(Some(Watch { should_stop, due: None })));
+    let _outer = Restore(WATCH.replace(Some(InterruptCheck { should_stop, due: None })));
     calls()
 }
 

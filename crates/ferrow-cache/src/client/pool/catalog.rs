@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::survey::Survey;
+use super::survey::PoolCatalog;
 use super::{OpenCache, Pool};
 use crate::client::connection::{Attached, ConnectionManager, Handle, unexpected_reply};
 use crate::model::{CacheInfo, CacheOptions, Error, Key, Missing, Result};
@@ -42,7 +42,7 @@ impl Pool {
     pub(crate) fn catalog<'a>(self: &'a Arc<Self>) -> Box<dyn Catalog + 'a> {
         match self.standalone() {
             Some(server) => Box::new(Standalone { pool: self, server }),
-            None => Box::new(Survey { pool: self }),
+            None => Box::new(PoolCatalog { pool: self }),
         }
     }
 }

@@ -19,7 +19,7 @@ const EXAMPLES: usize = 3;
 /// How often opening starts again because the cache was dropped, or a member left, meanwhile.
 const ATTEMPTS: usize = 4;
 
-pub(super) struct Survey<'a> {
+pub(super) struct PoolCatalog<'a> {
     pub(super) pool: &'a Arc<Pool>,
 }
 
@@ -31,7 +31,7 @@ struct Found {
     standalone_on: Option<u64>,
 }
 
-impl Catalog for Survey<'_> {
+impl Catalog for PoolCatalog<'_> {
     fn list(&self, start: Option<&Key>, is_wanted: fn(&Key) -> bool) -> Result<Vec<CacheInfo>> {
         Ok(self.current(start, is_wanted)?.into_iter().map(|found| found.info).collect())
     }
@@ -109,7 +109,7 @@ impl Catalog for Survey<'_> {
     }
 }
 
-impl Survey<'_> {
+impl PoolCatalog<'_> {
     /// The cache that `key` means, if there is one.
     fn find(&self, key: &Key) -> Result<Option<Found>> {
         key.check()?;

@@ -8,7 +8,7 @@ use ferrow_core::support::copy;
 use super::batch::Batch;
 use crate::client::connection::Handle;
 use crate::format::sequence::Sequence;
-use crate::format::view::{Pinned, Record, View};
+use crate::format::view::{Record, SegmentSlice, View};
 use crate::model::{Error, Key, Layout, Missing, Rejection, Result, Row, RowRef};
 use crate::protocol::row_stream::Piece;
 
@@ -212,7 +212,7 @@ impl AsRef<[u8]> for OnlyRow {
 
 /// A row in shared memory, which counts against the server's budget while it is held.
 struct SharedRow {
-    bytes: Pinned,
+    bytes: SegmentSlice,
     _handle: Arc<Handle>,
 }
 
