@@ -130,7 +130,7 @@ with tarfile.open('name.tgz', 'w:gz') as tar: tar.addfile(tarfile.TarInfo('n' * 
         (whole.repeat(2), "more follows"),
         (flipped(gzip(&whole), 6), "checksum"),
         (packed(&["hollow"]), "no files"),
-        (packed(&["--listed-incremental=/dev/null", "hollow"]), "no files"),
+        (packed(&["--listed-incremental=snapshot", "hollow"]), "no files"),
         (packed(&["--hard-dereference", "one", "./one"]), "twice"),
         (packed(&["--files-from", "/dev/null"]), "no files"),
         (packed(&["one", "two"]), "\"two\": it is a link"),
@@ -155,7 +155,12 @@ fn a_tar_file_streams_from_a_pipe_in_little_memory() {
     let entry = &fs::read(sandbox.path("one.tar")).unwrap()[..512 + (1 << 20)];
     let mut load = sandbox.cache(&["load", "rows", "-"]).stdin(Stdio::piped()).start();
     let mut input = load.child.stdin.take().unwrap();
-    (0..256).for_each(|_| input.write_all(entry).unwrap());
+    let mut header = tar::Header::from_byte_slice(&entry[..512]).clone();
+    for name in 0..256 {
+        header.set_path(name.to_string()).unwrap();
+        header.set_cksum();
+        input.write_all(&[header.as_bytes(), &entry[512..]].concat()).unwrap();
+    }
     let held = ferrow_os::proportional_memory(load.child.id()).unwrap();
     assert!(held < 64 << 20, "it holds {held} bytes");
     input.write_all(&[0; 1024]).unwrap();
