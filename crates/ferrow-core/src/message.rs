@@ -5,6 +5,9 @@ use bytes::Bytes;
 
 /// A tag, metadata and a payload, any of which may be empty. Cloning copies no bytes.
 ///
+/// A payload that Ferrow's transports deliver is [aligned](Self::alignment), so it can be viewed as
+/// numbers where it lies.
+///
 /// ```
 /// let message = ferrow_core::Message::new(vec![0; 1024]).with_tag(7).with_metadata("layer 3");
 /// assert_eq!(message.payload().len(), 1024);
@@ -14,8 +17,10 @@ pub struct Message {
     tag: u64,
     /// Most messages have none, and then there is nothing to fill in or to drop.
     metadata: Option<Bytes>,
-    payload: Bytes,
-    descriptors: Option<Arc<[OwnedFd]>>,
+    pub(crate) payload: Bytes,
+    /// A thin pointer, since a stream of small messages pays for every word of this struct.
+    descriptors: Option<Arc<Vec<OwnedFd>>>,
+    pub(crate) in_place: bool,
 }
 
 impl Message {
@@ -23,11 +28,25 @@ impl Message {
     pub const MAX_METADATA_BYTES: usize = u16::MAX as usize;
     /// The most descriptors on one message.
     pub const MAX_DESCRIPTORS: usize = 64;
+    /// The [`alignment`](Self::alignment) of a payload of 4 KiB or more.
+    pub const LARGE_ALIGNMENT: usize = 64;
+
+    /// The number of which the address of a received payload of `bytes` is a multiple: 8, and 64
+    /// from 4 KiB on.
+    #[inline]
+    pub const fn alignment(bytes: usize) -> usize {
+        if bytes < 4 << 10 { 8 } else { Self::LARGE_ALIGNMENT }
+    }
 
     /// A message with tag 0 and no metadata.
     #[inline]
     pub fn new(payload: impl Into<Bytes>) -> Self {
-        Self { tag: 0, metadata: None, payload: payload.into(), descriptors: None }
+        Self { tag: 0, metadata: None, payload: payload.into(), descriptors: None, in_place: false }
+    }
+
+    /// For a transport: a message whose payload [lies in its sender's memory](Self::is_in_place).
+    pub fn in_place(payload: Bytes) -> Self {
+        Self { in_place: true, ..Self::new(payload) }
     }
 
     /// Sets the tag, a number that means nothing to the transport.
@@ -73,7 +92,14 @@ impl Message {
     /// The attached descriptors. They close with the last clone of the message.
     #[inline]
     pub fn descriptors(&self) -> &[OwnedFd] {
-        self.descriptors.as_deref().unwrap_or_default()
+        self.descriptors.as_deref().map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether the payload lies in its sender's [`Loan`](crate::Loan), which stays pinned until the last view of
+    /// the payload is dropped. See [`set_in_place`](crate::Transport::set_in_place).
+    #[inline]
+    pub fn is_in_place(&self) -> bool {
+        self.in_place
     }
 
     /// The bytes that the message counts for in a bounded queue. An empty one counts too, by an

@@ -5,6 +5,7 @@ use crate::address::Address;
 use crate::connection::{ConnectOptions, ConnectionId, Counters, PeerInfo};
 use crate::error::Error;
 use crate::event::Event;
+use crate::loan::Loan;
 use crate::message::{Message, MessageRef, SendError, Token};
 use crate::rma::Rma;
 use crate::support::earliest;
@@ -94,6 +95,30 @@ pub trait Transport: Send {
         message: &Message,
         token: Option<Token>,
     ) -> Result<(), SendError>;
+
+    /// Lends a buffer of `bytes`, to fill and then pass to [`send_owned`](Self::send_owned) as a
+    /// payload, on any number of connections. It never waits.
+    ///
+    /// Shared memory hands a loan of 16 KiB or more to a peer of the same user without copying it.
+    /// Wherever that cannot be done, the payload travels as any other does.
+    ///
+    /// # Errors
+    /// [`Error::Limit`] when the memory cannot be had.
+    fn loan(&mut self, bytes: usize) -> Result<Loan, Error> {
+        Loan::private(bytes)
+    }
+
+    /// Has the peer's [loans](Self::loan) delivered [where they lie](Message::is_in_place) from
+    /// now on, or copied again, as they are at first. Other messages come as before.
+    ///
+    /// The sender can still write those pages. So this trusts it, a process of the same user, to
+    /// use this library and not to change what it has sent.
+    ///
+    /// # Errors
+    /// [`Error::UnknownConnection`].
+    fn set_in_place(&mut self, connection: ConnectionId, _in_place: bool) -> Result<(), Error> {
+        self.counters(connection).map(drop).ok_or(Error::UnknownConnection(connection))
+    }
 
     /// Writes what is queued, as far as it goes without blocking.
     fn flush(&mut self);

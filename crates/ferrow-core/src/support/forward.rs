@@ -4,7 +4,7 @@
 macro_rules! forward_transport {
     ($field:tt) => {
         $crate::forward_transport!($field: listen, connect, peer, accept, reject, send, send_owned,
-            flush, set_paused, close, poll, prepare_wait, peer_info, counters, rma);
+            loan, set_in_place, flush, set_paused, close, poll, prepare_wait, peer_info, counters, rma);
     };
     ($field:tt: $($method:ident),+) => {
         $($crate::forward_transport!(@$method $field);)+
@@ -42,6 +42,13 @@ macro_rules! forward_transport {
             message: &$crate::Message,
             token: Option<$crate::Token>
         ) -> Result<(), $crate::SendError>);
+    };
+    (@loan $field:tt) => {
+        $crate::forward_transport!($field.loan(bytes: usize) -> Result<$crate::Loan, $crate::Error>);
+    };
+    (@set_in_place $field:tt) => {
+        $crate::forward_transport!($field.set_in_place(connection: $crate::ConnectionId, on: bool)
+            -> Result<(), $crate::Error>);
     };
     (@flush $field:tt) => {
         $crate::forward_transport!($field.flush() -> ());
