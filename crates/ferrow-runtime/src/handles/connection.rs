@@ -86,22 +86,33 @@ impl Connection {
         self.send_async(message).await
     }
 
-    /// Waits for the next message.
+    /// Waits for the next message. No peer can reach its payload.
     ///
     /// # Errors
-    /// [`Error::Ended`], once every message that arrived has been returned.
+    /// [`Error::Ended`], once every message that arrived has been returned. [`Error::Limit`] when
+    /// there is no memory to copy one that arrived [in place](Self::recv_in_place); it stays next.
     pub fn recv(&self) -> Result<Message, Error> {
         self.recv_timeout(FOREVER)
     }
 
     /// [`recv`](Self::recv), or [`Error::TimedOut`]. A timeout of zero never sleeps.
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Message, Error> {
-        self.block(timeout, self.try_recv())
+        self.private(self.block(timeout, self.try_recv()))
     }
 
     /// [`recv`](Self::recv), as a future. It is cancel-safe.
     pub async fn recv_async(&self) -> Result<Message, Error> {
-        self.block_async(self.try_recv()).await
+        self.private(self.block_async(self.try_recv()).await)
+    }
+
+    #[inline(always)]
+    fn private(&self, mut received: Result<Message, Error>) -> Result<Message, Error> {
+        if let Ok(message) = &mut received
+            && message.is_in_place()
+        {
+            self.make_private(message)?;
+        }
+        received
     }
 
     /// Waits until the peer's transport has every message sent so far. On an unreliable
@@ -206,7 +217,7 @@ impl Connection {
     }
 
     #[inline]
-    fn try_recv(&self) -> impl Attempt<Message> {
+    pub(super) fn try_recv(&self) -> impl Attempt<Message> {
         |state: &mut State| state.take_message(self.id).map(Ok).or_else(|| self.end(state).map(Err))
     }
 

@@ -194,19 +194,20 @@ impl Endpoint {
     /// Waits for a message on any connection. Connections with messages take turns.
     ///
     /// # Errors
-    /// When the transport has failed. The end of one connection is no error here.
+    /// When the transport has failed, and [`Error::Limit`] as for [`Connection::recv`]. The end of
+    /// one connection is no error here.
     pub fn recv(&self) -> Result<(Connection, Message), Error> {
         self.recv_timeout(FOREVER)
     }
 
     /// [`recv`](Self::recv), or [`Error::TimedOut`].
     pub fn recv_timeout(&self, timeout: Duration) -> Result<(Connection, Message), Error> {
-        self.0.driver.block(None, timeout, self.try_recv())
+        private(self.0.driver.block(None, timeout, self.try_recv()))
     }
 
     /// [`recv`](Self::recv), as a future. It is cancel-safe.
     pub async fn recv_async(&self) -> Result<(Connection, Message), Error> {
-        self.0.driver.block_async(None, self.try_recv()).await
+        private(self.0.driver.block_async(None, self.try_recv()).await)
     }
 
     fn dial(
@@ -230,7 +231,7 @@ impl Endpoint {
         }
     }
 
-    fn try_recv(&self) -> impl Attempt<(Connection, Message)> {
+    pub(super) fn try_recv(&self) -> impl Attempt<(Connection, Message)> {
         |state: &mut State| {
             let Some((id, message)) = state.take_any_message() else {
                 return state.failure();
@@ -238,6 +239,18 @@ impl Endpoint {
             Some(Ok((Connection { owner: self.0.clone(), id }, message)))
         }
     }
+}
+
+#[inline(always)]
+fn private(
+    mut received: Result<(Connection, Message), Error>,
+) -> Result<(Connection, Message), Error> {
+    if let Ok((connection, message)) = &mut received
+        && message.is_in_place()
+    {
+        connection.make_private(message)?;
+    }
+    received
 }
 
 impl Drop for EndpointInner {

@@ -32,6 +32,7 @@ pub(super) struct Mailbox {
     pub(super) sends: (u64, u32),
     /// Whether a transfer was interrupted, since the close began if it has.
     pub(super) interrupted: bool,
+    pub(super) reads_in_place: bool,
     paused: bool,
     messages: VecDeque<Message>,
     pub(super) unread_bytes: usize,
@@ -53,6 +54,7 @@ impl Mailbox {
             is_queued: false,
             sends: (0, 0),
             interrupted: false,
+            reads_in_place: false,
             paused: false,
             messages: VecDeque::new(),
             unread_bytes: 0,
@@ -79,6 +81,12 @@ impl Mailbox {
         self.unread_bytes += message.footprint();
         self.unread_descriptors += message.descriptors().len();
         self.messages.push_back(message);
+    }
+
+    /// Undoes a [`pop`](Self::pop).
+    pub(super) fn put_back(&mut self, message: Message) {
+        self.push(message);
+        self.messages.rotate_right(1);
     }
 
     pub(super) fn pop(&mut self) -> Option<Message> {

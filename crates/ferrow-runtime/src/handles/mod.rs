@@ -2,6 +2,7 @@
 
 mod connection;
 mod endpoint;
+mod loans;
 mod mailbox;
 mod request;
 mod rma;

@@ -26,6 +26,8 @@ pub(super) struct State {
     /// Requests that nobody has taken, oldest first.
     pub(super) requests: BTreeMap<u64, (ConnectionId, Bytes)>,
     pub(super) accepts_all: bool,
+    /// Whether every connection, later ones included, has loans delivered in place.
+    pub(super) reads_in_place: bool,
     pub(super) failure: Option<String>,
     /// Connections on which a flush waits, each with the number of sends that it waits for.
     pub(super) flushes: Vec<(ConnectionId, u64)>,
@@ -51,6 +53,7 @@ impl State {
             mailboxes: BTreeMap::new(),
             requests: BTreeMap::new(),
             accepts_all: false,
+            reads_in_place: false,
             failure: None,
             flushes: Vec::new(),
             transfers: BTreeMap::new(),
@@ -198,6 +201,9 @@ impl State {
         // Another caller may be handed the same dial, so one that gives up must not end it.
         let kept = info.shared && matches!(status, Status::Connecting);
         self.mailboxes.entry(id).or_insert_with(|| Mailbox::new(status, info)).kept |= kept;
+        if self.reads_in_place {
+            self.read_in_place(id);
+        }
         true
     }
 
@@ -243,6 +249,17 @@ impl State {
             }
         }
         None
+    }
+
+    /// Makes a message that was taken the connection's next one again.
+    pub(super) fn put_back(&mut self, id: ConnectionId, message: Message) {
+        let Some(mailbox) = self.mailboxes.get_mut(&id) else { return };
+        mailbox.put_back(message);
+        if !std::mem::replace(&mut mailbox.is_queued, true) {
+            self.readable.push_back(id);
+        }
+        self.waiters.wake(Some(id));
+        self.waiters.wake(None);
     }
 
     /// Passes on a change in back-pressure that taking a message has made.

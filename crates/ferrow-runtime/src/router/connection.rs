@@ -35,6 +35,7 @@ pub(super) struct Connection {
     pub(super) named: bool,
     pub(super) shared: bool,
     pub(super) paused: bool,
+    pub(super) in_place: bool,
     pub(super) close_by: Option<Instant>,
     /// Sends that no transport has taken yet. So none can have gone by a path that lost.
     pub(super) backlog: VecDeque<(Message, Option<Token>)>,
@@ -56,6 +57,7 @@ impl Connection {
             named: false,
             shared,
             paused: false,
+            in_place: false,
             close_by: None,
             backlog: VecDeque::new(),
             backlog_bytes: 0,

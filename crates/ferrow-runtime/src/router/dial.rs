@@ -57,7 +57,7 @@ impl Router {
 
     /// Dials on the next route. With none left, the error says what each route said.
     pub(super) fn try_next(&mut self, id: ConnectionId) -> Result<(), String> {
-        let Some(Connection { search: Some(search), shared, subflow, .. }) =
+        let Some(Connection { search: Some(search), shared, subflow, in_place, .. }) =
             self.connections.get_mut(id)
         else {
             return Ok(());
@@ -85,6 +85,10 @@ impl Router {
                         }
                     } else {
                         route.link(inner, id);
+                        // The poll that opens it may bring its first messages too.
+                        if *in_place && let Some(transport) = route.transport() {
+                            _ = transport.set_in_place(inner, true);
+                        }
                         *subflow = Some(Subflow { route: index, id: inner });
                         self.poll_all_next();
                     }

@@ -15,8 +15,8 @@ use std::{fmt, io};
 
 use ferrow_core::support::{Connections, PollSchedule, Timers, after};
 use ferrow_core::{
-    Address, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef, PeerInfo,
-    Rma, SendError, Token, Transport, Wait,
+    Address, ConnectOptions, ConnectionId, Counters, Error, Event, Loan, Message, MessageRef,
+    PeerInfo, Rma, SendError, Token, Transport, Wait,
 };
 use ferrow_os::Clock;
 
@@ -274,6 +274,25 @@ impl Transport for Router {
             Some((transport, inner)) => transport.send_owned(inner, message, token),
             None => self.hold(connection, message, token),
         }
+    }
+
+    /// Borrows from the best route that has had a connection over shared memory, or else from the
+    /// best of all.
+    fn loan(&mut self, bytes: usize) -> Result<Loan, Error> {
+        let available = self.routes.iter_mut().filter(|route| route.transport.is_ok());
+        let lender = available.min_by_key(|route| !route.shares_memory).and_then(Route::transport);
+        lender.map_or_else(|| Loan::private(bytes), |transport| transport.loan(bytes))
+    }
+
+    fn set_in_place(&mut self, connection: ConnectionId, in_place: bool) -> Result<(), Error> {
+        let routed =
+            self.get(self.resolve(connection)).ok_or(Error::UnknownConnection(connection))?;
+        routed.in_place = in_place;
+        if let Some(subflow) = routed.subflow {
+            // A subflow that has just ended reports that itself.
+            _ = self.on_subflow(subflow, |transport| transport.set_in_place(subflow.id, in_place));
+        }
+        Ok(())
     }
 
     fn flush(&mut self) {

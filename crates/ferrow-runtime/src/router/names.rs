@@ -136,6 +136,9 @@ impl Router {
         if merged.paused {
             _ = self.set_paused(into, true);
         }
+        if merged.in_place {
+            _ = self.set_in_place(into, true);
+        }
         self.accept_for_owner(into);
         self.drain(into);
         if let Some(deadline) = merged.close_by {

@@ -19,6 +19,8 @@ pub struct Route {
     pub(super) activity: Activity,
     /// Whether the transport's descriptor is registered with the router's.
     pub(super) watched: bool,
+    /// Whether it has had a connection over shared memory, where its loans save a copy.
+    pub(super) shares_memory: bool,
     /// The regions that the transport has yet to let go of.
     pub(super) deregistering: BTreeSet<RegionHandle>,
 }
@@ -41,6 +43,7 @@ impl Route {
             last_found: None,
             activity: Activity::default(),
             watched: false,
+            shares_memory: false,
             deregistering: BTreeSet::new(),
         }
     }
@@ -71,6 +74,8 @@ impl Route {
 
     pub(super) fn link(&mut self, inner: ConnectionId, outer: ConnectionId) {
         self.ids.insert(inner, outer);
+        let info = self.transport().and_then(|transport| transport.peer_info(inner));
+        self.shares_memory |= info.is_some_and(|info| info.address.scheme() == "shm");
     }
 
     pub(super) fn unlink(&mut self, inner: ConnectionId) {
