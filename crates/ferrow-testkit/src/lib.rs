@@ -22,6 +22,7 @@
 
 #![forbid(unsafe_code)]
 
+mod alignment;
 mod clock;
 mod conformance;
 mod mutants;
@@ -33,7 +34,7 @@ mod simulator;
 mod stage;
 
 pub use clock::{Clock, RealTime};
-pub use conformance::check_conformance;
+pub use conformance::{check_alignment, check_conformance};
 pub use ferrow_wire::Settings;
 pub use mutants::check_mutants;
 pub use node::Node;

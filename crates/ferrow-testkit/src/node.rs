@@ -83,6 +83,11 @@ impl Node {
         self.messages.get(&connection).map_or(&[], Vec::as_slice)
     }
 
+    /// Hands over the messages that have arrived on `connection`, and forgets them.
+    pub(crate) fn take_received(&mut self, connection: ConnectionId) -> Vec<Message> {
+        self.messages.remove(&connection).unwrap_or_default()
+    }
+
     /// The connections that peers have asked for, oldest first.
     pub fn requests(&self) -> Vec<ConnectionId> {
         let requested = |event: &Event| match event {

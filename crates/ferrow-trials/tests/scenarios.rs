@@ -18,7 +18,7 @@ fn assert_passes(transport: &str, seeds: &str) {
     let output = trials(&arguments).output().unwrap();
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
     let report = String::from_utf8(output.stdout).unwrap();
-    for kind in ["received", "noticed", "kill", "ended closed"] {
+    for kind in ["received", "noticed", "forward", "hold", "kill", "ended closed"] {
         assert!(report.contains(kind) && !report.contains(&format!(" 0 {kind}")), "{report}");
     }
 }
@@ -33,14 +33,14 @@ macro_rules! pass_on {
 }
 
 pass_on! {
-    scenarios_pass_on_tcp: "tcp", "60";
-    scenarios_pass_on_unix: "unix", "40";
-    scenarios_pass_on_shm: "shm", "40";
-    scenarios_pass_on_the_out_of_band_channel: "oob", "40";
-    scenarios_pass_on_the_router: "router", "60";
-    scenarios_pass_on_libfabrics_tcp: "ofi+tcp", "12";
-    scenarios_pass_on_libfabrics_sockets: "ofi+sockets", "12";
-    scenarios_pass_on_libfabrics_shm: "ofi+shm", "12";
+    scenarios_pass_on_tcp: "tcp", "75";
+    scenarios_pass_on_unix: "unix", "50";
+    scenarios_pass_on_shm: "shm", "50";
+    scenarios_pass_on_the_out_of_band_channel: "oob", "50";
+    scenarios_pass_on_the_router: "router", "75";
+    scenarios_pass_on_libfabrics_tcp: "ofi+tcp", "15";
+    scenarios_pass_on_libfabrics_sockets: "ofi+sockets", "15";
+    scenarios_pass_on_libfabrics_shm: "ofi+shm", "15";
 }
 
 #[test]
@@ -79,7 +79,8 @@ impl Worker {
     fn tell(&mut self, command: impl AsRef<[u8]>) -> Vec<String> {
         let input = self.child.stdin.as_mut().unwrap();
         input.write_all(&[command.as_ref(), b"\n"].concat()).unwrap();
-        self.output.by_ref().map(Result::unwrap).take_while(|line| line != "idle").collect()
+        let lines = self.output.by_ref().map(Result::unwrap).take_while(|line| line != "idle");
+        lines.filter(|line| !line.starts_with("misaligned")).collect()
     }
 
     fn exits_in_order(mut self) -> bool {
@@ -115,6 +116,7 @@ fn a_bad_command_gets_an_error_line_and_the_worker_goes_on() {
         (b"send", "id= is missing"),
         (b"send 9 id=1", "connection 9 is unknown"),
         (b"wait end 9", "connection 9 is unknown"),
+        (b"drop id=4", "payload 4 is not held"),
         (b"disconnect -1", "the connection is \"-1\""),
         (b"send 9 id=1 bytes=99999999999", "where the limit is"),
         (b"connect 1 to=somewhere", "it has no scheme"),

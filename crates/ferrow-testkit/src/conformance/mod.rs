@@ -1,15 +1,22 @@
+mod alignment;
 mod close;
 mod connect;
+mod loans;
 mod peers;
 mod rma;
 mod send;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use ferrow_core::{Address, ConnectOptions, ConnectionId, Message, Transport, TransportFactory};
+use ferrow_core::{
+    Address, ConnectOptions, ConnectionId, Message, SendError, Transport, TransportFactory,
+};
 
 use crate::clock::Clock;
 use crate::stage::{NodeId, Stage};
+
+/// A queue or a holder that takes more than this is taken to have no bound.
+const MOST_BOUNDED_BYTES: usize = 512 << 20;
 
 type Check = (&'static str, fn(&mut Fixture<'_>));
 
@@ -31,15 +38,36 @@ use checks;
 /// After all checks have run, with the names of those that failed.
 pub fn check_conformance(
     factory: &dyn TransportFactory,
+    address: impl FnMut() -> Address,
+    clock: impl Clock + Clone + 'static,
+) {
+    let has_rma = factory.create().expect("making a transport").rma().is_some();
+    let rma = if has_rma { rma::CHECKS } else { &[] };
+    let all = [connect::CHECKS, send::CHECKS, loans::CHECKS, close::CHECKS, peers::CHECKS, rma];
+    run(&all.concat(), factory, address, clock);
+}
+
+/// Checks that the transports of `factory` deliver every payload [aligned](Message::alignment).
+/// Ferrow's own do, but the contract does not require it.
+///
+/// # Panics
+/// As [`check_conformance`] does, whose arguments it takes.
+pub fn check_alignment(
+    factory: &dyn TransportFactory,
+    address: impl FnMut() -> Address,
+    clock: impl Clock + Clone + 'static,
+) {
+    run(alignment::CHECKS, factory, address, clock);
+}
+
+fn run(
+    checks: &[Check],
+    factory: &dyn TransportFactory,
     mut address: impl FnMut() -> Address,
     clock: impl Clock + Clone + 'static,
 ) {
     let mut failed = Vec::new();
-    let has_rma = factory.create().expect("making a transport").rma().is_some();
-    let rma = if has_rma { rma::CHECKS } else { &[] };
-    for (claim, check) in
-        [connect::CHECKS, send::CHECKS, close::CHECKS, peers::CHECKS, rma].concat()
-    {
+    for &(claim, check) in checks {
         let passed = catch_unwind(AssertUnwindSafe(|| {
             let mut stage = Stage::new(clock.clone());
             let [client, server] =
@@ -76,6 +104,16 @@ impl Fixture<'_> {
     #[track_caller]
     fn send(&mut self, connection: ConnectionId, message: &Message) {
         self.client().send_owned(connection, message, None).unwrap();
+    }
+
+    /// Has `node` send `message` as soon as its queue takes it.
+    #[track_caller]
+    fn send_when_room(&mut self, node: NodeId, connection: ConnectionId, message: &Message) {
+        self.stage.until("there is room", |stage| {
+            let result = stage[node].transport.send_owned(connection, message, None);
+            assert!(matches!(result, Ok(()) | Err(SendError::Full)), "{result:?}");
+            result.is_ok()
+        });
     }
 
     /// Starts a connection from the client.

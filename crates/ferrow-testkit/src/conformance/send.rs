@@ -2,7 +2,7 @@ use std::io::{Read, Write};
 
 use ferrow_core::{Class, ConnectOptions, Event, Message, MessageRef, Outcome, SendError, Token};
 
-use super::{Fixture, checks, numbered};
+use super::{Fixture, MOST_BOUNDED_BYTES, checks, numbered};
 
 checks![
     messages_of_every_shape_arrive_whole_and_in_order_both_ways,
@@ -12,9 +12,6 @@ checks![
     an_unreliable_connection_is_never_full_and_delivers_only_whole_messages,
     descriptors_pass_or_are_refused,
 ];
-
-/// A queue that takes more than this from a paused peer is taken to have no bound.
-const MOST_QUEUED_BYTES: usize = 512 << 20;
 
 fn messages_of_every_shape_arrive_whole_and_in_order_both_ways(test: &mut Fixture<'_>) {
     let (outgoing, incoming) = test.connect();
@@ -82,7 +79,7 @@ fn back_pressure_fills_the_queue_and_loses_nothing(test: &mut Fixture<'_>) {
                 sent.push(message);
                 idle_rounds = 0;
                 let queued = sent.len() * template.payload().len();
-                assert!(queued < MOST_QUEUED_BYTES, "the queue has no bound");
+                assert!(queued < MOST_BOUNDED_BYTES, "the queue has no bound");
             }
             Err(error) => {
                 assert_eq!(error, SendError::Full);

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use ferrow_core::{Error, Transport};
 use ferrow_wire::Settings;
 
-use super::environment::{ChildProcesses, Make, Simulated};
+use super::environment::{ChildProcesses, Environment, Make, Simulated};
 use super::model::Violation;
 use super::runner::Runner;
 use super::{Coverage, Processes, Script, Trace, shrink};
@@ -19,6 +19,7 @@ const LAST_LINES: usize = 40;
 pub struct Driver {
     place: Place,
     shrink_for: Duration,
+    requires_alignment: bool,
     coverage: Coverage,
 }
 
@@ -36,7 +37,12 @@ pub struct Failure {
 
 impl Driver {
     fn new(place: Place) -> Self {
-        Self { place, shrink_for: Duration::from_secs(60), coverage: Coverage::default() }
+        Self {
+            place,
+            shrink_for: Duration::from_secs(60),
+            requires_alignment: false,
+            coverage: Coverage::default(),
+        }
     }
 
     /// Runs Ferrow's protocol in the [`Simulator`](crate::Simulator), where a script gives the
@@ -60,6 +66,12 @@ impl Driver {
     /// The time after which no further attempt is made to shrink a failure: a minute by default.
     pub fn shrink_for(self, time: Duration) -> Self {
         Self { shrink_for: time, ..self }
+    }
+
+    /// Requires that every payload is [aligned](ferrow_core::Message::alignment), as those of
+    /// Ferrow's own transports are.
+    pub fn requiring_alignment(self) -> Self {
+        Self { requires_alignment: true, ..self }
     }
 
     /// What has occurred in all runs so far, but for those of shrinking.
@@ -88,9 +100,10 @@ impl Driver {
     }
 
     fn attempt(&mut self, script: &Script) -> Result<Trace, Box<Failure>> {
+        let run = |place: &mut dyn Environment| Runner::run(place, script, self.requires_alignment);
         let (trace, result) = match &mut self.place {
-            Place::Simulator(make) => Runner::run(&mut Simulated::new(make, script), script),
-            Place::Processes(how) => Runner::run(&mut ChildProcesses::new(how, script), script),
+            Place::Simulator(make) => run(&mut Simulated::new(make, script)),
+            Place::Processes(how) => run(&mut ChildProcesses::new(how, script)),
         };
         match result {
             Ok(()) => Ok(trace),

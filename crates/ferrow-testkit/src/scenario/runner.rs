@@ -23,6 +23,7 @@ pub(super) struct Runner<'a> {
     /// The time of which the model has been told.
     clock: Instant,
     starting: BTreeSet<WorkerId>,
+    requires_alignment: bool,
 }
 
 /// What the driver can wait for from one worker.
@@ -37,6 +38,7 @@ impl<'a> Runner<'a> {
     pub(super) fn run(
         environment: &'a mut dyn Environment,
         script: &Script,
+        requires_alignment: bool,
     ) -> (Trace, Result<(), Violation>) {
         let (model, now) = (Model::new(environment.conditions()), environment.now());
         let mut this = Self {
@@ -46,6 +48,7 @@ impl<'a> Runner<'a> {
             started: now,
             clock: now,
             starting: BTreeSet::new(),
+            requires_alignment,
         };
         let played = this.play(script);
         // A hang may only follow from what the audit names.
@@ -201,6 +204,8 @@ impl<'a> Runner<'a> {
         let milestone = match output {
             Output::Listening => self.starting.remove(&worker).then_some(Milestone::Listening),
             Output::Report(Report::Idle) => Some(Milestone::Idle),
+            // Addresses differ from run to run, and a trace must not.
+            Output::Report(Report::Misaligned(..)) if !self.requires_alignment => None,
             Output::Report(report) => {
                 let checked = self.model.check(worker, &report);
                 self.note(Entry::Report(worker, report));

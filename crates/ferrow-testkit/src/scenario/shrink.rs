@@ -14,7 +14,7 @@ const SIMPLER_SETTINGS: [fn(&mut Script); 9] = [
     |script| script.tuning.window_bytes = Tuning::default().window_bytes,
 ];
 
-const SIMPLER_ACTIONS: [fn(&mut Action); 3] = [
+const SIMPLER_ACTIONS: [fn(&mut Action); 4] = [
     |action| {
         if let Action::Send(burst) = action {
             burst.count = burst.count.div_ceil(2);
@@ -28,6 +28,11 @@ const SIMPLER_ACTIONS: [fn(&mut Action); 3] = [
     |action| {
         if let Action::Send(burst) = action {
             (burst.owned, burst.silent) = (false, false);
+        }
+    },
+    |action| {
+        if let Action::Send(burst) = action {
+            burst.lent = false;
         }
     },
 ];

@@ -55,9 +55,10 @@ impl Display for Trace {
 }
 
 /// What generated scenarios are meant to reach, as lines start.
-const STEPS: &str = "connect, peer, accept, reject, disconnect, send, pause, unpause, exchange, \
-    reuse, free, prepare, read, write, wait connection, wait room, wait flush, wait end, \
-    wait exchange, wait message, wait completion, wait transfer";
+const STEPS: &str = "connect, peer, accept, reject, disconnect, send, pause, unpause, loan, \
+    forward, drop, in-place, copy, hold, release, exchange, reuse, free, prepare, read, write, \
+    wait connection, wait room, wait flush, wait end, wait exchange, wait message, \
+    wait completion, wait transfer";
 const FAULTS: &str = "crossed dials, stall, cut, partition, kill, quit, restart";
 const REPORTS: &str = "requested accepted, requested rejected, requested ignored, connected, \
     merged, resumed, queued, full, writable, shut, received, completed acknowledged, \
@@ -66,6 +67,8 @@ const REPORTS: &str = "requested accepted, requested rejected, requested ignored
     ended refused, ended rejected, ended timed-out, ended lapsed, ended peer-restarted, \
     ended peer-lost";
 const GROUPS: [(&str, &str); 3] = [("commands", STEPS), ("faults", FAULTS), ("events", REPORTS)];
+/// Only a transport that shares memory can reach this, so it is not among the kinds to reach.
+const IN_PLACE: &str = "arrived in place";
 
 /// How often each kind of command, fault and event has occurred. It prints as a table.
 #[derive(Clone, Debug, Default)]
@@ -77,6 +80,9 @@ impl Coverage {
         let mut is_scripted = true;
         for (_, entry) in &trace.entries {
             is_scripted &= *entry != Entry::Teardown;
+            if let Entry::Report(_, Report::Received { in_place: true, .. }) = entry {
+                *self.0.entry((IN_PLACE, "")).or_default() += 1;
+            }
             let kind = match entry {
                 Entry::Report(_, report) => report.kind(),
                 Entry::Step(step) if is_scripted => (step.name(), ""),
@@ -104,7 +110,7 @@ impl Coverage {
 
 impl Display for Coverage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for (group, kinds) in GROUPS {
+        for (group, kinds) in GROUPS.into_iter().chain([("loans", IN_PLACE)]) {
             writeln!(f, "{group}")?;
             for row in Vec::from_iter(kinds.split(", ")).chunks(3) {
                 let cell = |kind: &&str| format!("{:>9} {kind:<23}", self.count(kind));

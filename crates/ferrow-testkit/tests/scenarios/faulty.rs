@@ -5,14 +5,18 @@ use std::time::Duration;
 use ferrow_core::{EndReason, Event, Message, Outcome, Transport};
 use ferrow_testkit::scenario::{Driver, Script};
 
-/// Adds what the owner is told in place of an event.
-type Fault = fn(Event, &mut Vec<Event>);
+/// Adds what the owner is told in place of an event. Each transport has a clone of its own.
+pub(crate) trait Fault:
+    FnMut(Event, &mut Vec<Event>) + Clone + Send + Sync + 'static
+{
+}
+impl<F: FnMut(Event, &mut Vec<Event>) + Clone + Send + Sync + 'static> Fault for F {}
 
-struct Faulty(Box<dyn Transport>, Fault);
+pub(crate) struct Faulty<F>(pub(crate) Box<dyn Transport>, pub(crate) F);
 
-impl Transport for Faulty {
+impl<F: Fault> Transport for Faulty<F> {
     ferrow_core::forward_transport!(0: listen, connect, peer, accept, reject, send, send_owned,
-        flush, set_paused, close, prepare_wait, peer_info, counters, rma);
+        loan, set_in_place, flush, set_paused, close, prepare_wait, peer_info, counters, rma);
 
     fn poll(&mut self, events: &mut Vec<Event>) {
         let mut truth = Vec::new();
@@ -21,11 +25,20 @@ impl Transport for Faulty {
     }
 }
 
+pub(crate) fn driver_with(fault: impl Fault) -> Driver {
+    Driver::simulated_with(move |host, settings| {
+        Ok(Box::new(Faulty(host.transport(settings, None)?, fault.clone())))
+    })
+}
+
 #[track_caller]
-fn assert_caught(claim: &str, fault: Fault) {
-    let driver = Driver::simulated_with(move |host, settings| {
-        Ok(Box::new(Faulty(host.transport(settings, None)?, fault)))
-    });
+pub(crate) fn assert_caught(claim: &str, fault: impl Fault) {
+    assert_caught_by(driver_with(fault), claim);
+}
+
+/// Returns the failure as it prints.
+#[track_caller]
+pub(crate) fn assert_caught_by(driver: Driver, claim: &str) -> String {
     let mut driver = driver.shrink_for(Duration::MAX);
     // Short scripts shrink soonest.
     let mut seeds = Vec::from_iter(0..300);
@@ -36,6 +49,7 @@ fn assert_caught(claim: &str, fault: Fault) {
     let text = failure.script().to_string();
     assert!(text.lines().count() <= 14, "{failure}");
     assert_eq!(driver.run(&text.parse().unwrap()).unwrap_err().to_string(), failure.to_string());
+    failure.to_string()
 }
 
 #[test]

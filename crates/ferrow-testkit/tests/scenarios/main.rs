@@ -2,13 +2,14 @@
 
 mod faulty;
 mod found;
+mod loans;
 
 use ferrow_testkit::scenario::{Driver, Script};
 
 #[test]
 fn generated_scenarios_pass_and_reach_every_kind_of_event_and_fault() {
     let mut driver = Driver::simulated();
-    driver.check(0..1000).unwrap();
+    driver.check(0..1250).unwrap();
     assert_eq!(driver.coverage().unreached(), [""; 0]);
 }
 
@@ -38,6 +39,8 @@ fn a_bad_script_is_refused_with_its_line_and_the_cause() {
         ("a: send 1 id=1 bites=3", "\"bites=3\" does not belong here"),
         ("a: send 1 id=1 count=100000 bytes=100000", "where the limit is"),
         ("a: write 1 id=1 offset=327680 bytes=1", "where the limit is 0"),
+        ("a: loan id=1 offset=268435456 bytes=1", "where the limit is 0"),
+        ("a: forward 1 id=2", "of= is missing"),
         ("sleep 5", "as in 20ms"),
         ("network cut-every=9..3", "a range goes upwards"),
     ] {

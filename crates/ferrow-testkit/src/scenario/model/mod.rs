@@ -5,6 +5,7 @@
 //! end of a connection is checked as it is reported, and what concerns both in the final audit.
 
 mod audit;
+mod loans;
 mod permits;
 mod reports;
 
@@ -13,6 +14,7 @@ use std::time::Duration;
 
 use ferrow_core::{Class, Outcome, Outcomes};
 
+use self::loans::Held;
 pub(super) use self::permits::Permit;
 use super::text::{Action, Answer, Command, Dial, Label, Number, Span, WorkerId};
 
@@ -68,6 +70,8 @@ pub(super) struct Model {
     ends: Vec<End>,
     sends: BTreeMap<Number, Send>,
     transfers: BTreeMap<Number, Transfer>,
+    /// The numbers that `loan` commands have taken.
+    loans: BTreeSet<Number>,
 }
 
 /// One life of a worker.
@@ -75,6 +79,7 @@ pub(super) struct Model {
 struct Run {
     ends: BTreeMap<Label, usize>,
     answers: BTreeMap<u32, Answer>,
+    held: BTreeMap<Number, Held>,
     is_stalled: bool,
 }
 
@@ -108,6 +113,8 @@ struct End {
     termination: Option<Termination>,
     close_within: Option<Duration>,
     paused: bool,
+    in_place: bool,
+    holds: bool,
     /// The sends that the transport took, and the messages that it delivered, in order.
     sends: Vec<Number>,
     arrivals: Vec<Number>,
@@ -130,6 +137,7 @@ struct Send {
     bytes: usize,
     has_token: bool,
     is_handle: bool,
+    may_be_loan: bool,
     is_taken: bool,
     outcome: Option<Outcome>,
     arrived_at: Option<usize>,
@@ -264,12 +272,13 @@ impl Model {
             Command::Stall => self.run(worker).is_stalled = true,
             Command::Resume => self.run(worker).is_stalled = false,
             Command::Quit => self.mark_dying(worker),
-            Command::Sync => {}
+            Command::Loan(_) | Command::Drop(_) | Command::Sync => {}
         }
     }
 
     /// Records what a command does to the reports that come after its `idle`.
     pub(super) fn finish(&mut self, worker: WorkerId, command: &Command<WorkerId>) {
+        self.finish_loans(worker, command);
         if let Command::On(label, Action::Free) = *command
             && let Some(end) = self.end_at(worker, label)
         {
@@ -324,8 +333,20 @@ impl Model {
             }
             Action::Pause | Action::Unpause => end.paused = action == Action::Pause,
             Action::Send(burst) => {
-                let offered = |number| (number, offer(burst.bytes, !burst.silent, false));
+                let offered = |number| {
+                    (
+                        number,
+                        Send {
+                            may_be_loan: burst.lent,
+                            ..offer(burst.bytes, !burst.silent, false)
+                        },
+                    )
+                };
                 self.sends.extend(burst.numbers().map(offered));
+            }
+            Action::Forward { number, of } => {
+                let bytes = self.runs[&end.worker].held[&of].bytes;
+                self.sends.insert(number, Send { may_be_loan: true, ..offer(bytes, true, false) });
             }
             Action::Exchange(number) => {
                 (end.handle, link.has_regions) = (Some(number), true);
@@ -338,6 +359,7 @@ impl Model {
                 }
             }
             Action::Accept | Action::Reject | Action::Reuse | Action::Free | Action::Wait(..) => {}
+            Action::InPlace | Action::Copy | Action::Hold | Action::Release => {}
         }
     }
 

@@ -41,15 +41,23 @@ impl Model {
             Command::Stall | Command::Resume => {
                 self.is_stalled(worker) == (*command == Command::Resume)
             }
+            Command::Loan(fill) => self.is_new(fill.number),
+            Command::Drop(number) => self.held(worker, number).is_some(),
             Command::Sync | Command::Quit => true,
         };
         if may { Permit::Go } else { Permit::Skip }
     }
 
+    fn is_new(&self, number: Number) -> bool {
+        !self.sends.contains_key(&number)
+            && !self.transfers.contains_key(&number)
+            && !self.loans.contains(&number)
+    }
+
     fn allows(&self, at: usize, action: Action) -> bool {
         let end = &self.ends[at];
         let has_rma = self.conditions.has_rma && self.links[end.link].class != Class::Unreliable;
-        let is_new = |n: Number| !self.sends.contains_key(&n) && !self.transfers.contains_key(&n);
+        let is_new = |number| self.is_new(number);
         // A range belongs to its transfer until the notice has come.
         let in_use = |target: usize| {
             let all = self.transfers.values();
@@ -60,6 +68,9 @@ impl Model {
         };
         match action {
             Action::Send(burst) => (end.dialled || end.opened) && burst.numbers().all(is_new),
+            Action::Forward { number, of } => {
+                (end.dialled || end.opened) && is_new(number) && self.held(end.worker, of).is_some()
+            }
             Action::Exchange(number) => has_rma && end.opened && is_new(number),
             Action::Free => end.handle.is_some() && in_use(at).all(|it| it.initiator.is_none()),
             Action::Prepare(span) => end.handle.is_some() && is_free(at, span),

@@ -52,7 +52,11 @@ impl Model {
         match *report {
             Report::Connected(_) => return self.open(at),
             Report::Merged(_, into) => return self.merge(at, into),
-            Report::Received(_, number, bytes) => return self.receive(at, number, bytes),
+            Report::Received { number, bytes, in_place, .. } => {
+                self.receive(at, number, bytes)?;
+                return self.receive_payload(at, number, in_place);
+            }
+            Report::Misaligned(..) => require!(false, "payloads are aligned", "this one was not"),
             Report::Ended(_, end_kind, outcomes, _) => {
                 return self.conclude(at, end_kind, outcomes);
             }
@@ -119,12 +123,14 @@ impl Model {
             return Err(Violation::new(IN_TURN, "these two cannot merge"));
         };
         self.ends[at].termination = Some(Termination::Merged);
-        let End { close_within, paused, ref mut sends, .. } = self.ends[at];
+        let End { close_within, paused, in_place, holds, ref mut sends, .. } = self.ends[at];
         let moved = std::mem::take(sends);
         let survivor = &mut self.ends[into];
         survivor.sends.extend(moved);
         survivor.close(close_within);
         survivor.paused |= paused;
+        survivor.in_place |= in_place;
+        survivor.holds |= holds;
         for end in self.run(worker).ends.values_mut().filter(|end| **end == at) {
             *end = into;
         }

@@ -28,6 +28,8 @@ pub(crate) struct Label {
 pub(crate) enum Command<Target> {
     Dial(Label, Dial, Target),
     On(Label, Action),
+    Loan(Fill),
+    Drop(Number),
     Stall,
     Resume,
     Sync,
@@ -44,7 +46,7 @@ pub(crate) struct Dial {
 
 /// What is done to one connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
-#[strum(serialize_all = "lowercase")]
+#[strum(serialize_all = "kebab-case")]
 pub(crate) enum Action {
     Accept,
     Reject,
@@ -52,6 +54,15 @@ pub(crate) enum Action {
     Pause,
     Unpause,
     Send(Burst),
+    /// Sends the payload that is held as `of`.
+    Forward {
+        number: Number,
+        of: Number,
+    },
+    InPlace,
+    Copy,
+    Hold,
+    Release,
     Exchange(Number),
     Reuse,
     Free,
@@ -68,8 +79,18 @@ pub(crate) struct Burst {
     pub(crate) count: u32,
     pub(crate) bytes: usize,
     pub(crate) owned: bool,
+    /// Whether each is a loan, which is always sent as owned.
+    pub(crate) lent: bool,
     /// Whether they go without tokens.
     pub(crate) silent: bool,
+}
+
+/// A loan whose payload starts at `offset`, and is the rest of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Fill {
+    pub(crate) number: Number,
+    pub(crate) offset: usize,
+    pub(crate) bytes: usize,
 }
 
 /// The part of a region that one transfer covers.
@@ -137,8 +158,17 @@ impl Burst {
             count: count as u32,
             bytes: words.count("bytes", 0, MAX_BURST_BYTES / count.max(1))?,
             owned: words.flag("owned"),
+            lent: words.flag("loan"),
             silent: words.flag("silent"),
         })
+    }
+}
+
+impl Fill {
+    fn parse(words: &mut Words<'_>) -> Result<Self, String> {
+        let offset = words.count("offset", 0, MAX_BURST_BYTES)?;
+        let bytes = words.count("bytes", 0, MAX_BURST_BYTES - offset)?;
+        Ok(Self { number: words.value("id")?, offset, bytes })
     }
 }
 
@@ -195,6 +225,8 @@ impl<Target> Command<Target> {
         match self {
             Self::Dial(label, dial, target) => Command::Dial(*label, *dial, map(target)),
             Self::On(label, action) => Command::On(*label, *action),
+            Self::Loan(fill) => Command::Loan(*fill),
+            Self::Drop(number) => Command::Drop(*number),
             Self::Stall => Command::Stall,
             Self::Resume => Command::Resume,
             Self::Sync => Command::Sync,
@@ -216,6 +248,8 @@ impl<Target: FromStr<Err: Display>> FromStr for Command<Target> {
             "resume" => return words.finish(Self::Resume),
             "sync" => return words.finish(Self::Sync),
             "quit" => return words.finish(Self::Quit),
+            "loan" => return Fill::parse(&mut words).and_then(|it| words.finish(Self::Loan(it))),
+            "drop" => return words.value("id").and_then(|id| words.finish(Self::Drop(id))),
             word @ ("connect" | "peer") => {
                 let class = CLASSES.into_iter().find(|(name, _)| words.flag(name));
                 let dial = Dial {
@@ -234,6 +268,11 @@ impl<Target: FromStr<Err: Display>> FromStr for Command<Target> {
             "pause" => Action::Pause,
             "unpause" => Action::Unpause,
             "send" => Action::Send(Burst::parse(&mut words)?),
+            "forward" => Action::Forward { number: words.value("id")?, of: words.value("of")? },
+            "in-place" => Action::InPlace,
+            "copy" => Action::Copy,
+            "hold" => Action::Hold,
+            "release" => Action::Release,
             "exchange" => Action::Exchange(words.value("id")?),
             "reuse" => Action::Reuse,
             "free" => Action::Free,
@@ -262,6 +301,10 @@ impl<Target: Display> Display for Command<Target> {
                 write!(f, " to={target}")
             }
             Self::On(label, action) => write!(f, " {label}").and_then(|()| action.write_values(f)),
+            Self::Loan(Fill { number, offset, bytes }) => {
+                write!(f, " id={number} offset={offset} bytes={bytes}")
+            }
+            Self::Drop(number) => write!(f, " id={number}"),
             _ => Ok(()),
         }
     }
@@ -279,13 +322,14 @@ impl Action {
             Self::Disconnect(timeout) | Self::Wait(_, Some(timeout)) => {
                 write!(f, " timeout={}", Time(timeout))
             }
-            Self::Send(Burst { first, count, bytes, owned, silent }) => {
+            Self::Send(Burst { first, count, bytes, owned, lent, silent }) => {
                 write!(f, " id={first} bytes={bytes}")?;
                 if count != 1 {
                     write!(f, " count={count}")?;
                 }
-                write_flags(f, &[("owned", owned), ("silent", silent)])
+                write_flags(f, &[("owned", owned), ("loan", lent), ("silent", silent)])
             }
+            Self::Forward { number, of } => write!(f, " id={number} of={of}"),
             Self::Prepare(span) | Self::Read(span) | Self::Write(span) => {
                 write!(f, " id={} offset={} bytes={}", span.number, span.offset, span.bytes)?;
                 write_flags(f, &[("fenced", span.fenced)])

@@ -7,7 +7,9 @@ mod script;
 mod tuning;
 mod words;
 
-pub(super) use self::command::{Action, Burst, Command, Condition, Dial, Label, Number, Span};
+pub(super) use self::command::{
+    Action, Burst, Command, Condition, Dial, Fill, Label, Number, Span,
+};
 pub(super) use self::lines::Lines;
 pub(super) use self::report::{Answer, EndKind, Report, outcome_word};
 pub(super) use self::script::{NetworkFaults, Step, WorkerId};

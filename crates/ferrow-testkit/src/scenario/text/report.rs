@@ -5,7 +5,7 @@ use ferrow_core::text::printable;
 use ferrow_core::{EndReason, Outcome, Outcomes};
 use strum::{IntoStaticStr, VariantArray};
 
-use super::words::{Words, name_of};
+use super::words::{Words, name_of, write_flags};
 use super::{Label, Number};
 
 /// What a worker says.
@@ -26,7 +26,14 @@ pub(crate) enum Report {
     Shut(Label, Number),
     Writable(Label),
     /// A message of this many bytes arrived, and had its pattern.
-    Received(Label, Number, usize),
+    Received {
+        label: Label,
+        number: Number,
+        bytes: usize,
+        in_place: bool,
+    },
+    /// The payload of a message or a notice was not aligned.
+    Misaligned(Label, Number),
     Completed(Label, Number, Outcome),
     Transferred(Label, Number),
     Interrupted(Label, Number),
@@ -118,7 +125,8 @@ impl Report {
             | Self::Full(label, _)
             | Self::Shut(label, _)
             | Self::Writable(label)
-            | Self::Received(label, ..)
+            | Self::Received { label, .. }
+            | Self::Misaligned(label, _)
             | Self::Completed(label, ..)
             | Self::Transferred(label, _)
             | Self::Interrupted(label, _)
@@ -139,7 +147,13 @@ impl Report {
             "full" => Self::Full(label, words.value("id")?),
             "shut" => Self::Shut(label, words.value("id")?),
             "writable" => Self::Writable(label),
-            "received" => Self::Received(label, words.value("id")?, words.value("bytes")?),
+            "received" => Self::Received {
+                label,
+                number: words.value("id")?,
+                bytes: words.value("bytes")?,
+                in_place: words.flag("in-place"),
+            },
+            "misaligned" => Self::Misaligned(label, words.value("id")?),
             "completed" => {
                 Self::Completed(label, words.value("id")?, words.one_of("the outcome", &OUTCOMES)?)
             }
@@ -190,8 +204,12 @@ impl Display for Report {
             | Self::Shut(_, id)
             | Self::Transferred(_, id)
             | Self::Interrupted(_, id)
+            | Self::Misaligned(_, id)
             | Self::Noticed(_, id) => write!(f, " id={id}"),
-            Self::Received(_, id, bytes) => write!(f, " id={id} bytes={bytes}"),
+            Self::Received { number, bytes, in_place, .. } => {
+                write!(f, " id={number} bytes={bytes}")?;
+                write_flags(f, &[("in-place", *in_place)])
+            }
             Self::Completed(_, id, _) => write!(f, " id={id} {case}"),
             Self::Ended(_, _, Outcomes { acknowledged, unknown, not_sent }, why) => {
                 write!(f, " {case} acknowledged={acknowledged} unknown={unknown}")?;

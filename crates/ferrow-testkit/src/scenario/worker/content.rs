@@ -1,7 +1,7 @@
 //! The bytes that workers send each other. They follow from a number, so the receiver can check
 //! them.
 
-use ferrow_core::{Message, RegionHandle};
+use ferrow_core::{Bytes, Message, RegionHandle};
 
 use crate::scenario::text::{Number, Span};
 
@@ -12,6 +12,9 @@ pub(super) enum Content {
     Written(Span),
     Read(Span),
 }
+
+/// The kind of a message with the payload of an earlier one, whose number leads its metadata.
+const FORWARDED: u64 = 4;
 
 pub(super) fn pattern(number: Number, bytes: usize) -> Vec<u8> {
     crate::pattern(number.into(), bytes)
@@ -31,7 +34,7 @@ fn metadata(number: Number) -> Vec<u8> {
     pattern(!number, if number.is_multiple_of(3) { number as usize % 41 } else { 0 })
 }
 
-fn tagged(kind: u64, number: Number, payload: Vec<u8>) -> Message {
+fn tagged(kind: u64, number: Number, payload: impl Into<Bytes>) -> Message {
     Message::new(payload).with_tag(kind << 32 | u64::from(number)).with_metadata(metadata(number))
 }
 
@@ -39,8 +42,27 @@ pub(super) fn patterned(number: Number, bytes: usize) -> Message {
     tagged(0, number, pattern(number, bytes))
 }
 
+pub(super) fn lent(number: Number, payload: Bytes) -> Message {
+    tagged(0, number, payload)
+}
+
+pub(super) fn forwarded(number: Number, held: &Message) -> Message {
+    let metadata = [&origin(held).0.to_le_bytes()[..], &metadata(number)].concat();
+    held.clone().with_tag(FORWARDED << 32 | u64::from(number)).with_metadata(metadata)
+}
+
+/// The number whose pattern the payload has, and the rest of the metadata.
+fn origin(message: &Message) -> (Number, &[u8]) {
+    match message.metadata().split_first_chunk() {
+        Some((first, rest)) if message.tag() >> 32 == FORWARDED => {
+            (Number::from_le_bytes(*first), rest)
+        }
+        _ => (message.tag() as Number, message.metadata()),
+    }
+}
+
 pub(super) fn handle(number: Number, handle: RegionHandle) -> Message {
-    tagged(1, number, handle.to_bytes().into())
+    tagged(1, number, handle.to_bytes().to_vec())
 }
 
 pub(super) fn notice(span: Span, writes: bool) -> Message {
@@ -60,11 +82,14 @@ pub(super) fn open(message: &Message) -> Result<(Number, Content), String> {
         }
         _ => None,
     };
-    if *message.metadata() != metadata(number) {
+    let (origin, found) = origin(message);
+    if found != metadata(number) {
         return Err(damaged("metadata"));
     }
     let content = match message.tag() >> 32 {
-        0 => check_pattern("message", number, payload).map(|()| Some(Content::Pattern))?,
+        0 | FORWARDED => {
+            check_pattern("message", origin, payload).map(|()| Some(Content::Pattern))?
+        }
         1 => RegionHandle::from_bytes(payload).ok().map(Content::Handle),
         2 => span().map(Content::Written),
         3 => span().map(Content::Read),

@@ -4,9 +4,8 @@ use ferrow_core::{ConnectionId, Event, Message};
 
 use super::content::{self, Content};
 use super::{Connection, State, Worker};
+use crate::alignment::is_aligned;
 use crate::scenario::text::{Answer, EndKind, Label, Number, Report};
-
-const HELD_MESSAGES: usize = 4;
 
 impl Worker {
     pub(super) fn handle(&mut self, event: Event) -> Result<(), String> {
@@ -16,10 +15,11 @@ impl Worker {
                 Report::Connected(self.advance(connection, State::Open)?)
             }
             Event::Merged { connection, into } => {
-                let is_full = self.live(connection)?.is_full;
+                let &mut Connection { is_full, holds, .. } = self.live(connection)?;
                 let label = self.advance(connection, State::Over)?;
                 let survivor = self.live(into)?;
                 survivor.is_full |= is_full;
+                survivor.holds |= holds;
                 let report = Report::Merged(label, survivor.label);
                 self.connections.entry(connection).and_modify(|it| it.state = State::Merged(into));
                 report
@@ -80,26 +80,25 @@ impl Worker {
     fn receive(&mut self, id: ConnectionId, message: Message) -> Result<Report, String> {
         let reconnects = self.transport.counters(id).map_or(0, |counters| counters.reconnects);
         let connection = self.live(id)?;
-        let label = connection.label;
+        let (label, holds) = (connection.label, connection.holds);
         if reconnects > connection.reconnects {
             connection.reconnects = reconnects;
             self.reports.push(Report::Resumed(label));
         }
         let (number, content) = content::open(&message)?;
+        if !is_aligned(message.payload()) {
+            self.reports.push(Report::Misaligned(label, number));
+        }
+        let holds = holds && matches!(content, Content::Pattern);
         match content {
             Content::Pattern => {}
             Content::Handle(handle) => self.live(id)?.peers_handle = Some(handle),
             Content::Written(span) => return self.handle_notice(label, span, true),
             Content::Read(span) => return self.handle_notice(label, span, false),
         }
-        let report = Report::Received(label, number, message.payload().len());
+        let (bytes, in_place) = (message.payload().len(), message.is_in_place());
         self.received.insert(number);
-        self.held.push_back(message);
-        if self.held.len() > HELD_MESSAGES
-            && let Some(Err(problem)) = self.held.pop_front().as_ref().map(content::open)
-        {
-            return Err(format!("a message changed while it was held: {problem}"));
-        }
-        Ok(report)
+        self.held.add(holds.then_some(label), message)?;
+        Ok(Report::Received { label, number, bytes, in_place })
     }
 }

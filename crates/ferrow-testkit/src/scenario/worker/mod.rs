@@ -3,10 +3,11 @@
 
 mod content;
 mod events;
+mod loans;
 mod rma;
 mod serve;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use ferrow_core::{
@@ -14,8 +15,9 @@ use ferrow_core::{
     Transport, Wait,
 };
 
+use self::loans::Held;
 pub use self::serve::serve;
-use super::text::{Action, Answer, Burst, Command, Condition, Dial, Label, Number, Report};
+use super::text::{Action, Answer, Burst, Command, Condition, Dial, Fill, Label, Number, Report};
 
 pub(super) struct Worker {
     transport: Box<dyn Transport>,
@@ -28,8 +30,7 @@ pub(super) struct Worker {
     received: BTreeSet<Number>,
     /// The sends that have their outcome, and the transfers that are over or have been noticed.
     completed: BTreeSet<Number>,
-    /// The latest messages, to be checked again once later ones could have overwritten them.
-    held: VecDeque<Message>,
+    held: Held,
     spare_region: Option<Region>,
     reusers: BTreeSet<Label>,
     waiting: Option<(Label, Condition, Option<Instant>)>,
@@ -51,6 +52,8 @@ struct Connection {
     label: Label,
     state: State,
     is_full: bool,
+    /// Whether what arrives is held until it is released.
+    holds: bool,
     reconnects: u64,
     region: Option<Region>,
     /// The number of the message that carried the region's handle.
@@ -68,7 +71,7 @@ impl Worker {
             connections: BTreeMap::new(),
             received: BTreeSet::new(),
             completed: BTreeSet::new(),
-            held: VecDeque::new(),
+            held: Held::default(),
             spare_region: None,
             reusers: BTreeSet::new(),
             waiting: None,
@@ -90,7 +93,10 @@ impl Worker {
                 self.is_stalled = command == Command::Stall;
                 Ok(())
             }
-            Command::Sync | Command::Quit => Ok(()),
+            Command::Loan(fill) => self.hold_loan(fill),
+            Command::Drop(number) => self.held.drop_one(number),
+            Command::Sync => Ok(()),
+            Command::Quit => self.held.release_all(),
         });
         self.reports.extend(result.err().map(Report::Error));
         if self.is_busy() { self.review_wait(now) } else { self.reports.push(Report::Idle) }
@@ -167,6 +173,16 @@ impl Worker {
             Action::Pause => unless_ended(self.transport.set_paused(id?, true)),
             Action::Unpause => unless_ended(self.transport.set_paused(id?, false)),
             Action::Send(burst) => self.send_burst(label, burst),
+            Action::Forward { number, of } => self.forward(label, number, of),
+            Action::InPlace => unless_ended(self.transport.set_in_place(id?, true)),
+            Action::Copy => unless_ended(self.transport.set_in_place(id?, false)),
+            Action::Hold => self.find(label).map(|connection| connection.holds = true),
+            Action::Release => {
+                let connection = self.find(label)?;
+                connection.holds = false;
+                let label = connection.label;
+                self.held.release(label)
+            }
             Action::Exchange(number) => self.exchange(label, number),
             Action::Reuse => id.map(|_| _ = self.reusers.insert(label)),
             Action::Free => self.free(label),
@@ -205,7 +221,11 @@ impl Worker {
     fn send_burst(&mut self, label: Label, burst: Burst) -> Result<(), String> {
         for number in burst.numbers() {
             let token = (!burst.silent).then_some(Token(number.into()));
-            if !self.send(label, &content::patterned(number, burst.bytes), burst.owned, token)? {
+            let message = match burst.lent {
+                true => self.lend(Fill { number, offset: 0, bytes: burst.bytes })?,
+                false => content::patterned(number, burst.bytes),
+            };
+            if !self.send(label, &message, burst.owned || burst.lent, token)? {
                 break;
             }
         }

@@ -1,6 +1,9 @@
 //! Scripts from seeds. Each connection and each fault is a sequence of steps, and the sequences
 //! are interleaved. A seed uses only some kinds of fault, so that one does not hide another.
 
+mod loans;
+mod rma;
+
 use std::collections::VecDeque;
 use std::time::Duration;
 
@@ -8,8 +11,8 @@ use ferrow_core::Class;
 
 use super::model::LONG_TIMEOUT;
 use super::text::{
-    Action, Burst, Command, Condition, Dial, Label, NetworkFaults, Number, Script, Span, Step,
-    Tuning, WorkerId,
+    Action, Burst, Command, Condition, Dial, Label, NetworkFaults, Number, Script, Step, Tuning,
+    WorkerId,
 };
 
 /// One end of a connection.
@@ -29,11 +32,12 @@ impl Script {
     /// The scenario of `seed`, which is the same for every transport.
     pub fn generate(seed: u64) -> Self {
         let mut random = fastrand::Rng::with_seed(seed);
-        let scale = match random.u8(..32) {
+        let scale = match random.u8(..40) {
             0 => 1_200_000,
             1..6 => 100_000,
             6..18 => 5000,
-            _ => 100,
+            18..32 => 100,
+            _ => loans::SCALE,
         };
         let workers = random.usize(2..=3);
         let sequence = VecDeque::new();
@@ -80,7 +84,12 @@ impl Generator {
     }
 
     fn steps(&mut self) -> Vec<Step> {
-        let mut builders: Vec<fn(&mut Self)> = vec![Self::connection; self.random.usize(1..=4)];
+        let (connections, lenders) = match self.scale {
+            loans::SCALE => (self.random.usize(0..=1), self.pick(&[1, 1, 2])),
+            _ => (self.random.usize(1..=4), usize::from(self.one_in(10))),
+        };
+        let mut builders: Vec<fn(&mut Self)> = vec![Self::connection; connections];
+        builders.resize(connections + lenders, Self::loans);
         let faults: [fn(&mut Self); 5] =
             [Self::stall, Self::cuts, Self::partition, Self::death, Self::sleeps];
         for fault in faults {
@@ -101,6 +110,10 @@ impl Generator {
 
     fn worker(&mut self) -> WorkerId {
         WorkerId(self.random.usize(..self.workers))
+    }
+
+    fn other_worker(&mut self, than: WorkerId) -> WorkerId {
+        WorkerId((than.0 + self.random.usize(1..self.workers)) % self.workers)
     }
 
     fn label(&mut self) -> Label {
@@ -194,11 +207,14 @@ impl Generator {
             waits_for_listener: self.one_in(4),
         };
         self.tell(worker, Command::Dial(label, dial, target));
+        if self.one_in(4) {
+            self.switch((worker, label));
+        }
     }
 
     fn connection(&mut self) {
         let (a, label) = (self.worker(), self.label());
-        let b = WorkerId((a.0 + self.random.usize(1..self.workers)) % self.workers);
+        let b = self.other_worker(a);
         let mut sides = [(a, label), (b, label)];
         match self.random.u8(..16) {
             0..3 => return self.failed_dial(sides),
@@ -283,7 +299,8 @@ impl Generator {
     /// Returns the number of the last message.
     fn send(&mut self, side: Side, count: u32, bytes: usize) -> Number {
         let (first, owned, silent) = (self.take_numbers(count), self.one_in(2), self.one_in(4));
-        self.act(side, Action::Send(Burst { first, count, bytes, owned, silent }));
+        let lent = self.one_in(4);
+        self.act(side, Action::Send(Burst { first, count, bytes, owned, lent, silent }));
         first + count - 1
     }
 
@@ -301,6 +318,9 @@ impl Generator {
     }
 
     fn traffic(&mut self, [from, to]: [Side; 2]) {
+        if self.one_in(4) {
+            self.switch(to);
+        }
         let last = self.send_some(from);
         self.maybe_send(to);
         match self.random.u8(..6) {
@@ -321,42 +341,6 @@ impl Generator {
         if !self.one_in(4) {
             self.act(to, Action::Unpause);
             self.wait(from, Condition::Room);
-        }
-    }
-
-    fn transfers(&mut self, mut sides: [Side; 2]) {
-        for side in sides {
-            if self.one_in(2) {
-                self.act(side, Action::Reuse);
-            }
-            let number = self.take_numbers(1);
-            self.wait(side, Condition::Room);
-            self.act(side, Action::Exchange(number));
-        }
-        sides.into_iter().for_each(|side| self.wait(side, Condition::Exchange));
-        let (mut offset, mut started) = (self.random.usize(..100), Vec::new());
-        for _ in 0..self.random.u8(1..=4) {
-            self.random.shuffle(&mut sides);
-            let [initiator, target] = sides;
-            let bytes = self.size(self.scale).min(Span::REGION_BYTES - offset);
-            // Spans in flight never overlap, so no check here depends on a fence. The conformance
-            // suite checks fences, as do the runtime's RMA tests and the soak.
-            let span = Span { number: self.take_numbers(1), offset, bytes, fenced: self.one_in(4) };
-            offset += bytes;
-            if self.one_in(4) {
-                self.send_some(initiator);
-            }
-            if self.one_in(2) {
-                self.act(initiator, Action::Write(span));
-            } else {
-                self.act(target, Action::Prepare(Span { fenced: false, ..span }));
-                self.act(initiator, Action::Read(span));
-            }
-            started.extend(sides.map(|side| (side, Condition::Transfer(span.number))));
-        }
-        if !self.one_in(4) {
-            started.into_iter().for_each(|(side, condition)| self.wait(side, condition));
-            sides.into_iter().for_each(|side| self.act(side, Action::Free));
         }
     }
 
