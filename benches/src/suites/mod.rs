@@ -2,6 +2,7 @@
 
 mod cache;
 mod fabric;
+mod memory;
 mod messaging;
 mod oob;
 mod python;
@@ -16,6 +17,7 @@ pub(crate) const ALL: &[Suite] = &[
     socket::SUITE,
     shm::SUITE,
     fabric::SUITE,
+    memory::SUITE,
     oob::SUITE,
     cache::SUITE,
     cache::pool::SUITE,

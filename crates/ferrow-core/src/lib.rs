@@ -43,6 +43,6 @@ pub use error::Error;
 pub use event::{EndReason, Event, Outcome, Outcomes};
 pub use loan::Loan;
 pub use message::{Message, MessageRef, Outgoing, SendError, Token};
-pub use rma::{Access, Direction, Region, RegionHandle, Rma, RmaError, Transfer};
+pub use rma::{Access, Direction, Number, Region, RegionHandle, Rma, RmaError, Transfer};
 pub use secret::Secret;
 pub use transport::{Transport, TransportFactory, Wait};

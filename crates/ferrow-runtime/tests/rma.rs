@@ -58,6 +58,21 @@ async fn a_transfer_outlives_its_data_its_completion_and_the_owners_clone() {
     assert!(read.wait_async().await.unwrap() == vec![5; 3 << 20]);
 }
 
+#[tokio::test]
+async fn a_read_into_a_region_goes_on_without_its_completion_and_then_lets_go_of_it() {
+    let (_owner, region, connection) = owner(3 << 20);
+    region.write(0, &vec![5; 3 << 20]).unwrap();
+    for let_go in [drop, std::mem::forget] {
+        let local = Region::from_owner(vec![0_u32; 3 << 18], Access::Read).unwrap();
+        let read = Transfer::read_into(region.handle(), 0, &local, 0..local.size());
+        let_go(connection.transfer_async(&read).await.unwrap());
+        drop(read);
+        let fence = Transfer::read(region.handle(), 0, 0).fenced();
+        connection.transfer_async(&fence).await.unwrap().wait_async().await.unwrap();
+        assert!(local.into_owner::<Vec<u32>>().unwrap() == vec![0x0505_0505; 3 << 18]);
+    }
+}
+
 #[test]
 fn dropping_the_last_handle_waits_for_a_transfer() {
     let (owner, region, connection) = owner(64 << 20);

@@ -78,6 +78,13 @@ fn emulated_transfers_survive_cuts_and_each_notice_arrives_once() {
         }
         pair.start(&Transfer::read(pair.region.handle(), 0, SIZE), 0).unwrap();
         assert!(pair.finish(0).unwrap() == vec![3; SIZE]);
+        let local = Region::read_only((0..SIZE).map(|at| (at % 251) as u8).collect::<Vec<_>>());
+        let (local, back) = (local.unwrap(), Region::new(SIZE, Access::Read).unwrap());
+        pair.start(&Transfer::write_from(pair.region.handle(), 0, &local, 0..SIZE), 4).unwrap();
+        pair.finish(4).unwrap();
+        pair.start(&Transfer::read_into(pair.region.handle(), 0, &back, 0..SIZE), 5).unwrap();
+        pair.finish(5).unwrap();
+        assert!(back.into_bytes().unwrap() == local.into_bytes().unwrap());
         let notices = pair.stage[pair.target].received(pair.incoming);
         assert_eq!(notices.iter().map(|notice| notice.payload()[0]).collect::<Vec<_>>(), [1, 2, 3]);
         let counters = pair.stage[pair.initiator].transport.counters(pair.outgoing).unwrap();

@@ -35,8 +35,8 @@ mod transports;
 pub use ferrow_cache as cache;
 pub use ferrow_core::{
     Access, Address, AddressError, Bytes, Class, ConnectOptions, ConnectionId, Counters, Direction,
-    EndReason, Error, Event, Loan, Message, MessageRef, Outcome, Outcomes, Outgoing, PeerInfo,
-    Region, RegionHandle, Rma, RmaError, Secret, SendError, Token, Transfer, Transport,
+    EndReason, Error, Event, Loan, Message, MessageRef, Number, Outcome, Outcomes, Outgoing,
+    PeerInfo, Region, RegionHandle, Rma, RmaError, Secret, SendError, Token, Transfer, Transport,
     TransportFactory, Wait, forward_transport, text,
 };
 #[cfg(feature = "fabric")]

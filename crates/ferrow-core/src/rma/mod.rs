@@ -1,10 +1,13 @@
 //! One-sided access to a peer's memory.
 
+mod atomic_bytes;
 mod handle;
+mod owner;
 mod region;
 mod transfer;
 
 pub use self::handle::RegionHandle;
+pub use self::owner::Number;
 pub use self::region::{Access, Region};
 pub use self::transfer::{Direction, Transfer};
 use crate::connection::ConnectionId;
@@ -77,6 +80,9 @@ pub enum RmaError {
     /// The region's [`Access`] does not allow it. No byte was touched.
     #[error("the region does not permit this access")]
     Denied,
+    /// The region was made of [read-only](Region::read_only) memory. No byte was touched.
+    #[error("the region's memory is read-only")]
+    ReadOnly,
     /// The transfer's notice cannot be sent.
     #[error("the notice was refused: {0}")]
     Notice(SendError),

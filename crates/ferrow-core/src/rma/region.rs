@@ -1,17 +1,14 @@
 use std::fmt;
-use std::ops::Range;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use zerocopy::{FromZeros, IntoBytes};
+use zerocopy::FromZeros;
 
+use super::owner::{Number, Writable};
 use super::{RegionHandle, RmaError};
 
-const WORD: usize = size_of::<AtomicU64>();
-
-/// What peers may do to a [`Region`]. Its owner may always do both.
+/// What peers may do to a [`Region`]. It does not restrict the region's own process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
     /// Only read it.
@@ -48,37 +45,76 @@ impl Access {
 /// # Ok::<(), ferrow_core::RmaError>(())
 /// ```
 #[derive(Clone)]
-pub struct Region(Arc<Memory>);
+pub struct Region(Arc<Shared>);
 
-struct Memory {
-    words: Box<[AtomicU64]>,
+struct Shared {
+    /// The caller's type is out of reach in there, so no panic can leave it half changed.
+    memory: AssertUnwindSafe<Memory>,
     size: usize,
     access: Access,
     handle: RegionHandle,
 }
 
-/// A region's words, once nothing else can reach them.
-struct Released(Vec<u64>);
-
-impl AsRef<[u8]> for Released {
-    fn as_ref(&self) -> &[u8] {
-        self.0.as_bytes()
-    }
+enum Memory {
+    Writable(Writable),
+    /// Its access is always [`Access::Read`].
+    ReadOnly(Bytes),
 }
 
 impl Region {
-    /// A region of `size` zero bytes, with a handle that no other has.
+    /// A region of `size` zero bytes, with a handle that no other has. Its owner is a `Vec<u8>`.
     ///
     /// # Errors
     /// [`RmaError::Limit`] when the memory cannot be had.
     pub fn new(size: usize, access: Access) -> Result<Self, RmaError> {
-        let words = FromZeros::new_box_zeroed_with_elems(size.div_ceil(WORD)).map_err(|_| {
+        let zeros = u8::new_vec_zeroed(size).map_err(|_| {
             RmaError::Limit(format!("there is no memory for a region of {size} bytes"))
         })?;
+        Self::from_owner(zeros, access)
+    }
+
+    /// A region of the memory of `owner`, without a copy. That may be a `Vec` of bytes or of other
+    /// [numbers](Number), a writable mapping, or anything else that lends such a slice. Sizes and
+    /// offsets count bytes. [`into_owner`](Self::into_owner) gives it back.
+    ///
+    /// Otherwise the owner is dropped with the last clone, which may be on any thread and under an
+    /// endpoint's lock. So dropping it must not use or drop a handle.
+    ///
+    /// ```
+    /// use ferrow_core::{Access, Region};
+    ///
+    /// let region = Region::from_owner(vec![0.5_f32; 3], Access::Write)?;
+    /// region.write(4, &2_f32.to_ne_bytes())?;
+    /// assert_eq!(region.into_owner::<Vec<f32>>().unwrap(), [0.5, 2.0, 0.5]);
+    /// # Ok::<(), ferrow_core::RmaError>(())
+    /// ```
+    ///
+    /// # Errors
+    /// [`RmaError::Limit`] when the system gives no random bytes for the handle.
+    pub fn from_owner<N: Number>(
+        owner: impl AsRef<[N]> + AsMut<[N]> + Send + 'static,
+        access: Access,
+    ) -> Result<Self, RmaError> {
+        let memory = Writable::new(owner);
+        Self::with_memory(memory.bytes().len(), Memory::Writable(memory), access)
+    }
+
+    /// A region of `bytes`, without a copy, that nobody can write. For a read-only mapping, pass
+    /// `Bytes::from_owner(mapping)`.
+    ///
+    /// # Errors
+    /// As for [`from_owner`](Self::from_owner).
+    pub fn read_only(bytes: impl Into<Bytes>) -> Result<Self, RmaError> {
+        let bytes = bytes.into();
+        Self::with_memory(bytes.len(), Memory::ReadOnly(bytes), Access::Read)
+    }
+
+    fn with_memory(size: usize, memory: Memory, access: Access) -> Result<Self, RmaError> {
         let mut key = [0; 16];
         getrandom::fill(&mut key)
             .map_err(|cause| RmaError::Limit(format!("cannot make a region's key: {cause}")))?;
-        Ok(Self(Arc::new(Memory { words, size, access, handle: RegionHandle::new(size, key) })))
+        let (memory, handle) = (AssertUnwindSafe(memory), RegionHandle::new(size, key));
+        Ok(Self(Arc::new(Shared { memory, size, access, handle })))
     }
 
     /// The size in bytes.
@@ -101,17 +137,10 @@ impl Region {
     /// # Errors
     /// [`RmaError::OutOfBounds`].
     pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<(), RmaError> {
-        let (head_bytes, words) = self.locate(offset, into.len())?;
-        let (head, rest) = into.split_at_mut(head_bytes);
-        let (whole, tail) = rest.as_chunks_mut::<WORD>();
-        for (bytes, word) in whole.iter_mut().zip(&self.0.words[words.clone()]) {
-            *bytes = word.load(Relaxed).to_ne_bytes();
-        }
-        for (at, edge) in [(offset, head), (words.end * WORD, tail)] {
-            if !edge.is_empty() {
-                let word = self.0.words[at / WORD].load(Relaxed).to_ne_bytes();
-                edge.copy_from_slice(&word[at % WORD..][..edge.len()]);
-            }
+        self.check(offset, into.len())?;
+        match &*self.0.memory {
+            Memory::Writable(memory) => memory.bytes().read(offset, into),
+            Memory::ReadOnly(bytes) => into.copy_from_slice(&bytes[offset..][..into.len()]),
         }
         Ok(())
     }
@@ -119,56 +148,65 @@ impl Region {
     /// Copies `bytes` to `offset`.
     ///
     /// # Errors
-    /// [`RmaError::OutOfBounds`].
+    /// [`RmaError::OutOfBounds`], [`RmaError::ReadOnly`].
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), RmaError> {
-        let (head_bytes, words) = self.locate(offset, bytes.len())?;
-        let (head, rest) = bytes.split_at(head_bytes);
-        let (whole, tail) = rest.as_chunks::<WORD>();
-        for (bytes, word) in whole.iter().zip(&self.0.words[words.clone()]) {
-            word.store(u64::from_ne_bytes(*bytes), Relaxed);
-        }
-        for (at, edge) in [(offset, head), (words.end * WORD, tail)] {
-            if !edge.is_empty() {
-                // Somebody else may be writing the rest of the word.
-                _ = self.0.words[at / WORD].fetch_update(Relaxed, Relaxed, |old| {
-                    let mut new = old.to_ne_bytes();
-                    new[at % WORD..][..edge.len()].copy_from_slice(edge);
-                    Some(u64::from_ne_bytes(new))
-                });
-            }
-        }
+        let Memory::Writable(memory) = &*self.0.memory else { return Err(RmaError::ReadOnly) };
+        self.check(offset, bytes.len())?;
+        memory.bytes().write(offset, bytes);
         Ok(())
     }
 
-    /// How many bytes of a range come before its first whole word, and which words those are.
-    fn locate(&self, offset: usize, bytes: usize) -> Result<(usize, Range<usize>), RmaError> {
+    fn check(&self, offset: usize, bytes: usize) -> Result<(), RmaError> {
         let end = offset.checked_add(bytes).filter(|end| *end <= self.size());
-        end.ok_or(RmaError::OutOfBounds)?;
-        let first = offset.div_ceil(WORD);
-        let head = bytes.min(first * WORD - offset);
-        Ok((head, first..first + (bytes - head) / WORD))
+        end.map(drop).ok_or(RmaError::OutOfBounds)
     }
 
-    /// The first byte, for a transport whose provider reaches the memory itself. It may be read
-    /// and written through for as long as a clone lives.
+    /// The memory of a [read-only](Self::read_only) region, and `None` for any other.
+    pub fn read_only_bytes(&self) -> Option<&Bytes> {
+        if let Memory::ReadOnly(bytes) = &*self.0.memory { Some(bytes) } else { None }
+    }
+
+    /// The first byte, for a transport whose provider reaches the memory itself. For as long as a
+    /// clone lives it may be read through, and written unless the region is
+    /// [read-only](Self::read_only_bytes).
     pub fn as_ptr(&self) -> *mut u8 {
-        self.0.words.as_ptr().cast_mut().cast()
+        match &*self.0.memory {
+            Memory::Writable(memory) => memory.bytes().as_ptr(),
+            Memory::ReadOnly(bytes) => bytes.as_ptr().cast_mut(),
+        }
     }
 
     /// The memory itself, without a copy.
     ///
     /// # Errors
-    /// The region, while it is registered or has another clone.
+    /// The region, while it is registered or has another clone. A [`Transfer`](crate::Transfer)
+    /// that names it holds one, and so does the transport until that transfer is over.
     pub fn into_bytes(self) -> Result<Bytes, Self> {
-        let Memory { words, size, .. } = Arc::try_unwrap(self.0).map_err(Self)?;
-        let words = words.into_iter().map(AtomicU64::into_inner).collect();
-        Ok(Bytes::from_owner(Released(words)).slice(..size))
+        Ok(match Arc::try_unwrap(self.0).map_err(Self)?.memory.0 {
+            Memory::Writable(memory) => memory.into_bytes(),
+            Memory::ReadOnly(bytes) => bytes,
+        })
+    }
+
+    /// What was given to [`from_owner`](Self::from_owner), without a copy.
+    ///
+    /// # Errors
+    /// As for [`into_bytes`](Self::into_bytes), and when the owner is not an `O`.
+    pub fn into_owner<O: 'static>(self) -> Result<O, Self> {
+        match Arc::try_unwrap(self.0).map_err(Self)? {
+            Shared { memory: AssertUnwindSafe(Memory::Writable(memory)), .. }
+                if memory.is_owned_by::<O>() =>
+            {
+                Ok(*memory.into_any().downcast().expect("the type was checked"))
+            }
+            other => Err(Self(Arc::new(other))),
+        }
     }
 }
 
 impl fmt::Debug for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Memory { size, access, .. } = &*self.0;
+        let Shared { size, access, .. } = &*self.0;
         f.debug_struct("Region").field("size", size).field("access", access).finish_non_exhaustive()
     }
 }
@@ -178,23 +216,37 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_range_is_copied_exactly_and_leaves_its_neighbours_alone() {
-        const SIZE: usize = 37;
-        let pattern: Vec<u8> = (1..=SIZE as u8).collect();
-        for offset in 0..=SIZE {
-            for length in 0..=SIZE - offset {
-                let region = Region::new(SIZE, Access::ReadWrite).unwrap();
-                region.write(0, &[0xff; SIZE]).unwrap();
-                region.write(offset, &pattern[..length]).unwrap();
-                let mut read = vec![0; length];
-                region.read(offset, &mut read).unwrap();
-                assert_eq!(read, pattern[..length]);
+    fn an_owner_is_used_and_given_back_in_place_and_only_as_its_own_type() {
+        let weights = vec![1.5_f32; 1001];
+        let place = weights.as_ptr();
+        let region = Region::from_owner(weights, Access::ReadWrite).unwrap();
+        assert_eq!((region.size(), region.as_ptr().addr()), (4004, place.addr()));
+        region.write(4000, &7_f32.to_ne_bytes()).unwrap();
 
-                let mut expected = [0xff; SIZE];
-                expected[offset..][..length].copy_from_slice(&read);
-                assert_eq!(region.into_bytes().unwrap(), expected[..]);
-            }
-        }
+        let clone = region.clone();
+        let region = region.into_owner::<Vec<f32>>().unwrap_err();
+        drop(clone);
+        let region = region.into_owner::<Vec<u8>>().unwrap_err();
+        let weights: Vec<f32> = region.into_owner().unwrap();
+        assert_eq!((weights.as_ptr(), &weights[999..]), (place, &[1.5, 7.0][..]));
+    }
+
+    #[test]
+    fn an_owner_that_holds_its_bytes_inline_stays_where_it_was_lent() {
+        let region = Region::from_owner(*b"weights", Access::Read).unwrap();
+        let moved = std::thread::spawn(move || region.write(0, b"h").map(|()| region));
+        assert_eq!(moved.join().unwrap().unwrap().into_owner().ok(), Some(*b"heights"));
+    }
+
+    #[test]
+    fn read_only_memory_is_read_in_place_and_never_written() {
+        let region = Region::read_only("weights").unwrap();
+        let (mut read, place) = ([0; 5], region.as_ptr());
+        region.read(1, &mut read).unwrap();
+        assert_eq!((&read, region.access()), (b"eight", Access::Read));
+        assert_eq!(region.read(3, &mut read), Err(RmaError::OutOfBounds));
+        assert_eq!(region.write(0, b"h"), Err(RmaError::ReadOnly));
+        assert_eq!(region.into_bytes().unwrap().as_ptr(), place);
     }
 
     #[test]

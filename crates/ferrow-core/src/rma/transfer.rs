@@ -1,9 +1,11 @@
+use std::ops::Range;
+
 use bytes::Bytes;
 
-use super::RegionHandle;
+use super::{Region, RegionHandle, RmaError};
 use crate::message::Message;
 
-/// One read or write of a peer's [`Region`](crate::Region). Cloning copies no data.
+/// One read or write of a peer's [`Region`]. Cloning copies no data.
 ///
 /// ```
 /// use ferrow_core::{Access, Message, Region, Transfer};
@@ -35,6 +37,30 @@ pub enum Direction {
     Read(usize),
     /// These parts land end to end. They are held, not copied.
     Write(Vec<Bytes>),
+    /// The bytes land in this range of a region of this process.
+    ReadInto(Region, Range<usize>),
+    /// The bytes come from this range of a region of this process.
+    WriteFrom(Region, Range<usize>),
+}
+
+impl Direction {
+    /// For a transport: whether the region of this process allows it, if there is one.
+    ///
+    /// # Errors
+    /// [`RmaError::OutOfBounds`], [`RmaError::ReadOnly`].
+    pub fn check(&self) -> Result<(), RmaError> {
+        match self {
+            Self::ReadInto(local, _) if local.read_only_bytes().is_some() => {
+                Err(RmaError::ReadOnly)
+            }
+            Self::ReadInto(local, range) | Self::WriteFrom(local, range)
+                if range.start > range.end || range.end > local.size() =>
+            {
+                Err(RmaError::OutOfBounds)
+            }
+            _ => Ok(()),
+        }
+    }
 }
 
 impl Transfer {
@@ -50,6 +76,31 @@ impl Transfer {
     /// Reads `bytes` at `offset`.
     pub fn read(region: RegionHandle, offset: u64, bytes: usize) -> Self {
         Self::new(region, offset, Direction::Read(bytes))
+    }
+
+    /// Reads from `offset` into `range` of `local`, which need not be registered and may have any
+    /// access. The completion brings no bytes. A long read is pipelined, and needs no memory of
+    /// its own length.
+    ///
+    /// The transport holds a clone of `local` until nothing can write to it any more.
+    pub fn read_into(
+        region: RegionHandle,
+        offset: u64,
+        local: &Region,
+        range: Range<usize>,
+    ) -> Self {
+        Self::new(region, offset, Direction::ReadInto(local.clone(), range))
+    }
+
+    /// Writes `range` of `local` at `offset`: the reverse of [`read_into`](Self::read_into). The
+    /// range is read as the transfer goes, so leave it unchanged until the completion.
+    pub fn write_from(
+        region: RegionHandle,
+        offset: u64,
+        local: &Region,
+        range: Range<usize>,
+    ) -> Self {
+        Self::new(region, offset, Direction::WriteFrom(local.clone(), range))
     }
 
     /// Writes `data` at `offset`. It completes once the data has landed.
@@ -83,6 +134,7 @@ impl Transfer {
     pub fn bytes(&self) -> usize {
         match &self.direction {
             Direction::Read(bytes) => *bytes,
+            Direction::ReadInto(_, range) | Direction::WriteFrom(_, range) => range.len(),
             Direction::Write(parts) => parts.iter().map(Bytes::len).fold(0, usize::saturating_add),
         }
     }

@@ -16,6 +16,7 @@ use slotmap::{Key, KeyData};
 
 use crate::channel::{ChannelEvent, MAX_PACKET_BYTES, Next};
 use crate::raw::Exposure;
+use crate::raw::RegionPart;
 use crate::reactor::{ChannelId, EntryId, Reactor};
 
 /// The [`Network`] under a fabric transport.
@@ -226,6 +227,12 @@ impl DirectAccess for FabricNetwork {
         match direction {
             Direction::Read(bytes) => channel.read(place, bytes, ticket),
             Direction::Write(parts) => channel.write(place, parts, ticket),
+            Direction::ReadInto(local, range) => {
+                channel.transfer_region(place, range, ticket, |it| RegionPart::sink(&local, it))
+            }
+            Direction::WriteFrom(local, range) => {
+                channel.transfer_region(place, range, ticket, |it| RegionPart::source(&local, it))
+            }
         }
     }
 }

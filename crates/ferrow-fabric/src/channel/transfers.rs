@@ -2,14 +2,15 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::ops::Range;
 
 use bytes::{Bytes, BytesMut};
-use ferrow_core::Region;
+use ferrow_core::{Region, RmaError};
 use ferrow_wire::{DirectRequestId, RemoteKey};
 
 use super::pool::{ZeroedPool, cut};
 use super::{Channel, ChannelEvent, OperationContext};
-use crate::raw::{Exposure, Memory};
+use crate::raw::{Exposure, Memory, RegionPart};
 
 /// Transfers go in chunks, of which only a few are under way, so that on a provider with one
 /// socket a heartbeat never waits behind a whole large one.
@@ -119,6 +120,22 @@ impl Channel {
             sizes.map(|size| (Memory::Sink(cut(&mut buffer, size)), size)).collect()
         });
         self.begin(ticket, place, chunks);
+    }
+
+    /// Has the provider itself fill or read `range` of a region, in the chunks that `part` makes.
+    pub(crate) fn transfer_region(
+        &mut self,
+        place: RemoteKey,
+        range: Range<usize>,
+        ticket: DirectRequestId,
+        part: impl Fn(Range<usize>) -> Result<RegionPart, RmaError>,
+    ) {
+        let chunk = |start: usize| {
+            let bytes = CHUNK_BYTES.min(range.end - start);
+            let part = part(start..start + bytes).map_err(io::Error::other)?;
+            Ok((Memory::Part(part), bytes))
+        };
+        self.begin(ticket, place, range.clone().step_by(CHUNK_BYTES).map(chunk).collect());
     }
 
     fn begin(

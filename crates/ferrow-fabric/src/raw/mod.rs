@@ -25,4 +25,4 @@ pub(crate) use self::object::{Fabric, library};
 pub(crate) use self::packets::{Packet, Slot};
 pub(crate) use self::shm::SharedMemory;
 pub(crate) use self::slab::{BUFFER_BYTES, RECEIVES};
-pub(crate) use self::transfers::{Exposure, Memory};
+pub(crate) use self::transfers::{Exposure, Memory, RegionPart};

@@ -1,9 +1,10 @@
 //! RMA: lending memory to the peer, and reading and writing the peer's.
 
+use std::ops::Range;
 use std::{io, ptr};
 
 use bytes::{Bytes, BytesMut};
-use ferrow_core::Region;
+use ferrow_core::{Direction, Region, RmaError};
 use ferrow_wire::RemoteKey;
 use libfabric_sys::*;
 
@@ -25,6 +26,27 @@ pub(crate) enum Memory {
     Sink(BytesMut),
     /// To be used as its access allows.
     Region(Region),
+    /// To be filled or read by a transfer of this side.
+    Part(RegionPart),
+}
+
+/// A range that lies within its region. It is a sink only if that region may be written.
+pub(crate) struct RegionPart {
+    region: Region,
+    range: Range<usize>,
+    is_sink: bool,
+}
+
+impl RegionPart {
+    pub(crate) fn sink(region: &Region, range: Range<usize>) -> Result<Self, RmaError> {
+        Direction::ReadInto(region.clone(), range.clone()).check()?;
+        Ok(Self { region: region.clone(), range, is_sink: true })
+    }
+
+    pub(crate) fn source(region: &Region, range: Range<usize>) -> Result<Self, RmaError> {
+        Direction::WriteFrom(region.clone(), range.clone()).check()?;
+        Ok(Self { region: region.clone(), range, is_sink: false })
+    }
 }
 
 impl Memory {
@@ -37,6 +59,9 @@ impl Memory {
                 (buffer.spare_capacity_mut().as_mut_ptr().cast(), buffer.capacity())
             }
             Self::Region(region) => (region.as_ptr(), region.size()),
+            Self::Part(RegionPart { region, range, .. }) => {
+                (region.as_ptr().wrapping_add(range.start), range.len())
+            }
         };
         iovec { iov_base: start.cast(), iov_len }
     }
@@ -74,10 +99,13 @@ impl<T> Endpoint<T> {
                 flag(region.access().reads(), FI_REMOTE_READ)
                     | flag(region.access().writes(), FI_REMOTE_WRITE)
             }
-            Memory::None | Memory::Sink(_) => return Err(io::ErrorKind::InvalidInput.into()),
+            Memory::None | Memory::Sink(_) | Memory::Part(_) => {
+                return Err(io::ErrorKind::InvalidInput.into());
+            }
         };
-        // SAFETY: a source is only read, a region may be written at any time, and the loan keeps
-        // either until `withdraw` or `drop` has made sure that nothing touches it.
+        // SAFETY: a source is only read, a region whose access allows writes may be written at any
+        // time, and the loan keeps either until `withdraw` or `drop` has made sure that nothing
+        // touches it.
         let registration = unsafe { self.domain.register(&self.object, memory.span(), access) }?;
         let window = registration.window;
         Ok((self.exposed.insert(Loan { registration: Some(registration), memory, tag }), window))
@@ -116,7 +144,9 @@ impl<T> Endpoint<T> {
         tag: T,
     ) -> io::Result<bool> {
         let Some(&operation) = self.free_transfers.last() else { return Ok(false) };
-        let (span, reads) = (memory.span(), matches!(memory, Memory::Sink(_)));
+        let span = memory.span();
+        let reads =
+            matches!(memory, Memory::Sink(_) | Memory::Part(RegionPart { is_sink: true, .. }));
         let _span = tracing::trace_span!("transfer", reads, length = span.iov_len).entered();
         let access = if reads { FI_READ } else { FI_WRITE };
         // SAFETY: the loan keeps the memory until the completion, or until the endpoint closes.

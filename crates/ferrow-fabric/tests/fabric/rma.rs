@@ -37,6 +37,15 @@ fn transfers_go_by_the_provider_and_not_through_the_link(address: &Address) {
     let read = run(&mut stage, (client, outgoing), &Transfer::read(region.handle(), 3, data.len()));
 
     assert!(read.unwrap() == data);
+
+    let local = Region::new(data.len() + 1, Access::Read).unwrap();
+    let into = Transfer::read_into(region.handle(), 3, &local, 1..local.size());
+    run(&mut stage, (client, outgoing), &into).unwrap();
+    let from = Transfer::write_from(region.handle(), 0, &local, 1..local.size());
+    run(&mut stage, (client, outgoing), &from).unwrap();
+    let mut moved = vec![0; data.len()];
+    region.read(0, &mut moved).unwrap();
+    assert!(moved == data);
     assert!(stage[client].transport.peer_info(outgoing).unwrap().direct_rma);
     let link = stage[server].transport.counters(incoming).unwrap();
     assert!(link.bytes_received + link.bytes_sent < 1000, "{link:?}");

@@ -101,7 +101,8 @@ impl Connection {
 }
 
 impl Completion {
-    /// Waits until the transfer is over, and returns what it read. A write gives no bytes.
+    /// Waits until the transfer is over, and returns what it read. A write gives no bytes, and
+    /// nor does a [read into a region](Transfer::read_into).
     ///
     /// # Errors
     /// [`Error::Rma`].

@@ -1,3 +1,4 @@
+use std::ops::Range;
 use std::time::Duration;
 
 use ferrow_core::{
@@ -10,6 +11,9 @@ use super::{Fixture, checks, numbered};
 checks![
     what_is_written_at_an_offset_lands_there_and_reads_back,
     a_gathered_write_lands_end_to_end,
+    transfers_of_a_local_region_move_exactly_its_range_and_then_let_go_of_it,
+    read_only_memory_is_read_and_sent_but_never_written,
+    a_local_region_is_untouched_by_a_refused_read_and_outlives_its_callers_clone,
     a_notice_arrives_after_its_data_and_after_earlier_messages,
     a_refused_transfer_touches_nothing_sends_no_notice_and_harms_no_other,
     a_fenced_transfer_waits_for_all_before_it,
@@ -31,6 +35,21 @@ fn contents(region: &Region) -> Bytes {
     let mut bytes = vec![0; region.size()];
     region.read(0, &mut bytes).unwrap();
     bytes.into()
+}
+
+/// Memory that starts within a word.
+struct Shifted(Vec<u8>);
+
+impl AsRef<[u8]> for Shifted {
+    fn as_ref(&self) -> &[u8] {
+        &self.0[3..]
+    }
+}
+
+impl AsMut<[u8]> for Shifted {
+    fn as_mut(&mut self) -> &mut [u8] {
+        &mut self.0[3..]
+    }
 }
 
 /// The server has the regions, and the client starts the transfers.
@@ -105,6 +124,73 @@ fn a_gathered_write_lands_end_to_end(test: &mut Fixture<'_>) {
     let region = test.region(7 + parts.concat().len(), Access::Write);
     test.run(outgoing, &Transfer::gather(region.handle(), 7, parts.clone())).unwrap();
     assert!(contents(&region)[7..] == parts.concat());
+}
+
+fn transfers_of_a_local_region_move_exactly_its_range_and_then_let_go_of_it(
+    test: &mut Fixture<'_>,
+) {
+    let (outgoing, _) = test.connect();
+    let theirs = Region::from_owner(Shifted(vec![0; 5 * MIB - 2]), Access::ReadWrite).unwrap();
+    test.target().register(&theirs).unwrap();
+    for (offset, start, bytes) in [(0, 0, 0), (0, 5, 1), (9, 2, 4099), (1, 6, 5 * MIB - 6)] {
+        let (data, range) = (pattern(bytes as u64, start + bytes + 3), start..start + bytes);
+        let source = Region::from_owner(data.to_vec(), Access::Write).unwrap();
+        let write = Transfer::write_from(theirs.handle(), offset, &source, range.clone());
+        assert_eq!(test.run(outgoing, &write), Ok(Bytes::new()));
+        drop(write);
+        assert!(source.into_owner::<Vec<u8>>().expect("the transport has let go") == data);
+
+        let mut expected = vec![0xff; data.len()];
+        let sink = Region::from_owner(expected.clone(), Access::Read).unwrap();
+        expected[range.clone()].copy_from_slice(&data[range.clone()]);
+        let read = Transfer::read_into(theirs.handle(), offset, &sink, range);
+        assert_eq!(test.run(outgoing, &read), Ok(Bytes::new()));
+        drop(read);
+        let landed = sink.into_owner::<Vec<u8>>().expect("the transport has let go");
+        assert!(landed == expected, "{bytes} bytes at {offset} came back wrongly");
+    }
+    assert!(test.take_back(theirs)[1..] == pattern(5 * MIB as u64 - 6, 5 * MIB + 3)[6..5 * MIB]);
+}
+
+fn read_only_memory_is_read_and_sent_but_never_written(test: &mut Fixture<'_>) {
+    let (outgoing, _) = test.connect();
+    let data = pattern(1, MIB + 7).slice(1..);
+    let (fixed, other) =
+        (Region::read_only(data.clone()).unwrap(), test.region(MIB, Access::Write));
+    test.target().register(&fixed).unwrap();
+    assert!(test.run(outgoing, &Transfer::read(fixed.handle(), 6, MIB)).unwrap() == data[6..]);
+    assert_eq!(test.run(outgoing, &Transfer::write(fixed.handle(), 0, "x")), Err(RmaError::Denied));
+    let into = Transfer::read_into(fixed.handle(), 1, &fixed, 0..8);
+    assert_eq!(test.initiator().transfer(outgoing, &into, Token(0)), Err(RmaError::ReadOnly));
+    test.run(outgoing, &Transfer::write_from(other.handle(), 0, &fixed, 6..MIB + 6)).unwrap();
+    assert!(contents(&other) == data[6..] && data == pattern(1, MIB + 7)[1..]);
+}
+
+fn a_local_region_is_untouched_by_a_refused_read_and_outlives_its_callers_clone(
+    test: &mut Fixture<'_>,
+) {
+    let (outgoing, _) = test.connect();
+    let handle = test.region(2 * MIB, Access::ReadWrite).handle();
+    let local = Region::from_owner(vec![1_u8; 2 * MIB], Access::Read).unwrap();
+    for range in [1..2 * MIB + 1, Range { start: 2, end: 1 }, usize::MAX..usize::MAX] {
+        for make in [Transfer::read_into, Transfer::write_from] {
+            let transfer = make(handle, 0, &local, range.clone());
+            let refused = test.initiator().transfer(outgoing, &transfer, Token(0));
+            assert_eq!(refused, Err(RmaError::OutOfBounds));
+        }
+    }
+    let refused = test.run(outgoing, &Transfer::read_into(handle, 1, &local, 0..2 * MIB));
+    assert_eq!(refused, Err(RmaError::OutOfBounds));
+
+    let tokens = [
+        Transfer::write_from(handle, 0, &local, 0..2 * MIB),
+        Transfer::read_into(handle, 0, &local, 0..2 * MIB).fenced(),
+        Transfer::read(handle, 0, 2 * MIB).fenced(),
+    ]
+    .map(|transfer| test.start(outgoing, &transfer));
+    drop(local);
+    assert!(test.result(tokens[2]).unwrap() == vec![1; 2 * MIB]);
+    assert_eq!(test.result(tokens[1]), Ok(Bytes::new()));
 }
 
 fn a_notice_arrives_after_its_data_and_after_earlier_messages(test: &mut Fixture<'_>) {
@@ -247,10 +333,14 @@ fn a_peer_that_goes_away_interrupts_transfers_and_frees_the_region(test: &mut Fi
     test.stage[test.client].frozen = true;
     let read = Transfer::read(theirs.handle(), 0, MIB);
     test.target().transfer(incoming, &read, Token(1)).unwrap();
+    let into = Transfer::read_into(theirs.handle(), 0, &ours, 4..MIB);
+    test.target().transfer(incoming, &into, Token(2)).unwrap();
+    drop(into);
     test.stage.remove(test.client);
     test.stage.end_of(test.server, incoming);
-    let result = test.stage[test.server].result_of(Token(1));
-    assert!(matches!(result, Some(Err(RmaError::Interrupted(_)))), "{result:?}");
+    for result in [1, 2].map(|token| test.stage[test.server].result_of(Token(token))) {
+        assert!(matches!(result, Some(Err(RmaError::Interrupted(_)))), "{result:?}");
+    }
     assert_eq!(test.take_back(ours)[..4], *b"used");
     assert!(theirs.into_bytes().is_ok(), "a transport that was dropped still has its region");
 }

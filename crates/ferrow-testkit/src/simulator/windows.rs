@@ -89,7 +89,18 @@ fn land(region: &Region, offset: usize, direction: Direction) -> Bytes {
             access.reads() && region.read(offset, &mut read).is_ok()
         }
         Direction::Write(parts) => access.writes() && region.write(offset, &parts.concat()).is_ok(),
+        Direction::ReadInto(local, range) => {
+            access.reads() && copy(region, offset, &local, range.start, range.len())
+        }
+        Direction::WriteFrom(local, range) => {
+            access.writes() && copy(&local, range.start, region, offset, range.len())
+        }
     };
     assert!(allowed, "a transfer that its window does not allow reached the network");
     read.into()
+}
+
+fn copy(from: &Region, from_offset: usize, to: &Region, to_offset: usize, bytes: usize) -> bool {
+    let mut data = vec![0; bytes];
+    from.read(from_offset, &mut data).and_then(|()| to.write(to_offset, &data)).is_ok()
 }

@@ -38,7 +38,8 @@ pub trait DirectAccess {
 
     /// Starts a transfer at `offset` in `window`, or queues it. A read has at least one byte, and
     /// some parts of a write may be empty. [`Transferred`](crate::StreamEvent::Transferred) follows
-    /// once the data has arrived, unless the stream is closed first.
+    /// once the data has arrived, unless the stream is closed first. Let go of a region in
+    /// `direction` before that. A read into one reports no bytes.
     fn transfer(
         &mut self,
         stream: StreamId,

@@ -103,7 +103,7 @@ impl Initiator {
                 Stage::NeedsWindow if cx.stream.is_none() => return,
                 Stage::NeedsWindow => self.use_window(cx, ticket),
                 Stage::Emulated => {
-                    let (piece, data) = op.next_piece();
+                    let (piece, data) = op.next_piece(&mut cx.context.pool);
                     let read = if piece.writes { 0 } else { piece.read_bytes() };
                     Record::Piece(piece).send(cx, &data);
                     self.expect(cx, ticket, Request::Work(read), read + data.len());

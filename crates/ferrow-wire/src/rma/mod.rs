@@ -11,6 +11,7 @@ mod initiator;
 mod operation;
 mod record;
 mod regions;
+mod source;
 mod target;
 
 use ferrow_core::ConnectionId;

@@ -4,6 +4,7 @@ use ferrow_core::{Direction, Event, Message, RmaError, Token, Transfer};
 
 use super::RmaContext;
 use super::record::{COST_BYTES, Piece};
+use super::source::snapshot;
 use crate::frame::PIECE_BYTES;
 use crate::network::{DirectAccess, DirectRequestId, RemoteKey, StreamId};
 
@@ -43,13 +44,16 @@ pub(super) struct Operation {
 enum Collected {
     Whole(Bytes),
     Growing(BytesMut),
+    /// This many bytes are in the caller's region.
+    Landed(usize),
 }
 
 impl Operation {
     pub(super) fn new(transfer: &Transfer, token: Token, direct: bool) -> Result<Self, RmaError> {
+        transfer.direction.check()?;
         let length = transfer.bytes();
         let parts = match &transfer.direction {
-            Direction::Read(_) => 1,
+            Direction::Read(_) | Direction::ReadInto(..) | Direction::WriteFrom(..) => 1,
             Direction::Write(parts) => parts.len(),
         };
         for (what, count, limit) in
@@ -71,7 +75,10 @@ impl Operation {
             length,
             position: 0,
             parts_cut: 0,
-            result: Ok(Collected::Whole(Bytes::new())),
+            result: Ok(match transfer.direction {
+                Direction::ReadInto(..) => Collected::Landed(0),
+                _ => Collected::Whole(Bytes::new()),
+            }),
         })
     }
 
@@ -83,7 +90,10 @@ impl Operation {
     pub(super) fn piece(&self) -> Piece {
         Piece {
             region: self.transfer.region,
-            writes: matches!(self.transfer.direction, Direction::Write(_)),
+            writes: matches!(
+                self.transfer.direction,
+                Direction::Write(_) | Direction::WriteFrom(..)
+            ),
             offset: self.transfer.offset,
             length: self.length as u64,
             position: self.position as u64,
@@ -92,10 +102,16 @@ impl Operation {
     }
 
     /// The next request, with its data.
-    pub(super) fn next_piece(&mut self) -> (Piece, Bytes) {
+    pub(super) fn next_piece(&mut self, pool: &mut BufferPool) -> (Piece, Bytes) {
         let (mut piece, mut data) = (self.piece(), Bytes::new());
         match &mut self.transfer.direction {
-            Direction::Read(_) => self.position += piece.read_bytes(),
+            Direction::Read(_) | Direction::ReadInto(..) => self.position += piece.read_bytes(),
+            Direction::WriteFrom(local, range) => {
+                let bytes = (self.length - self.position).min(PIECE_BYTES);
+                data = snapshot(pool, local, range.start + self.position, bytes)
+                    .expect("the range was checked at the start");
+                self.position += bytes;
+            }
             Direction::Write(parts) => {
                 while data.is_empty()
                     && let Some(part) = parts.get_mut(self.parts_cut)
@@ -122,8 +138,8 @@ impl Operation {
         ticket: DirectRequestId,
     ) {
         let direction = match &mut self.transfer.direction {
-            Direction::Read(bytes) => Direction::Read(*bytes),
             Direction::Write(parts) => Direction::Write(std::mem::take(parts)),
+            other => other.clone(),
         };
         network.transfer(stream, window, self.transfer.offset, direction, ticket);
         self.stage = Stage::Direct;
@@ -139,6 +155,14 @@ impl Operation {
         match &mut self.result {
             Err(_) => {}
             Ok(_) if data.is_empty() => {}
+            Ok(Collected::Landed(landed)) => {
+                if let Direction::ReadInto(local, range) = &self.transfer.direction
+                    && let Err(error) = local.write(range.start + *landed, &data)
+                {
+                    return self.fail(error);
+                }
+                *landed += data.len();
+            }
             Ok(Collected::Growing(buffer)) => buffer.extend_from_slice(&data),
             Ok(whole) if data.len() == length => *whole = Collected::Whole(data),
             Ok(first) => {
@@ -164,6 +188,7 @@ impl Operation {
     pub(super) fn complete(self, cx: &mut RmaContext<'_>) {
         let result = self.result.map(|collected| match collected {
             Collected::Whole(data) => data,
+            Collected::Landed(_) => Bytes::new(),
             Collected::Growing(mut buffer) => {
                 let data = buffer.split().freeze();
                 cx.context.pool.give_back(buffer, self.length);

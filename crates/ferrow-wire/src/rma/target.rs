@@ -7,6 +7,7 @@ use bytes::Bytes;
 use ferrow_core::{Event, Message, RegionHandle};
 
 use super::record::{COST_BYTES, Piece, Refusal};
+use super::source::snapshot;
 use super::{Record, Regions, RmaContext, UNANSWERED_BYTES};
 use crate::frame::LinkError;
 use crate::link::Unacknowledged;
@@ -155,12 +156,7 @@ fn copy(
     let copied = if piece.writes {
         region.write(at, data).map(|()| Bytes::new())
     } else {
-        let bytes = piece.read_bytes();
-        let mut buffer = cx.context.pool.take(bytes);
-        buffer.resize(bytes, 0);
-        let read = region.read(at, &mut buffer).map(|()| buffer.split().freeze());
-        cx.context.pool.give_back(buffer, bytes);
-        read
+        snapshot(&mut cx.context.pool, region, at, piece.read_bytes())
     };
     copied.map_err(|_| Refusal::OutOfBounds)
 }
