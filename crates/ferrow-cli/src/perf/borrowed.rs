@@ -29,8 +29,8 @@ impl BorrowedTransport {
 }
 
 impl Transport for BorrowedTransport {
-    forward_transport!(inner: listen, connect, peer, accept, reject, send, send_owned, flush,
-        set_paused, close, peer_info, counters);
+    forward_transport!(inner: listen, connect, peer, accept, reject, send, send_owned, loan,
+        set_in_place, flush, set_paused, close, peer_info, counters);
 
     fn poll(&mut self, events: &mut Vec<Event>) {
         events.extend(self.request.take());

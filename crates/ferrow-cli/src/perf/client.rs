@@ -3,15 +3,18 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use ferrow::{Error, Message, Transport};
+use ferrow::{Error, Loan, Message, Transport};
+use quanta::Clock;
 use serde::Serialize;
 
-use super::channel::{self, Blocking, Channel, Polled, Watchdog};
-use super::protocol::{self, Api, CHECKED, Plan, TIMED, TOTALS, Test, Totals};
-use crate::peers::{CLOSE_TIMEOUT, Connect};
+use super::channel::{Channel, Watchdog};
+use super::handles::{self, Handles};
+use super::histogram::Histogram;
+use super::payload;
+use super::polled::Polled;
+use super::protocol::{Api, CHECKED, Plan, TIMED, TOTALS, Test, Totals};
+use crate::peers::Connect;
 
-/// Past this many round trips, the percentiles come from a uniform sample.
-const MAX_SAMPLES: usize = 1 << 20;
 /// A stream reads the clock once for about this many bytes.
 const BYTES_PER_CLOCK_READ: usize = 64 << 10;
 
@@ -43,104 +46,124 @@ pub(super) fn run(
         Some(Error::Ended { reason, .. }) => flags.failure(reason),
         _ => error,
     };
-    let message = Message::new(protocol::payload(plan.size));
+    let sender = Sender::new(plan)?;
     let report = match plan.api {
         Api::Polled => {
             let id = transport.connect(address, &options)?;
-            let mut channel = Polled::new(&mut *transport, id, watchdog);
+            let mut channel = Polled::new(&mut *transport, id, plan.loan, watchdog)?;
             channel.wait_until_open().map_err(connect_error)?;
-            let report = Sender::new(&mut channel, plan, message).measure(duration);
+            let report = sender.measure(&mut channel, duration);
             channel.close();
             report
         }
-        Api::Blocking => {
-            let connection = channel::endpoint(transport, &plan)?.connect(address, &options);
+        Api::Blocking | Api::Async => {
+            let endpoint = handles::endpoint(transport, &plan)?;
+            let connection = endpoint.connect(address, &options);
             let connection = connection.map_err(|error| connect_error(error.into()))?;
-            let mut channel = Blocking { connection, watchdog };
-            let report = Sender::new(&mut channel, plan, message).measure(duration);
-            _ = channel.connection.close(CLOSE_TIMEOUT);
+            let mut channel = Handles::new(connection, &plan, watchdog);
+            let report = sender.measure(&mut channel, duration);
+            channel.close();
             report
         }
     };
     report.with_context(|| format!("the test against {address} failed"))
 }
 
-struct Sender<'a, C> {
-    channel: &'a mut C,
+struct Sender {
     plan: Plan,
+    /// What is sent again and again, unless each message is a loan.
     message: Message,
     sent: u64,
-    round_trips: Vec<Duration>,
+    /// The processor's cycle counter where that is steady, since it is the quickest to read.
+    clock: Clock,
 }
 
-impl<'a, C: Channel> Sender<'a, C> {
-    fn new(channel: &'a mut C, plan: Plan, message: Message) -> Self {
-        Self { channel, plan, message, sent: 0, round_trips: Vec::new() }
+impl Sender {
+    fn new(plan: Plan) -> Result<Self> {
+        let mut bytes = Loan::private(if plan.loan { 0 } else { plan.size })?;
+        payload::write_pattern(&mut bytes);
+        Ok(Self { plan, message: Message::new(bytes), sent: 0, clock: Clock::new() })
     }
 
-    /// The listener checks every byte before the timed part and after it, and counts throughout.
-    fn measure(mut self, duration: Duration) -> Result<Report> {
-        self.send_for(CHECKED, duration / 10)?;
-        let (cpu, start) = (self.synchronize()?, Instant::now());
-        let messages = self.send_for(TIMED, duration)?;
-        let cpu = self.synchronize()?.saturating_sub(cpu);
+    /// Every byte is checked before the timed part and after it. The listener counts throughout.
+    fn measure(mut self, channel: &mut impl Channel, duration: Duration) -> Result<Report> {
+        let (mut times, mut untimed) = (Histogram::new(), Histogram::new());
+        self.send_for(channel, CHECKED, duration / 10, &mut untimed)?;
+        let (cpu, start) = (self.synchronize(channel)?, Instant::now());
+        let messages = self.send_for(channel, TIMED, duration, &mut times)?;
+        let cpu = self.synchronize(channel)?.saturating_sub(cpu);
         let seconds = start.elapsed().as_secs_f64();
-        let mut times = std::mem::take(&mut self.round_trips);
-        self.send_for(CHECKED, Duration::ZERO)?;
-        self.synchronize()?;
+        self.send_for(channel, CHECKED, Duration::ZERO, &mut untimed)?;
+        self.synchronize(channel)?;
 
-        times.sort_unstable();
-        let micros = |time: &Duration| time.as_nanos() as f64 / 1e3;
         let rate = messages as f64 / seconds;
         Ok(Report {
             plan: self.plan,
             messages,
             seconds,
-            round_trip_us: times.get(times.len() / 2).map(micros),
-            round_trip_p99_us: times.get(times.len() * 99 / 100).map(micros),
+            round_trip_us: times.percentile_us(50),
+            round_trip_p99_us: times.percentile_us(99),
             messages_per_second: rate,
             bytes_per_second: rate * self.plan.size as f64,
-            cpu_us_per_message: micros(&cpu) / messages as f64,
+            cpu_us_per_message: cpu.as_secs_f64() * 1e6 / messages as f64,
         })
     }
 
     /// Sends at least one message, and goes on for `duration`. Returns how many it sent.
-    fn send_for(&mut self, tag: u64, duration: Duration) -> Result<u64> {
+    ///
+    /// The clock is read once between two round trips, so their times leave nothing out.
+    fn send_for(
+        &mut self,
+        channel: &mut impl Channel,
+        tag: u64,
+        duration: Duration,
+        times: &mut Histogram,
+    ) -> Result<u64> {
+        let Plan { test, size, loan, .. } = self.plan;
         let message = self.message.clone().with_tag(tag);
-        let batch = BYTES_PER_CLOCK_READ.div_ceil(self.plan.size.max(64));
-        let (end, mut count) = (Instant::now() + duration, 0);
-        self.round_trips.clear();
+        let batch = match test {
+            Test::Latency => 1,
+            Test::Stream => BYTES_PER_CLOCK_READ.div_ceil(size.max(64)) as u64,
+        };
+        let mut nanos_left = u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX);
+        let (first, mut before) = (self.sent, self.clock.raw());
         loop {
-            let start = Instant::now();
-            if count > 0 && start >= end {
-                self.sent += count as u64;
-                return Ok(count as u64);
+            let number = self.sent;
+            self.sent += batch;
+            for number in number..self.sent {
+                if loan {
+                    payload::send_loan(channel, size, tag, number)?;
+                } else {
+                    channel.send(&message)?;
+                }
             }
-            if self.plan.test == Test::Stream {
-                (0..batch).try_for_each(|_| self.channel.send(&message))?;
-                count += batch;
-                continue;
+            if test == Test::Latency {
+                let echo = channel.recv()?;
+                let is_whole = echo.tag() == tag && echo.payload().len() == size;
+                ensure!(
+                    is_whole && payload::is_intact(echo, loan.then_some(number)),
+                    "a message came back changed"
+                );
+                if loan {
+                    channel.release();
+                }
             }
-            self.channel.send(&message)?;
-            let echo = self.channel.recv()?;
-            self.record(count, start.elapsed());
-            ensure!(echo.payload() == message.payload(), "a message came back changed");
-            count += 1;
-        }
-    }
-
-    fn record(&mut self, index: usize, time: Duration) {
-        if index < MAX_SAMPLES {
-            self.round_trips.push(time);
-        } else if let Some(sample) = self.round_trips.get_mut(fastrand::usize(..=index)) {
-            *sample = time;
+            let now = self.clock.raw();
+            let nanos = self.clock.delta_as_nanos(before, now);
+            if test == Test::Latency {
+                times.record(nanos);
+            }
+            if nanos >= nanos_left {
+                return Ok(self.sent - first);
+            }
+            (before, nanos_left) = (now, nanos_left - nanos);
         }
     }
 
     /// Waits until the listener has all that was sent, and returns both sides' processor time.
-    fn synchronize(&mut self) -> Result<Duration> {
-        self.channel.send(&Message::default().with_tag(TOTALS))?;
-        let theirs = Totals::decode(&self.channel.recv()?)?;
+    fn synchronize(&self, channel: &mut impl Channel) -> Result<Duration> {
+        channel.send(&Message::default().with_tag(TOTALS))?;
+        let theirs = Totals::decode(channel.recv()?)?;
         let ours = Totals::of_this_process(self.sent)?;
         ensure!(
             theirs.messages == ours.messages,

@@ -3,6 +3,11 @@
 mod borrowed;
 mod channel;
 mod client;
+mod executor;
+mod handles;
+mod histogram;
+mod payload;
+mod polled;
 mod protocol;
 mod router;
 mod server;
@@ -57,6 +62,9 @@ pub(crate) struct Connect {
     /// How both sides wait
     #[arg(long, default_value = "polled")]
     api: Api,
+    /// Write each message into a new loan, and read all of it in place
+    #[arg(long)]
+    loan: bool,
     /// How long a blocking call polls before it sleeps [default: 50us, or 0 with one CPU]
     #[arg(long, value_name = "TIME", value_parser = parse_spin)]
     spin: Option<u64>,
@@ -131,14 +139,12 @@ fn next_request(
 
 impl Connect {
     fn run(self, interrupt: &Interrupt) -> Result<()> {
-        let Self { test, size, api, spin, duration, json, router, flags } = self;
-        if spin.is_some() && api == Api::Polled {
-            return Err(with_help(
-                "the polled API always spins",
-                "give --spin with --api blocking",
-            ));
+        let Self { test, size, api, loan, spin, duration, json, router, flags } = self;
+        if spin.is_some() && api != Api::Blocking {
+            let why = "the polled API always spins, and the async API never does";
+            return Err(with_help(why, "give --spin with --api blocking"));
         }
-        let plan = Plan { test, size, api, spin_us: spin };
+        let plan = Plan { test, size, api, spin_us: spin, loan };
         let watchdog = Watchdog::new(interrupt, flags.peer.timeout);
         let transport = router.apply(flags.transport(MAX_SIZE_BYTES)?)?;
         let report = client::run(transport, &flags, plan, duration, watchdog)?;

@@ -16,9 +16,9 @@ const HELLO: &[u8] = b"ferrow perf 1\n";
 pub(super) const MAX_SIZE_BYTES: usize = 1 << 30;
 pub(super) const MAX_SPIN_US: u64 = 100_000;
 
-/// The tag of a message that the listener only counts.
+/// The tag of a message that is only counted, unless it is a loan.
 pub(super) const TIMED: u64 = 0;
-/// The tag of a message whose every byte the listener checks.
+/// The tag of a message whose every byte is checked against a pattern.
 pub(super) const CHECKED: u64 = 1;
 /// The tag of a request for the listener's [`Totals`], and of the answer.
 pub(super) const TOTALS: u64 = 2;
@@ -39,6 +39,8 @@ pub(super) enum Api {
     Polled,
     /// Blocking calls, with a network thread
     Blocking,
+    /// Async calls, on an executor that sleeps whenever it waits
+    Async,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -49,6 +51,9 @@ pub(super) struct Plan {
     pub(super) api: Api,
     /// How long a blocking call spins, if not for the runtime's default.
     pub(super) spin_us: Option<u64>,
+    /// Whether each message is a new loan, which is written and then read in place.
+    #[serde(default)]
+    pub(super) loan: bool,
 }
 
 impl Plan {
@@ -69,8 +74,13 @@ impl Plan {
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let test = if self.test == Test::Latency { "latency" } else { "stream" };
-        let api = if self.api == Api::Polled { "polled" } else { "blocking" };
-        write!(f, "{test}, {}, {api}", output::count(self.size as u64, "byte"))
+        let api = match self.api {
+            Api::Polled => "polled",
+            Api::Blocking => "blocking",
+            Api::Async => "async",
+        };
+        let loans = if self.loan { " in loans" } else { "" };
+        write!(f, "{test}, {}{loans}, {api}", output::count(self.size as u64, "byte"))
     }
 }
 
@@ -93,20 +103,4 @@ impl Totals {
     pub(super) fn decode(message: &Message) -> Result<Self> {
         serde_json::from_slice(message.payload()).ok().context("the listener's count is garbled")
     }
-}
-
-/// Payloads repeat this. Its length is prime, so bytes that land a buffer away do not match.
-fn pattern() -> [u8; 251] {
-    std::array::from_fn(|at| at as u8)
-}
-
-pub(super) fn payload(size: usize) -> Vec<u8> {
-    let mut bytes = pattern().repeat(size.div_ceil(pattern().len()));
-    bytes.truncate(size);
-    bytes
-}
-
-pub(super) fn is_intact(payload: &[u8]) -> bool {
-    let pattern = pattern();
-    payload.chunks(pattern.len()).all(|chunk| pattern.starts_with(chunk))
 }

@@ -6,8 +6,11 @@ use anyhow::{Context, Result, ensure};
 use ferrow::{ConnectionId, Error, Transport};
 
 use super::borrowed::BorrowedTransport;
-use super::channel::{self, Blocking, Channel, Polled, Watchdog};
-use super::protocol::{self, Api, Plan, TIMED, TOTALS, Test, Totals};
+use super::channel::{Channel, Watchdog};
+use super::handles::{self, Handles};
+use super::payload;
+use super::polled::Polled;
+use super::protocol::{Api, Plan, TOTALS, Test, Totals};
 
 /// Accepts the request `id` and answers it. Returns the transport, and how the test went.
 pub(super) fn run(
@@ -18,14 +21,15 @@ pub(super) fn run(
 ) -> Result<(Box<dyn Transport>, Result<()>)> {
     let outcome = match plan.api {
         Api::Polled => match transport.accept(id) {
-            Ok(()) => answer(Polled::new(&mut *transport, id, watchdog), plan),
+            Ok(()) => Polled::new(&mut *transport, id, plan.loan, watchdog)
+                .and_then(|channel| answer(channel, plan)),
             Err(error) => Err(error.into()),
         },
-        Api::Blocking => {
+        Api::Blocking | Api::Async => {
             let (borrowed, returned) = BorrowedTransport::new(transport, id);
-            let outcome = channel::endpoint(Box::new(borrowed), plan).and_then(|endpoint| {
+            let outcome = handles::endpoint(Box::new(borrowed), plan).and_then(|endpoint| {
                 let connection = endpoint.request_timeout(Duration::from_secs(1))?.accept()?;
-                answer(Blocking { connection, watchdog }, plan)
+                answer(Handles::new(connection, plan, watchdog), plan)
             });
             transport = returned.recv().context("the endpoint kept the transport")?;
             outcome
@@ -48,19 +52,17 @@ fn answer(mut channel: impl Channel, plan: &Plan) -> Result<()> {
             channel.send(&Totals::of_this_process(messages)?.encode()?)?;
             continue;
         }
-        let size = message.payload().len();
+        let (size, tag) = (message.payload().len(), message.tag());
         ensure!(size == plan.size, "a message has {size} bytes, and not {}", plan.size);
-        ensure!(
-            message.tag() == TIMED || protocol::is_intact(message.payload()),
-            "bytes have changed"
-        );
-        messages += 1;
-        if plan.test == Test::Latency {
-            channel.send(&message)?;
-        } else {
-            messages += channel
-                .discard_while(|next| next.tag() == TIMED && next.payload().len() == size)
-                as u64;
+        ensure!(payload::is_intact(message, plan.loan.then_some(messages)), "bytes have changed");
+        if plan.loan {
+            channel.release();
         }
+        match plan.test {
+            Test::Latency if plan.loan => payload::send_loan(&mut channel, size, tag, messages)?,
+            Test::Latency => channel.echo()?,
+            Test::Stream => {}
+        }
+        messages += 1;
     }
 }

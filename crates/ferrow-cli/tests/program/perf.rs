@@ -10,7 +10,7 @@ use nix::sys::signal::Signal;
 use crate::pipe::{ANY_PORT, gives_up, listening};
 use crate::sandbox::{Run, Sandbox};
 
-const APIS: [&str; 2] = ["polled", "blocking"];
+const APIS: [&str; 3] = ["polled", "blocking", "async"];
 
 fn connect(sandbox: &Sandbox, address: &str, flags: &[&str]) -> Command {
     sandbox.ferrow(&[&["perf", "connect", address, "--duration", "20ms"], flags].concat())
@@ -41,6 +41,36 @@ fn one_listener_answers_every_test_that_connectors_choose() {
             assert_eq!(figure("round_trip_us") > Some(0.0), test == "latency", "{report}");
         }
     }
+}
+
+#[test]
+fn loans_are_written_and_read_through_every_api_with_and_without_shared_memory() {
+    let sandbox = Sandbox::new();
+    for address in [ANY_PORT, &format!("shm://{}", sandbox.path("socket").display())] {
+        let (_listener, address) = listening(&mut sandbox.ferrow(&["perf", "listen", address]));
+        for (api, test) in APIS.into_iter().flat_map(|api| [(api, "latency"), (api, "stream")]) {
+            for size in ["0", "100001"] {
+                let flags = ["--json", "--loan", "--api", api, "--test", test, "--size", size];
+                let report = connect(&sandbox, &address, &flags).json();
+                assert!(
+                    report["loan"] == true && report["messages"].as_u64() > Some(0),
+                    "{report}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn the_listener_reads_a_timed_loan_to_its_last_byte() {
+    let sandbox = Sandbox::new();
+    let (mut listener, address) = listening(&mut sandbox.ferrow(&["perf", "listen", ANY_PORT]));
+    let plan = r#"{"test": "latency", "size_bytes": 4, "api": "polled", "loan": true}"#;
+    let connection = ask(&address, plan).unwrap();
+    connection.send(&[0; 4][..]).unwrap();
+    assert_eq!(connection.recv().unwrap().payload()[..], [0; 4]);
+    connection.send(&[1, 1, 1, 0][..]).unwrap();
+    listener.says("bytes have changed");
 }
 
 #[test]
@@ -80,6 +110,7 @@ fn a_request_beyond_the_limits_is_rejected_with_the_reason() {
     sandbox.ferrow(&["pipe", "connect", &address]).fails(&["a `ferrow perf` listener"]);
     connect(&sandbox, &address, &["--size", "2G"]).fails(&["the most is 1GiB"]);
     connect(&sandbox, &address, &["--spin", "0"]).fails(&["--api blocking"]);
+    connect(&sandbox, &address, &["--api", "async", "--spin", "0"]).fails(&["--api blocking"]);
     connect(&sandbox, &address, &[]).succeeds();
 }
 
