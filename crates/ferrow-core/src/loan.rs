@@ -22,12 +22,21 @@ use crate::support::copy;
 /// ```
 pub struct Loan(Box<dyn Memory>);
 
-trait Memory: AsRef<[u8]> + AsMut<[u8]> + Send + Sync {}
-impl<T: AsRef<[u8]> + AsMut<[u8]> + Send + Sync> Memory for T {}
+trait Memory: AsRef<[u8]> + AsMut<[u8]> + Send + Sync {
+    fn freeze(self: Box<Self>) -> Bytes;
+}
+
+impl<T: AsRef<[u8]> + AsMut<[u8]> + Into<Bytes> + Send + Sync> Memory for T {
+    fn freeze(self: Box<Self>) -> Bytes {
+        (*self).into()
+    }
+}
 
 impl Loan {
-    /// For a transport: lends `memory`, which is dropped when the loan goes back.
-    pub fn new(memory: impl AsRef<[u8]> + AsMut<[u8]> + Send + Sync + 'static) -> Self {
+    /// For a transport: lends `memory`, which becomes a payload once it is filled.
+    pub fn new(
+        memory: impl AsRef<[u8]> + AsMut<[u8]> + Into<Bytes> + Send + Sync + 'static,
+    ) -> Self {
         Self(Box::new(memory))
     }
 
@@ -76,6 +85,12 @@ impl AsMut<[u8]> for Private {
     }
 }
 
+impl From<Private> for Bytes {
+    fn from(private: Private) -> Self {
+        Self::from_owner(private)
+    }
+}
+
 impl Deref for Loan {
     type Target = [u8];
 
@@ -90,19 +105,10 @@ impl DerefMut for Loan {
     }
 }
 
-/// A loan that can no longer be written.
-struct Filled(Loan);
-
-impl AsRef<[u8]> for Filled {
-    fn as_ref(&self) -> &[u8] {
-        &self.0
-    }
-}
-
 impl From<Loan> for Bytes {
     /// Ends the filling, without a copy.
     fn from(loan: Loan) -> Self {
-        Self::from_owner(Filled(loan))
+        loan.0.freeze()
     }
 }
 

@@ -35,7 +35,7 @@ pub use cgroup::{MemoryLimits, memory_limit};
 pub use clock::{Clock, coarse_tick};
 pub use credentials::{own_groups, peer_groups};
 pub use directory::{default_directory, ensure_private_directory, local_directory};
-pub use fork::{CloseOnFork, ForkDelay, Process};
+pub use fork::{CloseOnFork, ForkDelay, ForkWatch, Process};
 pub use inherited_socket::inherited_socket;
 pub use memory::proportional_memory;
 pub use notifier::{Notifier, wait_readable};

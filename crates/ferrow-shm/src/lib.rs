@@ -19,9 +19,13 @@
 //!
 //! Seals protect the writer from its readers. Readers trust the writer to use this crate, and so
 //! never to change a byte that it has published.
+//!
+//! A [`RingWriter`] sends packets to a [`RingReader`], which trusts it with nothing. Beside a ring, a
+//! [`Lender`] hands the buffers of a [`LoanPool`] to a [`Borrower`] without copying them.
 
 mod counters;
 mod index;
+mod loan;
 mod mapping;
 mod prefetch;
 mod ring;
@@ -31,6 +35,7 @@ mod volatile;
 
 pub use counters::Counters;
 pub use index::{Index, IndexState, IndexWriter};
+pub use loan::{Borrowed, Borrower, Lender, LentRange, LoanPool, Notice};
 pub use mapping::{HUGE_PAGE_BYTES, page_bytes};
 pub use prefetch::{CACHE_LINE_BYTES, prefetch};
 #[cfg(any(test, fuzzing))]

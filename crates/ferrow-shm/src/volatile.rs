@@ -3,6 +3,8 @@
 use std::marker::PhantomData;
 use std::sync::atomic::{Ordering, compiler_fence};
 
+use bytes::BytesMut;
+
 use crate::mapping::copy;
 
 /// Borrowed bytes that may change at any moment, and so can only be copied out. Check what matters
@@ -53,6 +55,18 @@ impl VolatileSlice<'_> {
         // pointer, so a write from another process can only tear the copy.
         unsafe { copy(out[..self.bytes].as_mut_ptr(), self.start, self.bytes) };
         // Or else the compiler may serve a later read of `out` from the source, which can differ.
+        compiler_fence(Ordering::SeqCst);
+    }
+
+    /// Copies the bytes to the end of `out`.
+    #[inline]
+    pub fn append_to(self, out: &mut BytesMut) {
+        out.reserve(self.bytes);
+        // SAFETY: as in `copy_to`. The copy initialises the spare capacity that was just reserved.
+        unsafe {
+            copy(out.spare_capacity_mut().as_mut_ptr().cast(), self.start, self.bytes);
+            out.set_len(out.len() + self.bytes);
+        }
         compiler_fence(Ordering::SeqCst);
     }
 }

@@ -1,7 +1,7 @@
 //! The ring, with an honest peer.
 
+use std::collections::VecDeque;
 use std::fs::File;
-use std::io::IoSlice;
 use std::os::fd::AsFd;
 
 use bytes::BytesMut;
@@ -12,35 +12,61 @@ fn ring(capacity: usize) -> (RingWriter, RingReader) {
     (writer, RingReader::open(file.as_fd()).unwrap())
 }
 
+fn read(reader: &mut RingReader) -> Option<(u8, Vec<u8>)> {
+    let (mut copy, (kind, bytes)) = (BytesMut::new(), reader.peek().unwrap()?);
+    bytes.append_to(&mut copy);
+    reader.consume();
+    reader.publish([0; 2]);
+    Some((kind, copy.into()))
+}
+
 #[test]
-fn bytes_come_out_as_they_went_in_however_they_are_cut() {
-    for (seed, capacity) in [(1, 1), (2, 64), (3, 4096), (4, 256 << 10)] {
+fn packets_of_every_size_come_out_as_they_went_in() {
+    for (seed, capacity) in [(1, 256), (2, 1024), (3, 4096), (4, 64 << 10)] {
         let (mut writer, mut reader) = ring(capacity);
-        let mut random = fastrand::Rng::with_seed(seed);
-        let mut sent = vec![0; capacity * 40];
-        random.fill(&mut sent);
-        let (mut at, mut received) = (0, BytesMut::with_capacity(sent.len()));
-        while received.len() < sent.len() {
-            let offered = &sent[at..sent.len().min(at + random.usize(..=2 * capacity))];
-            let (first, second) = offered.split_at(random.usize(..=offered.len()));
-            at += writer.write(&[IoSlice::new(first), IoSlice::new(second)]).unwrap();
-            assert_eq!(reader.is_ready(), at > received.len());
-            reader.read(&mut received, random.usize(..=capacity)).unwrap();
+        let (mut random, mut queued) = (fastrand::Rng::with_seed(seed), VecDeque::new());
+        for _ in 0..2000 {
+            let (kind, mut packet) = (random.u8(..), vec![0; random.usize(..=capacity / 2 - 72)]);
+            random.fill(&mut packet);
+            let (first, second) = packet.split_at(random.usize(..=packet.len()));
+            while !writer.write(kind, &[first, second]).unwrap() {
+                assert_eq!(read(&mut reader).unwrap(), queued.pop_front().unwrap());
+            }
+            queued.push_back((kind, packet));
+            for _ in 0..random.usize(..2) {
+                assert_eq!(read(&mut reader), queued.pop_front());
+            }
         }
-        assert!(received == sent);
     }
 }
 
 #[test]
+fn a_payload_that_looks_like_a_later_header_is_not_taken_for_one() {
+    let (mut writer, mut reader) = ring(512);
+    // This lies at the start of the second line, where the tenth line of the next lap will start.
+    let forged = (10_u64 << 32).to_le_bytes();
+    assert!(writer.write(0, &[&[0; 56], &forged]).unwrap());
+    for _ in 0..7 {
+        read(&mut reader).unwrap();
+        assert!(writer.write(0, &[b"one line"]).unwrap());
+    }
+    read(&mut reader).unwrap();
+    assert_eq!(read(&mut reader), None);
+}
+
+#[test]
 fn a_side_is_woken_once_and_only_if_it_sleeps() {
-    let (mut writer, mut reader) = ring(4);
-    assert!(reader.may_sleep());
-    assert_eq!(writer.write(&[IoSlice::new(b"abcdef")]).unwrap(), 4);
+    let (mut writer, reader) = ring(256);
+    assert!(!writer.take_sleeper() && reader.may_sleep());
+    assert!(writer.write(0, &[b"row"]).unwrap());
     assert_eq!([writer.take_sleeper(), writer.take_sleeper()], [true, false]);
+    assert!(!reader.may_sleep());
 
     assert!(writer.may_sleep());
-    reader.read(&mut BytesMut::with_capacity(1), 1).unwrap();
-    assert!(reader.take_sleeper() && writer.is_ready());
+    reader.publish([3, 7]);
+    assert!(reader.take_sleeper() && !writer.may_sleep());
+    assert_eq!(writer.receipt().unwrap(), [3, 7]);
+    assert!(writer.may_sleep());
 }
 
 #[test]

@@ -162,32 +162,64 @@ pub(crate) enum MessageKind {
 pub(crate) struct MessageHeader {
     tag: u64,
     /// From the low end: the payload's length in four bytes, the metadata's in two, the number of
-    /// descriptors, and the kind.
+    /// descriptors in one, the kind in two bits, and the length of the padding in six.
     shape: u64,
 }
 
-impl MessageHeader {
-    /// The sizes must have been checked against their limits.
+const PADDING_SHIFT: u32 = 58;
+
+/// All that comes before a payload: the header, the metadata, and the padding that aligns the
+/// payload within the sequence.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Head<'a> {
+    header: MessageHeader,
+    pub(crate) metadata: &'a [u8],
+}
+
+impl<'a> Head<'a> {
+    /// For a message at `offset` in the sequence, whose sizes are within their limits.
     #[inline]
-    pub(crate) fn encode(
+    pub(crate) fn new(
         kind: MessageKind,
-        message: MessageRef<'_>,
+        message: MessageRef<'a>,
         descriptors: usize,
-    ) -> [u64; 2] {
-        let shape = message.payload.len() as u64
-            | (message.metadata.len() as u64) << 32
+        offset: u64,
+    ) -> Self {
+        let MessageRef { tag, metadata, payload, .. } = message;
+        let unpadded = offset + (MESSAGE_HEADER_BYTES + metadata.len()) as u64;
+        let padding = unpadded.wrapping_neg() & (Message::alignment(payload.len()) as u64 - 1);
+        let shape = payload.len() as u64
+            | (metadata.len() as u64) << 32
             | (descriptors as u64) << 48
-            | (kind as u64) << 56;
-        [message.tag, shape]
+            | (kind as u64) << 56
+            | padding << PADDING_SHIFT;
+        Self { header: MessageHeader { tag, shape }, metadata }
     }
 
+    #[inline]
+    pub(crate) fn header(self) -> [u8; MESSAGE_HEADER_BYTES] {
+        (u128::from(self.header.tag) | u128::from(self.header.shape) << 64).to_le_bytes()
+    }
+
+    #[inline]
+    pub(crate) fn padding(self) -> &'static [u8] {
+        &[0; Message::LARGE_ALIGNMENT][..self.header.padding_bytes()]
+    }
+
+    #[inline]
+    pub(crate) fn bytes(self) -> usize {
+        MESSAGE_HEADER_BYTES + self.metadata.len() + self.header.padding_bytes()
+    }
+}
+
+impl MessageHeader {
     #[inline]
     pub(crate) fn decode(
         bytes: [u8; MESSAGE_HEADER_BYTES],
         max_payload_bytes: usize,
     ) -> Result<Self, LinkError> {
         let header = Self::unchecked(bytes);
-        let max_payload_bytes = match (header.shape >> 56, header.descriptors()) {
+        let max_payload_bytes = match (header.shape >> 56 & 3, header.descriptors()) {
             (0, ..=Message::MAX_DESCRIPTORS) | (2, 0) => max_payload_bytes,
             (1, 0) => PIECE_BYTES,
             _ => return Err(LinkError::Malformed),
@@ -198,14 +230,14 @@ impl MessageHeader {
         Ok(header)
     }
 
-    /// The tag and the length of a send that has only a payload, within the limit.
+    /// The header of a send that has only a payload, within a limit that is under 4 GiB.
     #[inline]
     pub(crate) fn decode_plain(
         bytes: [u8; MESSAGE_HEADER_BYTES],
         max_payload_bytes: usize,
-    ) -> Option<(u64, usize)> {
-        let Self { tag, shape } = Self::unchecked(bytes);
-        (shape <= max_payload_bytes.min(u32::MAX as usize) as u64).then_some((tag, shape as usize))
+    ) -> Option<Self> {
+        let header = Self::unchecked(bytes);
+        (header.shape % (1 << PADDING_SHIFT) <= max_payload_bytes as u64).then_some(header)
     }
 
     #[inline]
@@ -214,21 +246,36 @@ impl MessageHeader {
         Self { tag: words as u64, shape: (words >> 64) as u64 }
     }
 
+    #[inline]
     pub(crate) fn tag(self) -> u64 {
         self.tag
     }
 
-    fn payload_bytes(self) -> usize {
+    #[inline]
+    pub(crate) fn payload_bytes(self) -> usize {
         self.shape as u32 as usize
     }
 
+    #[inline]
     pub(crate) fn metadata_bytes(self) -> usize {
         ((self.shape >> 32) as u16).into()
     }
 
-    /// The metadata and the payload together.
+    #[inline]
+    pub(crate) fn padding_bytes(self) -> usize {
+        (self.shape >> PADDING_SHIFT) as usize
+    }
+
+    /// Where the payload starts in the body.
+    #[inline]
+    pub(crate) fn payload_offset(self) -> usize {
+        self.metadata_bytes() + self.padding_bytes()
+    }
+
+    /// The metadata, the padding and the payload together.
+    #[inline]
     pub(crate) fn body_bytes(self) -> usize {
-        self.metadata_bytes() + self.payload_bytes()
+        self.payload_offset() + self.payload_bytes()
     }
 
     pub(crate) fn descriptors(self) -> usize {
@@ -236,7 +283,7 @@ impl MessageHeader {
     }
 
     pub(crate) fn kind(self) -> MessageKind {
-        match self.shape >> 56 {
+        match self.shape >> 56 & 3 {
             0 => MessageKind::Send,
             1 => MessageKind::Record,
             _ => MessageKind::Notice,
@@ -258,8 +305,13 @@ impl<const N: usize> Default for PartialHeader<N> {
 }
 
 impl<const N: usize> PartialHeader<N> {
+    #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.filled == 0
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.filled
     }
 
     /// Takes what it needs from the front of `input`, and returns the header once it is whole.

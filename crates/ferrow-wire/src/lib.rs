@@ -23,7 +23,8 @@
 //! ```
 //!
 //! A [`StreamTransport`] adds the handshake, reconnection and peers by name, and is a whole
-//! [`Transport`](ferrow_core::Transport) over any [`Network`] of byte streams.
+//! [`Transport`](ferrow_core::Transport) over any [`Network`] of byte streams. A network whose
+//! paths keep packets in order and never resume can offer a [`PacketChannel`] beside each stream.
 //!
 //! Addresses, messages and events are those of `ferrow-core`, so depend on that crate too.
 
@@ -43,7 +44,7 @@ pub use endpoint::StreamTransport;
 pub use frame::LinkError;
 pub use link::{Context, Link};
 pub use network::{
-    DirectAccess, DirectRequestId, Network, Origin, ReadBuffers, RemoteKey, StreamEvent, StreamId,
-    ZeroCopyPart, listen_on_first,
+    DirectAccess, DirectRequestId, Network, Origin, Packet, PacketChannel, ReadBuffers, Receipt,
+    RemoteKey, StreamEvent, StreamId, ZeroCopyPart, listen_on_first,
 };
 pub use settings::Settings;

@@ -102,7 +102,8 @@ fn a_long_frame_ends_with_a_message_unless_that_would_halve_it() {
     let Side { link, context } = &mut pair.client;
     let frames = Vec::from_iter(std::iter::from_fn(|| link.poll_output(context)));
     let lengths = Vec::from_iter(frames.iter().map(|frame| frame.len() - 32));
-    assert_eq!(lengths[..3], [16 + (1 << 20), 16 + (1 << 20), 1_179_648]);
+    // A payload is padded to 64 bytes, and an empty frame makes the number of headers even.
+    assert_eq!(lengths[..3], [64 + (1 << 20), 32 + 64 + (1 << 20), 32 + 1_179_648]);
     pair.server.input(&frames.concat()).unwrap();
     assert!(pair.server.received().iter().map(|payload| payload.len()).eq(sizes));
 }

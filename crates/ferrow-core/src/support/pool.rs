@@ -5,6 +5,8 @@ use bytes::{Bytes, BytesMut};
 const SMALLEST_BYTES: usize = 4 << 10;
 /// Sizes are powers of two from 4 KiB to 128 MiB. Larger buffers are not kept.
 const CLASSES: usize = 16;
+/// Each buffer has this much more, so that a power of two fits beside a header and its alignment.
+const SPARE_BYTES: usize = 256;
 /// The most that the pool tracks of one size, in buffers and in bytes.
 const MAX_CLASS_BUFFERS: usize = 256;
 const MAX_CLASS_BYTES: usize = 256 << 20;
@@ -45,7 +47,7 @@ impl BufferPool {
     pub fn give_back(&mut self, mut buffer: BytesMut, bytes: usize) {
         let size = rounded(bytes);
         let Some(class) = self.size_classes.get_mut(class_of(size)) else { return };
-        if class.len() >= MAX_CLASS_BUFFERS.min(MAX_CLASS_BYTES / size) {
+        if class.len() >= MAX_CLASS_BUFFERS.min(MAX_CLASS_BYTES / (size - SPARE_BYTES)) {
             class.pop_front();
         }
         buffer.clear();
@@ -75,14 +77,13 @@ impl BufferPool {
 }
 
 fn rounded(bytes: usize) -> usize {
-    match bytes.max(SMALLEST_BYTES).checked_next_power_of_two() {
-        Some(size) if class_of(size) < CLASSES => size,
-        _ => bytes,
-    }
+    let size = bytes.max(SMALLEST_BYTES + SPARE_BYTES);
+    let class = class_of(size);
+    if class < CLASSES { (SMALLEST_BYTES << class) + SPARE_BYTES } else { size }
 }
 
 fn class_of(size: usize) -> usize {
-    (size - 1).ilog2() as usize + 1 - SMALLEST_BYTES.ilog2() as usize
+    (size - SPARE_BYTES - 1).ilog2() as usize + 1 - SMALLEST_BYTES.ilog2() as usize
 }
 
 #[cfg(test)]

@@ -4,6 +4,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use bytes::{Bytes, BytesMut};
+use ferrow_core::Message;
 use ferrow_core::support::BufferPool;
 use zerocopy::FromZeros;
 
@@ -21,11 +22,13 @@ pub(crate) struct ZeroedPool {
 }
 
 impl ZeroedPool {
-    /// An empty buffer whose capacity is exactly `bytes`.
+    /// An empty buffer whose capacity is exactly `bytes`, aligned as a large payload is.
     pub(crate) fn take(&mut self, bytes: usize) -> io::Result<BytesMut> {
         self.was_used = true;
-        let mut buffer = self.pool.reuse(bytes).map_or_else(|| zeroed(bytes), Ok)?;
-        self.pool.give_back(buffer.split_off(bytes), bytes);
+        let size = bytes + Message::LARGE_ALIGNMENT;
+        let mut buffer = self.pool.reuse(size).map_or_else(|| zeroed(size), Ok)?;
+        buffer = buffer.split_off(buffer.as_ptr().addr().wrapping_neg() % Message::LARGE_ALIGNMENT);
+        self.pool.give_back(buffer.split_off(bytes), size);
         Ok(buffer)
     }
 

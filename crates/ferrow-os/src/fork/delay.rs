@@ -49,7 +49,7 @@ impl Drop for ForkDelay {
     }
 }
 
-pub(crate) extern "C" fn before_fork() {
+pub(crate) fn before_fork() {
     FORKING.fetch_add(1, SeqCst);
     let start = Instant::now();
     while DELAYING.load(SeqCst) > OWN.get().min(1) && start.elapsed() < LONGEST_DELAY {
@@ -57,7 +57,7 @@ pub(crate) extern "C" fn before_fork() {
     }
 }
 
-pub(crate) extern "C" fn resume_parent() {
+pub(crate) fn resume_parent() {
     FORKING.fetch_sub(1, SeqCst);
 }
 

@@ -4,7 +4,8 @@ mod delay;
 
 use std::ops::Deref;
 use std::os::fd::{AsRawFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 use nix::libc;
 
@@ -15,6 +16,8 @@ use self::delay::{before_fork, forget_other_threads, resume_parent};
 const TRACKED_DESCRIPTORS: usize = 1 << 20;
 
 static FORKS: AtomicU64 = AtomicU64::new(0);
+/// How many forks this process and its ancestors have begun.
+static FORKS_BEGUN: AtomicU64 = AtomicU64::new(0);
 /// One bit for each descriptor in a [`CloseOnFork`]. A fork handler may take no lock.
 static MARKED: [AtomicU64; TRACKED_DESCRIPTORS / 64] =
     [const { AtomicU64::new(0) }; TRACKED_DESCRIPTORS / 64];
@@ -35,6 +38,23 @@ impl Process {
     #[inline]
     pub fn is_current(self) -> bool {
         self.0 == FORKS.load(Relaxed)
+    }
+}
+
+/// A moment in a process's life. A child that is forked later has a copy of all that existed then.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ForkWatch(u64);
+
+impl ForkWatch {
+    /// The present moment.
+    pub fn start() -> Self {
+        watch_forks();
+        Self(FORKS_BEGUN.load(SeqCst))
+    }
+
+    /// Whether a fork has begun since. That holds in the parent and in the child.
+    pub fn has_forked(self) -> bool {
+        self.0 != FORKS_BEGUN.load(SeqCst)
     }
 }
 
@@ -81,11 +101,21 @@ pub(crate) fn watch_forks() {
     static WATCHING: AtomicBool = AtomicBool::new(false);
     if !WATCHING.load(Relaxed) {
         // SAFETY: the handlers use only atomics, a plain thread-local and async-signal-safe calls.
-        let failed = unsafe {
-            libc::pthread_atfork(Some(before_fork), Some(resume_parent), Some(enter_child))
-        };
+        let failed =
+            unsafe { libc::pthread_atfork(Some(begin_fork), Some(end_fork), Some(enter_child)) };
         WATCHING.store(failed == 0, Relaxed);
     }
+}
+
+extern "C" fn begin_fork() {
+    FORKS_BEGUN.fetch_add(1, SeqCst);
+    before_fork();
+}
+
+/// Counts again, for a watch that another thread started while the fork was under way.
+extern "C" fn end_fork() {
+    FORKS_BEGUN.fetch_add(1, SeqCst);
+    resume_parent();
 }
 
 extern "C" fn enter_child() {

@@ -3,108 +3,75 @@
 //! The input is the power of two that is its capacity, and then steps: a write, a read, or a word
 //! that is overwritten.
 
+use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, IoSlice};
+use std::io;
 use std::os::fd::AsFd;
-use std::os::unix::fs::FileExt;
+use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::{Buf, BytesMut};
 
-use super::{DATA_OFFSET, READ_WORD, RingReader, RingWriter, WRITTEN_WORD};
+use super::protocol::{CURSOR_WORD, SLOTS_OFFSET};
+use super::{RingReader, RingWriter};
 
-/// Holds both ends to a model of the shared memory, and says whether neither refused.
+/// Until a word is overwritten, packets must come out as they went in. After that each must still
+/// lie within the ring. Says whether neither end refused.
 pub fn check(mut input: &[u8]) -> bool {
-    let capacity = 1 << (input.try_get_u8().unwrap_or(0) % 17);
+    let capacity = 256 << (input.try_get_u8().unwrap_or(0) % 9);
     let (mut writer, file) = RingWriter::create(capacity).unwrap();
-    let (mut reader, file) = (RingReader::open(file.as_fd()).unwrap(), File::from(file));
-    let mut model = Model { bytes: vec![0; capacity], ..Model::default() };
-    let mut is_sound = true;
+    let mut reader = RingReader::open(file.as_fd()).unwrap();
+    let (mut queued, mut is_honest, mut is_sound) = (VecDeque::new(), true, true);
     while let (Ok(step), Ok(size)) = (input.try_get_u8(), input.try_get_u16_le()) {
-        let size = usize::from(size);
-        is_sound &= match step % 4 {
-            0 => model.write(&mut writer, step, size),
-            1 => model.read(&mut reader, size),
+        let done = match step % 4 {
+            0 => {
+                let size = usize::from(size) % (writer.producer.max_packet_bytes() + 1);
+                let packet: Vec<_> = (0..size).map(|at| step ^ (at % 251) as u8).collect();
+                let (head, tail) = packet.split_at(size / 3);
+                writer.write(step, &[head, tail]).map(|taken| {
+                    assert!(taken || !queued.is_empty() || !is_honest, "an empty ring was full");
+                    queued.extend(taken.then(|| (step, packet.clone())));
+                })
+            }
+            1 => read(&mut reader, capacity).map(|packet| {
+                assert!(packet == queued.pop_front() || !is_honest, "a packet changed");
+            }),
             _ => {
-                model.was_overwritten = true;
-                let (word, position) = match step % 4 {
-                    2 => (WRITTEN_WORD, &mut model.shown_written),
-                    _ => (READ_WORD, &mut model.shown_read),
-                };
-                *position = position.wrapping_add_signed(i64::from(size as i16) << (step / 4));
-                file.write_all_at(&position.to_ne_bytes(), 8 * word as u64).is_ok()
+                is_honest = false;
+                let word =
+                    if step % 4 == 2 { CURSOR_WORD } else { reader.consumer.next_offset() / 8 };
+                let change = (i64::from(size as i16) << (step / 4)) as u64;
+                reader.mapping.words()[word].fetch_add(change, Relaxed);
+                Ok(())
             }
         };
+        if let Err(error) = done {
+            assert!(!is_honest && error.kind() == io::ErrorKind::InvalidData, "{error}");
+            is_sound = false;
+        }
     }
-    let mut data = vec![0; capacity];
-    file.read_exact_at(&mut data, DATA_OFFSET as u64).unwrap();
-    assert!(data == model.bytes, "the writer wrote where it did not say");
-    assert!(file.set_len(0).is_err(), "shrinking it would turn a read into SIGBUS");
+    assert!(File::from(file).set_len(0).is_err(), "shrinking it would turn a read into SIGBUS");
     is_sound
+}
+
+fn read(reader: &mut RingReader, capacity: usize) -> io::Result<Option<(u8, Vec<u8>)>> {
+    let mut copy = BytesMut::new();
+    let Some((kind, bytes)) = reader.peek()? else { return Ok(None) };
+    bytes.append_to(&mut copy);
+    let slot = reader.current.unwrap();
+    assert!((SLOTS_OFFSET..=SLOTS_OFFSET + capacity - slot.bytes).contains(&slot.offset()));
+    reader.consume();
+    reader.publish([0; 2]);
+    Ok(Some((kind, copy.into())))
 }
 
 /// Honest traffic through small and large rings, and a lie that is possible.
 pub fn samples() -> Vec<Vec<u8>> {
-    let traffic = b"\0\x09\0\x01\x05\0\x04\0\x90\x01\xff\xff\x08\0\xa0\x01\0\x01";
-    let with_lie = [&traffic[..], b"\x01\xff\xff\x02\x01\0\x01\x09\0"].concat();
-    [0, 4, 12, 16].map(|power| [&[power], &with_lie[..]].concat()).into()
-}
-
-#[derive(Default)]
-struct Model {
-    bytes: Vec<u8>,
-    /// What each end has really done.
-    written: u64,
-    read: u64,
-    /// What the shared words say.
-    shown_written: u64,
-    shown_read: u64,
-    was_overwritten: bool,
-}
-
-impl Model {
-    fn write(&mut self, writer: &mut RingWriter, first: u8, size: usize) -> bool {
-        let capacity = self.bytes.len();
-        let offered: Vec<_> =
-            (0..size.min(2 * capacity)).map(|n| first ^ (n % 251) as u8).collect();
-        let (head, tail) = offered.split_at(offered.len() / 3);
-        let outcome = writer.write(&[IoSlice::new(head), IoSlice::new(tail)]);
-        let taken = writer.written.wrapping_sub(self.written) as usize;
-        for &byte in &offered[..taken] {
-            self.bytes[self.written as usize % capacity] = byte;
-            self.written += 1;
-        }
-        let Some(said) = unless_refused(outcome) else {
-            assert!(self.was_overwritten, "an honest reader was refused");
-            self.shown_written = writer.ring.cursor(WRITTEN_WORD).get();
-            return false;
-        };
-        assert_eq!(said, taken);
-        let is_full = self.written.wrapping_sub(self.shown_read) == capacity as u64;
-        assert!(taken == offered.len() || is_full, "there was room for more");
-        self.shown_written = self.written;
-        true
-    }
-
-    fn read(&mut self, reader: &mut RingReader, most: usize) -> bool {
-        let (capacity, mut buffer) = (self.bytes.len(), BytesMut::with_capacity(most));
-        let held = self.shown_written.wrapping_sub(self.read);
-        let due = (held <= capacity as u64).then_some(most.min(held as usize));
-        assert_eq!(unless_refused(reader.read(&mut buffer, most)), due);
-        assert_eq!(buffer.len(), due.unwrap_or(0));
-        for byte in buffer {
-            assert_eq!(byte, self.bytes[self.read as usize % capacity]);
-            self.read += 1;
-            self.shown_read = self.read;
-        }
-        due.is_some()
-    }
-}
-
-fn unless_refused(outcome: io::Result<usize>) -> Option<usize> {
-    outcome.inspect_err(|error| assert_eq!(error.kind(), io::ErrorKind::InvalidData)).ok()
+    let traffic = b"\0\x09\0\x01\x05\0\x04\0\x90\x01\xff\xff\x08\0\xa0\x01\0\x01".repeat(3);
+    let with_lie = [&traffic[..], b"\0\x09\0\x03\x01\0\x01\x09\0"].concat();
+    [0, 1, 4, 8].map(|power| [&[power], &with_lie[..]].concat()).into()
 }
 
 #[test]
-fn whatever_the_peer_writes_each_end_copies_just_what_the_positions_allow() {
+fn whatever_the_peer_writes_each_end_stays_within_the_ring() {
     ferrow_testkit::check_mutants(&samples(), 300, check);
 }

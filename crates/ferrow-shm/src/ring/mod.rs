@@ -1,162 +1,116 @@
-//! A one-way stream of bytes between two processes that do not trust each other.
+//! A one-way queue of packets between two processes that do not trust each other.
 //!
 //! Both can write the whole file at any time. So each keeps its own position privately, checks
-//! the other's on every use, and reaches the bytes only by copying them. The worst that a peer can
-//! do is to send wrong bytes, or none.
+//! what the other wrote on every use, and reaches the bytes only by copying them. The worst that a
+//! peer can do is to send wrong bytes, or none.
 
-mod cursor;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
+#[cfg(test)]
+mod model;
+mod protocol;
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::atomic::AtomicU64;
+use std::sync::Arc;
 
-use bytes::BytesMut;
-
-use self::cursor::Cursor;
+use self::protocol::{Consumer, LINE_BYTES, Producer, SLOTS_OFFSET, Slot};
 use crate::mapping::{Format, Mapping, Writers, copy, invalid};
-use crate::prefetch;
+use crate::prefetch::prefetch;
+use crate::volatile::VolatileSlice;
 
 const FORMAT: Format =
-    Format { name: c"ferrow-ring", signature: *b"\x01\x00FRWRNG", writers: Writers::Both };
-/// The four control words lie 128 bytes apart, since processors fetch cache lines in pairs.
-const WRITTEN_WORD: usize = 16;
-const READ_WORD: usize = 48;
-const SLEEPER_AFTER_WORDS: usize = 16;
-const DATA_OFFSET: usize = 1024;
-const MAX_CAPACITY: usize = 64 << 20;
-/// A long copy is announced in pieces of this size, so that both sides work at once.
-const PIECE_BYTES: usize = 32 << 10;
+    Format { name: c"ferrow-ring", signature: *b"\x02\x00FRWRNG", writers: Writers::Both };
+const CAPACITIES: std::ops::RangeInclusive<usize> = 256..=8 << 20;
+/// The words before the slots that the ring leaves to the tickets of loans.
+pub(crate) const TICKET_WORDS: std::ops::Range<usize> = 64..96;
 
-#[derive(Debug)]
-struct Ring {
-    mapping: Mapping,
-    /// A power of two.
-    capacity: usize,
-}
-
-impl Ring {
-    fn new(mapping: Mapping) -> io::Result<Self> {
-        let capacity = mapping.bytes().saturating_sub(DATA_OFFSET);
-        if !capacity.is_power_of_two() || capacity > MAX_CAPACITY {
-            return Err(invalid("a ring's capacity must be a power of two, up to 64 MiB"));
-        }
-        Ok(Self { mapping, capacity })
-    }
-
-    #[inline]
-    fn cursor(&self, word: usize) -> Cursor<'_, AtomicU64> {
-        let words = self.mapping.words();
-        Cursor { position: &words[word], watcher_sleeps: &words[word + SLEEPER_AFTER_WORDS] }
-    }
-
-    /// The bytes between two positions, one of which is the peer's word.
-    #[inline]
-    fn held(&self, read: u64, written: u64) -> io::Result<usize> {
-        let held =
-            usize::try_from(written.wrapping_sub(read)).ok().filter(|held| *held <= self.capacity);
-        held.ok_or_else(|| invalid("the peer put an impossible position into the shared ring"))
-    }
-
-    /// Where `position` is, and how many of `bytes` lie there in one piece, inside the mapping.
-    #[inline]
-    fn piece(&self, position: u64, bytes: usize) -> (*mut u8, usize) {
-        let offset = position as usize & (self.capacity - 1);
-        (
-            self.mapping.base().wrapping_add(DATA_OFFSET + offset),
-            bytes.min(self.capacity - offset).min(PIECE_BYTES),
-        )
-    }
+fn capacity_of(mapping: &Mapping) -> io::Result<usize> {
+    Some(mapping.bytes().saturating_sub(SLOTS_OFFSET))
+        .filter(|capacity| capacity.is_power_of_two() && CAPACITIES.contains(capacity))
+        .ok_or_else(|| invalid("a ring's capacity must be a power of two from 256 bytes to 8 MiB"))
 }
 
 /// The writing end of a ring. It makes no system call; its owner wakes the reader when asked to.
 #[derive(Debug)]
 pub struct RingWriter {
-    ring: Ring,
-    written: u64,
-    /// The reader's position when it was last looked at, which costs a cache miss.
-    read: u64,
+    pub(crate) mapping: Arc<Mapping>,
+    producer: Producer,
 }
 
 impl RingWriter {
     /// An empty ring of `capacity` bytes, and the descriptor for [`RingReader::open`].
     ///
     /// # Errors
-    /// When `capacity` is not a power of two up to 64 MiB, or descriptors or memory have run out.
+    /// When `capacity` is not a power of two from 256 bytes to 8 MiB, or descriptors or memory have
+    /// run out.
     pub fn create(capacity: usize) -> io::Result<(Self, OwnedFd)> {
-        let (mapping, file) = Mapping::create(&FORMAT, DATA_OFFSET.saturating_add(capacity))?;
-        Ok((Self { ring: Ring::new(mapping)?, written: 0, read: 0 }, file))
+        let (mapping, file) = Mapping::create(&FORMAT, SLOTS_OFFSET.saturating_add(capacity))?;
+        let producer = Producer::new(capacity_of(&mapping)?);
+        Ok((Self { mapping: mapping.into(), producer }, file))
     }
 
-    /// Copies in as much of `parts` as there is room for, and returns how much that was.
+    /// Writes `parts` as one packet of a `kind` that means nothing to the ring. Returns false if
+    /// there is no room.
     ///
     /// # Errors
     /// `InvalidData` when the reader has corrupted the ring.
+    ///
+    /// # Panics
+    /// When the packet is longer than half the capacity less 72 bytes.
     #[inline]
-    pub fn write(&mut self, parts: &[IoSlice<'_>]) -> io::Result<usize> {
-        let start = self.written;
-        let mut announced = start;
-        'parts: for part in parts {
-            let mut left = &part[..];
-            while !left.is_empty() {
-                let room = self.room()?;
-                let (place, bytes) = self.ring.piece(self.written, left.len().min(room));
-                if bytes == 0 {
-                    break 'parts;
-                }
-                // SAFETY: `piece` is inside the writable mapping, which no reference covers. A
-                // peer that writes there too only garbles what it will read.
-                unsafe { copy(place, left.as_ptr(), bytes) };
-                left = &left[bytes..];
-                self.written = self.written.wrapping_add(bytes as u64);
-                if self.written.wrapping_sub(announced) >= PIECE_BYTES as u64 {
-                    announced = self.written;
-                    self.ring.cursor(WRITTEN_WORD).advance(announced);
-                }
-            }
+    pub fn write(&mut self, kind: u8, parts: &[&[u8]]) -> io::Result<bool> {
+        let (words, base) = (self.mapping.words(), self.mapping.base());
+        let bytes = parts.iter().map(|part| part.len()).fold(0, usize::saturating_add);
+        assert!(bytes <= self.producer.max_packet_bytes(), "the packet is too long for the ring");
+        let Some(slot) = self.producer.reserve(words, kind, bytes)? else { return Ok(false) };
+        // Last part first: the reader spins on the first line, and would take it back in between.
+        let mut place = base.wrapping_add(slot.offset() + bytes);
+        for part in parts.iter().rev().filter(|part| !part.is_empty()) {
+            place = place.wrapping_sub(part.len());
+            // SAFETY: the slot is inside the writable mapping, and no reference to bytes covers
+            // it. A peer that writes there too only garbles what it will read.
+            unsafe { copy(place, part.as_ptr(), part.len()) };
         }
-        self.ring.cursor(WRITTEN_WORD).advance(self.written);
-        Ok(self.written.wrapping_sub(start) as usize)
+        self.producer.publish(words, slot);
+        // The next packet is likely of the same size, and publishing it reads the line behind it.
+        prefetch(base.wrapping_add(self.producer.next_offset() + bytes + LINE_BYTES));
+        Ok(true)
     }
 
-    #[inline]
-    fn room(&mut self) -> io::Result<usize> {
-        if self.ring.held(self.read, self.written)? == self.ring.capacity {
-            self.read = self.ring.cursor(READ_WORD).get();
-        }
-        Ok(self.ring.capacity - self.ring.held(self.read, self.written)?)
+    /// The two numbers that the reader last [published](RingReader::publish).
+    ///
+    /// # Errors
+    /// `InvalidData` when the reader has corrupted the ring.
+    pub fn receipt(&mut self) -> io::Result<[u64; 2]> {
+        self.producer.load_receipt(self.mapping.words())
     }
 
-    /// After a write: whether the reader sleeps and has to be woken.
+    /// After writing: whether the reader sleeps and has to be woken. That is true once a sleep.
     #[inline]
     pub fn take_sleeper(&self) -> bool {
-        self.ring.cursor(WRITTEN_WORD).take_sleeper()
+        self.producer.take_sleeper(self.mapping.words())
     }
 
-    /// After a write that found no room: whether another would get further.
-    #[inline]
-    pub fn is_ready(&self) -> bool {
-        self.ring.cursor(READ_WORD).get() != self.read
-    }
-
-    /// After a write that found no room: asks the reader for a wake-up, and says whether it is
-    /// safe to sleep until then.
+    /// Asks the reader for a wake-up when it next publishes, and says whether it is safe to sleep
+    /// until then. It is not if there is news since the last [`receipt`](Self::receipt).
     pub fn may_sleep(&self) -> bool {
-        self.ring.cursor(READ_WORD).may_sleep(self.read)
+        self.producer.may_sleep(self.mapping.words())
     }
 
     /// Withdraws the request of [`may_sleep`](Self::may_sleep).
     pub fn stay_awake(&self) {
-        self.ring.cursor(READ_WORD).stay_awake();
+        self.producer.stay_awake(self.mapping.words());
     }
 }
 
 /// The reading end of a ring. It makes no system call; its owner wakes the writer when asked to.
 #[derive(Debug)]
 pub struct RingReader {
-    ring: Ring,
-    read: u64,
+    pub(crate) mapping: Arc<Mapping>,
+    consumer: Consumer,
+    /// The slot that was peeked at. Its header is read once, since the peer could change it.
+    current: Option<Slot>,
 }
 
 impl RingReader {
@@ -165,57 +119,59 @@ impl RingReader {
     /// # Errors
     /// When it is not a sealed ring of this version, or address space has run out.
     pub fn open(descriptor: BorrowedFd<'_>) -> io::Result<Self> {
-        Ok(Self { ring: Ring::new(Mapping::open(&FORMAT, descriptor)?)?, read: 0 })
+        let mapping = Mapping::open(&FORMAT, descriptor)?;
+        let consumer = Consumer::new(capacity_of(&mapping)?);
+        Ok(Self { mapping: mapping.into(), consumer, current: None })
     }
 
-    /// Appends up to `most` bytes to `buffer`, within its capacity, and returns how many.
+    /// The kind and the bytes of the oldest packet, until it is [consumed](Self::consume).
     ///
     /// # Errors
     /// `InvalidData` when the writer has corrupted the ring.
     #[inline]
-    pub fn read(&mut self, buffer: &mut BytesMut, most: usize) -> io::Result<usize> {
-        let held = self.ring.held(self.read, self.ring.cursor(WRITTEN_WORD).get())?;
-        let total = held.min(most).min(buffer.capacity() - buffer.len());
-        let mut left = total;
-        while left > 0 {
-            let (place, bytes) = self.ring.piece(self.read, left);
-            // SAFETY: `piece` is inside the mapping, and `total` fits the spare capacity, which
-            // the copy initialises. If the peer changes the bytes meanwhile, the copy is garbled,
-            // but it is ours and does not change again.
-            unsafe {
-                copy(buffer.spare_capacity_mut().as_mut_ptr().cast(), place, bytes);
-                buffer.set_len(buffer.len() + bytes);
-            }
-            left -= bytes;
-            self.read = self.read.wrapping_add(bytes as u64);
-            self.ring.cursor(READ_WORD).advance(self.read);
+    pub fn peek(&mut self) -> io::Result<Option<(u8, VolatileSlice<'_>)>> {
+        let base = self.mapping.base();
+        if self.current.is_none() {
+            // A packet's second line then travels between the cores beside the first.
+            let next = base.wrapping_add(self.consumer.next_offset());
+            prefetch(next.wrapping_add(LINE_BYTES));
+            prefetch(next.wrapping_add(2 * LINE_BYTES));
+            self.current = self.consumer.peek(self.mapping.words())?;
         }
-        Ok(total)
+        Ok(self.current.map(|slot| {
+            // SAFETY: a slot lies inside the mapping, which lives as long as `self` is borrowed.
+            (slot.kind, unsafe { VolatileSlice::new(base.add(slot.offset()), slot.bytes) })
+        }))
     }
 
-    /// After a read: whether the writer sleeps and has to be woken.
+    /// Moves past the packet that [`peek`](Self::peek) gave. The writer learns of it later.
+    #[inline]
+    pub fn consume(&mut self) {
+        if let Some(slot) = self.current.take() {
+            self.consumer.consume(slot);
+        }
+    }
+
+    /// Gives the writer the room of the packets that were consumed, and a `receipt` that means
+    /// nothing to the ring.
+    #[inline]
+    pub fn publish(&self, receipt: [u64; 2]) {
+        self.consumer.publish_receipt(self.mapping.words(), receipt);
+    }
+
+    /// After publishing: whether the writer sleeps and has to be woken. That is true once a sleep.
     #[inline]
     pub fn take_sleeper(&self) -> bool {
-        self.ring.cursor(READ_WORD).take_sleeper()
-    }
-
-    /// Whether a read would get something.
-    #[inline]
-    pub fn is_ready(&self) -> bool {
-        // The next bytes then travel between the cores beside the position, and not after it.
-        let (next, _) = self.ring.piece(self.read, 0);
-        prefetch(next);
-        prefetch(next.wrapping_add(crate::CACHE_LINE_BYTES));
-        self.ring.cursor(WRITTEN_WORD).get() != self.read
+        self.consumer.take_sleeper(self.mapping.words())
     }
 
     /// Asks the writer for a wake-up, and says whether it is safe to sleep until then.
     pub fn may_sleep(&self) -> bool {
-        self.ring.cursor(WRITTEN_WORD).may_sleep(self.read)
+        self.consumer.may_sleep(self.mapping.words())
     }
 
     /// Withdraws the request of [`may_sleep`](Self::may_sleep).
     pub fn stay_awake(&self) {
-        self.ring.cursor(WRITTEN_WORD).stay_awake();
+        self.consumer.stay_awake(self.mapping.words());
     }
 }

@@ -7,8 +7,10 @@ use std::time::{Duration, Instant};
 
 use bytes::BytesMut;
 use ferrow_core::support::{Activity, PollSchedule};
-use ferrow_core::{Address, Error, Wait};
-use ferrow_wire::{DirectAccess, Network, ReadBuffers, StreamEvent, StreamId, ZeroCopyPart};
+use ferrow_core::{Address, Error, Loan, Wait};
+use ferrow_wire::{
+    DirectAccess, Network, PacketChannel, ReadBuffers, StreamEvent, StreamId, ZeroCopyPart,
+};
 use mio::Interest;
 
 use super::Sockets;
@@ -157,6 +159,20 @@ impl Network for SocketsAndGuest {
         held: ZeroCopyPart<'_>,
     ) -> io::Result<usize> {
         on_its_network!(self.write_zero_copy(stream, parts, held))
+    }
+
+    #[inline]
+    fn channel(&mut self, stream: StreamId) -> Option<&mut dyn PacketChannel> {
+        on_its_network!(self.channel(stream))
+    }
+
+    #[inline]
+    fn may_skip_poll(&mut self) -> bool {
+        self.guest.is_none() && self.sockets.may_skip_poll()
+    }
+
+    fn loan(&mut self, bytes: usize) -> Option<Loan> {
+        self.sockets.loan(bytes)
     }
 
     fn close(&mut self, stream: StreamId) {

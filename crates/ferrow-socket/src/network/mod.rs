@@ -3,6 +3,7 @@
 mod dials;
 mod guest;
 mod listeners;
+mod loans;
 mod stream;
 mod target;
 
@@ -10,10 +11,11 @@ use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
 
-use ferrow_core::support::{PollSchedule, Timers};
-use ferrow_core::{Address, Error, Wait};
+use ferrow_core::support::{Activity, PollSchedule, Timers};
+use ferrow_core::{Address, Error, Loan, Wait};
 use ferrow_os::{Clock, Lookup, Process, Resolver};
-use ferrow_wire::{Network, ReadBuffers, StreamEvent, StreamId};
+use ferrow_shm::LoanPool;
+use ferrow_wire::{Network, PacketChannel, ReadBuffers, StreamEvent, StreamId};
 use mio::Interest;
 use slotmap::{DefaultKey, Key, KeyData, SlotMap};
 
@@ -26,7 +28,7 @@ use crate::poller::{Poller, WAKE_UP};
 use crate::tcp::Dial;
 
 const EPOLL_BATCH: usize = 256;
-/// After this many reads in a row from one socket, or from rings, a spinning owner looks there
+/// After this many reads in a row from one socket, a spinning owner looks there
 /// without asking epoll first, which takes a system call out of each message's latency.
 const HOT_READS: u32 = 8;
 /// After this many with no sleep between them, the socket leaves epoll until the next sleep, so
@@ -41,29 +43,23 @@ enum Entry {
     Stream(Stream),
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Source {
-    Socket(StreamId),
-    Rings,
-}
-
 pub(crate) struct Sockets {
     poller: Poller,
     edges: mio::Events,
     entries: SlotMap<DefaultKey, Entry>,
     /// Streams whose sockets may be readable.
     readable: Vec<StreamId>,
-    /// Streams with rings. Every poll looks at each, since a peer signals only a sleeper.
+    loans: LoanPool,
+    /// The streams that may have loans out.
     with_rings: Vec<StreamId>,
-    /// Whether the rings' peers have been asked for a wake-up.
-    asleep: bool,
     /// Other events for the next poll.
     reports: Vec<StreamEvent>,
-    /// When to serve a listener again, or move a dial on. Few entries have one.
+    /// When to serve a listener again, move a dial on or, under [`WAKE_UP`], free unused loans.
     timers: Timers<StreamId>,
     resolver: Resolver<StreamId>,
-    /// What was last read, and how many reads in a row it has had.
-    hot: (Source, u32),
+    /// The socket that was last read, and how many reads in a row it has had.
+    hot: (StreamId, u32),
+    activity: Activity,
     /// The hot socket, if it was taken out of epoll, and so has to be tried on every poll.
     unwatched: Option<StreamId>,
     /// When to ask epoll about the other sockets.
@@ -88,10 +84,11 @@ impl Sockets {
             entries: SlotMap::new(),
             readable: Vec::new(),
             with_rings: Vec::new(),
-            asleep: false,
+            loans: LoanPool::default(),
             reports: Vec::new(),
             timers: Timers::default(),
-            hot: (Source::Rings, 0),
+            hot: (WAKE_UP, 0),
+            activity: Activity::default(),
             unwatched: None,
             schedule: PollSchedule::new(EPOLL_EVERY),
             clock: Clock::default(),
@@ -120,7 +117,7 @@ impl Sockets {
     /// Puts `stream` in the place of the dial that `id` names.
     fn start_stream(&mut self, id: StreamId, stream: Stream) -> io::Result<()> {
         self.poller.add(stream.socket.as_raw_fd(), id, Interest::READABLE)?;
-        self.with_rings.extend(stream.rings.is_some().then_some(id));
+        self.with_rings.extend(stream.is_shm().then_some(id));
         self.entries[slot(id)] = Entry::Stream(stream);
         Ok(())
     }
@@ -130,9 +127,7 @@ impl Sockets {
     fn watch_for_room(&mut self, id: StreamId, awaits_room: bool) -> io::Result<()> {
         self.cool_down();
         let stream = self.stream(id)?;
-        if std::mem::replace(&mut stream.awaits_room, awaits_room) == awaits_room
-            || stream.rings.is_some()
-        {
+        if std::mem::replace(&mut stream.awaits_room, awaits_room) == awaits_room {
             return Ok(());
         }
         let descriptor = stream.socket.as_raw_fd();
@@ -204,6 +199,7 @@ impl Sockets {
         self.edges = edges;
         while let Some(id) = self.timers.pop_due(now) {
             match self.entries.get(slot(id)) {
+                _ if id == WAKE_UP => self.shrink_loans(now),
                 Some(Entry::Listener(_)) => self.serve_listener(now, id),
                 _ => self.advance_dial(id, io::ErrorKind::TimedOut.into()),
             }
@@ -237,44 +233,12 @@ impl Sockets {
             None => {}
         }
     }
-
-    #[inline]
-    fn poll_rings(&mut self, events: &mut Vec<StreamEvent>) {
-        let was_asleep = std::mem::take(&mut self.asleep);
-        for id in &self.with_rings {
-            let Some(Entry::Stream(Stream { rings: Some(rings), readable, awaits_room, .. })) =
-                self.entries.get_mut(slot(*id))
-            else {
-                continue;
-            };
-            if was_asleep {
-                rings.stay_awake();
-            }
-            if !*readable && rings.incoming.as_ref().is_some_and(|ring| ring.is_ready()) {
-                events.push(StreamEvent::Readable(*id));
-            }
-            if *awaits_room && rings.outgoing.is_ready() {
-                *awaits_room = false;
-                events.push(StreamEvent::Writable(*id));
-            }
-        }
-    }
-
-    fn rings_may_sleep(&mut self) -> bool {
-        self.asleep = true;
-        self.with_rings.iter().all(|id| match self.entries.get(slot(*id)) {
-            Some(Entry::Stream(Stream { rings: Some(rings), awaits_room, .. })) => {
-                rings.may_sleep(*awaits_room)
-            }
-            _ => true,
-        })
-    }
 }
 
 impl Network for Sockets {
     #[inline]
     fn now(&self) -> Instant {
-        self.clock.read(matches!(self.hot, (Source::Rings, HOT_READS..)) && !self.asleep)
+        Instant::now()
     }
 
     fn listen(&mut self, address: &Address) -> Result<Address, Error> {
@@ -294,12 +258,11 @@ impl Network for Sockets {
         buffers: ReadBuffers<'_>,
         descriptors: &mut Vec<OwnedFd>,
     ) -> io::Result<usize> {
-        let stream = self.stream(id)?;
-        let source = if stream.rings.is_some() { Source::Rings } else { Source::Socket(id) };
-        let bytes = stream.read(buffers, descriptors)?;
+        let bytes = self.stream(id)?.read(buffers, descriptors)?;
         let (last, reads) = self.hot;
-        self.hot = (source, if last == source { reads.saturating_add(1) } else { 1 });
-        if last != source {
+        self.hot = (id, if last == id { reads.saturating_add(1) } else { 1 });
+        self.activity.mark();
+        if last != id {
             self.rewatch();
         }
         Ok(bytes)
@@ -327,9 +290,30 @@ impl Network for Sockets {
         Err(kind.into())
     }
 
+    #[inline]
+    fn channel(&mut self, id: StreamId) -> Option<&mut dyn PacketChannel> {
+        match self.entries.get_mut(slot(id)) {
+            Some(Entry::Stream(stream)) if self.process.is_current() => Some(stream.channel()?),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    fn may_skip_poll(&mut self) -> bool {
+        !self.activity.tick()
+            && self.process.is_current()
+            && self.readable.is_empty()
+            && self.reports.is_empty()
+            && !self.schedule.is_due(self.clock.read(true), true)
+    }
+
+    fn loan(&mut self, bytes: usize) -> Option<Loan> {
+        self.take_loan(bytes)
+    }
+
     fn close(&mut self, id: StreamId) {
         // Closing the descriptor takes it out of epoll.
-        if let Some(Entry::Stream(Stream { rings: Some(_), .. })) = self.entries.remove(slot(id)) {
+        if matches!(self.entries.remove(slot(id)), Some(Entry::Stream(stream)) if stream.is_shm()) {
             self.with_rings.retain(|other| *other != id);
         }
         self.timers.cancel(id);
@@ -340,11 +324,13 @@ impl Network for Sockets {
         self.check_process().map_err(io::Error::other)?;
         self.prune_readable();
         match self.hot {
-            (Source::Socket(id), UNWATCH_READS..) if self.unwatched.is_none() => {
+            // Its handshake may have made it hot, but from then on its packets come by the rings.
+            (id, HOT_READS..) if self.with_rings.contains(&id) => self.hot.1 = 0,
+            (id, UNWATCH_READS..) if self.unwatched.is_none() => {
                 self.unwatch(id);
                 self.mark_readable(id);
             }
-            (Source::Socket(id), HOT_READS..) => self.mark_readable(id),
+            (id, HOT_READS..) => self.mark_readable(id),
             _ => {}
         }
         if self.schedule.is_due(now, self.hot.1 >= HOT_READS) {
@@ -352,7 +338,6 @@ impl Network for Sockets {
         }
         events.append(&mut self.reports);
         events.extend(self.readable.iter().copied().map(StreamEvent::Readable));
-        self.poll_rings(events);
         Ok(())
     }
 
@@ -364,8 +349,7 @@ impl Network for Sockets {
             && is_idle(self)
             // An owner with an edge-triggered loop is not woken for what epoll already holds.
             && self.poll_sockets(Instant::now()).is_ok()
-            && is_idle(self)
-            && self.rings_may_sleep();
+            && is_idle(self);
         self.schedule.reset();
         if !may_sleep {
             return Wait::PollAgain;

@@ -1,20 +1,22 @@
-use std::io::ErrorKind::{ConnectionReset, WouldBlock};
 use std::io::{self, IoSlice};
 use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 
 use ferrow_os::CloseOnFork;
+use ferrow_shm::LoanPool;
 use ferrow_wire::{Origin, ReadBuffers};
 use socket2::Socket;
 
 use super::target::SocketKind;
-use crate::shm::Rings;
+use crate::shm::{Offer, Rings};
 use crate::unix;
 
 /// A connected socket, and for `shm://` its rings.
 pub(crate) struct Stream {
-    pub(crate) socket: CloseOnFork<Socket>,
-    pub(crate) rings: Option<Rings>,
+    pub(crate) socket: Arc<CloseOnFork<Socket>>,
+    offer: Option<Offer>,
+    pub(crate) rings: Option<Box<Rings>>,
     kind: SocketKind,
     /// Whether the socket may have something. Readiness is edge-triggered, so this is kept.
     pub(crate) readable: bool,
@@ -25,10 +27,15 @@ pub(crate) struct Stream {
 }
 
 impl Stream {
-    pub(crate) fn new(socket: CloseOnFork<Socket>, kind: SocketKind) -> io::Result<Self> {
+    pub(crate) fn new(
+        socket: CloseOnFork<Socket>,
+        kind: SocketKind,
+        loans: &LoanPool,
+    ) -> io::Result<Self> {
         Ok(Self {
-            rings: (kind == SocketKind::Shm).then(|| Rings::offer(socket.as_fd())).transpose()?,
-            socket,
+            offer: (kind == SocketKind::Shm).then(|| Offer::send(&socket, loans)).transpose()?,
+            rings: None,
+            socket: socket.into(),
             kind,
             readable: false,
             hung_up: false,
@@ -51,41 +58,49 @@ impl Stream {
         buffers: ReadBuffers<'_>,
         descriptors: &mut Vec<OwnedFd>,
     ) -> io::Result<usize> {
-        let socket = self.socket.as_fd();
-        let bytes = if let Some(rings) = &mut self.rings {
-            if self.readable {
-                let more = match rings.read_socket(socket) {
-                    // The ring may still hold the last bytes of a peer that has gone.
-                    Err(error) if matches!(error.kind(), WouldBlock | ConnectionReset) => false,
-                    result => result?,
-                };
-                self.readable = more || self.hung_up;
-            }
-            match rings.read(socket, buffers)? {
-                0 if !self.hung_up => return Err(WouldBlock.into()),
-                bytes => bytes,
-            }
-        } else {
+        let received = self.pair_rings().and_then(|()| {
             let descriptors = (self.kind == SocketKind::Unix).then_some(descriptors);
-            let received = ferrow_os::receive(socket, buffers, descriptors);
-            self.readable =
-                received.as_ref().is_ok_and(|received| self.hung_up || !received.drained);
-            received?.bytes
-        };
-        if bytes == 0 { self.write_error.take().map_or(Ok(0), Err) } else { Ok(bytes) }
+            ferrow_os::receive(self.socket.as_fd(), buffers, descriptors)
+        });
+        self.readable = received.as_ref().is_ok_and(|received| self.hung_up || !received.drained);
+        match received?.bytes {
+            0 => self.write_error.take().map_or(Ok(0), Err),
+            bytes => Ok(bytes),
+        }
+    }
+
+    /// Takes the peer's offer of a ring, if this side has made one. It comes before all else.
+    #[inline]
+    fn pair_rings(&mut self) -> io::Result<()> {
+        if self.offer.is_some()
+            && let Some(incoming) = Offer::receive(&self.socket)?
+        {
+            self.rings = self.offer.take().map(|offer| offer.pair(&self.socket, incoming).into());
+        }
+        Ok(())
+    }
+
+    /// The rings, for a stream whose handshake is over.
+    #[inline]
+    pub(crate) fn channel(&mut self) -> Option<&mut Rings> {
+        let rings = self.rings.as_deref_mut()?;
+        if self.readable {
+            self.readable = rings.read_socket(self.hung_up);
+        }
+        Some(rings)
     }
 
     #[inline]
     pub(crate) fn write(
-        &mut self,
+        &self,
         parts: &[IoSlice<'_>],
         descriptors: &[OwnedFd],
     ) -> io::Result<usize> {
-        match &mut self.rings {
-            Some(_) if self.hung_up => Err(io::ErrorKind::BrokenPipe.into()),
-            Some(rings) => rings.write(self.socket.as_fd(), parts),
-            None => ferrow_os::send(self.socket.as_fd(), parts, descriptors),
-        }
+        ferrow_os::send(self.socket.as_fd(), parts, descriptors)
+    }
+
+    pub(crate) fn is_shm(&self) -> bool {
+        self.kind == SocketKind::Shm
     }
 
     /// Makes reads give what has arrived, and then `cause`.

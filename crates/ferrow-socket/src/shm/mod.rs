@@ -1,100 +1,77 @@
-//! An `shm://` stream: a ring each way, and the unix socket that set them up.
+//! An `shm://` stream: a unix socket, and a ring each way.
 //!
-//! Each side first sends the ring that it writes. From then on the socket carries only a byte to
-//! wake a sleeper, and its end is the end of the stream.
+//! Each side first offers the ring that it writes, and the handshake follows on the socket. From
+//! then on packets go through the rings. The socket carries only wake-ups and the descriptors of
+//! loans, and its end is the end of the stream.
+
+mod channel;
+mod side_channel;
 
 use std::io::{self, IoSlice};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use bytes::BytesMut;
-use ferrow_shm::{RingReader, RingWriter};
-use ferrow_wire::ReadBuffers;
+use ferrow_os::CloseOnFork;
+use ferrow_shm::{LoanPool, RingReader, RingWriter};
+use socket2::Socket;
+
+pub(crate) use self::channel::Rings;
+use self::side_channel::SideChannel;
+use crate::unix;
 
 /// It takes memory only as far as bytes have passed through it. With less, the two sides of a
 /// stream of large messages keep waiting for each other.
 const RING_BYTES: usize = 2 << 20;
-/// Sent with a ring's descriptor. A `unix://` peer quotes it in its error.
-const OFFER: &[u8] = b"shm:// 1";
+/// Sent with a ring's descriptor, and then `+` or `-` for whether this side exchanges loans with
+/// the peer. A `unix://` peer quotes it in its error.
+const OFFER: &[u8] = b"shm:// 2";
 
-pub(crate) struct Rings {
-    pub(crate) outgoing: RingWriter,
-    pub(crate) incoming: Option<RingReader>,
-    /// Where the bytes of the socket land.
-    scratch: BytesMut,
+/// This side's ring, until the peer has offered its own.
+pub(crate) struct Offer {
+    ring: RingWriter,
+    /// Only for a peer of the same user. Both sides have to say so, since a process that has
+    /// changed its user looks to the peer as it was.
+    loans: Option<LoanPool>,
 }
 
-impl Rings {
-    pub(crate) fn offer(socket: BorrowedFd<'_>) -> io::Result<Self> {
-        let (outgoing, descriptor) = RingWriter::create(RING_BYTES)?;
-        ferrow_os::send(socket, &[IoSlice::new(OFFER)], &[descriptor])?;
-        Ok(Self { outgoing, incoming: None, scratch: BytesMut::with_capacity(OFFER.len()) })
+impl Offer {
+    pub(crate) fn send(socket: &Socket, loans: &LoanPool) -> io::Result<Self> {
+        let (ring, descriptor) = RingWriter::create(RING_BYTES)?;
+        let loans = unix::is_same_user(socket).then(|| loans.clone());
+        let parts = [OFFER, if loans.is_some() { b"+" } else { b"-" }].map(IoSlice::new);
+        ferrow_os::send(socket.as_fd(), &parts, &[descriptor])?;
+        Ok(Self { ring, loans })
     }
 
-    /// Reads the socket: the peer's offer, or wake-ups. Returns whether it may hold more.
-    pub(crate) fn read_socket(&mut self, socket: BorrowedFd<'_>) -> io::Result<bool> {
-        let mut descriptors = Vec::new();
-        self.scratch.clear();
-        let buffers = [(&mut BytesMut::new(), 0), (&mut self.scratch, OFFER.len())];
-        let received = ferrow_os::receive(socket, buffers, Some(&mut descriptors))?;
-        if self.incoming.is_none() && received.bytes > 0 {
-            let ([descriptor], OFFER) = (&descriptors[..], &self.scratch[..]) else {
-                let problem =
-                    "the peer offered no ring; it may be using unix:// where this side uses shm://";
-                return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
-            };
-            self.incoming = Some(RingReader::open(descriptor.as_fd())?);
-        }
-        Ok(!received.drained)
+    /// Reads the peer's offer: its ring, and whether it exchanges loans. There is none at the end
+    /// of the stream.
+    pub(crate) fn receive(socket: &Socket) -> io::Result<Option<(RingReader, bool)>> {
+        let (mut text, mut descriptors) = (BytesMut::with_capacity(OFFER.len() + 1), Vec::new());
+        let buffers = [(&mut BytesMut::new(), 0), (&mut text, OFFER.len() + 1)];
+        ferrow_os::receive(socket.as_fd(), buffers, Some(&mut descriptors))?;
+        let problem = match (&descriptors[..], text.strip_prefix(OFFER)) {
+            _ if text.is_empty() => return Ok(None),
+            ([ring], Some(sign)) => {
+                return Ok(Some((RingReader::open(ring.as_fd())?, sign == b"+")));
+            }
+            ([_], None) => format!(
+                "the peer is of another release: it speaks \"{}\", and this side \"{}\"",
+                text.escape_ascii(),
+                OFFER.escape_ascii()
+            ),
+            _ => "the peer offered no ring; it may be using unix:// where this side uses shm://"
+                .into(),
+        };
+        Err(io::Error::new(io::ErrorKind::InvalidData, problem))
     }
 
-    #[inline]
-    pub(crate) fn read(
-        &mut self,
-        socket: BorrowedFd<'_>,
-        buffers: ReadBuffers<'_>,
-    ) -> io::Result<usize> {
-        let Some(ring) = &mut self.incoming else { return Ok(0) };
-        let [(first, first_most), (second, second_most)] = buffers;
-        let mut bytes = if first_most > 0 { ring.read(first, first_most)? } else { 0 };
-        if bytes == first_most {
-            bytes += ring.read(second, second_most)?;
-        }
-        if bytes > 0 && ring.take_sleeper() {
-            wake(socket);
-        }
-        Ok(bytes)
+    pub(crate) fn pair(
+        self,
+        socket: &Arc<CloseOnFork<Socket>>,
+        (incoming, takes_loans): (RingReader, bool),
+    ) -> Rings {
+        let loans = self.loans.filter(|_| takes_loans);
+        Rings::new(SideChannel::new(socket.clone()), self.ring, incoming, loans)
     }
-
-    #[inline]
-    pub(crate) fn write(
-        &mut self,
-        socket: BorrowedFd<'_>,
-        parts: &[IoSlice<'_>],
-    ) -> io::Result<usize> {
-        let bytes = self.outgoing.write(parts)?;
-        if bytes == 0 {
-            return Err(io::ErrorKind::WouldBlock.into());
-        }
-        if self.outgoing.take_sleeper() {
-            wake(socket);
-        }
-        Ok(bytes)
-    }
-
-    /// Asks the peer for a wake-up, and says whether it is safe to sleep until then.
-    pub(crate) fn may_sleep(&self, awaits_room: bool) -> bool {
-        self.incoming.as_ref().is_none_or(RingReader::may_sleep)
-            && (!awaits_room || self.outgoing.may_sleep())
-    }
-
-    pub(crate) fn stay_awake(&self) {
-        self.incoming.iter().for_each(RingReader::stay_awake);
-        self.outgoing.stay_awake();
-    }
-}
-
-#[cold]
-fn wake(socket: BorrowedFd<'_>) {
-    // A socket that is full already wakes the peer, and one that is broken shows in epoll.
-    _ = ferrow_os::send(socket, &[IoSlice::new(&[0])], &[]);
 }

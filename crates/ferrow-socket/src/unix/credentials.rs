@@ -30,6 +30,11 @@ pub(crate) fn origin(
     }
 }
 
+/// Whether the kernel says that the peer is of this process's user.
+pub(crate) fn is_same_user(socket: &Socket) -> bool {
+    getsockopt(socket, PeerCredentials).is_ok_and(|peer| peer.uid() == geteuid().as_raw())
+}
+
 /// The group of this process with which the socket file at `path` is shared.
 pub(crate) fn shared_group(path: &Path) -> Option<u32> {
     let file = fs::metadata(path).ok().filter(|file| file.mode() & 0o020 != 0)?;

@@ -56,7 +56,7 @@ fn a_dialler_writes_the_documented_bytes() {
     }
     assert_eq!((request, side.hear(&mut peer, 32)), (expected, vec![0; 32]));
     peer.say(&[documented("verdict"), vec![0; 32]].concat());
-    assert_eq!(side.hear(&mut peer, FRAME_HEADER + 20), documented("data"));
+    assert_eq!(side.hear(&mut peer, FRAME_HEADER + 27), documented("data"));
     peer.say(&documented("ack"));
     assert_eq!(hear_frame(&mut side, &mut peer, &documented("first")), documented("end"));
 }
@@ -74,7 +74,7 @@ fn a_resumed_stream_goes_on_in_the_middle_of_a_message() {
     let mut new = server.ask(&resume_request(2));
     assert_eq!(server.hear(&mut new, FRAME_HEADER)[8], 9);
     let mut header = data[..FRAME_HEADER].to_vec();
-    header[4] = 11;
+    header[4] = 18;
     new.say(&[&documented("first"), &header, &data[FRAME_HEADER + 9..]].concat());
     server.stage.until("it arrives", |stage| !stage[server.node].received(connection).is_empty());
     assert_eq!(server.stage[server.node].received(connection)[0].borrowed(), example_message());

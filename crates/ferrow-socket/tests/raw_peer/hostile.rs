@@ -30,7 +30,7 @@ fn another_protocols_client_is_turned_away_with_what_it_said() {
             (&b"GET / HTTP/1.1\r\n\r\n"[..], "it began with \"GET / HTTP/1.1\\r\\n\""),
             (b"\xff\0\0\0\0\0\0\0\x01\x7f", "does not speak Ferrow"),
             (b"\x1b", "\"\\x1b\""),
-            (b"FERROW\x09\x00", "speaks version 9, and this side version 1"),
+            (b"FERROW\x09\x00", "speaks version 9, and this side version 2"),
         ] {
             let mut peer = server.call();
             peer.say(opening);

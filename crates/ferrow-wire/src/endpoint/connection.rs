@@ -35,6 +35,8 @@ pub(super) struct Dialer {
 pub(super) struct Connection {
     pub(super) link: Link,
     pub(super) phase: Phase,
+    /// The stream, if it is attached and a channel has taken over from it.
+    pub(super) channel: Option<StreamId>,
     pub(super) info: PeerInfo,
     pub(super) key: LinkKey,
     pub(super) peer: Option<Incarnation>,
@@ -83,6 +85,7 @@ impl Connection {
         Self {
             link,
             phase,
+            channel: None,
             info,
             key,
             peer: None,

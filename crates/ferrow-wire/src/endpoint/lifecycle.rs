@@ -27,6 +27,8 @@ impl<N: Network> StreamTransport<N> {
         connection.blocked = false;
         connection.streams_attached += 1;
         connection.link.attach(&self.context);
+        connection.channel = self.network.channel(stream).map(|_| stream);
+        self.channels.extend(connection.channel.map(|stream| (id, stream)));
         self.attached.insert(stream, id);
         if connection.rma.is_some() {
             self.with_rma(id, |_, _, _| ());
@@ -37,6 +39,11 @@ impl<N: Network> StreamTransport<N> {
 
     /// Closes whatever streams the connection has.
     pub(super) fn drop_streams(&mut self, id: ConnectionId) {
+        if let Some(stream) = self.connections.get_mut(id).and_then(|it| it.channel.take()) {
+            // The peer's last receipt says what became of the sends, even if it is dead.
+            _ = self.try_take_receipt(id, stream);
+            self.channels.retain(|(other, _)| *other != id);
+        }
         let Some(connection) = self.connections.get_mut(id) else { return };
         if let Phase::Attached(stream) = connection.phase {
             connection.phase = Phase::Detached;
@@ -106,11 +113,14 @@ impl<N: Network> StreamTransport<N> {
 
     /// Ends the connection, and tells the peer if the stream has room.
     pub(super) fn abort(&mut self, id: ConnectionId, why: Abort, reason: EndReason) {
-        if let Some(connection) = self.connections.get(id)
+        if let Some(connection) = self.connections.get_mut(id)
             && let Phase::Attached(stream) = connection.phase
-            && let Some(frame) = connection.link.abort_frame(why)
         {
-            _ = self.network.write(stream, &[IoSlice::new(&frame)], &[]);
+            if let Some(channel) = self.network.channel(stream) {
+                connection.link.abort_on(channel, why);
+            } else if let Some(frame) = connection.link.abort_frame(why) {
+                _ = self.network.write(stream, &[IoSlice::new(&frame)], &[]);
+            }
         }
         self.end(id, reason);
     }
@@ -161,8 +171,9 @@ impl<N: Network> StreamTransport<N> {
 impl<N: Network> Drop for StreamTransport<N> {
     /// Writes what goes without waiting, and tells the peers, so that none waits for a resume.
     fn drop(&mut self) {
+        // Room may have come since the last poll.
+        self.take_receipts();
         for id in self.connections.ids() {
-            // Room may have come since the last poll.
             self.unblock(id);
             self.abort(id, Abort::Dropped, EndReason::Aborted);
         }

@@ -9,6 +9,7 @@
 
 mod accept;
 mod backoff;
+mod channels;
 mod connect;
 mod connection;
 mod entropy;
@@ -23,10 +24,10 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::{Duration, Instant};
 use std::{fmt, io, mem};
 
-use ferrow_core::support::{Connections, Timers};
+use ferrow_core::support::{Activity, Connections, Timers};
 use ferrow_core::{
-    Address, ConnectOptions, ConnectionId, Counters, Error, Event, Message, MessageRef, PeerInfo,
-    Rma, Secret, SendError, Token, Transport, Wait,
+    Address, ConnectOptions, ConnectionId, Counters, Error, Event, Loan, Message, MessageRef,
+    PeerInfo, Rma, Secret, SendError, Token, Transport, Wait,
 };
 
 use self::connection::{Connection, Phase};
@@ -62,6 +63,11 @@ pub struct StreamTransport<N: Network> {
     dials: BTreeMap<StreamId, ConnectionId>,
     handshakes: BTreeMap<StreamId, PendingStream>,
     attached: BTreeMap<StreamId, ConnectionId>,
+    /// The attached streams from which a channel has taken over, in the order of their turns.
+    channels: Vec<(ConnectionId, StreamId)>,
+    channel_activity: Activity,
+    /// Whether the last poll handed over a channel's messages without looking at the clock.
+    skipped_clock: bool,
     /// The handshakes that belong to no connection, oldest first.
     anonymous: BTreeSet<(Instant, StreamId)>,
     /// What the network reported and a poll has yet to handle, last first.
@@ -103,6 +109,9 @@ impl<N: Network> StreamTransport<N> {
             dials: BTreeMap::new(),
             handshakes: BTreeMap::new(),
             attached: BTreeMap::new(),
+            channels: Vec::new(),
+            channel_activity: Activity::default(),
+            skipped_clock: false,
             anonymous: BTreeSet::new(),
             backlog: Vec::new(),
             dirty: VecDeque::new(),
@@ -222,8 +231,9 @@ impl<N: Network> Transport for StreamTransport<N> {
         message: MessageRef<'_>,
         token: Option<Token>,
     ) -> Result<(), SendError> {
-        self.send_with(connection, |connection, context| {
-            connection.link.send(context, message, token)
+        self.send_with(connection, |connection, context, channel| match channel {
+            Some(channel) => connection.link.send_on(context, channel, message, token),
+            None => connection.link.send(context, message, token),
         })
     }
 
@@ -233,19 +243,32 @@ impl<N: Network> Transport for StreamTransport<N> {
         message: &Message,
         token: Option<Token>,
     ) -> Result<(), SendError> {
-        self.send_with(connection, |connection, context| {
+        self.send_with(connection, |connection, context, channel| {
             if !message.descriptors().is_empty() && !connection.info.passes_descriptors {
                 return Err(SendError::CannotPassDescriptors);
             }
-            connection.link.send_owned(context, message, token)
+            match channel {
+                Some(channel) => connection.link.send_owned_on(context, channel, message, token),
+                None => connection.link.send_owned(context, message, token),
+            }
         })
     }
 
-    fn flush(&mut self) {
-        if !self.dirty.is_empty() {
-            self.context.now = self.network.now();
-            self.write_dirty();
+    fn loan(&mut self, bytes: usize) -> Result<Loan, Error> {
+        let limit = self.settings.max_payload_bytes;
+        if bytes > limit {
+            let problem = format!("a loan of {bytes} bytes is over the largest payload, {limit}");
+            return Err(Error::Limit(problem));
         }
+        self.network.loan(bytes).map_or_else(|| Loan::private(bytes), Ok)
+    }
+
+    fn set_in_place(&mut self, connection: ConnectionId, in_place: bool) -> Result<(), Error> {
+        self.find(connection).map(|(_, found)| found.link.set_in_place(in_place))
+    }
+
+    fn flush(&mut self) {
+        self.write_dirty(false);
     }
 
     fn set_paused(&mut self, connection: ConnectionId, paused: bool) -> Result<(), Error> {
@@ -262,12 +285,16 @@ impl<N: Network> Transport for StreamTransport<N> {
     }
 
     fn poll(&mut self, events: &mut Vec<Event>) {
-        self.context.now = self.network.now();
-        events.append(&mut self.context.events);
+        if !self.context.events.is_empty() {
+            events.append(&mut self.context.events);
+        }
         // Links write straight into the caller's vector.
         mem::swap(events, &mut self.context.events);
-        if self.failure.is_none() {
-            self.write_dirty();
+        if !self.channels.is_empty() {
+            self.poll_with_channels();
+        } else if self.failure.is_none() {
+            self.context.now = self.network.now();
+            self.write_dirty(true);
             self.handle_network();
         }
         self.regions.forget_reported();
@@ -282,7 +309,8 @@ impl<N: Network> Transport for StreamTransport<N> {
         if self.failure.is_some() {
             return Wait::NoDescriptor { deadline: None };
         }
-        self.network.prepare_wait().until(self.timers.next())
+        let wait = self.network.prepare_wait().until(self.timers.next());
+        if wait == Wait::PollAgain || self.channels_may_sleep() { wait } else { Wait::PollAgain }
     }
 
     fn peer_info(&self, connection: ConnectionId) -> Option<PeerInfo> {

@@ -8,7 +8,7 @@ use super::StreamTransport;
 use super::connection::{Connection, Phase};
 use crate::frame::{Abort, FRAME_HEADER_BYTES, LinkError};
 use crate::link::Context;
-use crate::network::{Network, StreamId, ZeroCopyPart};
+use crate::network::{Network, PacketChannel, StreamId, ZeroCopyPart};
 
 /// With this much queued, waiting for more would save nothing.
 pub(super) const WRITE_AT_BYTES: u64 = 64 << 10;
@@ -23,26 +23,36 @@ impl<N: Network> StreamTransport<N> {
     pub(super) fn send_with(
         &mut self,
         id: ConnectionId,
-        queue: impl FnOnce(&mut Connection, &mut Context) -> Result<(), SendError>,
+        queue: impl FnOnce(
+            &mut Connection,
+            &mut Context,
+            Option<&mut dyn PacketChannel>,
+        ) -> Result<(), SendError>,
     ) -> Result<(), SendError> {
         let id = self.resolve(id);
         let connection = self.connections.get_mut(id).ok_or(SendError::Closed)?;
-        queue(connection, &mut self.context)?;
+        let channel = connection.channel.and_then(|stream| self.network.channel(stream));
+        queue(connection, &mut self.context, channel)?;
         let write_now = connection.link.queue_end() >= connection.write_at;
         if !(connection.dirty && connection.busy) {
-            connection.busy = true;
-            self.mark_dirty(id);
-            self.schedule_shrink();
+            self.mark_busy(id);
         }
         if write_now {
-            self.context.now = self.network.now();
-            // Room may have come since the last poll, and the peer should not starve till the next.
-            self.unblock(id);
+            self.write_early(id);
         }
         Ok(())
     }
 
+    /// Room may have come since the last poll, and the peer should not starve till the next.
+    fn write_early(&mut self, id: ConnectionId) {
+        if self.connections.get(id).is_some_and(|connection| connection.channel.is_none()) {
+            self.context.now = self.network.now();
+        }
+        self.unblock(id);
+    }
+
     /// Notes that the connection may have something to write.
+    #[inline]
     pub(super) fn mark_dirty(&mut self, id: ConnectionId) {
         if let Some(connection) = self.connections.get_mut(id)
             && !std::mem::replace(&mut connection.dirty, true)
@@ -51,12 +61,28 @@ impl<N: Network> StreamTransport<N> {
         }
     }
 
-    pub(super) fn write_dirty(&mut self) {
+    /// The same, for one that has used its buffers.
+    #[inline]
+    pub(super) fn mark_busy(&mut self, id: ConnectionId) {
+        self.mark_dirty(id);
+        if let Some(connection) = self.connections.get_mut(id)
+            && !std::mem::replace(&mut connection.busy, true)
+        {
+            self.schedule_shrink();
+        }
+    }
+
+    /// Unless it `knows_time`, this reads the clock for the first connection that is on a stream.
+    #[inline]
+    pub(super) fn write_dirty(&mut self, mut knows_time: bool) {
         for _ in 0..self.dirty.len() {
             if let Some(id) = self.dirty.pop_front()
                 && let Some(connection) = self.connections.get_mut(id)
             {
                 connection.dirty = false;
+                if connection.channel.is_none() && !std::mem::replace(&mut knows_time, true) {
+                    self.context.now = self.network.now();
+                }
                 self.write(id);
             }
         }
@@ -66,6 +92,11 @@ impl<N: Network> StreamTransport<N> {
         let Some(connection) = self.connections.get_mut(id) else { return };
         connection.write_at = connection.link.queue_end() + WRITE_AT_BYTES;
         match connection.phase {
+            Phase::Attached(stream) if connection.channel.is_some() => {
+                let Some(channel) = self.network.channel(stream) else { return };
+                self.channel_activity.mark();
+                connection.link.transmit_on(&self.context, channel);
+            }
             Phase::Attached(stream) => {
                 while !connection.blocked {
                     let write = |parts: &[io::IoSlice<'_>],
@@ -104,6 +135,10 @@ impl<N: Network> StreamTransport<N> {
 
     /// Gives the stream its turn, and returns how many bytes it had.
     pub(super) fn read(&mut self, id: ConnectionId, stream: StreamId) -> usize {
+        if self.connections.get(id).is_some_and(|connection| connection.channel.is_some()) {
+            self.read_channel(id, stream);
+            return 0;
+        }
         let mut total = 0;
         loop {
             let before = self.context.events.len();
@@ -143,14 +178,18 @@ impl<N: Network> StreamTransport<N> {
                 self.mark_dirty(id);
                 return Some(bytes);
             }
-            Ok(Err(error)) => match error.kind() {
-                io::ErrorKind::WouldBlock => {}
-                io::ErrorKind::InvalidData => self.end(id, EndReason::Protocol(error.to_string())),
-                _ => self.lose_stream(id, EndReason::PeerLost(error.to_string())),
-            },
+            Ok(Err(error)) => self.fail_stream(id, &error),
             Err(error) => self.fail_link(id, error),
         }
         None
+    }
+
+    pub(super) fn fail_stream(&mut self, id: ConnectionId, error: &io::Error) {
+        match error.kind() {
+            io::ErrorKind::WouldBlock => {}
+            io::ErrorKind::InvalidData => self.end(id, EndReason::Protocol(error.to_string())),
+            _ => self.lose_stream(id, EndReason::PeerLost(error.to_string())),
+        }
     }
 
     pub(super) fn unblock(&mut self, id: ConnectionId) {

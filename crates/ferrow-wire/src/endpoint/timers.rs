@@ -40,6 +40,10 @@ impl<N: Network> StreamTransport<N> {
     }
 
     fn handle_connection_timer(&mut self, id: ConnectionId) {
+        // A busy poll may not have got to this channel, whose peer would then seem silent.
+        if let Some(stream) = self.connections.get(id).and_then(|connection| connection.channel) {
+            self.read_channel(id, stream);
+        }
         let Some(connection) = self.connections.get_mut(id) else { return };
         let now = self.context.now;
         if connection.close_by.is_some_and(|deadline| deadline <= now) {

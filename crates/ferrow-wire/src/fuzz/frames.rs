@@ -259,8 +259,9 @@ fn messages(mut sequence: &[u8]) -> [Vec<Message>; 3] {
     let mut kinds: [Vec<_>; 3] = Default::default();
     while let Some(header) = sequence.split_off(..16)
         && let Some(metadata) = sequence.split_off(..number(&header[12..14]))
+        && let Some(_padding) = sequence.split_off(..usize::from(header[15] >> 2))
         && let Some(payload) = sequence.split_off(..number(&header[8..12]))
-        && let Some(kind) = kinds.get_mut(usize::from(header[15]))
+        && let Some(kind) = kinds.get_mut(usize::from(header[15] & 3))
     {
         let message = Message::new(payload.to_vec()).with_metadata(metadata.to_vec());
         kind.push(message.with_tag(number(&header[..8]) as u64));

@@ -29,7 +29,7 @@ pub(super) fn step(action: u8, bytes: &[u8]) -> Vec<u8> {
 }
 
 pub(super) fn hello(incarnation: u8) -> Vec<u8> {
-    [&b"FERROW\x01\0"[..], &[0; 8], &[incarnation; 16], &[0x22; 16]].concat()
+    [&b"FERROW\x02\0"[..], &[0; 8], &[incarnation; 16], &[0x22; 16]].concat()
 }
 
 /// A keepalive of 10 s, a largest payload of 1 MiB and a first credit of 4 KiB.

@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, transmute};
 use crate::settings::Settings;
 
 pub(super) const MAGIC: [u8; 6] = *b"FERROW";
-pub(super) const VERSION: u16 = 1;
+pub(super) const VERSION: u16 = 2;
 /// The magic and the version, with which every version of the protocol starts.
 pub(super) const PREAMBLE_BYTES: usize = 8;
 pub(super) const HELLO_BYTES: usize = 48;

@@ -6,23 +6,24 @@ use ferrow_core::support::{BufferPool, append};
 use ferrow_core::{ConnectionId, Event, Message};
 
 use super::Context;
-use super::buffer::{LARGE_BUFFER_BYTES, PooledBuffer};
+use super::assembly::Assembly;
 use super::overhead::Overhead;
 use crate::frame::{LinkError, MESSAGE_HEADER_BYTES, MessageHeader, MessageKind, PartialHeader};
 
 /// Cuts the incoming sequence into messages.
 ///
-/// A message that lies within one read becomes a view of it. Any other is assembled in a buffer
-/// of its own, which grows with the bytes that arrive and not with what the header claims.
+/// A message that lies within one read, with its payload aligned, becomes a view of it. Any other
+/// is assembled in a buffer of its own.
 #[derive(Debug, Default)]
 pub(super) struct Inbox {
     connection: ConnectionId,
     max_payload_bytes: usize,
     header: PartialHeader<MESSAGE_HEADER_BYTES>,
-    assembling: Option<MessageHeader>,
-    pub(super) assembly: PooledBuffer,
+    assembly: Assembly,
     /// The payload so far, while all of it has come as adjacent parts of one buffer.
     adopted: BytesMut,
+    /// Whether the owner takes lent payloads where they lie.
+    pub(super) in_place: bool,
     /// Descriptors that arrived ahead of the messages that announce them.
     pub(super) descriptors: Vec<OwnedFd>,
     pub(super) overhead: Overhead,
@@ -33,18 +34,50 @@ pub(super) struct Inbox {
     pub(super) controls: VecDeque<(MessageKind, Message)>,
 }
 
+#[inline]
+fn is_aligned(payload: &[u8], whole_bytes: usize) -> bool {
+    payload.as_ptr().addr() & (Message::alignment(whole_bytes) - 1) == 0
+}
+
 impl Inbox {
     pub(super) fn new(connection: ConnectionId, max_payload_bytes: usize) -> Self {
         Self { connection, max_payload_bytes, ..Self::default() }
     }
 
+    #[inline]
     pub(super) fn is_between_messages(&self) -> bool {
-        self.header.is_empty() && self.assembling.is_none()
+        self.header.is_empty() && !self.is_assembling()
+    }
+
+    #[inline]
+    pub(super) fn is_assembling(&self) -> bool {
+        self.assembly.header.is_some()
     }
 
     /// The size of the message being assembled, or zero.
     pub(super) fn assembling_bytes(&self) -> usize {
-        self.assembling.map_or(0, |header| header.body_bytes())
+        self.assembly.header.map_or(0, |header| header.body_bytes())
+    }
+
+    /// Takes `read`, the next bytes of the sequence. If they are one send with only a payload, as
+    /// in a round trip, that takes no further reference to the buffer.
+    #[inline]
+    pub(super) fn handle_read(
+        &mut self,
+        context: &mut Context,
+        mut read: Bytes,
+    ) -> Result<(), LinkError> {
+        if self.is_between_messages()
+            && !self.overhead.is_excessive()
+            && let Some((tag, payload, [])) = self.split_plain(&read)
+        {
+            read.advance(read.len() - payload.len());
+            let message = Message::new(read).with_tag(tag);
+            context.events.push(Event::Message { connection: self.connection, message });
+            self.delivered += 1;
+            return Ok(());
+        }
+        self.handle(context, &read, &read)
     }
 
     /// Takes `input`, the next bytes of the sequence, which lie within `read`.
@@ -64,25 +97,39 @@ impl Inbox {
             }
             if input.is_empty() {
                 break;
-            } else if self.assembling.is_some() {
+            } else if self.is_assembling() {
                 let taken = self.make_room()?.min(input.len());
-                append(&mut self.assembly.buffer, &input[..taken]);
+                append(self.assembly_buffer(), &input[..taken]);
                 input.advance(taken);
                 self.finish_assembly(context)?;
             } else if let Some(bytes) = self.header.fill(&mut input) {
                 let header = MessageHeader::decode(bytes, self.max_payload_bytes)?;
-                if self.overhead.is_excessive() && header.kind() != MessageKind::Record {
-                    self.begin_assembly(&mut context.pool, header);
+                let may_pin = !self.overhead.is_excessive() || header.kind() == MessageKind::Record;
+                let is_in_place = |body: &&[u8]| {
+                    is_aligned(&body[header.payload_offset()..], header.payload_bytes())
+                };
+                if let Some(body) = input.get(..header.body_bytes()).filter(is_in_place)
+                    && may_pin
+                {
+                    input.advance(body.len());
+                    self.deliver_body(context, header, view(read, body))?;
+                } else {
+                    self.assembly.begin(&mut context.pool, header);
                     self.finish_assembly(context)?;
-                    continue;
-                }
-                match input.split_off(..header.body_bytes()) {
-                    Some(body) => self.deliver(context, header, read.slice_ref(body))?,
-                    None => self.begin_assembly(&mut context.pool, header),
                 }
             }
         }
         Ok(())
+    }
+
+    /// The tag and the aligned payload of a whole send with nothing else, and what follows it.
+    #[inline]
+    fn split_plain<'a>(&self, input: &'a [u8]) -> Option<(u64, &'a [u8], &'a [u8])> {
+        let (header, body) = input.split_first_chunk()?;
+        let header = MessageHeader::decode_plain(*header, self.max_payload_bytes)?;
+        let (payload, rest) =
+            body.get(header.padding_bytes()..)?.split_at_checked(header.payload_bytes())?;
+        is_aligned(payload, payload.len()).then_some((header.tag(), payload, rest))
     }
 
     /// Delivers the whole sends with only a payload that `input` starts with, and returns the rest.
@@ -92,21 +139,16 @@ impl Inbox {
         &mut self,
         events: &mut Vec<Event>,
         read: &Bytes,
-        input: &'a [u8],
+        mut input: &'a [u8],
     ) -> &'a [u8] {
-        let (connection, limit, before) = (self.connection, self.max_payload_bytes, events.len());
-        let mut rest = input;
-        while let Some((header, body)) = rest.split_first_chunk()
-            && let Some((tag, bytes)) = MessageHeader::decode_plain(*header, limit)
-            && let Some((payload, after)) = body.split_at_checked(bytes)
-        {
-            let start = payload.as_ptr().addr() - read.as_ptr().addr();
-            let message = Message::new(read.slice(start..start + bytes)).with_tag(tag);
+        let (connection, before) = (self.connection, events.len());
+        while let Some((tag, payload, rest)) = self.split_plain(input) {
+            let message = Message::new(view(read, payload)).with_tag(tag);
             events.push(Event::Message { connection, message });
-            rest = after;
+            input = rest;
         }
         self.delivered += (events.len() - before) as u64;
-        rest
+        input
     }
 
     #[inline]
@@ -114,88 +156,102 @@ impl Inbox {
         !self.adopted.is_empty()
     }
 
+    /// The header of a message of which all but the payload has been assembled.
+    fn awaiting_payload(&self) -> Option<MessageHeader> {
+        self.assembly.header.filter(|header| header.payload_offset() == self.assembly.body().len())
+    }
+
+    /// Whether the next `bytes` are exactly a payload.
+    pub(super) fn lacks_only_payload(&self, bytes: usize) -> bool {
+        self.awaiting_payload().is_some_and(|header| header.payload_bytes() == bytes)
+    }
+
+    /// Whether the payload that comes next may stay in its sender's memory.
+    pub(super) fn reads_in_place(&self) -> bool {
+        self.in_place && self.awaiting_payload().is_some_and(|it| it.kind() != MessageKind::Record)
+    }
+
     /// Whether `held` can become the next part of a payload where it lies.
     pub(super) fn can_adopt(&self, held: &BytesMut) -> bool {
-        let metadata = self.assembly.buffer.len();
-        self.assembling.is_some_and(|header| {
-            header.metadata_bytes() == metadata
-                && metadata + self.adopted.len() + held.len() <= header.body_bytes()
-                && (!self.is_adopting() || self.adopted.as_ptr_range().end == held.as_ptr())
+        self.awaiting_payload().is_some_and(|header| {
+            let is_in_place = match self.is_adopting() {
+                true => self.adopted.as_ptr_range().end == held.as_ptr(),
+                false => is_aligned(held, header.payload_bytes()),
+            };
+            is_in_place && self.adopted.len() + held.len() <= header.payload_bytes()
         })
     }
 
     pub(super) fn adopt(&mut self, context: &mut Context, held: BytesMut) -> Result<(), LinkError> {
         self.adopted.unsplit(held);
-        let filled = self.assembly.buffer.len() + self.adopted.len();
-        let Some(header) = self.assembling.take_if(|header| header.body_bytes() == filled) else {
+        if !self.lacks_only_payload(self.adopted.len()) {
             return Ok(());
-        };
-        // A view would pin a buffer that was taken for the whole message.
-        let metadata = Bytes::copy_from_slice(&self.assembly.buffer);
-        self.assembly.release(&mut context.pool);
+        }
         let payload = std::mem::take(&mut self.adopted).freeze();
-        self.deliver_parts(context, header, metadata, payload)
+        self.finish_with(context, Message::new(payload))
     }
 
-    fn begin_assembly(&mut self, pool: &mut BufferPool, header: MessageHeader) {
-        let size = header.body_bytes();
-        self.assembling = Some(header);
-        if self.assembly.room() < size {
-            self.assembly.release(pool);
-            match pool.reuse(size) {
-                Some(buffer) => self.assembly = PooledBuffer { buffer, size },
-                None => self.assembly.renew(pool, size.min(LARGE_BUFFER_BYTES)),
-            }
-        }
+    /// Delivers the message that [lacks only](Self::lacks_only_payload) the payload of `message`.
+    pub(super) fn finish_with(
+        &mut self,
+        context: &mut Context,
+        message: Message,
+    ) -> Result<(), LinkError> {
+        let header = self.awaiting_payload().ok_or(LinkError::Malformed)?;
+        // A view would pin a buffer that was taken for the whole message.
+        let metadata = Bytes::copy_from_slice(&self.assembly.body()[..header.metadata_bytes()]);
+        self.assembly.discard(&mut context.pool);
+        self.deliver(context, header, message.with_metadata(metadata))
     }
 
-    /// How many bytes of the message being assembled may be appended now. That is at least one.
+    /// How many bytes may be appended to the [buffer](Self::assembly_buffer) of the message being
+    /// assembled. That is at least one.
+    #[inline]
     pub(super) fn make_room(&mut self) -> Result<usize, LinkError> {
-        let (size, filled) = (self.assembling_bytes(), self.assembly.buffer.len());
-        if self.assembly.room() == 0 {
-            self.assembly.size = size.min(4 * filled);
-            BufferPool::grow(&mut self.assembly.buffer, self.assembly.size)
-                .map_err(|_| LinkError::OutOfMemory(size))?;
-        }
-        Ok(self.assembly.room().min(size - filled))
+        self.assembly.make_room()
+    }
+
+    #[inline]
+    pub(super) fn assembly_buffer(&mut self) -> &mut BytesMut {
+        &mut self.assembly.pooled.buffer
+    }
+
+    /// Both places that a read from a socket fills.
+    pub(super) fn buffer_and_descriptors(&mut self) -> (&mut BytesMut, &mut Vec<OwnedFd>) {
+        (&mut self.assembly.pooled.buffer, &mut self.descriptors)
     }
 
     /// Delivers the message being assembled, if it is whole.
+    #[inline]
     pub(super) fn finish_assembly(&mut self, context: &mut Context) -> Result<(), LinkError> {
-        let filled = self.assembly.buffer.len();
-        let Some(header) = self.assembling.take_if(|header| header.body_bytes() == filled) else {
-            return Ok(());
-        };
-        let body = self.assembly.buffer.split().freeze();
-        self.assembly.shrink(&mut context.pool);
-        self.deliver(context, header, body)
+        match self.assembly.finish(&mut context.pool) {
+            Some((header, body)) => self.deliver_body(context, header, body),
+            None => Ok(()),
+        }
+    }
+
+    fn deliver_body(
+        &mut self,
+        context: &mut Context,
+        header: MessageHeader,
+        mut body: Bytes,
+    ) -> Result<(), LinkError> {
+        let metadata = body.slice(..header.metadata_bytes());
+        body.advance(header.payload_offset());
+        self.deliver(context, header, Message::new(body).with_metadata(metadata))
     }
 
     fn deliver(
         &mut self,
         context: &mut Context,
         header: MessageHeader,
-        mut body: Bytes,
-    ) -> Result<(), LinkError> {
-        let metadata = body.split_to(header.metadata_bytes());
-        self.deliver_parts(context, header, metadata, body)
-    }
-
-    fn deliver_parts(
-        &mut self,
-        context: &mut Context,
-        header: MessageHeader,
-        metadata: Bytes,
-        body: Bytes,
+        message: Message,
     ) -> Result<(), LinkError> {
         if header.descriptors() > self.descriptors.len() {
             return Err(LinkError::DescriptorMismatch);
         }
         let descriptors = self.descriptors.drain(..header.descriptors()).collect();
-        let message = Message::new(body)
-            .with_tag(header.tag())
-            .with_metadata(metadata)
-            .with_descriptors(descriptors);
+        let message = message.with_tag(header.tag()).with_descriptors(descriptors);
         match header.kind() {
             MessageKind::Send => {
                 context.events.push(Event::Message { connection: self.connection, message })
@@ -216,8 +272,14 @@ impl Inbox {
     /// Forgets a message of which only a part has arrived.
     pub(super) fn discard_partial(&mut self, pool: &mut BufferPool) {
         self.header = PartialHeader::default();
-        self.assembling = None;
         self.adopted = BytesMut::new();
-        self.assembly.release(pool);
+        self.assembly.discard(pool);
     }
+}
+
+/// As `slice_ref`, which would move an empty `part` to an address that is not aligned.
+#[inline]
+fn view(read: &Bytes, part: &[u8]) -> Bytes {
+    let start = part.as_ptr().addr() - read.as_ptr().addr();
+    read.slice(start..start + part.len())
 }

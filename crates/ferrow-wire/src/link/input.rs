@@ -10,7 +10,7 @@ use ferrow_core::{Message, Outcome};
 use super::buffer::{LARGE_BUFFER_BYTES, PooledBuffer, SMALL_BUFFER_BYTES};
 use super::{Context, Link};
 use crate::frame::{Abort, FRAME_HEADER_BYTES, FrameHeader, FrameKind, LinkError, PartialHeader};
-use crate::network::ReadBuffers;
+use crate::network::{ReadBuffers, Receipt};
 
 /// From this size on, a message is read straight into its own buffer.
 const DIRECT_READ_BYTES: usize = 64 << 10;
@@ -22,10 +22,12 @@ const MESSAGES_PER_READ: u64 = 512;
 pub(super) struct Reader {
     header: PartialHeader<FRAME_HEADER_BYTES>,
     body_left: usize,
+    /// The bytes of all the whole headers so far.
+    header_bytes: u64,
     /// Whether the next frame says from where to go on writing.
     awaits_resume: bool,
     /// Where reads land, unless they go straight into a large message.
-    pooled: PooledBuffer,
+    pub(super) pooled: PooledBuffer,
     /// The size of the next read buffer. It grows while reads fill what they are offered.
     buffer_bytes: usize,
 }
@@ -64,6 +66,7 @@ impl Link {
                 input.advance(body.len());
                 self.take_body(body.len(), |link| link.inbox.handle(context, &read, body))?;
             } else if let Some(header) = stream.reader.header.fill(&mut input) {
+                stream.reader.header_bytes += FRAME_HEADER_BYTES as u64;
                 self.handle_frame(context, FrameHeader::decode(header)?)?;
             }
         }
@@ -84,13 +87,13 @@ impl Link {
             // What follows a large message is likely another, whose start would be copied.
             reader.buffer_bytes = SMALL_BUFFER_BYTES;
         }
-        if reader.pooled.room() < reader.buffer_bytes / 2 {
-            reader.pooled.renew(&mut context.pool, reader.buffer_bytes);
-        }
+        let offset = self.received + reader.header_bytes + (reader.header.len() + direct) as u64;
+        let size = reader.buffer_bytes;
+        reader.pooled.prepare(&mut context.pool, size / 2, size, offset);
         let offered = reader.pooled.room().min(reader.buffer_bytes);
-        let buffers =
-            [(&mut self.inbox.assembly.buffer, direct), (&mut reader.pooled.buffer, offered)];
-        let count = match read(buffers, &mut self.inbox.descriptors) {
+        let (assembly, descriptors) = self.inbox.buffer_and_descriptors();
+        let buffers = [(assembly, direct), (&mut reader.pooled.buffer, offered)];
+        let count = match read(buffers, descriptors) {
             Ok(count) if count > 0 => count,
             nothing => return Ok(nothing),
         };
@@ -156,8 +159,9 @@ impl Link {
         header: FrameHeader,
     ) -> Result<(), LinkError> {
         self.inbox.overhead.add(FRAME_HEADER_BYTES);
-        self.handle_acknowledged(context, header)?;
-        match header.kind {
+        let FrameHeader { kind, acknowledged, credit } = header;
+        self.handle_receipt(context, Receipt { acknowledged, credit })?;
+        match kind {
             FrameKind::Data(0) => {}
             FrameKind::Data(_) if self.peer_ended => return Err(LinkError::MisplacedEnd),
             FrameKind::Data(length) if self.received + length as u64 > self.granted => {
@@ -168,21 +172,25 @@ impl Link {
                     stream.reader.body_left = length;
                 }
             }
-            FrameKind::End if !self.inbox.is_between_messages() => {
-                return Err(LinkError::MisplacedEnd);
-            }
-            FrameKind::End => (self.peer_ended, self.closing) = (true, true),
+            FrameKind::End => self.handle_end()?,
             FrameKind::Abort(code) => return Err(LinkError::PeerAborted(Abort::explain(code))),
         }
         Ok(())
     }
 
-    fn handle_acknowledged(
+    pub(super) fn handle_end(&mut self) -> Result<(), LinkError> {
+        if !self.inbox.is_between_messages() {
+            return Err(LinkError::MisplacedEnd);
+        }
+        (self.peer_ended, self.closing) = (true, true);
+        Ok(())
+    }
+
+    pub(super) fn handle_receipt(
         &mut self,
         context: &mut Context,
-        header: FrameHeader,
+        Receipt { acknowledged, credit }: Receipt,
     ) -> Result<(), LinkError> {
-        let FrameHeader { acknowledged, credit, .. } = header;
         let Some(stream) = &mut self.stream else { return Ok(()) };
         let resumes = std::mem::take(&mut stream.reader.awaits_resume);
         if acknowledged > if resumes { self.written } else { stream.writer.cursor } {

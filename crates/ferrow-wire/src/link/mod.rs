@@ -3,7 +3,10 @@
 //! A byte's sequence number is its offset. Every frame says how many bytes its sender has
 //! received, so a later stream starts with one frame each way and then goes on from the exact byte
 //! at which the old one broke. Nothing is received twice, so there are no duplicates to filter.
+//!
+//! On a path that cannot resume, `packets` carries the same sequence with no frames.
 
+mod assembly;
 mod buffer;
 mod control;
 mod heartbeat;
@@ -12,6 +15,7 @@ mod input;
 mod outbox;
 mod output;
 mod overhead;
+mod packets;
 mod replay;
 mod round_trip;
 mod unacknowledged;
@@ -28,6 +32,7 @@ use self::inbox::Inbox;
 use self::input::Reader;
 use self::outbox::Outbox;
 use self::output::Writer;
+use self::packets::Pace;
 use self::round_trip::RoundTrip;
 pub(crate) use self::unacknowledged::Unacknowledged;
 use crate::handshake::Parameters;
@@ -77,6 +82,7 @@ pub struct Link {
     peer_ended: bool,
     stream: Option<Stream>,
     had_stream: bool,
+    pace: Pace,
     round_trip: RoundTrip,
     /// Whether the peer has shown that the connection works, since this was last taken.
     progressed: bool,
@@ -117,6 +123,7 @@ impl Link {
             peer_ended: false,
             stream: None,
             had_stream: false,
+            pace: Pace::default(),
             round_trip: RoundTrip::default(),
             progressed: true,
             bytes_sent: 0,
@@ -165,7 +172,7 @@ impl Link {
         self.outbox.outcomes = old.outcomes;
         self.outbox.append(old);
         self.inbox.discard_partial(&mut context.pool);
-        self.granted -= self.received;
+        self.granted = self.granted.saturating_sub(self.received);
         (self.written, self.received) = (0, 0);
     }
 
@@ -256,12 +263,18 @@ impl Link {
         self.outbox.append(other.outbox);
         self.owes_writable |= other.owes_writable;
         self.paused |= other.paused;
+        self.inbox.in_place |= other.inbox.in_place;
         self.report_room(context);
     }
 
     /// Withholds new credit from the peer, or grants it again.
     pub fn set_paused(&mut self, paused: bool) {
         self.paused = paused;
+    }
+
+    /// Has lent payloads delivered where they lie, or copied.
+    pub(crate) fn set_in_place(&mut self, in_place: bool) {
+        self.inbox.in_place = in_place;
     }
 
     /// Takes no more sends. Once those queued are acknowledged, the peer is asked to do the same.
@@ -275,16 +288,19 @@ impl Link {
     }
 
     /// Whether this side has closed, and every send and transfer has its outcome.
+    #[inline]
     pub(crate) fn is_flushed(&self) -> bool {
         self.closing && !self.transferring && self.outbox.is_settled()
     }
 
     /// Whether nothing is left to deliver, in either direction.
+    #[inline]
     pub(crate) fn is_complete(&self) -> bool {
         self.is_flushed() && self.peer_ended
     }
 
     /// Whether both sides have closed, and the stream is no longer needed.
+    #[inline]
     pub fn is_finished(&self) -> bool {
         self.is_complete() && self.stream.as_ref().is_none_or(|stream| stream.writer.has_ended())
     }

@@ -6,10 +6,10 @@ use ferrow_core::{Message, MessageRef, Outcome, Outcomes, Token};
 
 use super::Unacknowledged;
 use super::replay::ReplayBuffer;
-use crate::frame::{MessageHeader, MessageKind};
+use crate::frame::{Head, MESSAGE_HEADER_BYTES, MessageKind};
 
 /// A smaller payload is cheaper to copy than to write as a part of its own.
-const ZERO_COPY_BYTES: usize = 16 << 10;
+pub(super) const ZERO_COPY_BYTES: usize = 16 << 10;
 /// The most queued messages that hold descriptors open.
 const MAX_WITH_DESCRIPTORS: usize = 64;
 
@@ -37,8 +37,14 @@ impl Outbox {
     }
 
     /// Whether the whole sequence has its outcome.
+    #[inline]
     pub(super) fn is_settled(&self) -> bool {
         self.settled == self.bytes.end()
+    }
+
+    #[inline]
+    pub(super) fn has_tokens(&self) -> bool {
+        !self.tokens.is_empty()
     }
 
     pub(super) fn queued_messages(&self) -> u64 {
@@ -57,7 +63,7 @@ impl Outbox {
         message: MessageRef<'_>,
         token: Option<Token>,
     ) {
-        self.push_header(pool, MessageKind::Send, message, 0);
+        self.push_head(pool, Head::new(MessageKind::Send, message, 0, self.bytes.end()));
         self.bytes.copy(pool, message.payload);
         self.finish_message(token);
     }
@@ -73,7 +79,10 @@ impl Outbox {
             self.with_descriptors.push_back((self.bytes.end(), message.clone()));
         }
         let descriptors = message.descriptors().len();
-        self.push_header(pool, MessageKind::Send, message.borrowed(), descriptors);
+        self.push_head(
+            pool,
+            Head::new(MessageKind::Send, message.borrowed(), descriptors, self.bytes.end()),
+        );
         self.push_payload(pool, message.payload());
         self.finish_message(token);
     }
@@ -87,7 +96,7 @@ impl Outbox {
         payload: &Bytes,
     ) {
         let start = self.bytes.end();
-        self.push_header(pool, kind, message, 0);
+        self.push_head(pool, Head::new(kind, message, 0, self.bytes.end()));
         self.push_payload(pool, payload);
         self.controls.push(self.bytes.end(), self.bytes.end() - start);
     }
@@ -102,21 +111,16 @@ impl Outbox {
     }
 
     #[inline(always)]
-    fn push_header(
-        &mut self,
-        pool: &mut BufferPool,
-        kind: MessageKind,
-        message: MessageRef<'_>,
-        descriptors: usize,
-    ) {
-        self.bytes.copy_words(pool, MessageHeader::encode(kind, message, descriptors));
-        if !message.metadata.is_empty() {
-            self.bytes.copy(pool, message.metadata);
+    pub(super) fn push_head(&mut self, pool: &mut BufferPool, head: Head<'_>) {
+        self.bytes.copy_header(pool, head);
+        if head.bytes() > MESSAGE_HEADER_BYTES {
+            self.bytes.copy(pool, head.metadata);
+            self.bytes.copy(pool, head.padding());
         }
     }
 
     #[inline]
-    fn finish_message(&mut self, token: Option<Token>) {
+    pub(super) fn finish_message(&mut self, token: Option<Token>) {
         self.ends.push_back(self.bytes.end());
         if let Some(token) = token {
             self.tokens.push_back((self.bytes.end(), token));

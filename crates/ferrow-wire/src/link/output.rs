@@ -4,6 +4,7 @@ use std::io::{self, IoSlice};
 use std::os::fd::OwnedFd;
 
 use bytes::{Bytes, BytesMut};
+use ferrow_core::Message;
 
 use super::{Context, Link};
 use crate::frame::{Abort, FRAME_HEADER_BYTES, FrameHeader, FrameKind, MAX_FRAME_BYTES};
@@ -21,10 +22,13 @@ pub(super) struct Writer {
     pub(super) credit: u64,
     /// Whether to send a frame even if there are no bytes for it.
     pub(super) owes_frame: bool,
-    header: [u8; FRAME_HEADER_BYTES],
+    /// An empty frame, which is written only to align what follows, and the frame's header.
+    headers: [[u8; FRAME_HEADER_BYTES]; 2],
+    /// Whether the stream has had an odd number of headers.
+    is_shifted: bool,
     header_left: usize,
     body_left: usize,
-    end_started: bool,
+    pub(super) end_started: bool,
 }
 
 impl Writer {
@@ -84,7 +88,8 @@ impl Link {
         };
         let writer = &mut stream.writer;
 
-        let header = IoSlice::new(&writer.header[FRAME_HEADER_BYTES - writer.header_left..]);
+        let headers = writer.headers.as_flattened();
+        let header = IoSlice::new(&headers[headers.len() - writer.header_left..]);
         let body = writer.cursor..writer.cursor + writer.body_left as u64;
         let attached = self.outbox.with_descriptors.front().filter(|(at, _)| body.contains(at));
         let descriptors = attached.map_or(&[][..], |(_, message)| message.descriptors());
@@ -159,7 +164,8 @@ impl Link {
         if bytes >= MAX_FRAME_BYTES / 2 { bytes } else { MAX_FRAME_BYTES }
     }
 
-    fn credit_to_grant(&self) -> u64 {
+    #[inline]
+    pub(super) fn credit_to_grant(&self) -> u64 {
         if self.paused { self.granted } else { self.received.saturating_add(self.window_bytes) }
     }
 
@@ -167,9 +173,16 @@ impl Link {
         self.granted = self.credit_to_grant();
         let Some(stream) = &mut self.stream else { return };
         let writer = &mut stream.writer;
-        writer.header =
-            FrameHeader { kind, acknowledged: self.received, credit: self.granted }.encode();
-        writer.header_left = FRAME_HEADER_BYTES;
+        let header = FrameHeader { kind, acknowledged: self.received, credit: self.granted };
+        writer.headers[1] = header.encode();
+        (writer.header_left, writer.is_shifted) = (FRAME_HEADER_BYTES, !writer.is_shifted);
+        // With an even number of headers, what is aligned in the sequence is so in the peer's read.
+        if writer.is_shifted
+            && matches!(kind, FrameKind::Data(length) if Message::alignment(length) > FRAME_HEADER_BYTES)
+        {
+            writer.headers[0] = FrameHeader { kind: FrameKind::Data(0), ..header }.encode();
+            (writer.header_left, writer.is_shifted) = (2 * FRAME_HEADER_BYTES, false);
+        }
         writer.owes_frame = false;
         match kind {
             FrameKind::Data(length) => writer.body_left = length,

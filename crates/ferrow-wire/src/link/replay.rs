@@ -6,6 +6,7 @@ use bytes::Bytes;
 use ferrow_core::support::{BufferPool, append};
 
 use super::buffer::{LARGE_BUFFER_BYTES, PooledBuffer, SMALL_BUFFER_BYTES};
+use crate::frame::{Head, MESSAGE_HEADER_BYTES};
 use crate::network::ZeroCopyPart;
 
 /// From this size on, a piece is worth a network's effort to send it without a copy.
@@ -39,16 +40,30 @@ impl ReplayBuffer {
         }
     }
 
-    /// As [`copy`](Self::copy), but the words go from registers straight to their place.
+    /// As [`copy`](Self::copy), but the header goes from registers straight to its place.
     #[inline(always)]
-    pub(super) fn copy_words(&mut self, pool: &mut BufferPool, [low, high]: [u64; 2]) {
-        let bytes = || (u128::from(low) | u128::from(high) << 64).to_le_bytes();
-        if size_of::<u128>() <= self.tail.room() {
-            self.tail.buffer.extend_from_slice(&bytes());
-            self.end += size_of::<u128>() as u64;
+    pub(super) fn copy_header(&mut self, pool: &mut BufferPool, head: Head<'_>) {
+        if MESSAGE_HEADER_BYTES <= self.tail.room() {
+            self.tail.buffer.extend_from_slice(&head.header());
+            self.end += MESSAGE_HEADER_BYTES as u64;
         } else {
-            self.copy_across_buffers(pool, &bytes());
+            self.copy_across_buffers(pool, &head.header());
         }
+    }
+
+    /// Counts `bytes` that were written without being queued. All before them must be released.
+    #[inline]
+    pub(super) fn skip(&mut self, bytes: usize) {
+        self.end += bytes as u64;
+    }
+
+    /// The bytes from `offset` to the end of its piece, and that piece if they are all of it. The
+    /// pieces before it must be released.
+    pub(super) fn piece_at(&self, offset: u64) -> (&[u8], Option<&Bytes>) {
+        let first = self.pieces.front();
+        let (end, bytes) = first.map_or((self.end, &self.tail.buffer[..]), |(end, it)| (*end, it));
+        let rest = &bytes[bytes.len() - (end - offset) as usize..];
+        (rest, first.map(|(_, piece)| piece).filter(|piece| piece.len() == rest.len()))
     }
 
     #[cold]

@@ -1,6 +1,8 @@
-//! What the protocol needs from below: byte streams, a clock and, on a fabric, RMA.
+//! What the protocol needs from below: byte streams, a clock and, where a network has them,
+//! packets and RMA.
 
 mod direct;
+mod packets;
 
 use std::io::{self, IoSlice};
 use std::net::SocketAddr;
@@ -8,9 +10,10 @@ use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use bytes::{Bytes, BytesMut};
-use ferrow_core::{Address, Error, Wait};
+use ferrow_core::{Address, Error, Loan, Wait};
 
 pub use self::direct::{DirectAccess, DirectRequestId, RemoteKey};
+pub use self::packets::{Packet, PacketChannel, Receipt};
 
 /// A [`Network`]'s name for one byte stream. It is never used for another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -163,6 +166,25 @@ pub trait Network: Send {
     /// its pieces are adjacent parts of one buffer.
     #[inline]
     fn read_zero_copy(&mut self, _stream: StreamId) -> Option<BytesMut> {
+        None
+    }
+
+    /// The channel that takes over from `stream` once its handshake is done, if it has one. It must
+    /// be there by then, and only for a stream that is not [remote](Origin::Remote).
+    #[inline]
+    fn channel(&mut self, _stream: StreamId) -> Option<&mut dyn PacketChannel> {
+        None
+    }
+
+    /// While channels are in use: whether this poll may leave out [`poll`](Self::poll), the clock
+    /// and the timers, because they were looked at a few microseconds ago.
+    #[inline]
+    fn may_skip_poll(&mut self) -> bool {
+        false
+    }
+
+    /// A buffer that this network's channels can [lend](PacketChannel::lend), if it has one.
+    fn loan(&mut self, _bytes: usize) -> Option<Loan> {
         None
     }
 

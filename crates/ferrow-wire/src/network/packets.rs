@@ -1,0 +1,79 @@
+use std::io;
+
+use bytes::{Bytes, BytesMut};
+
+/// How far one side has got with the other's messages. Both numbers count bytes, and never fall.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Receipt {
+    /// How many have arrived.
+    pub acknowledged: u64,
+    /// How many may be sent, in all.
+    pub credit: u64,
+}
+
+/// What a [`PacketChannel`] has next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Packet {
+    /// This many bytes are left of what was [written](PacketChannel::write).
+    Written(usize),
+    /// This many bytes are left of what was [lent](PacketChannel::lend).
+    Lent(usize),
+    /// A [signal](PacketChannel::signal), which is taken by being reported.
+    Signal(u16),
+}
+
+/// A path that delivers packets whole and in order, and that ends for good when it breaks.
+///
+/// Once its stream's handshake is over, a connection uses this in place of the stream's bytes. It
+/// then needs no frames and no replay. A packet holds one message, a burst of small ones, or a part
+/// of a long one. Every poll looks at every channel, so looking has to be cheap.
+///
+/// `WouldBlock` says that there is no room, and that nothing was sent. Any other error is final,
+/// and [`peek`](Self::peek) reports it once it has given all that had arrived.
+pub trait PacketChannel {
+    /// Sends `parts` as one packet, of at most 32 KiB.
+    ///
+    /// # Errors
+    /// As above.
+    fn write(&mut self, parts: &[&[u8]]) -> io::Result<()>;
+
+    /// Sends `payload` as one packet without copying it, if it can. Returns whether it did.
+    ///
+    /// # Errors
+    /// As above.
+    fn lend(&mut self, payload: &Bytes) -> io::Result<bool>;
+
+    /// Sends a number, in order with the other packets.
+    ///
+    /// # Errors
+    /// As above.
+    fn signal(&mut self, signal: u16) -> io::Result<()>;
+
+    /// The oldest packet that has not been read to its end.
+    ///
+    /// # Errors
+    /// When the peer has gone. `InvalidData` says that it is at fault.
+    fn peek(&mut self) -> io::Result<Option<Packet>>;
+
+    /// Appends the next `bytes` of that packet to `buffer`.
+    fn read(&mut self, buffer: &mut BytesMut, bytes: usize);
+
+    /// Takes the whole of a [lent](Packet::Lent) packet where it lies, in the peer's memory.
+    fn read_in_place(&mut self) -> Option<Bytes>;
+
+    /// Shows the peer `receipt`, before any later packet, and makes room for more.
+    fn acknowledge(&mut self, receipt: Receipt);
+
+    /// The peer's latest receipt. Asking may slow the peer down, so it is done only when needed.
+    ///
+    /// # Errors
+    /// `InvalidData` when the peer is at fault.
+    fn receipt(&mut self) -> io::Result<Receipt>;
+
+    /// Wakes the peer, if it sleeps and what was sent or acknowledged concerns it.
+    fn flush(&mut self);
+
+    /// Has the network's descriptor signal the next packet and, with `awaits_receipt`, the next
+    /// receipt. Returns false if one has come already.
+    fn may_sleep(&mut self, awaits_receipt: bool) -> bool;
+}
