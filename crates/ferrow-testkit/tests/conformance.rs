@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use ferrow_core::{Error, Transport};
-use ferrow_testkit::{Faults, Simulator, check_conformance};
+use ferrow_testkit::{Faults, Simulator, check_alignment, check_conformance};
 use ferrow_wire::Settings;
 
 fn address() -> ferrow_core::Address {
@@ -37,6 +37,15 @@ fn the_protocol_conforms_on_a_network_with_rma_of_its_own() {
         simulator.set_faults(Faults::default().delay(Duration::from_micros(300)).partial_io());
         let direct = || simulator.host().with_direct_rma().transport(Settings::default(), None);
         check_conformance(&direct, address, simulator.clone());
+    }
+}
+
+#[test]
+fn payloads_are_aligned_however_the_stream_is_cut() {
+    for (seed, buffer_bytes) in (0..).zip([97, 1000, 4099, 1 << 20]) {
+        let simulator = Simulator::new(seed);
+        simulator.set_faults(Faults::default().partial_io().buffer_bytes(buffer_bytes));
+        check_alignment(&simulator, address, simulator.clone());
     }
 }
 

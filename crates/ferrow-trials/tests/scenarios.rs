@@ -21,6 +21,8 @@ fn assert_passes(transport: &str, seeds: &str) {
     for kind in ["received", "noticed", "forward", "hold", "kill", "ended closed"] {
         assert!(report.contains(kind) && !report.contains(&format!(" 0 {kind}")), "{report}");
     }
+    let shares_memory = matches!(transport, "shm" | "router");
+    assert_eq!(!report.contains(" 0 arrived in place"), shares_memory, "{report}");
 }
 
 macro_rules! pass_on {
@@ -79,8 +81,7 @@ impl Worker {
     fn tell(&mut self, command: impl AsRef<[u8]>) -> Vec<String> {
         let input = self.child.stdin.as_mut().unwrap();
         input.write_all(&[command.as_ref(), b"\n"].concat()).unwrap();
-        let lines = self.output.by_ref().map(Result::unwrap).take_while(|line| line != "idle");
-        lines.filter(|line| !line.starts_with("misaligned")).collect()
+        self.output.by_ref().map(Result::unwrap).take_while(|line| line != "idle").collect()
     }
 
     fn exits_in_order(mut self) -> bool {

@@ -48,7 +48,7 @@ impl Driver {
     /// Runs Ferrow's protocol in the [`Simulator`](crate::Simulator), where a script gives the
     /// same trace every time.
     pub fn simulated() -> Self {
-        Self::simulated_with(|host, settings| host.transport(settings, None))
+        Self::simulated_with(|host, settings| host.transport(settings, None)).requiring_alignment()
     }
 
     /// The same with the transports of `make`, such as a layer of yours over the host's own.

@@ -66,11 +66,12 @@ impl Target {
         let directory = TempDir::new().context("cannot make a directory for the sockets")?;
         let mut launcher = Launcher { target: self.clone(), job: None, directory };
         let processes = Processes::new(move |launch| launcher.command(launch));
-        Ok(Driver::processes(match self {
+        let driver = Driver::processes(match self {
             Self::Tcp => processes.cutting(),
             Self::Unix | Self::Shm | Self::OutOfBand => processes.noticing_loss(),
             _ => processes,
-        }))
+        });
+        Ok(driver.requiring_alignment())
     }
 }
 
