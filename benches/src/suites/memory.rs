@@ -6,7 +6,9 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use ferrow::{Access, ConnectOptions, Connection, Region, RegionHandle, Transfer, Transports};
+use ferrow::{
+    Access, ConnectOptions, Connection, Message, Region, RegionHandle, Transfer, Transports,
+};
 use serde::{Deserialize, Serialize};
 
 use crate::{Child, Effort, Metric, Sample, Suite, Target, Work, hear, tell};
@@ -36,15 +38,18 @@ enum Way {
     Read(usize),
     /// Writes from the user's region, of this many bytes each.
     WriteFrom(usize),
+    /// One message, which the user asks for.
+    ReceiveInto,
+    /// The same, received plainly and then copied.
+    Receive,
 }
 
 fn works(effort: Effort) -> Vec<Work> {
     let bytes = effort.pick(32 << 20, 256 << 20);
-    let mut works = Vec::new();
+    let (mut works, most) = (Vec::new(), (bytes + SPARE_BYTES) as f64);
     for scheme in ["shm", "tcp", "ofi+tcp"] {
         let contender = |way| move || turn(scheme, way, bytes);
         let work = |what, whole, pieces| {
-            let most = (bytes + SPARE_BYTES) as f64;
             Work::new(format!("{what}, {} MiB, {scheme}", bytes >> 20))
                 .contender(WHOLE, contender(whole))
                 .contender(PIECES, contender(pieces))
@@ -57,6 +62,10 @@ fn works(effort: Effort) -> Vec<Work> {
                 .contender(COPIED, contender(Way::Read(bytes)))
                 .note("two pieces are under way, and each is copied to its place"),
             work("RMA write from my buffer", Way::WriteFrom(bytes), Way::WriteFrom(PIECE_BYTES)),
+            Work::new(format!("Message into my buffer, {} MiB, {scheme}", bytes >> 20))
+                .contender(WHOLE, contender(Way::ReceiveInto))
+                .contender(COPIED, contender(Way::Receive))
+                .target(Target::at_most(USER_PEAK, WHOLE, most)),
         ]);
     }
     works
@@ -97,13 +106,19 @@ fn peak_bytes() -> Result<f64> {
 fn owner() -> Result<()> {
     let (address, way, bytes): (String, Way, usize) = hear()?;
     let weights = buffer(bytes, !matches!(way, Way::WriteFrom(_)));
-    let region = Region::from_owner(weights, Access::ReadWrite)?;
+    let region = match way {
+        Way::ReceiveInto | Way::Receive => Region::read_only(weights)?,
+        _ => Region::from_owner(weights, Access::ReadWrite)?,
+    };
     let endpoint = Transports::new().endpoint()?;
     endpoint.register(&region)?;
     tell(&endpoint.listen(&address.parse()?)?.to_string())?;
     let connection = endpoint.accept()?;
     connection.send(&region.handle().to_bytes())?;
-    ensure!(connection.recv().is_err_and(|error| error.is_closed()), "the user did not close");
+    while connection.recv().is_ok() {
+        let weights = region.read_only_bytes().context("the user should use RMA")?;
+        connection.send(&Message::new(weights.clone()))?;
+    }
     endpoint.deregister(&region)?;
     check(&region.into_bytes().ok().context("the region is still held")?)?;
     tell(&peak_bytes()?)
@@ -134,6 +149,15 @@ fn pass(
     mut weights: Vec<u8>,
 ) -> Result<Vec<u8>> {
     let bytes = weights.len();
+    if matches!(way, Way::ReceiveInto | Way::Receive) {
+        connection.send("next")?;
+        let received = match way {
+            Way::ReceiveInto => connection.recv_into(&mut weights)?.0,
+            _ => connection.recv()?.copy_into(&mut weights)?,
+        };
+        ensure!(received == bytes, "only {received} bytes came");
+        return Ok(weights);
+    }
     if let Way::Read(step) = way {
         let read = |at| connection.transfer(&Transfer::read(theirs, at as u64, step));
         let mut reads = (0..bytes).step_by(step).map(read);

@@ -28,6 +28,14 @@ pub enum Error {
     /// A region or a transfer was refused, or a transfer failed. It is never [`RmaError::Full`].
     #[error(transparent)]
     Rma(#[from] RmaError),
+    /// The next message does not fit the buffer that was given for it. Nothing of it is lost.
+    #[error("the message's payload has {needed} bytes, and the buffer holds only {given}")]
+    BufferTooSmall {
+        /// The payload's length.
+        needed: usize,
+        /// The buffer's length.
+        given: usize,
+    },
     /// The transport does not serve this kind of address.
     #[error("cannot use {address}: the schemes served are {served}")]
     UnsupportedScheme {

@@ -3,6 +3,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use crate::error::Error;
+use crate::support::copy;
+
 /// A tag, metadata and a payload, any of which may be empty. Cloning copies no bytes.
 ///
 /// A payload that Ferrow's transports deliver is [aligned](Self::alignment), so it can be viewed as
@@ -21,6 +24,7 @@ pub struct Message {
     /// A thin pointer, since a stream of small messages pays for every word of this struct.
     descriptors: Option<Arc<Vec<OwnedFd>>>,
     pub(crate) in_place: bool,
+    payload_offset: u32,
 }
 
 impl Message {
@@ -41,7 +45,14 @@ impl Message {
     /// A message with tag 0 and no metadata.
     #[inline]
     pub fn new(payload: impl Into<Bytes>) -> Self {
-        Self { tag: 0, metadata: None, payload: payload.into(), descriptors: None, in_place: false }
+        Self {
+            tag: 0,
+            metadata: None,
+            payload: payload.into(),
+            descriptors: None,
+            in_place: false,
+            payload_offset: 0,
+        }
     }
 
     /// For a transport: a message whose payload [lies in its sender's memory](Self::is_in_place).
@@ -60,6 +71,18 @@ impl Message {
     #[inline]
     pub fn with_metadata(mut self, metadata: impl Into<Bytes>) -> Self {
         self.metadata = Some(metadata.into());
+        self
+    }
+
+    /// Replaces the payload.
+    pub fn with_payload(self, payload: impl Into<Bytes>) -> Self {
+        Self { payload: payload.into(), in_place: false, payload_offset: 0, ..self }
+    }
+
+    /// For a transport: sets the [`payload_offset`](Self::payload_offset).
+    #[inline]
+    pub fn with_payload_offset(mut self, bytes: u32) -> Self {
+        self.payload_offset = bytes;
         self
     }
 
@@ -87,6 +110,25 @@ impl Message {
     #[inline]
     pub fn payload(&self) -> &Bytes {
         &self.payload
+    }
+
+    /// How many bytes of the payload that was sent come before [`payload`](Self::payload). It is
+    /// zero unless [`receive_into`](crate::Transport::receive_into) has taken them.
+    #[inline]
+    pub fn payload_offset(&self) -> usize {
+        self.payload_offset as usize
+    }
+
+    /// Copies the payload to `buffer`, behind what [`receive_into`](crate::Transport::receive_into)
+    /// has put there, if anything. Returns the length of the whole.
+    ///
+    /// # Errors
+    /// [`Error::BufferTooSmall`], which copies nothing.
+    pub fn copy_into(&self, buffer: &mut [u8]) -> Result<usize, Error> {
+        let (needed, given) = (self.payload_offset() + self.payload.len(), buffer.len());
+        let place = buffer.get_mut(self.payload_offset()..needed);
+        copy(place.ok_or(Error::BufferTooSmall { needed, given })?, &self.payload);
+        Ok(needed)
     }
 
     /// The attached descriptors. They close with the last clone of the message.

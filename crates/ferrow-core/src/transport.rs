@@ -1,3 +1,4 @@
+use std::ops::Range;
 use std::os::fd::RawFd;
 use std::time::{Duration, Instant};
 
@@ -118,6 +119,23 @@ pub trait Transport: Send {
     /// [`Error::UnknownConnection`].
     fn set_in_place(&mut self, connection: ConnectionId, _in_place: bool) -> Result<(), Error> {
         self.counters(connection).map(drop).ok_or(Error::UnknownConnection(connection))
+    }
+
+    /// Moves what has arrived of the connection's next payload to its place in `buffer`, so that a
+    /// long one needs no buffer of the transport's. Returns the range that is still missing, or
+    /// `0..0` if it knows of no such payload. The default never does.
+    ///
+    /// Call it with the same buffer between polls, once their events are handled. The next
+    /// [`Event::Message`] brings the rest, and [`Message::copy_into`] completes the buffer.
+    ///
+    /// # Errors
+    /// [`Error::BufferTooSmall`], which moves nothing, and [`Error::UnknownConnection`].
+    fn receive_into(
+        &mut self,
+        connection: ConnectionId,
+        _buffer: &mut [u8],
+    ) -> Result<Range<usize>, Error> {
+        self.counters(connection).map(|_| 0..0).ok_or(Error::UnknownConnection(connection))
     }
 
     /// Writes what is queued, as far as it goes without blocking.

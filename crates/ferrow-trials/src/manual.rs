@@ -12,6 +12,7 @@ pages! {
     Cache = "docs/guides/cache-rust.md",
     Jobs = "docs/guides/jobs.md",
     Messages = "docs/tutorials/messages.md",
+    ReceiveBuffers = "docs/guides/receive-buffers.md",
     Rma = "docs/guides/rma.md",
     Testing = "docs/guides/testing.md",
     Transports = "docs/guides/transports.md",

@@ -278,6 +278,11 @@ impl MessageHeader {
         self.payload_offset() + self.payload_bytes()
     }
 
+    /// The header of what is left once `bytes` of the payload, at most all, have been taken.
+    pub(crate) fn without_payload(self, bytes: usize) -> Self {
+        Self { shape: self.shape - bytes as u64, ..self }
+    }
+
     pub(crate) fn descriptors(self) -> usize {
         ((self.shape >> 48) as u8).into()
     }

@@ -1,11 +1,14 @@
 //! Moving weights between two processes takes no second copy of them on either side.
 
+use std::pin::pin;
 use std::process::{Command, Stdio};
+use std::task::{Context, Waker};
 use std::time::Duration;
 use std::{env, fs, thread};
 
 use ferrow::{
-    Access, Bytes, ConnectOptions, Connection, Endpoint, Region, RegionHandle, Transfer, Transports,
+    Access, Bytes, ConnectOptions, Connection, Endpoint, Message, Region, RegionHandle, Transfer,
+    TransportFactory, Transports,
 };
 use memmap2::MmapMut;
 
@@ -13,7 +16,7 @@ const BYTES: usize = 96 << 20;
 /// Where the test's next process connects, or nothing for the one that listens.
 const PEER: &str = "FERROW_TEST_PEER";
 
-/// Makes a test for each transport of each story, which is a module with a function for each side.
+/// Makes a test for each transport of each story, from a function for each side.
 macro_rules! on_every_transport {
     ($($story:ident: $listener:ident, $caller:ident;)*) => {$(
         mod $story {
@@ -32,6 +35,8 @@ macro_rules! on_every_transport {
 on_every_transport! {
     a_read_only_mapping_is_read_into_a_vector_with_no_second_copy: offer_mapping, read_weights;
     a_vector_is_written_to_a_mapping_with_no_second_copy: await_weights, write_weights;
+    a_loan_is_received_into_a_buffer_with_no_second_copy: lend_weights, receive_weights;
+    a_future_receives_into_a_buffer_with_no_second_copy: send_weights, await_message;
 }
 
 type Side = fn(&Endpoint, &Connection);
@@ -53,7 +58,9 @@ fn passes(process: std::process::Child) {
 /// Runs each side in a process of its own, whose memory no other test disturbs.
 fn run(address: &str, listener: Side, caller: Side) {
     let Ok(peer) = env::var(PEER) else { return passes(again("").spawn().unwrap()) };
-    let endpoint = Transports::new().endpoint().unwrap();
+    // With no thread to receive ahead of it, a call is always in time.
+    let transport = Transports::new().create().unwrap();
+    let endpoint = Endpoint::builder().caller_driven().build(transport).unwrap();
     if !peer.is_empty() {
         let connection = endpoint.connect(&peer.parse().unwrap(), &ConnectOptions::default());
         return play(caller, &endpoint, &connection.unwrap());
@@ -73,15 +80,19 @@ fn run(address: &str, listener: Side, caller: Side) {
 fn play(side: Side, endpoint: &Endpoint, connection: &Connection) {
     let before = peak_bytes();
     side(endpoint, connection);
-    let growth = peak_bytes() - before;
+    let growth = peak_bytes().saturating_sub(before);
     assert!(growth < BYTES * 3 / 2, "{BYTES} bytes of weights took {growth} bytes");
     connection.close(Duration::from_secs(60)).unwrap();
 }
 
+/// A loan's pages exist once, however many processes map them, so they are left out.
 fn peak_bytes() -> usize {
     let status = fs::read_to_string("/proc/self/status").unwrap();
-    let mut words = status.split_whitespace().skip_while(|&word| word != "VmHWM:");
-    words.nth(1).unwrap().parse::<usize>().unwrap() << 10
+    let [peak, shared] = ["VmHWM:", "RssShmem:"].map(|name| {
+        let mut words = status.split_whitespace().skip_while(|&word| word != name);
+        words.nth(1).unwrap().parse::<usize>().unwrap() << 10
+    });
+    peak - shared
 }
 
 /// Weights are blocks of this many equal floats.
@@ -98,11 +109,15 @@ fn block(number: usize, bytes: usize) -> Vec<u8> {
     (number as f32).to_ne_bytes().repeat(bytes / 4)
 }
 
-fn mapped_weights() -> Bytes {
-    let mut mapping = MmapMut::map_anon(BYTES).unwrap();
-    for (number, part) in mapping.chunks_mut(4 * BLOCK).enumerate() {
+fn fill(weights: &mut [u8]) {
+    for (number, part) in weights.chunks_mut(4 * BLOCK).enumerate() {
         part.copy_from_slice(&block(number, part.len()));
     }
+}
+
+fn mapped_weights() -> Bytes {
+    let mut mapping = MmapMut::map_anon(BYTES).unwrap();
+    fill(&mut mapping);
     Bytes::from_owner(mapping.make_read_only().unwrap())
 }
 
@@ -153,4 +168,43 @@ fn write_weights(_: &Endpoint, connection: &Connection) {
     connection.send("done").unwrap();
     let weights: Vec<f32> = local.into_owner().unwrap();
     assert_eq!(weights.as_ptr(), place);
+}
+
+fn send_weights(_: &Endpoint, connection: &Connection) {
+    send_when_asked(connection, mapped_weights());
+}
+
+fn lend_weights(_: &Endpoint, connection: &Connection) {
+    let mut loan = connection.loan(BYTES).unwrap();
+    fill(&mut loan);
+    send_when_asked(connection, loan.into());
+}
+
+fn send_when_asked(connection: &Connection, weights: Bytes) {
+    connection.recv().unwrap();
+    connection.send(&Message::new(weights.clone())).unwrap();
+    // A loan stays mapped by the peer for as long as it is held here.
+    assert!(connection.recv().unwrap_err().is_closed());
+}
+
+fn receive_weights(_: &Endpoint, connection: &Connection) {
+    // Every page is in use already, so a second buffer would show in full.
+    let mut weights = vec![1; BYTES];
+    connection.send("go").unwrap();
+    assert_eq!(connection.recv_into(&mut weights).unwrap().0, BYTES);
+    check(&weights);
+}
+
+fn await_message(_: &Endpoint, connection: &Connection) {
+    let mut weights = vec![1; BYTES];
+    {
+        let mut receiving = pin!(connection.recv_into_async(&mut weights));
+        let mut poll = || receiving.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+        assert!(poll().is_pending());
+        connection.send("go").unwrap();
+        while poll().map(Result::unwrap).is_pending() {
+            thread::yield_now();
+        }
+    }
+    check(&weights);
 }

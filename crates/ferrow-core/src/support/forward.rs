@@ -4,7 +4,8 @@
 macro_rules! forward_transport {
     ($field:tt) => {
         $crate::forward_transport!($field: listen, connect, peer, accept, reject, send, send_owned,
-            loan, set_in_place, flush, set_paused, close, poll, prepare_wait, peer_info, counters, rma);
+            loan, set_in_place, receive_into, flush, set_paused, close, poll, prepare_wait,
+            peer_info, counters, rma);
     };
     ($field:tt: $($method:ident),+) => {
         $($crate::forward_transport!(@$method $field);)+
@@ -49,6 +50,12 @@ macro_rules! forward_transport {
     (@set_in_place $field:tt) => {
         $crate::forward_transport!($field.set_in_place(connection: $crate::ConnectionId, on: bool)
             -> Result<(), $crate::Error>);
+    };
+    (@receive_into $field:tt) => {
+        $crate::forward_transport!($field.receive_into(
+            connection: $crate::ConnectionId,
+            buffer: &mut [u8]
+        ) -> Result<::std::ops::Range<usize>, $crate::Error>);
     };
     (@flush $field:tt) => {
         $crate::forward_transport!($field.flush() -> ());

@@ -133,6 +133,10 @@ impl Network for FabricNetwork {
         Some(channel.take_pulled()?.0)
     }
 
+    fn read_in_pieces(&mut self, stream: StreamId, bytes: usize) {
+        _ = self.reactor.channel(channel_of(stream)).map(|channel| channel.pull_apart(bytes));
+    }
+
     #[inline]
     fn write(
         &mut self,

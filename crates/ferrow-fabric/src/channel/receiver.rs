@@ -54,6 +54,8 @@ pub(super) struct Arrivals {
     may_pull: bool,
     /// What is left of a buffer that several offers fill.
     landing: BytesMut,
+    /// How many of the bytes to pull next get a buffer for each offer instead.
+    apart_bytes: usize,
 }
 
 impl Arrivals {
@@ -186,6 +188,15 @@ impl Channel {
         self.arrivals.may_pull = true;
     }
 
+    /// Gives each offer among the next `bytes` a buffer of its own, whatever follows it.
+    pub(crate) fn pull_apart(&mut self, bytes: usize) {
+        let arrivals = &mut self.arrivals;
+        arrivals.apart_bytes = bytes.saturating_sub(arrivals.ahead_bytes);
+        if arrivals.apart_bytes > 0 {
+            arrivals.landing = BytesMut::new();
+        }
+    }
+
     pub(super) fn start_pulls(&mut self) -> io::Result<()> {
         let arrivals = &mut self.arrivals;
         while arrivals.has_pull_to_start() {
@@ -194,9 +205,11 @@ impl Channel {
             let bytes = bytes.get() as usize;
             if matches!(pull.sink, Memory::None) {
                 if arrivals.landing.capacity() < bytes {
-                    let whole = bytes + following.get() as usize;
+                    let following = if arrivals.apart_bytes > 0 { 0 } else { following.get() };
+                    let whole = bytes + following as usize;
                     arrivals.landing = self.buffers.take(whole.min(MAX_OFFER_BYTES))?;
                 }
+                arrivals.apart_bytes = arrivals.apart_bytes.saturating_sub(bytes);
                 pull.sink = Memory::Sink(cut(&mut arrivals.landing, bytes));
                 if arrivals.landing.capacity() == 0 {
                     arrivals.landing = BytesMut::new();

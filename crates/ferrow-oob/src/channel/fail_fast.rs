@@ -99,8 +99,8 @@ impl FailFast {
 }
 
 impl Transport for FailFast {
-    forward_transport!(inner: listen, accept, reject, send, send_owned, loan, set_in_place, flush,
-        set_paused, close, peer_info, counters, rma);
+    forward_transport!(inner: listen, accept, reject, send, send_owned, loan, set_in_place,
+        receive_into, flush, set_paused, close, peer_info, counters, rma);
 
     fn connect(&mut self, to: &Address, options: &ConnectOptions) -> Result<ConnectionId, Error> {
         self.dial(|inner| inner.connect(to, options))

@@ -4,6 +4,7 @@ mod connection;
 mod endpoint;
 mod loans;
 mod mailbox;
+mod receive_into;
 mod request;
 mod rma;
 mod state;

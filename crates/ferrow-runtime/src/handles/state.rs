@@ -9,6 +9,7 @@ use ferrow_core::{
 };
 
 use super::mailbox::{Mailbox, Status};
+use super::receive_into::Fillings;
 use crate::driver::{Drive, Waiters};
 
 const MAX_ORPHANED_BYTES: usize = 256 << 20;
@@ -34,6 +35,7 @@ pub(super) struct State {
     /// The transfers whose results are wanted, each with its own once there is one.
     pub(super) transfers: BTreeMap<Token, Option<Result<Bytes, RmaError>>>,
     pub(super) deregistering: BTreeSet<RegionHandle>,
+    pub(super) fillings: Fillings,
     /// Counts the pauses in sending: a burst lasts until somebody waits, or a tick passes.
     pub(super) bursts: u64,
     pub(super) bytes_since_poll: usize,
@@ -58,6 +60,7 @@ impl State {
             flushes: Vec::new(),
             transfers: BTreeMap::new(),
             deregistering: BTreeSet::new(),
+            fillings: Fillings::default(),
             bursts: 0,
             bytes_since_poll: 0,
             orphaned_bytes: 0,
@@ -79,6 +82,9 @@ impl State {
             self.handle(event);
         }
         self.events = events;
+        if !self.fillings.is_empty() {
+            self.follow_fillings();
+        }
         // An acknowledgement is no event, so those who wait for one are looked after here.
         for index in (0..self.flushes.len()).rev() {
             let (id, sends) = self.flushes[index];
@@ -135,7 +141,11 @@ impl State {
     }
 
     #[inline]
-    fn deliver(&mut self, id: ConnectionId, message: Message) {
+    fn deliver(&mut self, id: ConnectionId, mut message: Message) {
+        if !self.fillings.is_empty() {
+            let Some(whole) = self.end_filling(id, message) else { return };
+            message = whole;
+        }
         let Some(mailbox) = self.mailboxes.get_mut(&id).filter(|mailbox| mailbox.is_wanted())
         else {
             return;
@@ -264,7 +274,7 @@ impl State {
 
     /// Passes on a change in back-pressure that taking a message has made.
     #[inline]
-    fn apply_pressure(&mut self, id: ConnectionId, paused: Option<bool>) {
+    pub(super) fn apply_pressure(&mut self, id: ConnectionId, paused: Option<bool>) {
         if let Some(paused) = paused {
             _ = self.transport.set_paused(id, paused);
             self.transport.flush();

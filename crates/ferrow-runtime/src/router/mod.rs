@@ -10,6 +10,7 @@ mod rma;
 mod route;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::time::{Duration, Instant};
 use std::{fmt, io};
 
@@ -293,6 +294,22 @@ impl Transport for Router {
             _ = self.on_subflow(subflow, |transport| transport.set_in_place(subflow.id, in_place));
         }
         Ok(())
+    }
+
+    fn receive_into(
+        &mut self,
+        connection: ConnectionId,
+        buffer: &mut [u8],
+    ) -> Result<Range<usize>, Error> {
+        let routed = self.find(connection)?;
+        // An earlier message may be among the events that wait here.
+        let subflow = routed.subflow.filter(|_| routed.search.is_none() && self.pending.is_empty());
+        let Some(Subflow { route, id }) = subflow else { return Ok(0..0) };
+        match self.routes[route].transport().map(|transport| transport.receive_into(id, buffer)) {
+            // A subflow that has just ended reports that itself.
+            None | Some(Err(Error::UnknownConnection(_))) => Ok(0..0),
+            Some(result) => result,
+        }
     }
 
     fn flush(&mut self) {

@@ -142,6 +142,10 @@ impl Network for SocketsAndGuest {
         on_its_network!(self.read_zero_copy(stream))
     }
 
+    fn read_in_pieces(&mut self, stream: StreamId, bytes: usize) {
+        on_its_network!(self.read_in_pieces(stream, bytes))
+    }
+
     #[inline]
     fn write(
         &mut self,

@@ -3,6 +3,7 @@ mod close;
 mod connect;
 mod loans;
 mod peers;
+mod receive_into;
 mod rma;
 mod send;
 
@@ -43,7 +44,15 @@ pub fn check_conformance(
 ) {
     let has_rma = factory.create().expect("making a transport").rma().is_some();
     let rma = if has_rma { rma::CHECKS } else { &[] };
-    let all = [connect::CHECKS, send::CHECKS, loans::CHECKS, close::CHECKS, peers::CHECKS, rma];
+    let all = [
+        connect::CHECKS,
+        send::CHECKS,
+        loans::CHECKS,
+        receive_into::CHECKS,
+        close::CHECKS,
+        peers::CHECKS,
+        rma,
+    ];
     run(&all.concat(), factory, address, clock);
 }
 

@@ -21,6 +21,7 @@ mod stream_io;
 mod timers;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::ops::Range;
 use std::time::{Duration, Instant};
 use std::{fmt, io, mem};
 
@@ -265,6 +266,20 @@ impl<N: Network> Transport for StreamTransport<N> {
 
     fn set_in_place(&mut self, connection: ConnectionId, in_place: bool) -> Result<(), Error> {
         self.find(connection).map(|(_, found)| found.link.set_in_place(in_place))
+    }
+
+    fn receive_into(
+        &mut self,
+        connection: ConnectionId,
+        buffer: &mut [u8],
+    ) -> Result<Range<usize>, Error> {
+        let found = self.connections.get_mut(self.resolve(connection));
+        let found = found.ok_or(Error::UnknownConnection(connection))?;
+        let missing = found.link.receive_into(&mut self.context, buffer)?;
+        if let (Phase::Attached(stream), false) = (found.phase, missing.is_empty()) {
+            self.network.read_in_pieces(stream, missing.len());
+        }
+        Ok(missing)
     }
 
     fn flush(&mut self) {

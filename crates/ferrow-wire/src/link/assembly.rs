@@ -5,6 +5,9 @@ use ferrow_core::support::BufferPool;
 use super::buffer::{LARGE_BUFFER_BYTES, MAX_SHIFT, PooledBuffer};
 use crate::frame::{LinkError, MessageHeader};
 
+/// A buffer that held more than this when its payload was taken is freed, and not filled again.
+const MAX_KEPT_BYTES: usize = 16 << 20;
+
 /// The body of a message that is put together in a buffer of its own, with its payload aligned.
 /// The buffer grows with the bytes that arrive, and not with what the header claims.
 #[derive(Debug, Default)]
@@ -25,6 +28,10 @@ impl Assembly {
                 None => self.pooled.renew(pool, size.min(LARGE_BUFFER_BYTES)),
             }
         }
+        self.start(header);
+    }
+
+    fn start(&mut self, header: MessageHeader) {
         self.header = Some(header);
         self.align(header);
         self.pooled.buffer.resize(self.shift, 0);
@@ -68,6 +75,25 @@ impl Assembly {
             buffer.truncate(shift + filled);
         }
         Ok(())
+    }
+
+    /// What has arrived of the payload.
+    pub(super) fn payload(&self) -> &[u8] {
+        self.header.and_then(|it| self.body().get(it.payload_offset()..)).unwrap_or_default()
+    }
+
+    /// Goes on as if the payload began behind its first `bytes`, which include all that is here.
+    pub(super) fn skip_payload(&mut self, pool: &mut BufferPool, bytes: usize) {
+        let Some(header) = self.header.map(|header| header.without_payload(bytes)) else { return };
+        let (held, filled) = (self.payload().len(), self.pooled.buffer.len());
+        self.pooled.buffer.truncate(filled - held);
+        self.header = Some(header);
+        if held > MAX_KEPT_BYTES {
+            let old = std::mem::take(self);
+            self.pooled.renew(pool, LARGE_BUFFER_BYTES);
+            self.start(header);
+            self.pooled.buffer.extend_from_slice(old.body());
+        }
     }
 
     /// The header and the body, once that is whole.

@@ -1,9 +1,10 @@
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use bytes::{Buf, Bytes, BytesMut};
-use ferrow_core::support::{BufferPool, append};
-use ferrow_core::{ConnectionId, Event, Message};
+use ferrow_core::support::{BufferPool, append, copy};
+use ferrow_core::{ConnectionId, Error, Event, Message};
 
 use super::Context;
 use super::assembly::Assembly;
@@ -22,6 +23,8 @@ pub(super) struct Inbox {
     assembly: Assembly,
     /// The payload so far, while all of it has come as adjacent parts of one buffer.
     adopted: BytesMut,
+    /// How much of the payload has gone to the owner's buffer. The assembly knows only the rest.
+    moved_bytes: u32,
     /// Whether the owner takes lent payloads where they lie.
     pub(super) in_place: bool,
     /// Descriptors that arrived ahead of the messages that announce them.
@@ -254,6 +257,7 @@ impl Inbox {
         let message = message.with_tag(header.tag()).with_descriptors(descriptors);
         match header.kind() {
             MessageKind::Send => {
+                let message = message.with_payload_offset(std::mem::take(&mut self.moved_bytes));
                 context.events.push(Event::Message { connection: self.connection, message })
             }
             _ if !self.expects_controls => return Err(LinkError::Malformed),
@@ -269,10 +273,34 @@ impl Inbox {
         Ok(())
     }
 
+    /// As [`Transport::receive_into`](ferrow_core::Transport::receive_into).
+    pub(super) fn receive_into(
+        &mut self,
+        pool: &mut BufferPool,
+        buffer: &mut [u8],
+    ) -> Result<Range<usize>, Error> {
+        // A notice among the controls would be the next message.
+        let is_next =
+            |it: &MessageHeader| it.kind() == MessageKind::Send && self.controls.is_empty();
+        let Some(header) = self.assembly.header.filter(is_next) else { return Ok(0..0) };
+        let start = self.moved_bytes as usize;
+        let (needed, given) = (start + header.payload_bytes(), buffer.len());
+        if needed > given {
+            return Err(Error::BufferTooSmall { needed, given });
+        }
+        let adopted = std::mem::take(&mut self.adopted);
+        let arrived = if adopted.is_empty() { self.assembly.payload() } else { &adopted };
+        let bytes = arrived.len();
+        copy(&mut buffer[start..][..bytes], arrived);
+        self.assembly.skip_payload(pool, bytes);
+        self.moved_bytes += bytes as u32;
+        Ok(start + bytes..needed)
+    }
+
     /// Forgets a message of which only a part has arrived.
     pub(super) fn discard_partial(&mut self, pool: &mut BufferPool) {
         self.header = PartialHeader::default();
-        self.adopted = BytesMut::new();
+        (self.adopted, self.moved_bytes) = (BytesMut::new(), 0);
         self.assembly.discard(pool);
     }
 }

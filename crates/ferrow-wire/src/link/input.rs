@@ -1,11 +1,12 @@
 //! What a link reads: where the bytes land, and what each frame changes.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 
 use bytes::{Buf, Bytes, BytesMut};
 use ferrow_core::support::BufferPool;
-use ferrow_core::{Message, Outcome};
+use ferrow_core::{Error, Message, Outcome};
 
 use super::buffer::{LARGE_BUFFER_BYTES, PooledBuffer, SMALL_BUFFER_BYTES};
 use super::{Context, Link};
@@ -131,6 +132,19 @@ impl Link {
             _ => self.handle_input(context, held.freeze())?,
         }
         Ok(count)
+    }
+
+    /// As [`Transport::receive_into`](ferrow_core::Transport::receive_into).
+    pub(crate) fn receive_into(
+        &mut self,
+        context: &mut Context,
+        buffer: &mut [u8],
+    ) -> Result<Range<usize>, Error> {
+        // An earlier message may be among the events that the owner has yet to get.
+        if !context.events.is_empty() {
+            return Ok(0..0);
+        }
+        self.inbox.receive_into(&mut context.pool, buffer)
     }
 
     /// Counts `bytes` of a frame's body as received, if `deliver` can use them.

@@ -34,6 +34,8 @@ pub(super) struct Pace {
     polls_since_send: u8,
     /// Whether something waits for room or credit.
     is_stalled: bool,
+    /// Whether a part of the oldest packet, which is lent, has been read.
+    is_copying_loan: bool,
     shown: Receipt,
 }
 
@@ -242,7 +244,10 @@ impl Link {
         }
         for packets in 1.. {
             match packet {
-                Packet::Written(bytes) => self.read_packet(context, channel, bytes, bytes)?,
+                Packet::Written(bytes) => {
+                    self.check_data(bytes)?;
+                    self.read_packet(context, channel, bytes)?
+                }
                 Packet::Lent(bytes) => self.read_lent(context, channel, bytes)?,
                 Packet::Signal(signal) => self.handle_signal(channel, signal)?,
             }
@@ -275,9 +280,7 @@ impl Link {
         context: &mut Context,
         channel: &mut dyn PacketChannel,
         mut left: usize,
-        credit_needed: usize,
     ) -> Result<(), LinkError> {
-        self.check_data(credit_needed)?;
         let Some(Stream { reader, .. }) = &mut self.stream else { return Ok(()) };
         while left > 0 {
             let bytes;
@@ -306,17 +309,23 @@ impl Link {
         channel: &mut dyn PacketChannel,
         bytes: usize,
     ) -> Result<(), LinkError> {
-        self.check_data(1)?;
-        if !self.inbox.lacks_only_payload(bytes) {
-            return Err(LinkError::Malformed);
+        if !std::mem::take(&mut self.pace.is_copying_loan) {
+            self.check_data(1)?;
+            if !self.inbox.lacks_only_payload(bytes) {
+                return Err(LinkError::Malformed);
+            }
+            if let Some(view) =
+                self.inbox.reads_in_place().then(|| channel.read_in_place()).flatten()
+            {
+                self.received += bytes as u64;
+                self.bytes_received += bytes as u64;
+                return self.inbox.finish_with(context, Message::in_place(view));
+            }
         }
-        let Some(view) = self.inbox.reads_in_place().then(|| channel.read_in_place()).flatten()
-        else {
-            return self.read_packet(context, channel, bytes, 1);
-        };
-        self.received += bytes as u64;
-        self.bytes_received += bytes as u64;
-        self.inbox.finish_with(context, Message::in_place(view))
+        // A long copy takes several turns, so that it holds nothing up and needs no long buffer.
+        let part = bytes.min(TURN_BYTES as usize);
+        self.pace.is_copying_loan = part < bytes;
+        self.read_packet(context, channel, part)
     }
 
     #[cold]

@@ -169,6 +169,11 @@ pub trait Network: Send {
         None
     }
 
+    /// Says that the next `bytes` will be copied away as they come. So
+    /// [`read_zero_copy`](Self::read_zero_copy) should give them in small buffers that are reused,
+    /// and not side by side in a large one.
+    fn read_in_pieces(&mut self, _stream: StreamId, _bytes: usize) {}
+
     /// The channel that takes over from `stream` once its handshake is done, if it has one. It must
     /// be there by then, and only for a stream that is not [remote](Origin::Remote).
     #[inline]
