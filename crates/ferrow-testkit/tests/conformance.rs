@@ -41,6 +41,18 @@ fn the_protocol_conforms_on_a_network_with_rma_of_its_own() {
 }
 
 #[test]
+fn the_protocol_conforms_and_aligns_on_shared_memory() {
+    for (seed, buffer_bytes) in (0..).zip([1, 20_000, 2 << 20]) {
+        let simulator = Simulator::new(seed);
+        let faults = Faults::default().delay(Duration::from_micros(300));
+        simulator.set_faults(faults.buffer_bytes(buffer_bytes));
+        let local = || simulator.host().with_shared_memory().transport(Settings::default(), None);
+        check_conformance(&local, address, simulator.clone());
+        check_alignment(&local, address, simulator.clone());
+    }
+}
+
+#[test]
 fn payloads_are_aligned_however_the_stream_is_cut() {
     for (seed, buffer_bytes) in (0..).zip([97, 1000, 4099, 1 << 20]) {
         let simulator = Simulator::new(seed);

@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::fmt;
 use std::io::{self, IoSlice};
 use std::os::fd::OwnedFd;
@@ -5,13 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
-use ferrow_core::{Address, Direction, Error, Region, Secret, Transport, Wait};
+use ferrow_core::{Address, Direction, Error, Loan, Region, Secret, Transport, Wait};
 use ferrow_wire::{
-    DirectAccess, DirectRequestId, Network, ReadBuffers, RemoteKey, Settings, StreamEvent,
-    StreamId, StreamTransport,
+    DirectAccess, DirectRequestId, Network, PacketChannel, ReadBuffers, RemoteKey, Settings,
+    StreamEvent, StreamId, StreamTransport,
 };
 
 use super::Simulator;
+use super::channel::{Channel, Loans};
 use super::windows::InFlight;
 use super::world::HostId;
 
@@ -22,6 +24,7 @@ pub struct Host {
     pub(super) id: HostId,
     pub(super) crashed: Arc<AtomicBool>,
     pub(super) direct_rma: bool,
+    pub(super) shares_memory: bool,
 }
 
 impl Host {
@@ -29,6 +32,12 @@ impl Host {
     /// other, and are interrupted when their stream breaks.
     pub fn with_direct_rma(self) -> Self {
         Self { direct_rma: true, ..self }
+    }
+
+    /// Has the connections that the host dials carry packets and loans, as `shm://` does. They
+    /// ask for no secret, and end when their stream is cut.
+    pub fn with_shared_memory(self) -> Self {
+        Self { shares_memory: true, ..self }
     }
 
     /// The host's one transport, which serves `sim://NAME:PORT`.
@@ -42,7 +51,9 @@ impl Host {
     ) -> Result<Box<dyn Transport>, Error> {
         let mut seed = [0; 32];
         self.simulator.world().random.fill(&mut seed);
-        Ok(Box::new(StreamTransport::new(Interface(self.clone()), settings, secret, seed)?))
+        let interface =
+            Interface { host: self.clone(), channels: BTreeMap::new(), loans: Loans::default() };
+        Ok(Box::new(StreamTransport::new(interface, settings, secret, seed)?))
     }
 
     /// Kills the process. Its streams close without a word, and its addresses are free for a
@@ -53,11 +64,15 @@ impl Host {
     }
 }
 
-struct Interface(Host);
+struct Interface {
+    host: Host,
+    channels: BTreeMap<StreamId, Channel>,
+    loans: Loans,
+}
 
 impl Drop for Interface {
     fn drop(&mut self) {
-        self.0.crash();
+        self.host.crash();
     }
 }
 
@@ -72,11 +87,11 @@ fn sim_address(host: &str, port: u64) -> Address {
 
 impl Network for Interface {
     fn now(&self) -> Instant {
-        self.0.simulator.world().now
+        self.host.simulator.world().now
     }
 
     fn listen(&mut self, address: &Address) -> Result<Address, Error> {
-        let mut world = self.0.simulator.world();
+        let mut world = self.host.simulator.world();
         let address = match host_and_port(address)? {
             (host, 0) => sim_address(host, world.next_id()),
             _ => address.clone(),
@@ -84,13 +99,14 @@ impl Network for Interface {
         if world.listeners.contains_key(&address) {
             return Err(Error::AddressInUse(address));
         }
-        world.listeners.insert(address.clone(), self.0.id);
+        world.listeners.insert(address.clone(), self.host.id);
         Ok(address)
     }
 
     fn dial(&mut self, address: &Address) -> Result<StreamId, Error> {
         host_and_port(address)?;
-        Ok(self.0.simulator.world().dial(self.0.id, sim_address("host", self.0.id), address))
+        let Host { id, shares_memory, .. } = self.host;
+        Ok(self.host.simulator.world().dial(id, sim_address("host", id), address, shares_memory))
     }
 
     fn read(
@@ -99,7 +115,7 @@ impl Network for Interface {
         buffers: ReadBuffers<'_>,
         _: &mut Vec<OwnedFd>,
     ) -> io::Result<usize> {
-        self.0.simulator.world().read(stream, buffers)
+        self.host.simulator.world().read(stream, buffers)
     }
 
     fn write(
@@ -108,29 +124,46 @@ impl Network for Interface {
         parts: &[IoSlice<'_>],
         _: &[OwnedFd],
     ) -> io::Result<usize> {
-        self.0.simulator.world().write(stream, parts)
+        self.host.simulator.world().write(stream, parts)
+    }
+
+    fn channel(&mut self, stream: StreamId) -> Option<&mut dyn PacketChannel> {
+        let simulator = &self.host.simulator;
+        if let Some(rings) = simulator.world().take_rings(stream) {
+            let channel = Channel::new(simulator.clone(), stream, rings, self.loans.clone());
+            self.channels.insert(stream, channel);
+        }
+        let channel =
+            self.channels.get_mut(&stream).filter(|_| !self.host.crashed.load(Relaxed))?;
+        channel.read_stream();
+        Some(channel)
+    }
+
+    fn loan(&mut self, bytes: usize) -> Option<Loan> {
+        self.loans.take(bytes)
     }
 
     fn close(&mut self, stream: StreamId) {
-        self.0.simulator.world().close(stream);
+        self.channels.remove(&stream);
+        self.host.simulator.world().close(stream);
     }
 
     fn poll(&mut self, _: Instant, events: &mut Vec<StreamEvent>) -> io::Result<()> {
-        if self.0.crashed.load(Relaxed) {
+        if self.host.crashed.load(Relaxed) {
             return Err(io::Error::other("the host has crashed"));
         }
-        self.0.simulator.world().poll(self.0.id, events);
+        self.host.simulator.world().poll(self.host.id, events);
         Ok(())
     }
 
     fn prepare_wait(&mut self) -> Wait {
-        let mut world = self.0.simulator.world();
-        world.waiting.push(self.0.id);
+        let mut world = self.host.simulator.world();
+        world.waiting.push(self.host.id);
         Wait::NoDescriptor { deadline: None }
     }
 
     fn direct_access(&mut self) -> Option<&mut dyn DirectAccess> {
-        if self.0.direct_rma { Some(self) } else { None }
+        if self.host.direct_rma { Some(self) } else { None }
     }
 }
 
@@ -141,11 +174,11 @@ impl DirectAccess for Interface {
         region: &Region,
         ticket: DirectRequestId,
     ) -> Option<RemoteKey> {
-        Some(self.0.simulator.world().windows.expose(self.0.id, region, ticket))
+        Some(self.host.simulator.world().windows.expose(self.host.id, region, ticket))
     }
 
     fn withdraw(&mut self, ticket: DirectRequestId) {
-        self.0.simulator.world().windows.withdraw(self.0.id, ticket);
+        self.host.simulator.world().windows.withdraw(self.host.id, ticket);
     }
 
     fn transfer(
@@ -156,7 +189,7 @@ impl DirectAccess for Interface {
         direction: Direction,
         ticket: DirectRequestId,
     ) {
-        let (mut world, host) = (self.0.simulator.world(), self.0.id);
+        let (mut world, host) = (self.host.simulator.world(), self.host.id);
         let lands_at = world.soon();
         let transfer = InFlight { host, lands_at, stream, ticket, window, offset, direction };
         world.windows.launch(transfer);

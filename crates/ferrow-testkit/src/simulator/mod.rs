@@ -1,3 +1,4 @@
+mod channel;
 mod faults;
 mod host;
 mod windows;
@@ -44,7 +45,13 @@ impl Simulator {
     /// A new process.
     pub fn host(&self) -> Host {
         let id = self.world().next_id();
-        Host { simulator: self.clone(), id, crashed: Arc::default(), direct_rma: false }
+        Host {
+            simulator: self.clone(),
+            id,
+            crashed: Arc::default(),
+            direct_rma: false,
+            shares_memory: false,
+        }
     }
 
     /// The transport of a new process, with the default settings and no secret.

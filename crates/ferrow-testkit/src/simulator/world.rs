@@ -8,6 +8,7 @@ use ferrow_core::{Address, Bytes};
 use ferrow_wire::{Origin, ReadBuffers, StreamEvent, StreamId};
 
 use super::Faults;
+use super::channel::Rings;
 use super::windows::Windows;
 
 pub(super) type HostId = u64;
@@ -27,6 +28,8 @@ struct End {
     awaits_room: bool,
     bytes_until_cut: u64,
     bytes_until_stall: u64,
+    /// Those of a local stream, until its host takes them.
+    rings: Option<Rings>,
 }
 
 impl End {
@@ -97,15 +100,27 @@ impl World {
         self.ends.insert(id, end);
     }
 
-    pub(super) fn dial(&mut self, host: HostId, from: Address, address: &Address) -> StreamId {
+    pub(super) fn dial(
+        &mut self,
+        host: HostId,
+        from: Address,
+        address: &Address,
+        is_local: bool,
+    ) -> StreamId {
         let (stream, far) = (StreamId(self.next_id()), StreamId(self.next_id()));
-        let connected = StreamEvent::Connected { stream, origin: Origin::Remote };
+        let origin =
+            if is_local { Origin::Local { passes_descriptors: false } } else { Origin::Remote };
+        let connected = StreamEvent::Connected { stream, origin: origin.clone() };
         match self.listeners.get(address) {
             _ if self.partitioned => self.add_end(stream, host, None, Some(connected)),
             Some(&server) => {
                 self.add_end(stream, host, Some(far), Some(connected));
-                let accepted = StreamEvent::Accepted { stream: far, from, origin: Origin::Remote };
+                let accepted = StreamEvent::Accepted { stream: far, from, origin };
                 self.add_end(far, server, Some(stream), Some(accepted));
+                let [there, back] = Rings::default();
+                for (id, rings) in [(stream, [there.clone(), back.clone()]), (far, [back, there])] {
+                    self.ends.entry(id).and_modify(|end| end.rings = is_local.then_some(rings));
+                }
             }
             None => {
                 let cause = io::ErrorKind::ConnectionRefused.into();
@@ -113,6 +128,10 @@ impl World {
             }
         }
         stream
+    }
+
+    pub(super) fn take_rings(&mut self, stream: StreamId) -> Option<Rings> {
+        self.ends.get_mut(&stream)?.rings.take()
     }
 
     fn some_of(&mut self, bytes: usize) -> usize {

@@ -9,8 +9,9 @@ use ferrow_testkit::scenario::{Driver, Script};
 #[test]
 fn generated_scenarios_pass_and_reach_every_kind_of_event_and_fault() {
     let mut driver = Driver::simulated();
-    driver.check(0..1250).unwrap();
+    driver.check(0..1600).unwrap();
     assert_eq!(driver.coverage().unreached(), [""; 0]);
+    assert!(driver.coverage().count("arrived in place") > 1000);
 }
 
 #[test]

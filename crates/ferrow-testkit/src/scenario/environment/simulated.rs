@@ -32,7 +32,10 @@ pub(crate) struct Simulated<'a> {
 
 impl<'a> Simulated<'a> {
     pub(crate) fn new(make: &'a Make, script: &'a Script) -> Self {
-        let network = script.network.clone();
+        let mut network = script.network.clone();
+        if network.shared_memory {
+            (network.cut_every, network.hold_every) = (None, None);
+        }
         let mut faults = Faults::default().delay(network.delay);
         if network.partial_io {
             faults = faults.partial_io();
@@ -97,12 +100,13 @@ impl<'a> Simulated<'a> {
 impl Environment for Simulated<'_> {
     fn conditions(&self) -> Conditions {
         let Script { network, steps, tuning, .. } = self.script;
+        let has_faults = network.cut_every.is_some()
+            || network.hold_every.is_some()
+            || steps.iter().any(|step| matches!(step, Step::Cut | Step::Partition));
         Conditions {
             has_rma: self.has_rma,
             short_timeouts: tuning.short_timeouts,
-            streams_may_break: network.cut_every.is_some()
-                || network.hold_every.is_some()
-                || steps.iter().any(|step| matches!(step, Step::Cut | Step::Partition)),
+            streams_may_break: has_faults && !network.shared_memory,
             notices_loss: true,
         }
     }
@@ -123,6 +127,9 @@ impl Environment for Simulated<'_> {
         let mut host = self.simulator.host();
         if self.script.network.direct_rma {
             host = host.with_direct_rma();
+        }
+        if self.script.network.shared_memory {
+            host = host.with_shared_memory();
         }
         let mut transport = (self.make)(&host, self.settings()).map_err(|it| it.to_string())?;
         transport.listen(&self.address(worker)).map_err(|error| error.to_string())?;
@@ -173,13 +180,13 @@ impl Environment for Simulated<'_> {
     }
 
     fn cut(&mut self) -> bool {
-        self.simulator.cut();
-        true
+        let can = !self.script.network.shared_memory;
+        can.then(|| self.simulator.cut()).is_some()
     }
 
     fn set_partitioned(&mut self, partitioned: bool) -> bool {
-        self.simulator.set_partitioned(partitioned);
-        true
+        let can = !self.script.network.shared_memory;
+        can.then(|| self.simulator.set_partitioned(partitioned)).is_some()
     }
 }
 

@@ -77,6 +77,7 @@ impl Generator {
             delay: Duration::from_micros(delay),
             partial_io: self.one_in(2),
             direct_rma: self.one_in(3),
+            shared_memory: self.one_in(if self.scale == loans::SCALE { 2 } else { 6 }),
             buffer_bytes: self.one_in(3).then(|| self.near_scale()),
             cut_every: self.one_in(3).then(|| least / 8..least * self.random.u64(2..10)),
             hold_every: self.one_in(8).then_some(4 * least..20 * least),

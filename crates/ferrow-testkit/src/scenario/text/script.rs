@@ -37,6 +37,8 @@ pub(crate) struct NetworkFaults {
     pub(crate) delay: Duration,
     pub(crate) partial_io: bool,
     pub(crate) direct_rma: bool,
+    /// Whether connections carry packets and loans. Nothing cuts or holds up those.
+    pub(crate) shared_memory: bool,
     pub(crate) buffer_bytes: Option<usize>,
     pub(crate) cut_every: Option<Range<u64>>,
     pub(crate) hold_every: Option<Range<u64>>,
@@ -188,6 +190,7 @@ impl NetworkFaults {
             delay,
             partial_io: words.flag("partial-io"),
             direct_rma: words.flag("direct-rma"),
+            shared_memory: words.flag("shared-memory"),
             buffer_bytes: words.optional("buffer")?,
             cut_every: words.optional("cut-every")?.map(|Between(bytes)| bytes),
             hold_every: words.optional("hold-every")?.map(|Between(bytes)| bytes),
@@ -203,6 +206,13 @@ impl Display for NetworkFaults {
         self.buffer_bytes.iter().try_for_each(|bytes| write!(f, " buffer={bytes}"))?;
         self.cut_every.iter().try_for_each(|bytes| write!(f, " cut-every={bytes:?}"))?;
         self.hold_every.iter().try_for_each(|bytes| write!(f, " hold-every={bytes:?}"))?;
-        write_flags(f, &[("partial-io", self.partial_io), ("direct-rma", self.direct_rma)])
+        write_flags(
+            f,
+            &[
+                ("partial-io", self.partial_io),
+                ("direct-rma", self.direct_rma),
+                ("shared-memory", self.shared_memory),
+            ],
+        )
     }
 }
