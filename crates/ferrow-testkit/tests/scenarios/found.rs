@@ -133,3 +133,41 @@ fn a_transfer_gets_through_streams_too_short_lived_to_look_up_its_window() {
         a: wait transfer 1 id=2",
     );
 }
+
+#[test]
+fn an_abort_is_heard_behind_any_number_of_packets() {
+    // A turn ends after 256 packets. The first message takes three, and the others one each.
+    for small in 250..258 {
+        let sends = (0..small).map(|id| format!("a: send 1 id={id} silent\nsleep 10us\n"));
+        let script = format!(
+            "network shared-memory
+            b: accept 1
+            a: connect 1 timeout=24h to=b
+            sleep 10ms
+            b: stall
+            a: send 1 id=1000 bytes=9000
+            sleep 10us
+            {}a: disconnect 1 timeout=0
+            b: wait end 1",
+            String::from_iter(sends)
+        );
+        let trace = Driver::simulated().run(&script.parse().unwrap()).unwrap().to_string();
+        assert!(trace.contains("b> ended 1 peer-aborted"), "{trace}");
+    }
+}
+
+#[test]
+fn an_unreliable_connection_ends_after_a_loan_that_passed_its_credit() {
+    let traces = passes(
+        "tuning window=100
+        network shared-memory
+        b: accept 1
+        a: connect 1 timeout=24h unreliable to=b
+        b: wait connection 1
+        b: pause 1
+        a: send 1 id=1 bytes=50000 loan
+        sleep 10ms
+        b: disconnect 1 timeout=0",
+    );
+    assert!(traces.iter().all(|trace| trace.contains("b> received 1 id=1")), "{}", traces[0]);
+}
