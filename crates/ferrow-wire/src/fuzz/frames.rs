@@ -1,4 +1,5 @@
-//! Any bytes, as what the peer of an open connection sends: frames, messages and RMA's records.
+//! Any bytes, as what the peer of an open connection sends: frames or packets, messages and RMA's
+//! records.
 //!
 //! The input is a byte of options and then [`steps`].
 
@@ -6,12 +7,19 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use ferrow_core::{
-    Access, ConnectionId, EndReason, Event, Message, Region, RegionHandle, Rma, Token, Transfer,
-    Transport,
+    Access, Bytes, ConnectionId, EndReason, Event, Loan, Message, Region, RegionHandle, Rma, Token,
+    Transfer, Transport,
 };
 
+use super::channel::{Channel, Queued};
 use super::rig::{Harness, hello, request, step, steps};
+use crate::network::{Origin, Receipt};
 use crate::settings::Settings;
+
+/// Options. With packets, a [`RAW`] step is a loan, a [`FRAMED`] one a packet, and [`RESUME`] a
+/// signal of two bytes or a receipt of sixteen.
+const PACKETS: u8 = 2;
+const IN_PLACE: u8 = 4;
 
 /// The peer sends the step's bytes as they are, or in a frame, or as a message whose first byte
 /// says its kind and whose second the length of its metadata.
@@ -49,6 +57,9 @@ pub fn check(input: &[u8]) -> bool {
     for event in &peer.rig.events {
         match event {
             Event::Message { message, .. } => {
+                let (payload, may_lend) = (message.payload(), options & IN_PLACE != 0);
+                assert!(payload.as_ptr().addr().is_multiple_of(Message::alignment(payload.len())));
+                assert!(may_lend || !message.is_in_place());
                 let is_it = |it: &Message| it.borrowed() == message.borrowed();
                 let onward = |&(sent, noticed): &(usize, usize)| {
                     let as_send = sends.get(sent).is_some_and(is_it).then_some((sent + 1, noticed));
@@ -80,7 +91,7 @@ pub fn check(input: &[u8]) -> bool {
     is_sound
 }
 
-/// Messages whole and cut, a resume, a close, and RMA in both roles, with and without windows.
+/// Messages whole and cut, a resume, a close, loans, and RMA in both roles, with and without windows.
 pub fn samples() -> Vec<Vec<u8>> {
     let record = |kind, code, region: Option<u8>, numbers: [u64; 3], data: &[u8]| {
         let handle = region.map_or(vec![0; 32], stand_in);
@@ -123,9 +134,23 @@ pub fn samples() -> Vec<Vec<u8>> {
         step(WRITE, b"ab"),
         record(6, 0, Some(9), [0; 3], b""),
     ];
-    [(0, &sending[..]), (0xe0, &sending), (0x40, &emulated), (1, &direct)]
-        .map(|(options, steps)| [vec![options], steps.concat()].concat())
-        .into()
+    let lending = [
+        step(SEND, b"own"),
+        step(RESUME, &[19, 4096].map(u64::to_le_bytes).concat()),
+        step(FRAMED, &message[..17]),
+        step(RAW, &message[17..]),
+        step(RESUME, b"\0\0"),
+        step(FRAMED, &message[..9]),
+        step(FRAMED, &[&message[9..], message].concat()),
+        step(RESUME, b"\x01\0"),
+    ];
+    let framed = [(0, &sending[..]), (0xe0, &sending), (0x40, &emulated), (1, &direct)];
+    let packed = [(PACKETS, &lending[..]), (PACKETS | IN_PLACE, &lending), (PACKETS, &emulated)];
+    framed
+        .iter()
+        .chain(&packed)
+        .map(|(options, steps)| [vec![*options], steps.concat()].concat())
+        .collect()
 }
 
 struct Peer {
@@ -144,6 +169,10 @@ impl Peer {
         let settings = Settings::default().max_payload_bytes(1 << 20).send_queue_bytes(512);
         let mut rig = Harness::new(settings.receive_window_bytes(2048), None);
         rig.world().has_direct_access = options & 1 != 0;
+        if options & PACKETS != 0 {
+            rig.world().origin = Origin::Local { passes_descriptors: false };
+            rig.world().channel = Some(Channel::default());
+        }
         let regions = [Access::Read, Access::Write, Access::ReadWrite].map(|access| {
             let region = Region::new(PRIVATE.len(), access).unwrap();
             region.write(0, &PRIVATE.map(|it| if access.reads() { !it } else { it })).unwrap();
@@ -152,17 +181,32 @@ impl Peer {
         introduce(&mut rig, 1, 1);
         let [Event::Requested { connection, .. }] = rig.events[..] else { panic!("no request") };
         rig.transport.accept(connection).unwrap();
+        rig.transport.set_in_place(connection, options & IN_PLACE != 0).unwrap();
         rig.settle();
-        assert!(rig.world().streams[0].written.len() > HANDSHAKE_BYTES);
+        let first_frame = if options & PACKETS == 0 { 32 } else { 0 };
+        assert_eq!(rig.world().streams[0].written.len(), HANDSHAKE_BYTES + first_frame);
         rig.world().read_bytes = 512 >> (options >> 5);
         Self { rig, connection, regions, sent: vec![Vec::new()], tokens: Vec::new() }
     }
 
     fn take_step(&mut self, action: u8, bytes: &[u8]) {
+        let has_channel = self.rig.world().channel.is_some();
         let (transport, token) = (&mut self.rig.transport, Token(self.tokens.len() as u64));
         let (connection, remote) =
             (self.connection, RegionHandle::from_bytes(&stand_in(9)).unwrap());
         match (action, bytes) {
+            (RAW, _) if has_channel => self.send_packet(bytes, Queued::Lent),
+            (RESUME, _) if has_channel => {
+                let mut world = self.rig.world();
+                let channel = world.channel.as_mut().unwrap();
+                match bytes.split_at_checked(8).filter(|_| bytes.len() == 16) {
+                    Some((first, second)) => {
+                        let [acknowledged, credit] = [first, second].map(|it| number(it) as u64);
+                        channel.receipt = Receipt { acknowledged, credit };
+                    }
+                    None => channel.unread.push_back(Queued::Signal(number(bytes) as u16)),
+                }
+            }
             (RAW, _) => self.send(bytes),
             (FRAMED, _) => self.send_frame(bytes),
             (MESSAGE, &[kind, metadata, ref body @ ..]) => {
@@ -200,11 +244,26 @@ impl Peer {
 
     fn send_frame(&mut self, body: &[u8]) {
         let counters = self.rig.transport.counters(self.connection).unwrap_or_default();
-        self.send(&[&frame_header(1, body.len(), counters.bytes_sent), body].concat());
+        let receipt = Receipt { acknowledged: counters.bytes_sent, credit: 1 << 20 };
+        let has_channel =
+            self.rig.world().channel.as_mut().map(|it| it.receipt = receipt).is_some();
+        if !has_channel {
+            self.send(&[&frame_header(1, body.len(), counters.bytes_sent), body].concat());
+        } else if !body.is_empty() {
+            self.send_packet(body, Queued::Written);
+        }
+    }
+
+    /// It is recorded as a frame, so that one reading serves both.
+    fn send_packet(&mut self, bytes: &[u8], kind: fn(Bytes) -> Queued) {
+        let mut aligned = Loan::private(bytes.len()).unwrap();
+        aligned.copy_from_slice(&self.with_handles(bytes));
+        self.sent[0].extend(frame_header(1, bytes.len(), 0).iter().chain(&*aligned));
+        self.rig.world().channel.as_mut().unwrap().unread.push_back(kind(aligned.into()));
     }
 
     /// Puts the real handles, whose keys are random, in place of their stand-ins.
-    fn send(&mut self, bytes: &[u8]) {
+    fn with_handles(&self, bytes: &[u8]) -> Vec<u8> {
         let mut bytes = bytes.to_vec();
         for (number, region) in (0..).zip(&self.regions) {
             let stand_in = stand_in(number);
@@ -212,7 +271,11 @@ impl Peer {
                 bytes[at..][..stand_in.len()].copy_from_slice(&region.handle().to_bytes());
             }
         }
-        let mut world = self.rig.world();
+        bytes
+    }
+
+    fn send(&mut self, bytes: &[u8]) {
+        let (bytes, mut world) = (self.with_handles(bytes), self.rig.world());
         let stream = world.streams.last_mut().unwrap();
         if !stream.is_closed {
             stream.unread.extend(&bytes);
@@ -271,5 +334,5 @@ fn messages(mut sequence: &[u8]) -> [Vec<Message>; 3] {
 
 #[test]
 fn whatever_a_peer_sends_only_its_messages_arrive_and_regions_keep_their_access() {
-    ferrow_testkit::check_mutants(&samples(), 2000, check);
+    ferrow_testkit::check_mutants(&samples(), 3500, check);
 }

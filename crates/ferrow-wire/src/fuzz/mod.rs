@@ -1,5 +1,6 @@
 //! The harnesses that the fuzzer and the tests share. Each drives a whole transport.
 
+mod channel;
 pub mod frames;
 pub mod handshake;
 mod rig;

@@ -10,9 +10,11 @@ use ferrow_core::{
     Address, ConnectionId, Direction, Error, Event, Region, Secret, Transport, Wait,
 };
 
+use super::channel::Channel;
 use crate::endpoint::StreamTransport;
 use crate::network::{
-    DirectAccess, DirectRequestId, Network, Origin, ReadBuffers, RemoteKey, StreamEvent, StreamId,
+    DirectAccess, DirectRequestId, Network, Origin, PacketChannel, ReadBuffers, RemoteKey,
+    StreamEvent, StreamId,
 };
 use crate::settings::Settings;
 
@@ -56,6 +58,8 @@ pub(super) struct World {
     pub(super) read_bytes: usize,
     pub(super) origin: Origin,
     pub(super) has_direct_access: bool,
+    /// What takes over from the first stream after its handshake.
+    pub(super) channel: Option<Channel>,
     pending: Vec<StreamEvent>,
     windows: BTreeSet<DirectRequestId>,
 }
@@ -74,6 +78,7 @@ impl Harness {
             read_bytes: usize::MAX,
             origin: Origin::Remote,
             has_direct_access: false,
+            channel: None,
             pending: Vec::new(),
             windows: BTreeSet::new(),
         })));
@@ -161,7 +166,7 @@ impl World {
 pub(super) struct Scripted(Arc<Mutex<World>>);
 
 impl Scripted {
-    fn world(&self) -> MutexGuard<'_, World> {
+    pub(super) fn world(&self) -> MutexGuard<'_, World> {
         self.0.lock().unwrap_or_else(|poisoned| poisoned.into_inner())
     }
 }
@@ -209,6 +214,11 @@ impl Network for Scripted {
         _: &[OwnedFd],
     ) -> io::Result<usize> {
         io::Write::write_vectored(&mut self.world().open(stream).written, parts)
+    }
+
+    fn channel(&mut self, stream: StreamId) -> Option<&mut dyn PacketChannel> {
+        let has_channel = stream.0 == 0 && self.world().channel.is_some();
+        has_channel.then_some(self)
     }
 
     fn close(&mut self, stream: StreamId) {
