@@ -329,3 +329,25 @@ fn an_owner_that_stalls_amid_a_backlog_does_not_blame_its_peers() {
     }
     assert!(ends.iter().all(|(_, incoming)| pair.stage[pair.server].end_of(*incoming).is_none()));
 }
+
+#[test]
+fn an_owner_that_was_slow_to_poll_many_busy_channels_blames_none_of_their_peers() {
+    let simulator = Simulator::new(1);
+    let mut stage = Stage::new(simulator.clone());
+    let [client, server] = [None, Some(seconds(1))].map(|keepalive| {
+        let settings = Settings::default().local_keepalive(keepalive);
+        stage.add(simulator.host().with_shared_memory().transport(settings, None).unwrap())
+    });
+    stage[server].transport.listen(&address()).unwrap();
+    let usual = ConnectOptions::default();
+    let ends = [(); 16].map(|()| stage.connect(client, server, &address(), &usual));
+    stage[server].frozen = true;
+    for (outgoing, _) in ends.repeat(300) {
+        stage[client].transport.send(outgoing, "row".into(), None).unwrap();
+    }
+    stage.run_for(seconds(5));
+    stage[server].frozen = false;
+    stage.run_for(seconds(5));
+    assert_eq!(stage[server].open().len(), ends.len(), "{:?}", stage[server].events.last());
+    assert!(ends.iter().all(|(_, incoming)| stage[server].received(*incoming).len() == 300));
+}

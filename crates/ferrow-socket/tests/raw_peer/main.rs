@@ -3,6 +3,7 @@
 
 mod golden;
 mod hostile;
+mod rings;
 mod rma;
 
 use std::io::{ErrorKind, Read, Write};
