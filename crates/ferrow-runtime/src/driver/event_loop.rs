@@ -4,7 +4,7 @@ use ferrow_core::{Error, Wait};
 use mio::unix::SourceFd;
 use mio::{Interest, Token};
 
-use super::lock::Leader;
+use super::threads::Leader;
 use super::waiters::Subscription;
 use super::{Drive, Locked, Sleeper};
 

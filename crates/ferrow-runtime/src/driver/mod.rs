@@ -4,14 +4,19 @@
 //! the transport itself. One caller, the *leader*, does so at a time, and wakes the others. The
 //! network thread polls when nobody else does: it keeps heartbeats going while the program
 //! computes, writes sends that were held for coalescing, and wakes async tasks, on any executor.
+//! An executor that runs [`Endpoint::drive`](crate::Endpoint::drive) wakes its tasks itself.
 //!
 //! An [`Endpoint`](crate::Endpoint) is built on this. Use it directly only to put handles of
 //! another kind on a transport.
 
 mod event_loop;
+mod future;
 mod lock;
 mod network_thread;
 mod sleeper;
+mod spin;
+mod task;
+mod threads;
 mod wait;
 mod waiters;
 

@@ -1,22 +1,21 @@
-//! The two ways to wait for a call to succeed: on a thread, and as a future.
+//! Waiting for a call to succeed, on a thread.
 //!
 //! A call is an `attempt`, made under the lock, which has no effect until it returns a result.
 //! So giving up on one, by timeout or by dropping its future, loses nothing.
 
-use std::future::poll_fn;
-use std::sync::{Arc, LazyLock};
-use std::task::{Poll, Wake, Waker};
+use std::sync::Arc;
+use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
 use ferrow_core::{Error, Wait};
 
-use super::lock::Leader;
+use super::threads::Leader;
 use super::waiters::Subscription;
 use super::{Drive, Driver, Locked, Topic};
 
-static HAS_SPARE_CPU: LazyLock<bool> =
-    LazyLock::new(|| std::thread::available_parallelism().is_ok_and(|cpus| cpus.get() > 1));
+/// Reading the clock takes longer than an idle poll, so a spinning caller does it once in this many.
+const POLLS_PER_CLOCK_READ: u32 = 8;
 
 impl<S: Drive> Driver<S> {
     /// Calls `attempt` under the lock until it has a result: now, and after each event on `topic`.
@@ -24,7 +23,7 @@ impl<S: Drive> Driver<S> {
     ///
     /// # Errors
     /// Those of `attempt`, [`Error::TimedOut`] and [`Error::Forked`].
-    #[inline]
+    #[inline(always)]
     pub fn block<T, E: From<Error>>(
         self: &Arc<Self>,
         topic: Topic,
@@ -32,42 +31,58 @@ impl<S: Drive> Driver<S> {
         mut attempt: impl FnMut(&mut S) -> Option<Result<T, E>>,
     ) -> Result<T, E> {
         let mut locked = self.lock()?;
-        match attempt(&mut locked) {
-            Some(result) => result,
-            None => self.wait(locked, topic, timeout, &mut attempt),
+        if let Some(result) = attempt(&mut locked) {
+            return result;
         }
+        let mut result = None;
+        self.wait(locked, topic, timeout, &mut |state| {
+            result = attempt(state);
+            result.is_some()
+        })?;
+        result.unwrap_or_else(|| Err(Error::TimedOut.into()))
     }
 
-    fn wait<'a, T, E: From<Error>>(
+    /// Waits until the state `is_ready`, which it was not just now, or until `timeout` has passed.
+    /// Returns the lock, which has been held since the last look.
+    pub(crate) fn wait<'a>(
         self: &'a Arc<Self>,
         mut locked: Locked<'a, S>,
         topic: Topic,
         timeout: Duration,
-        attempt: &mut dyn FnMut(&mut S) -> Option<Result<T, E>>,
-    ) -> Result<T, E> {
-        let deadline = Instant::now().checked_add(timeout);
+        is_ready: &mut dyn FnMut(&mut S) -> bool,
+    ) -> Result<Locked<'a, S>, Error> {
+        let mut timer = Timer { timeout, started: None };
         while locked.threads().leader != Leader::None {
-            if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
-                return Err(Error::TimedOut.into());
+            if timer.elapsed() >= timeout {
+                return Ok(locked);
             }
             let (waker, signal) = ThreadWaker::of_this_thread();
             let subscription = self.follow(&mut locked, topic, waker)?;
             drop(locked);
-            match deadline {
+            match timer.deadline() {
                 Some(deadline) => _ = signal.recv_deadline(deadline),
                 None => _ = signal.recv(),
             }
             locked = self.lock()?;
             locked.waiters().unsubscribe(subscription);
-            if let Some(result) = attempt(&mut locked) {
-                return result;
+            if is_ready(&mut locked) {
+                return Ok(locked);
             }
         }
-        self.lead(locked, deadline, attempt)
+        // What has arrived already is taken without a look at the clock, and says nothing of spins.
+        locked.turn();
+        if !is_ready(&mut locked) {
+            locked = self.lead(locked, timer, is_ready)?;
+        }
+        // What this caller saw on the transport, and left there, will not signal again.
+        if locked.threads().event_loop_sleeps && locked.prepare_wait() == Wait::PollAgain {
+            locked.waiters().wake(None);
+        }
+        Ok(locked)
     }
 
     /// Leaves the polling to the leader, and to the network thread whenever there is none.
-    fn follow(
+    pub(super) fn follow(
         self: &Arc<Self>,
         locked: &mut Locked<'_, S>,
         topic: Topic,
@@ -78,84 +93,67 @@ impl<S: Drive> Driver<S> {
         Ok(locked.waiters().subscribe(topic, waker))
     }
 
-    /// Polls the transport on this thread until `attempt` succeeds.
-    fn lead<'a, T, E: From<Error>>(
+    /// Polls the transport on this thread until the state `is_ready`, or the time is up.
+    #[inline(always)]
+    fn lead<'a>(
         &'a self,
         mut locked: Locked<'a, S>,
-        deadline: Option<Instant>,
-        attempt: &mut dyn FnMut(&mut S) -> Option<Result<T, E>>,
-    ) -> Result<T, E> {
-        let started = Instant::now();
-        let spins = locked.threads().spins && !self.spin.is_zero() && *HAS_SPARE_CPU;
-        let mut slept = false;
-        let result = loop {
-            locked.threads().leader = Leader::Polling;
-            locked.turn();
-            if let Some(result) = attempt(&mut locked) {
-                break result;
-            }
-            let now = Instant::now();
-            if deadline.is_some_and(|deadline| deadline <= now) {
-                break Err(Error::TimedOut.into());
-            }
-            let wait = (!spins || now - started >= self.spin).then(|| locked.prepare_wait());
-            if wait.is_some() {
-                (locked.threads().leader, slept) = (Leader::Asleep, true);
-                locked.waiters().unflushed = false;
-            }
-            drop(locked);
-            if let Some(wait) = wait {
-                self.leader.sleep(wait, deadline);
-            }
-            locked = self.lock()?;
-        };
-        locked.threads().leader = Leader::None;
-        locked.threads().spins = !slept || started.elapsed() < self.spin.saturating_mul(4);
-        // What this caller saw on the transport, and left there, will not signal again.
-        if locked.threads().event_loop_sleeps && locked.prepare_wait() == Wait::PollAgain {
-            locked.waiters().wake(None);
+        mut timer: Timer,
+        is_ready: &mut dyn FnMut(&mut S) -> bool,
+    ) -> Result<Locked<'a, S>, Error> {
+        let began = timer.elapsed();
+        if began >= timer.timeout {
+            return Ok(locked);
         }
-        result
-    }
-
-    /// [`block`](Self::block) without a timeout, as a future.
-    pub(crate) async fn block_async<T>(
-        self: &Arc<Self>,
-        topic: Topic,
-        mut attempt: impl FnMut(&mut S) -> Option<Result<T, Error>>,
-    ) -> Result<T, Error> {
-        let mut pending = Pending { driver: self, subscription: None };
-        poll_fn(|context| {
-            // Declared first, so that it is dropped after the lock is released.
-            let _stale: Option<Waker>;
-            let mut locked = self.lock()?;
-            _stale = pending.subscription.take().and_then(|it| locked.waiters().unsubscribe(it));
-            let mut result = attempt(&mut locked);
-            if result.is_none() && locked.threads().leader == Leader::None {
+        let spin = locked.threads().spin.begin();
+        let (mut elapsed, mut fell_asleep) = (began, None);
+        locked.threads().leader = Leader::Polling;
+        'waiting: while elapsed < timer.timeout {
+            let wait = (elapsed - began >= spin).then(|| locked.prepare_wait());
+            if let Some(wait) = wait {
+                if wait != Wait::PollAgain {
+                    fell_asleep.get_or_insert(elapsed);
+                }
+                locked.threads().leader = Leader::Asleep;
+                locked.waiters().unflushed = false;
+                drop(locked);
+                self.leader.sleep(wait, timer.deadline());
+                locked = self.lock()?;
+                locked.threads().leader = Leader::Polling;
+            }
+            for _ in 0..if wait.is_some() { 1 } else { POLLS_PER_CLOCK_READ } {
+                if self.is_contended() && wait.is_none() || !locked.waiters().woken.is_empty() {
+                    drop(locked);
+                    self.give_way();
+                    locked = self.lock()?;
+                }
                 locked.turn();
-                result = attempt(&mut locked);
+                if is_ready(&mut locked) {
+                    break 'waiting;
+                }
             }
-            if let Some(result) = result {
-                return Poll::Ready(result);
-            }
-            pending.subscription =
-                Some(self.follow(&mut locked, topic, context.waker().clone())?);
-            Poll::Pending
-        })
-        .await
+            elapsed = timer.elapsed();
+        }
+        locked.threads().leader = Leader::None;
+        locked.threads().spin.end(spin, fell_asleep.map(|at| timer.elapsed() - at));
+        Ok(locked)
     }
 }
 
-/// Takes a dropped future's waker off the list.
-struct Pending<'a, S: Drive> {
-    driver: &'a Driver<S>,
-    subscription: Option<Subscription>,
+/// A call's timeout. It runs from the first look at it.
+struct Timer {
+    timeout: Duration,
+    started: Option<Instant>,
 }
 
-impl<S: Drive> Drop for Pending<'_, S> {
-    fn drop(&mut self) {
-        let unsubscribe = |it| self.driver.lock().ok()?.waiters().unsubscribe(it);
-        drop(self.subscription.and_then(unsubscribe));
+impl Timer {
+    fn elapsed(&mut self) -> Duration {
+        let now = Instant::now();
+        now - *self.started.get_or_insert(now)
+    }
+
+    fn deadline(&self) -> Option<Instant> {
+        self.started?.checked_add(self.timeout)
     }
 }
 

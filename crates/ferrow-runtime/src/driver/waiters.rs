@@ -19,6 +19,8 @@ pub struct Waiters {
     pub(super) woken: SmallVec<[Waker; 4]>,
     /// Whether the transport may have something to write.
     pub(crate) unflushed: bool,
+    /// Whether the transport will signal its next work, which a poll undoes.
+    pub(crate) armed: bool,
     /// Whether a caller has polled since the network thread last looked.
     pub(crate) polled: bool,
     /// Whether a network thread was started, which writes the sends that are held back.
@@ -41,7 +43,7 @@ impl Waiters {
     }
 
     #[inline]
-    pub(super) fn is_empty(&self) -> bool {
+    pub(crate) fn is_empty(&self) -> bool {
         self.wakers.is_empty()
     }
 

@@ -7,13 +7,7 @@ use ferrow_core::{ConnectionId, Counters, Error, Message, Outgoing, PeerInfo, Se
 use super::endpoint::EndpointInner;
 use super::mailbox::{Mailbox, Status};
 use super::state::{Attempt, FOREVER, State};
-
-/// This many sends in a row are written at once. Those that follow them are coalesced.
-const EAGER_SENDS: u32 = 2;
-/// A sender that never has to wait still polls after this much, to read from its peers.
-const POLL_AFTER_BYTES: usize = 256 << 10;
-/// What a message counts for besides its payload.
-const MESSAGE_WEIGHT_BYTES: usize = 16;
+use crate::driver::Locked;
 
 /// A handle to an open connection. Clones share it, on any thread.
 ///
@@ -60,12 +54,18 @@ impl Connection {
         message: impl Into<Outgoing<'a>>,
         timeout: Duration,
     ) -> Result<(), Error> {
-        self.block(timeout, self.try_send(message.into()))
+        let message = message.into();
+        self.block(
+            timeout,
+            #[inline(always)]
+            move |state: &mut State| state.send(self.id, message),
+        )
     }
 
     /// [`send`](Self::send), as a future.
     pub async fn send_async<'a>(&self, message: impl Into<Outgoing<'a>>) -> Result<(), Error> {
-        self.block_async(self.try_send(message.into())).await
+        let message = message.into();
+        self.block_async(move |state: &mut State| state.send(self.id, message)).await
     }
 
     /// Like [`send`](Self::send), without copying a large payload, and with descriptors.
@@ -91,13 +91,35 @@ impl Connection {
     /// # Errors
     /// [`Error::Ended`], once every message that arrived has been returned. [`Error::Limit`] when
     /// there is no memory to copy one that arrived [in place](Self::recv_in_place); it stays next.
+    #[inline]
     pub fn recv(&self) -> Result<Message, Error> {
         self.recv_timeout(FOREVER)
     }
 
     /// [`recv`](Self::recv), or [`Error::TimedOut`]. A timeout of zero never sleeps.
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Message, Error> {
-        self.private(self.block(timeout, self.try_recv()))
+        // Not an attempt, through whose result the message would be moved several times.
+        let (driver, mut has_waited) = (&self.owner.driver, false);
+        let mut locked = driver.lock()?;
+        while let Some(mailbox) = locked.mailboxes.get_mut(&self.id) {
+            if mailbox.has_plain_message() {
+                return mailbox.pop().ok_or(Error::TimedOut);
+            }
+            if !mailbox.is_waiting() || std::mem::replace(&mut has_waited, true) {
+                break;
+            }
+            locked = driver.wait(locked, Some(self.id), timeout, &mut |state| {
+                !state.mailboxes.get(&self.id).is_some_and(Mailbox::is_waiting)
+            })?;
+        }
+        self.finish_recv(locked)
+    }
+
+    #[inline(never)]
+    fn finish_recv(&self, mut locked: Locked<'_, State>) -> Result<Message, Error> {
+        let received = self.try_recv()(&mut locked);
+        drop(locked);
+        self.private(received.unwrap_or(Err(Error::TimedOut)))
     }
 
     /// [`recv`](Self::recv), as a future. It is cancel-safe.
@@ -169,7 +191,7 @@ impl Connection {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn block<T>(&self, timeout: Duration, attempt: impl Attempt<T>) -> Result<T, Error> {
         self.owner.driver.block(Some(self.id), timeout, attempt)
     }
@@ -179,41 +201,7 @@ impl Connection {
     }
 
     pub(super) fn end(&self, state: &State) -> Option<Error> {
-        state.mailboxes.get(&self.id).map_or(Some(SendError::Closed.into()), Mailbox::end)
-    }
-
-    #[inline(always)]
-    fn try_send(&self, message: Outgoing<'_>) -> impl Attempt<()> {
-        move |state: &mut State| {
-            state.waiters.unflushed = true;
-            let (bytes, sent) = match message {
-                Outgoing::Copied(it) => (it.payload.len(), state.transport.send(self.id, it, None)),
-                Outgoing::Owned(it) => {
-                    (it.payload().len(), state.transport.send_owned(self.id, it, None))
-                }
-            };
-            match sent {
-                Ok(()) => {}
-                Err(SendError::Full) => return None,
-                Err(SendError::Closed) if state.transport.counters(self.id).is_none() => {
-                    return self.end(state).map(Err);
-                }
-                Err(error) => return Some(Err(error.into())),
-            }
-            let sends = &mut state.mailboxes.get_mut(&self.id)?.sends;
-            *sends =
-                (state.bursts, if sends.0 == state.bursts { sends.1.saturating_add(1) } else { 1 });
-            if sends.1 <= EAGER_SENDS || !state.waiters.has_thread {
-                state.transport.flush();
-            }
-            state.bytes_since_poll += bytes + MESSAGE_WEIGHT_BYTES;
-            if state.bytes_since_poll >= POLL_AFTER_BYTES {
-                state.poll();
-                // That may have brought what a sleeping leader waits for.
-                state.waiters.unflushed = true;
-            }
-            Some(Ok(()))
-        }
+        state.end(self.id)
     }
 
     #[inline]
@@ -291,7 +279,7 @@ impl Connection {
 
 impl Clone for Connection {
     fn clone(&self) -> Self {
-        match self.owner.driver.lock() {
+        match self.owner.driver.lock_quietly() {
             Ok(mut locked) => Self::new(&self.owner, &mut locked, self.id),
             Err(_) => Self { owner: self.owner.clone(), id: self.id },
         }
@@ -300,7 +288,7 @@ impl Clone for Connection {
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        if let Ok(mut locked) = self.owner.driver.lock() {
+        if let Ok(mut locked) = self.owner.driver.lock_quietly() {
             locked.release(self.id, self.owner.linger);
         }
     }

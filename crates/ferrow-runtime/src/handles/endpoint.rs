@@ -1,6 +1,8 @@
-use std::fmt;
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use std::task::{Context, Poll};
 use std::time::Duration;
+use std::{fmt, io};
 
 use ferrow_core::{Address, ConnectOptions, ConnectionId, Counters, Error, Message, Transport};
 
@@ -45,7 +47,8 @@ impl Default for EndpointBuilder {
 
 impl EndpointBuilder {
     /// How long a blocking call polls before it sleeps: 50 µs by default. A call does not spin if
-    /// the last wait took more than four times this, or the process has only one CPU.
+    /// the last one slept for four times this. While spins keep ending in a sleep, as they do when
+    /// the peer needs this core to answer, ever fewer calls try it, down to one in 256.
     pub fn spin(self, spin: Duration) -> Self {
         Self { spin, ..self }
     }
@@ -208,6 +211,39 @@ impl Endpoint {
     /// [`recv`](Self::recv), as a future. It is cancel-safe.
     pub async fn recv_async(&self) -> Result<(Connection, Message), Error> {
         private(self.0.driver.block_async(None, self.try_recv()).await)
+    }
+
+    /// A task for your executor, whose reactor then wakes this endpoint's futures. Without it they
+    /// work too, and each wake-up takes a hop through the network thread.
+    ///
+    /// `register` gives a descriptor to the reactor. `poll_readable` returns `Ready` once for each
+    /// time that it becomes readable, and otherwise has the context woken when it does.
+    ///
+    /// ```
+    /// # let endpoint = ferrow_runtime::Endpoint::new(Box::new(ferrow_socket::SocketTransport::new()?))?;
+    /// use async_io::Async; // Or smol's, which is the same.
+    ///
+    /// let task = endpoint.drive(Async::new, Async::poll_readable);
+    /// # drop(endpoint);
+    /// # async_io::block_on(task)?;
+    /// # Ok::<(), ferrow_runtime::Error>(())
+    /// ```
+    ///
+    /// The task is no handle, and ends when the last handle is dropped. If it is dropped, fails
+    /// or is kept from running, the network thread takes over.
+    ///
+    /// # Errors
+    /// Those of the two functions, and [`Error::Limit`] if the endpoint has such a task already.
+    pub fn drive<R, F, P>(
+        &self,
+        register: F,
+        poll_readable: P,
+    ) -> impl Future<Output = Result<(), Error>> + use<R, F, P>
+    where
+        F: FnOnce(OwnedFd) -> io::Result<R>,
+        P: FnMut(&R, &mut Context<'_>) -> Poll<io::Result<()>>,
+    {
+        self.0.driver.task(register, poll_readable)
     }
 
     fn dial(

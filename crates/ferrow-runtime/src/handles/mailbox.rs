@@ -77,6 +77,25 @@ impl Mailbox {
         matches!(self.status, Status::Ended(..) | Status::Merged(_))
     }
 
+    /// Whether there is nothing to do but wait for a message.
+    #[inline]
+    pub(super) fn is_waiting(&self) -> bool {
+        self.is_empty() && !matches!(self.status, Status::Ended(..))
+    }
+
+    /// Whether it is plain that it need be neither paused nor given up.
+    #[inline]
+    pub(super) fn has_room(&self) -> bool {
+        self.unread_bytes < PAUSE_AT_BYTES && self.unread_descriptors == 0
+    }
+
+    /// Whether there is a next message that takes no more than a [`pop`](Self::pop) to receive.
+    #[inline]
+    pub(super) fn has_plain_message(&self) -> bool {
+        !self.paused && self.messages.front().is_some_and(|message| !message.is_in_place())
+    }
+
+    #[inline(always)]
     pub(super) fn push(&mut self, message: Message) {
         self.unread_bytes += message.footprint();
         self.unread_descriptors += message.descriptors().len();
@@ -89,11 +108,12 @@ impl Mailbox {
         self.messages.rotate_right(1);
     }
 
+    #[inline(always)]
     pub(super) fn pop(&mut self) -> Option<Message> {
-        let message = self.messages.pop_front()?;
+        let message = self.messages.front()?;
         self.unread_bytes -= message.footprint();
         self.unread_descriptors -= message.descriptors().len();
-        Some(message)
+        self.messages.pop_front()
     }
 
     pub(super) fn clear(&mut self) {

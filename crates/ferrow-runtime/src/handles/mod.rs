@@ -7,6 +7,7 @@ mod mailbox;
 mod receive_into;
 mod request;
 mod rma;
+mod sending;
 mod state;
 
 pub use self::connection::Connection;

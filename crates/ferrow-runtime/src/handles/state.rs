@@ -5,7 +5,8 @@ use std::io;
 use std::time::Duration;
 
 use ferrow_core::{
-    Bytes, ConnectionId, Error, Event, Message, RegionHandle, RmaError, Token, Transport, Wait,
+    Bytes, ConnectionId, Error, Event, Message, RegionHandle, RmaError, SendError, Token,
+    Transport, Wait,
 };
 
 use super::mailbox::{Mailbox, Status};
@@ -38,6 +39,8 @@ pub(super) struct State {
     pub(super) fillings: Fillings,
     /// Counts the pauses in sending: a burst lasts until somebody waits, or a tick passes.
     pub(super) bursts: u64,
+    /// The last connection to pass its eager sends, and the burst in which it did.
+    pub(super) coalescing: (ConnectionId, u64),
     pub(super) bytes_since_poll: usize,
     pub(super) waiters: Waiters,
     /// Connections that may have messages, in the order in which to serve them.
@@ -62,6 +65,7 @@ impl State {
             deregistering: BTreeSet::new(),
             fillings: Fillings::default(),
             bursts: 0,
+            coalescing: (ConnectionId::default(), u64::MAX),
             bytes_since_poll: 0,
             orphaned_bytes: 0,
             readable: VecDeque::new(),
@@ -72,20 +76,39 @@ impl State {
     }
 
     /// Polls the transport once, and records what happened.
+    #[inline]
     pub(super) fn poll(&mut self) -> bool {
-        let mut events = std::mem::take(&mut self.events);
-        self.transport.poll(&mut events);
-        (self.bytes_since_poll, self.waiters.polled) = (0, true);
-        let had_events = !events.is_empty();
+        self.transport.poll(&mut self.events);
+        (self.bytes_since_poll, self.waiters.polled, self.waiters.armed) = (0, true, false);
+        let had_events = !self.events.is_empty();
         self.waiters.unflushed = had_events;
-        for event in events.drain(..) {
-            self.handle(event);
+        if had_events {
+            self.handle_events();
         }
-        self.events = events;
         if !self.fillings.is_empty() {
             self.follow_fillings();
         }
-        // An acknowledgement is no event, so those who wait for one are looked after here.
+        if !self.flushes.is_empty() {
+            self.wake_flushes();
+        }
+        had_events
+    }
+
+    fn handle_events(&mut self) {
+        let mut events = std::mem::take(&mut self.events);
+        for event in events.drain(..) {
+            match event {
+                Event::Message { connection, message } if self.fillings.is_empty() => {
+                    self.deliver(connection, message)
+                }
+                other => self.handle(other),
+            }
+        }
+        self.events = events;
+    }
+
+    /// An acknowledgement is no event, so those who wait for one are looked after here.
+    fn wake_flushes(&mut self) {
         for index in (0..self.flushes.len()).rev() {
             let (id, sends) = self.flushes[index];
             if self.has_settled(id, sends) {
@@ -93,7 +116,6 @@ impl State {
                 self.waiters.wake(Some(id));
             }
         }
-        had_events
     }
 
     /// Whether the connection's first `sends` sends have their outcomes.
@@ -103,10 +125,14 @@ impl State {
             .is_none_or(|counters| counters.messages_sent - counters.queued_messages >= sends)
     }
 
-    #[inline]
+    #[inline(never)]
     fn handle(&mut self, event: Event) {
         match event {
-            Event::Message { connection, message } => self.deliver(connection, message),
+            Event::Message { connection, message } => {
+                if let Some(whole) = self.end_filling(connection, message) {
+                    self.deliver(connection, whole);
+                }
+            }
             Event::Requested { connection, payload } => self.queue_request(connection, payload),
             Event::Connected { connection } => self.set_status(connection, Status::Open),
             Event::Merged { connection, into } => {
@@ -140,17 +166,22 @@ impl State {
         }
     }
 
-    #[inline]
-    fn deliver(&mut self, id: ConnectionId, mut message: Message) {
-        if !self.fillings.is_empty() {
-            let Some(whole) = self.end_filling(id, message) else { return };
-            message = whole;
-        }
+    #[inline(always)]
+    fn deliver(&mut self, id: ConnectionId, message: Message) {
         let Some(mailbox) = self.mailboxes.get_mut(&id).filter(|mailbox| mailbox.is_wanted())
         else {
             return;
         };
         mailbox.push(message);
+        if !(mailbox.is_queued && mailbox.has_room() && self.waiters.is_empty()) {
+            self.announce(id);
+        }
+    }
+
+    /// Acts on a message that has been put into the connection's mailbox.
+    #[inline(never)]
+    fn announce(&mut self, id: ConnectionId) {
+        let Some(mailbox) = self.mailboxes.get_mut(&id) else { return };
         if mailbox.is_flooded() {
             _ = self.transport.close(id, Duration::ZERO);
         }
@@ -162,6 +193,11 @@ impl State {
         }
         self.waiters.wake(Some(id));
         self.waiters.wake(None);
+    }
+
+    /// The error for a call on a connection that has ended.
+    pub(super) fn end(&self, id: ConnectionId) -> Option<Error> {
+        self.mailboxes.get(&id).map_or(Some(SendError::Closed.into()), Mailbox::end)
     }
 
     /// The error for every call, once the transport has failed.
@@ -265,11 +301,7 @@ impl State {
     pub(super) fn put_back(&mut self, id: ConnectionId, message: Message) {
         let Some(mailbox) = self.mailboxes.get_mut(&id) else { return };
         mailbox.put_back(message);
-        if !std::mem::replace(&mut mailbox.is_queued, true) {
-            self.readable.push_back(id);
-        }
-        self.waiters.wake(Some(id));
-        self.waiters.wake(None);
+        self.announce(id);
     }
 
     /// Passes on a change in back-pressure that taking a message has made.
