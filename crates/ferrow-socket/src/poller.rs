@@ -1,9 +1,11 @@
 //! The one epoll descriptor, with streams as its tokens.
 
 use std::io;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::sync::Arc;
 use std::time::Duration;
 
+use ferrow_os::Notifier;
 use ferrow_wire::StreamId;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Token};
@@ -14,11 +16,11 @@ pub(crate) const WAKE_UP: StreamId = StreamId(0);
 pub(crate) struct Poller(mio::Poll);
 
 impl Poller {
-    /// A poller, and the means to wake it from another thread.
-    pub(crate) fn new() -> io::Result<(Self, mio::Waker)> {
-        let poll = mio::Poll::new()?;
-        let waker = mio::Waker::new(poll.registry(), Token(WAKE_UP.0 as usize))?;
-        Ok((Self(poll), waker))
+    /// A poller, and the means to wake it from another thread or process.
+    pub(crate) fn new() -> io::Result<(Self, Arc<Notifier>)> {
+        let (poller, waker) = (Self(mio::Poll::new()?), Notifier::new()?);
+        poller.add(waker.as_fd().as_raw_fd(), WAKE_UP, Interest::READABLE)?;
+        Ok((poller, waker.into()))
     }
 
     pub(crate) fn add(&self, socket: RawFd, id: StreamId, interest: Interest) -> io::Result<()> {

@@ -36,7 +36,7 @@ impl Sockets {
         kind: SocketKind,
     ) -> io::Result<Origin> {
         let socket = unix::connect(path).map_err(|cause| unix::explain_denial(path, cause))?;
-        let stream = Stream::new(CloseOnFork::new(socket), kind, &self.loans)?;
+        let stream = Stream::new(CloseOnFork::new(socket), kind, &self.loans, &self.doorbell)?;
         let origin = stream.origin(|| unix::shared_group(path));
         self.start_stream(id, stream).map(|()| origin)
     }
@@ -67,7 +67,10 @@ impl Sockets {
             Ok(None) => {}
             Ok(Some(socket)) => {
                 let started = self.poller.remove(socket.as_raw_fd()).and_then(|()| {
-                    self.start_stream(id, Stream::new(socket, SocketKind::Tcp, &self.loans)?)
+                    self.start_stream(
+                        id,
+                        Stream::new(socket, SocketKind::Tcp, &self.loans, &self.doorbell)?,
+                    )
                 });
                 self.report_dial(id, started.map(|()| Origin::Remote));
             }

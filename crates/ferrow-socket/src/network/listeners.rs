@@ -89,7 +89,10 @@ impl Sockets {
             };
             let from = from.as_socket().map_or_else(|| listener.address.clone(), Address::tcp);
             // A caller for whom there are no resources is hung up on, and tries again.
-            let Ok(accepted) = Stream::new(socket, listener.kind, &self.loans) else { continue };
+            let Ok(accepted) = Stream::new(socket, listener.kind, &self.loans, &self.doorbell)
+            else {
+                continue;
+            };
             let origin = accepted.origin(|| self.policy.group);
             let stream = self.insert(Entry::Dial(Default::default()));
             match self.start_stream(stream, accepted) {

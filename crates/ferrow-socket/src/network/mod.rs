@@ -25,6 +25,7 @@ pub(crate) use self::listeners::Policy;
 use self::stream::Stream;
 use self::target::Target;
 use crate::poller::{Poller, WAKE_UP};
+use crate::shm::Doorbell;
 use crate::tcp::Dial;
 
 const EPOLL_BATCH: usize = 256;
@@ -50,6 +51,7 @@ pub(crate) struct Sockets {
     /// Streams whose sockets may be readable.
     readable: Vec<StreamId>,
     loans: LoanPool,
+    doorbell: Doorbell,
     /// The streams that may have loans out.
     with_rings: Vec<StreamId>,
     /// Other events for the next poll.
@@ -78,7 +80,8 @@ impl Sockets {
     pub(crate) fn new(lookup: Lookup, policy: Policy) -> io::Result<Self> {
         let (poller, waker) = Poller::new()?;
         Ok(Self {
-            resolver: Resolver::new(lookup, move || _ = waker.wake()),
+            doorbell: Doorbell::new(waker.clone()),
+            resolver: Resolver::new(lookup, move || waker.notify()),
             poller,
             edges: mio::Events::with_capacity(EPOLL_BATCH),
             entries: SlotMap::new(),

@@ -9,7 +9,7 @@ use ferrow_wire::{Origin, ReadBuffers};
 use socket2::Socket;
 
 use super::target::SocketKind;
-use crate::shm::{Offer, Rings};
+use crate::shm::{Doorbell, Offer, Rings};
 use crate::unix;
 
 /// A connected socket, and for `shm://` its rings.
@@ -31,9 +31,12 @@ impl Stream {
         socket: CloseOnFork<Socket>,
         kind: SocketKind,
         loans: &LoanPool,
+        doorbell: &Doorbell,
     ) -> io::Result<Self> {
         Ok(Self {
-            offer: (kind == SocketKind::Shm).then(|| Offer::send(&socket, loans)).transpose()?,
+            offer: (kind == SocketKind::Shm)
+                .then(|| Offer::send(&socket, loans, doorbell))
+                .transpose()?,
             rings: None,
             socket: socket.into(),
             kind,

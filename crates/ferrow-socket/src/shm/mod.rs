@@ -5,10 +5,11 @@
 //! loans, and its end is the end of the stream.
 
 mod channel;
+mod doorbell;
 mod side_channel;
 
 use std::io::{self, IoSlice};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
 use bytes::BytesMut;
@@ -17,6 +18,7 @@ use ferrow_shm::{LoanPool, RingReader, RingWriter};
 use socket2::Socket;
 
 pub(crate) use self::channel::Rings;
+pub(crate) use self::doorbell::Doorbell;
 use self::side_channel::SideChannel;
 use crate::unix;
 
@@ -33,27 +35,38 @@ pub(crate) struct Offer {
     /// Only for a peer of the same user. Both sides have to say so, since a process that has
     /// changed its user looks to the peer as it was.
     loans: Option<LoanPool>,
+    doorbell: Doorbell,
+}
+
+/// What the peer has offered.
+pub(crate) struct PeerOffer {
+    ring: RingReader,
+    takes_loans: bool,
+    doorbell: Option<OwnedFd>,
 }
 
 impl Offer {
-    pub(crate) fn send(socket: &Socket, loans: &LoanPool) -> io::Result<Self> {
+    pub(crate) fn send(socket: &Socket, loans: &LoanPool, doorbell: &Doorbell) -> io::Result<Self> {
         let (ring, descriptor) = RingWriter::create(RING_BYTES)?;
         let loans = unix::is_same_user(socket).then(|| loans.clone());
         let parts = [OFFER, if loans.is_some() { b"+" } else { b"-" }].map(IoSlice::new);
-        ferrow_os::send(socket.as_fd(), &parts, &[descriptor])?;
-        Ok(Self { ring, loans })
+        let mut descriptors = vec![descriptor];
+        descriptors.extend(loans.as_ref().and_then(|_| doorbell.share().ok()));
+        ferrow_os::send(socket.as_fd(), &parts, &descriptors)?;
+        Ok(Self { ring, loans, doorbell: doorbell.clone() })
     }
 
-    /// Reads the peer's offer: its ring, and whether it exchanges loans. There is none at the end
-    /// of the stream.
-    pub(crate) fn receive(socket: &Socket) -> io::Result<Option<(RingReader, bool)>> {
+    /// Reads the peer's offer. There is none at the end of the stream.
+    pub(crate) fn receive(socket: &Socket) -> io::Result<Option<PeerOffer>> {
         let (mut text, mut descriptors) = (BytesMut::with_capacity(OFFER.len() + 1), Vec::new());
         let buffers = [(&mut BytesMut::new(), 0), (&mut text, OFFER.len() + 1)];
         ferrow_os::receive(socket.as_fd(), buffers, Some(&mut descriptors))?;
+        let doorbell = (descriptors.len() == 2).then(|| descriptors.remove(1));
         let problem = match (&descriptors[..], text.strip_prefix(OFFER)) {
             _ if text.is_empty() => return Ok(None),
             ([ring], Some(sign)) => {
-                return Ok(Some((RingReader::open(ring.as_fd())?, sign == b"+")));
+                let ring = RingReader::open(ring.as_fd())?;
+                return Ok(Some(PeerOffer { ring, takes_loans: sign == b"+", doorbell }));
             }
             ([_], None) => format!(
                 "the peer is of another release: it speaks \"{}\", and this side \"{}\"",
@@ -66,12 +79,9 @@ impl Offer {
         Err(io::Error::new(io::ErrorKind::InvalidData, problem))
     }
 
-    pub(crate) fn pair(
-        self,
-        socket: &Arc<CloseOnFork<Socket>>,
-        (incoming, takes_loans): (RingReader, bool),
-    ) -> Rings {
-        let loans = self.loans.filter(|_| takes_loans);
-        Rings::new(SideChannel::new(socket.clone()), self.ring, incoming, loans)
+    pub(crate) fn pair(self, socket: &Arc<CloseOnFork<Socket>>, peer: PeerOffer) -> Rings {
+        let loans = self.loans.filter(|_| peer.takes_loans);
+        let doorbell = loans.as_ref().and(peer.doorbell).and_then(|it| self.doorbell.keep(it));
+        Rings::new(SideChannel::new(socket.clone(), doorbell), self.ring, peer.ring, loans)
     }
 }

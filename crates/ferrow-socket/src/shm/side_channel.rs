@@ -9,6 +9,8 @@ use ferrow_os::CloseOnFork;
 use ferrow_shm::{Borrower, Notice};
 use socket2::Socket;
 
+use super::doorbell::PeerDoorbell;
+
 /// The two high bits of a record. The rest is the number of a buffer.
 const KIND: u8 = 0xc0;
 const WAKE_UP: u8 = 0;
@@ -18,12 +20,13 @@ const RECORDS_PER_READ: usize = 256;
 
 pub(super) struct SideChannel {
     socket: Arc<CloseOnFork<Socket>>,
+    doorbell: Option<PeerDoorbell>,
     records: BytesMut,
 }
 
 impl SideChannel {
-    pub(super) fn new(socket: Arc<CloseOnFork<Socket>>) -> Self {
-        Self { socket, records: BytesMut::with_capacity(RECORDS_PER_READ) }
+    pub(super) fn new(socket: Arc<CloseOnFork<Socket>>, doorbell: Option<PeerDoorbell>) -> Self {
+        Self { socket, doorbell, records: BytesMut::with_capacity(RECORDS_PER_READ) }
     }
 
     fn send(&self, record: u8, descriptors: &[OwnedFd]) -> io::Result<()> {
@@ -32,8 +35,10 @@ impl SideChannel {
 
     #[cold]
     pub(super) fn wake(&self) {
-        // A socket that is full already wakes the peer, and one that is broken shows in epoll.
-        _ = self.send(WAKE_UP, &[]);
+        if self.doorbell.as_ref().is_none_or(|doorbell| doorbell.ring().is_err()) {
+            // A socket that is full already wakes the peer, and one that is broken shows in epoll.
+            _ = self.send(WAKE_UP, &[]);
+        }
     }
 
     pub(super) fn tell(&self, notice: Notice<'_>) -> io::Result<()> {

@@ -325,7 +325,13 @@ impl<N: Network> Transport for StreamTransport<N> {
             return Wait::NoDescriptor { deadline: None };
         }
         let wait = self.network.prepare_wait().until(self.timers.next());
-        if wait == Wait::PollAgain || self.channels_may_sleep() { wait } else { Wait::PollAgain }
+        if wait == Wait::PollAgain || !self.channels_may_sleep() {
+            return Wait::PollAgain;
+        }
+        // With nothing due, the message that ends the sleep need not wait for the clock.
+        self.skipped_clock &= !matches!(wait, Wait::Sleep { deadline, .. }
+            if deadline.is_none_or(|due| due > self.network.now()));
+        wait
     }
 
     fn peer_info(&self, connection: ConnectionId) -> Option<PeerInfo> {
