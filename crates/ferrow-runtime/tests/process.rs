@@ -2,6 +2,9 @@
 //!
 //! Each runs alone, in a new process of this binary, so that no other test disturbs it.
 
+#[path = "process/loans.rs"]
+mod loans;
+
 use std::fs::File;
 use std::io::{Read, Write};
 use std::process::Command;
