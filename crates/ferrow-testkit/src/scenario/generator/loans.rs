@@ -28,19 +28,20 @@ impl Generator {
             let at = self.random.usize(..pairs.len());
             let pair = pairs[at];
             match self.random.u8(..16) {
-                0..4 => sent.extend(self.fan_out(&pairs)),
-                4..8 => sent.push((pair, self.stream(pair))),
-                8 | 9 => self.switch(pair.reader),
-                10 => self.act(pair.reader, Action::Release),
-                11 | 12 if !sent.is_empty() => {
+                0..3 => sent.extend(self.fan_out(&pairs)),
+                3..6 => sent.push((pair, self.stream(pair))),
+                6 | 7 => self.switch(pair.reader),
+                8 => self.act(pair.reader, Action::Release),
+                9 | 10 if !sent.is_empty() => {
                     let (pair, number) = sent.swap_remove(self.random.usize(..sent.len()));
                     self.pass_on(pair.reader, number, &pairs);
                 }
-                13 => self.stall_one_side(pair),
+                11 | 12 => self.stall_one_side(pair),
                 _ => {
                     self.end_one_side(pair);
                     pairs[at] = self.reader(lender);
-                    self.stream(pairs[at]);
+                    // Enough to need whatever memory the lender takes to be free again.
+                    (0..3).for_each(|_| _ = self.stream(pairs[at]));
                 }
             }
         }
@@ -140,12 +141,14 @@ impl Generator {
     fn end_one_side(&mut self, pair: Pair) {
         self.stream(pair);
         let side @ (worker, _) = self.pick(&[pair.reader, pair.reader, pair.lender]);
-        match self.random.u8(..6) {
-            0 => self.act(side, Action::Disconnect(Duration::ZERO)),
-            1 => self.act(side, Action::Disconnect(LONG_TIMEOUT)),
+        match self.random.u8(..8) {
+            0 | 3 => self.act(side, Action::Disconnect(Duration::ZERO)),
+            1 | 4 => self.act(side, Action::Disconnect(LONG_TIMEOUT)),
             2 => self.sequence.extend([Step::Tell(worker, Command::Quit), Step::Restart(worker)]),
             _ => self.sequence.extend([Step::Kill(worker), Step::Restart(worker)]),
         }
-        self.maybe_wait(pair.lender, Condition::End);
+        if !self.one_in(4) {
+            self.wait(pair.lender, Condition::End);
+        }
     }
 }
