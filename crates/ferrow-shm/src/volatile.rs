@@ -19,11 +19,13 @@ pub struct VolatileSlice<'a> {
 impl VolatileSlice<'_> {
     /// # Safety
     /// The range must stay readable for the lifetime, and no mutable reference may cover it.
+    #[inline]
     pub(crate) unsafe fn new(start: *const u8, bytes: usize) -> Self {
         Self { start, bytes, memory: PhantomData }
     }
 
     /// Its length.
+    #[inline]
     pub fn bytes(self) -> usize {
         self.bytes
     }
@@ -39,6 +41,7 @@ impl VolatileSlice<'_> {
     }
 
     /// Removes the first `bytes` bytes and returns them. It panics as [`slice`](Self::slice) does.
+    #[inline]
     pub fn split_off(&mut self, bytes: usize) -> Self {
         let first = self.slice(0, bytes);
         *self = self.slice(bytes, self.bytes - bytes);

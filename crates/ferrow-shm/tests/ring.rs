@@ -28,8 +28,7 @@ fn packets_of_every_size_come_out_as_they_went_in() {
         for _ in 0..2000 {
             let (kind, mut packet) = (random.u8(..), vec![0; random.usize(..=capacity / 2 - 72)]);
             random.fill(&mut packet);
-            let (first, second) = packet.split_at(random.usize(..=packet.len()));
-            while !writer.write(kind, &[first, second]).unwrap() {
+            while !writer.write(kind, [], &packet).unwrap() {
                 assert_eq!(read(&mut reader).unwrap(), queued.pop_front().unwrap());
             }
             queued.push_back((kind, packet));
@@ -45,10 +44,10 @@ fn a_payload_that_looks_like_a_later_header_is_not_taken_for_one() {
     let (mut writer, mut reader) = ring(512);
     // This lies at the start of the second line, where the tenth line of the next lap will start.
     let forged = (10_u64 << 32).to_le_bytes();
-    assert!(writer.write(0, &[&[0; 56], &forged]).unwrap());
+    assert!(writer.write(0, [0; 56], &forged).unwrap());
     for _ in 0..7 {
         read(&mut reader).unwrap();
-        assert!(writer.write(0, &[b"one line"]).unwrap());
+        assert!(writer.write(0, [], b"one line").unwrap());
     }
     read(&mut reader).unwrap();
     assert_eq!(read(&mut reader), None);
@@ -58,7 +57,7 @@ fn a_payload_that_looks_like_a_later_header_is_not_taken_for_one() {
 fn a_side_is_woken_once_and_only_if_it_sleeps() {
     let (mut writer, reader) = ring(256);
     assert!(!writer.take_sleeper() && reader.may_sleep());
-    assert!(writer.write(0, &[b"row"]).unwrap());
+    assert!(writer.write(0, [], b"row").unwrap());
     assert_eq!([writer.take_sleeper(), writer.take_sleeper()], [true, false]);
     assert!(!reader.may_sleep());
 

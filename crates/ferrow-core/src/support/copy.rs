@@ -15,8 +15,11 @@ const SLOW_DISTANCES: Range<usize> = 1..32;
 /// The size of the pieces in which to copy `bytes` from `from` to `to`, if not all at once.
 #[inline(always)]
 pub fn copy_step(to: *const u8, from: *const u8, bytes: usize) -> Option<usize> {
-    let distance = to.addr().wrapping_sub(from.addr()) % PAGE_BYTES;
-    (bytes > PIECE_BYTES && SLOW_DISTANCES.contains(&distance)).then_some(PIECE_BYTES)
+    #[inline(never)]
+    fn is_slow(to: *const u8, from: *const u8) -> bool {
+        SLOW_DISTANCES.contains(&(to.addr().wrapping_sub(from.addr()) % PAGE_BYTES))
+    }
+    (bytes > PIECE_BYTES && is_slow(to, from)).then_some(PIECE_BYTES)
 }
 
 /// As `copy_from_slice`.

@@ -26,8 +26,7 @@ pub fn check(mut input: &[u8]) -> bool {
             0 => {
                 let size = usize::from(size) % (writer.producer.max_packet_bytes() + 1);
                 let packet: Vec<_> = (0..size).map(|at| step ^ (at % 251) as u8).collect();
-                let (head, tail) = packet.split_at(size / 3);
-                writer.write(step, &[head, tail]).map(|taken| {
+                writer.write(step, [], &packet).map(|taken| {
                     assert!(taken || !queued.is_empty() || !is_honest, "an empty ring was full");
                     queued.extend(taken.then(|| (step, packet.clone())));
                 })

@@ -50,7 +50,7 @@ impl RingWriter {
         Ok((Self { mapping: mapping.into(), producer }, file))
     }
 
-    /// Writes `parts` as one packet of a `kind` that means nothing to the ring. Returns false if
+    /// Writes `head` and `body` as one packet of a `kind` that means nothing to the ring. Returns false if
     /// there is no room.
     ///
     /// # Errors
@@ -58,19 +58,23 @@ impl RingWriter {
     ///
     /// # Panics
     /// When the packet is longer than half the capacity less 72 bytes.
-    #[inline]
-    pub fn write(&mut self, kind: u8, parts: &[&[u8]]) -> io::Result<bool> {
+    #[inline(always)]
+    pub fn write<const N: usize>(
+        &mut self,
+        kind: u8,
+        head: [u8; N],
+        body: &[u8],
+    ) -> io::Result<bool> {
         let (words, base) = (self.mapping.words(), self.mapping.base());
-        let bytes = parts.iter().map(|part| part.len()).fold(0, usize::saturating_add);
+        let bytes = N + body.len();
         assert!(bytes <= self.producer.max_packet_bytes(), "the packet is too long for the ring");
         let Some(slot) = self.producer.reserve(words, kind, bytes)? else { return Ok(false) };
-        // Last part first: the reader spins on the first line, and would take it back in between.
-        let mut place = base.wrapping_add(slot.offset() + bytes);
-        for part in parts.iter().rev().filter(|part| !part.is_empty()) {
-            place = place.wrapping_sub(part.len());
-            // SAFETY: the slot is inside the writable mapping, and no reference to bytes covers
-            // it. A peer that writes there too only garbles what it will read.
-            unsafe { copy(place, part.as_ptr(), part.len()) };
+        let place = base.wrapping_add(slot.offset());
+        // SAFETY: the slot is inside the writable mapping, and no reference to bytes covers it. A
+        // peer that writes there too only garbles what it will read.
+        unsafe {
+            copy(place.add(N), body.as_ptr(), body.len());
+            place.cast::<[u8; N]>().write(head);
         }
         self.producer.publish(words, slot);
         // The next packet is likely of the same size, and publishing it reads the line behind it.
@@ -124,24 +128,46 @@ impl RingReader {
         Ok(Self { mapping: mapping.into(), consumer, current: None })
     }
 
+    /// Whether [`peek`](Self::peek) would find anything. This is the call to spin on.
+    #[inline(always)]
+    pub fn is_ready(&self) -> bool {
+        // A packet's second line then travels between the cores beside the first.
+        let next = self.mapping.base().wrapping_add(self.consumer.next_offset());
+        prefetch(next.wrapping_add(LINE_BYTES));
+        prefetch(next.wrapping_add(2 * LINE_BYTES));
+        self.consumer.is_ready(self.mapping.words())
+    }
+
     /// The kind and the bytes of the oldest packet, until it is [consumed](Self::consume).
     ///
     /// # Errors
     /// `InvalidData` when the writer has corrupted the ring.
-    #[inline]
+    #[inline(always)]
     pub fn peek(&mut self) -> io::Result<Option<(u8, VolatileSlice<'_>)>> {
-        let base = self.mapping.base();
         if self.current.is_none() {
-            // A packet's second line then travels between the cores beside the first.
-            let next = base.wrapping_add(self.consumer.next_offset());
-            prefetch(next.wrapping_add(LINE_BYTES));
-            prefetch(next.wrapping_add(2 * LINE_BYTES));
             self.current = self.consumer.peek(self.mapping.words())?;
         }
-        Ok(self.current.map(|slot| {
-            // SAFETY: a slot lies inside the mapping, which lives as long as `self` is borrowed.
-            (slot.kind, unsafe { VolatileSlice::new(base.add(slot.offset()), slot.bytes) })
-        }))
+        Ok(self.current.map(|slot| (slot.kind, self.bytes_of(slot))))
+    }
+
+    /// Shows `take` the kind and the bytes of the oldest packet, and moves past it if that has a
+    /// result. It is quicker than [`peek`](Self::peek), to which it leaves any error.
+    #[inline(always)]
+    pub fn take_if<T>(
+        &mut self,
+        take: impl FnOnce(u8, VolatileSlice<'_>) -> Option<T>,
+    ) -> Option<T> {
+        let slot = self.consumer.peek(self.mapping.words()).ok()??;
+        let taken = take(slot.kind, self.bytes_of(slot))?;
+        self.consumer.consume(slot);
+        self.current = None;
+        Some(taken)
+    }
+
+    #[inline(always)]
+    fn bytes_of(&self, slot: Slot) -> VolatileSlice<'_> {
+        // SAFETY: a slot lies inside the mapping, which lives as long as `self` is borrowed.
+        unsafe { VolatileSlice::new(self.mapping.base().add(slot.offset()), slot.bytes) }
     }
 
     /// Moves past the packet that [`peek`](Self::peek) gave. The writer learns of it later.

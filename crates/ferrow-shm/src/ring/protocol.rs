@@ -108,7 +108,7 @@ impl Slot {
 
     #[inline]
     fn size(self) -> usize {
-        (HEADER_BYTES + self.bytes).next_multiple_of(LINE_BYTES)
+        (HEADER_BYTES + self.bytes + LINE_BYTES - 1) & !(LINE_BYTES - 1)
     }
 }
 
@@ -153,7 +153,7 @@ impl Producer {
     }
 
     /// Shows the reader the slot that was reserved last, and has been filled.
-    #[inline]
+    #[inline(always)]
     pub(super) fn publish<W: Word>(&mut self, words: &[W], slot: Slot) {
         let end = slot.start.plus(slot.size());
         // The reader looks there next, and the bytes of an earlier lap could pass for a header.
@@ -174,6 +174,7 @@ impl Producer {
         self.next.offset()
     }
 
+    #[inline(never)]
     fn load_cursor<W: Word>(&mut self, words: &[W]) -> io::Result<()> {
         let cursor = words[CURSOR_WORD].load(Acquire);
         if self.next.count.wrapping_sub(cursor) > self.next.capacity as u64 {
@@ -216,8 +217,13 @@ impl Consumer {
         Self { next: Position { count: 0, capacity } }
     }
 
-    /// The next slot, if the writer has published it.
     #[inline]
+    pub(super) fn is_ready<W: Word>(&self, words: &[W]) -> bool {
+        self.next.is_marked_in(self.next.header(words).load(Relaxed))
+    }
+
+    /// The next slot, if the writer has published it.
+    #[inline(always)]
     pub(super) fn peek<W: Word>(&self, words: &[W]) -> io::Result<Option<Slot>> {
         let slot_at = |start: Position| {
             let header = start.header(words).load(Acquire);
@@ -263,7 +269,7 @@ impl Consumer {
 
     pub(super) fn may_sleep<W: Word>(&self, words: &[W]) -> bool {
         announce_sleep(&words[READER_SLEEPS_WORD]);
-        !self.next.is_marked_in(self.next.header(words).load(Relaxed))
+        !self.is_ready(words)
     }
 
     pub(super) fn stay_awake<W: Word>(&self, words: &[W]) {

@@ -165,7 +165,7 @@ impl Network for SocketsAndGuest {
         on_its_network!(self.write_zero_copy(stream, parts, held))
     }
 
-    #[inline]
+    #[inline(always)]
     fn channel(&mut self, stream: StreamId) -> Option<&mut dyn PacketChannel> {
         on_its_network!(self.channel(stream))
     }

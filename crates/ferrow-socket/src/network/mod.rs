@@ -293,7 +293,7 @@ impl Network for Sockets {
         Err(kind.into())
     }
 
-    #[inline]
+    #[inline(always)]
     fn channel(&mut self, id: StreamId) -> Option<&mut dyn PacketChannel> {
         match self.entries.get_mut(slot(id)) {
             Some(Entry::Stream(stream)) if self.process.is_current() => Some(stream.channel()?),

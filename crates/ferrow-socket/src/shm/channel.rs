@@ -12,6 +12,8 @@ use super::side_channel::SideChannel;
 const WRITTEN: u8 = 1;
 const LENT: u8 = 2;
 const SIGNAL: u8 = 3;
+const MESSAGE: u8 = 4;
+const TAG_BYTES: usize = size_of::<u64>();
 /// The notice of a lent buffer comes within this many reads: one for each other buffer's.
 const MAX_NOTICE_READS: usize = 256;
 
@@ -39,9 +41,8 @@ fn malformed() -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, "the peer put a malformed packet into the ring")
 }
 
-#[inline]
-fn write(ring: &mut RingWriter, kind: u8, parts: &[&[u8]]) -> io::Result<()> {
-    if ring.write(kind, parts)? { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
+fn write(ring: &mut RingWriter, kind: u8, bytes: &[u8]) -> io::Result<()> {
+    if ring.write(kind, [], bytes)? { Ok(()) } else { Err(io::ErrorKind::WouldBlock.into()) }
 }
 
 impl Rings {
@@ -134,30 +135,51 @@ impl Rings {
 }
 
 impl PacketChannel for Rings {
-    #[inline]
-    fn write(&mut self, parts: &[&[u8]]) -> io::Result<()> {
+    fn send(&mut self, tag: u64, payload: &[u8]) -> bool {
         self.has_written = true;
-        write(&mut self.outgoing, WRITTEN, parts)
+        self.outgoing.write(MESSAGE, tag.to_le_bytes(), payload).unwrap_or(false)
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.has_written = true;
+        write(&mut self.outgoing, WRITTEN, bytes)
     }
 
     fn lend(&mut self, payload: &Bytes) -> io::Result<bool> {
         let Some(lender) = &mut self.lender else { return Ok(false) };
         self.has_written = true;
-        let write = |range: &[u8]| write(&mut self.outgoing, LENT, &[range]);
+        let write = |range: &[u8]| write(&mut self.outgoing, LENT, range);
         lender.lend(payload, |notice| self.socket.tell(notice), write)
     }
 
     fn signal(&mut self, signal: u16) -> io::Result<()> {
         self.has_written = true;
-        write(&mut self.outgoing, SIGNAL, &[&signal.to_le_bytes()])
+        write(&mut self.outgoing, SIGNAL, &signal.to_le_bytes())
     }
 
-    #[inline]
+    fn is_idle(&self) -> bool {
+        !(self.incoming.is_ready() || self.is_asleep || self.end.is_some())
+    }
+
+    fn receive(&mut self, buffer: &mut BytesMut, below: usize) -> Option<u64> {
+        self.incoming.take_if(|kind, mut packet| {
+            (kind == MESSAGE && packet.bytes().wrapping_sub(TAG_BYTES) < below).then(|| {
+                let mut tag = [0; TAG_BYTES];
+                packet.split_off(TAG_BYTES).copy_to(&mut tag);
+                packet.append_to(buffer);
+                u64::from_le_bytes(tag)
+            })
+        })
+    }
+
     fn peek(&mut self) -> io::Result<Option<Packet>> {
         if self.is_asleep {
             self.stay_awake();
         }
         match self.incoming.peek()? {
+            Some((MESSAGE, bytes)) if bytes.bytes() >= TAG_BYTES => {
+                Ok(Some(Packet::Message(bytes.bytes() - TAG_BYTES)))
+            }
             Some((WRITTEN, bytes)) if bytes.bytes() > 0 => {
                 Ok(Some(Packet::Written(bytes.bytes() - self.read_bytes)))
             }

@@ -20,6 +20,7 @@ const LOAN_BYTES: u64 = 1000;
 const WRITTEN: u64 = 1;
 const LENT: u64 = 2;
 const SIGNAL: u64 = 3;
+const MESSAGE: u64 = 4;
 
 struct RingPeer {
     server: Server,
@@ -109,6 +110,19 @@ impl RingPeer {
 }
 
 #[test]
+fn a_message_as_the_page_gives_it_arrives_and_is_acknowledged_with_its_header() {
+    let mut peer = RingPeer::open('-');
+    peer.write(MESSAGE, b"\x09\0\0\0\0\0\0\0row");
+    let (node, connection) = (peer.server.node, peer.connection);
+    peer.server.stage.until("it arrives", |stage| stage[node].received(connection).len() == 1);
+    let server = &mut peer.server.stage[node];
+    let message = &server.received(connection)[0];
+    assert!(message.tag() == 9 && message.payload() == "row");
+    server.transport.flush();
+    assert_eq!([128, 136].map(|at| peer.word(at)), [64, 16 + 3]);
+}
+
+#[test]
 fn a_loan_as_the_page_gives_it_arrives_in_place_and_its_ticket_is_cleared() {
     let mut peer = RingPeer::open('+');
     peer.lend(LOAN_BYTES, [1, 5, 3, 64, LOAN_BYTES]);
@@ -126,10 +140,14 @@ fn a_loan_as_the_page_gives_it_arrives_in_place_and_its_ticket_is_cleared() {
 #[test]
 fn a_corrupt_ring_or_a_bad_loan_ends_the_connection_as_a_protocol_error() {
     type Fault = (char, &'static str, fn(&mut RingPeer));
-    let faults: [Fault; 21] = [
+    let faults: [Fault; 23] = [
         ('+', "impossible slot", |it| it.write_slot(WRITTEN, RING_BYTES, &[])),
         ('+', "impossible slot", |it| it.write_slot(WRITTEN, 0xff_ffff, &[])),
         ('+', "malformed", |it| it.write(WRITTEN, &[])),
+        ('+', "malformed", |it| it.write(MESSAGE, &[0; 7])),
+        ('+', "malformed", |it| {
+            [WRITTEN, MESSAGE].into_iter().for_each(|kind| it.write(kind, &[0; 8]))
+        }),
         ('+', "malformed", |it| it.write(9, &[0; 16])),
         ('+', "malformed", |it| it.write(SIGNAL, &[0; 3])),
         ('+', "malformed", |it| it.write(SIGNAL, &[7, 7])),

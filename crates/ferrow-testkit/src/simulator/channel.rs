@@ -18,6 +18,7 @@ const MAX_HELD: usize = 8;
 const HEADER_BYTES: usize = 64;
 
 enum Queued {
+    Message(u64, Bytes),
     Written(Bytes),
     Lent(Bytes),
     Signal(u16),
@@ -143,7 +144,7 @@ impl Channel {
             return Err(io::ErrorKind::WouldBlock.into());
         }
         ring.taken_bytes += HEADER_BYTES;
-        if let Queued::Written(bytes) = &packet {
+        if let Queued::Message(_, bytes) | Queued::Written(bytes) = &packet {
             ring.taken_bytes += bytes.len();
         }
         ring.packets.push_back(packet);
@@ -160,8 +161,12 @@ impl Ring {
 }
 
 impl PacketChannel for Channel {
-    fn write(&mut self, parts: &[&[u8]]) -> io::Result<()> {
-        self.push(Queued::Written(parts.concat().into()))
+    fn send(&mut self, tag: u64, payload: &[u8]) -> bool {
+        self.push(Queued::Message(tag, Bytes::copy_from_slice(payload))).is_ok()
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.push(Queued::Written(Bytes::copy_from_slice(bytes)))
     }
 
     fn lend(&mut self, payload: &Bytes) -> io::Result<bool> {
@@ -176,11 +181,30 @@ impl PacketChannel for Channel {
         self.push(Queued::Signal(signal))
     }
 
+    fn is_idle(&self) -> bool {
+        let (outgoing, incoming) = (self.outgoing.lock(), self.incoming.lock());
+        incoming.packets.is_empty()
+            && !(self.has_ended || incoming.reader_sleeps || outgoing.writer_sleeps)
+    }
+
+    fn receive(&mut self, buffer: &mut BytesMut, below: usize) -> Option<u64> {
+        let ring = &mut *self.incoming.lock();
+        let &Queued::Message(tag, ref payload) = ring.packets.front()? else { return None };
+        if payload.len() >= below {
+            return None;
+        }
+        buffer.extend_from_slice(payload);
+        ring.consumed_bytes += payload.len();
+        ring.consume();
+        Some(tag)
+    }
+
     fn peek(&mut self) -> io::Result<Option<Packet>> {
         self.outgoing.lock().writer_sleeps = false;
         let mut ring = self.incoming.lock();
         ring.reader_sleeps = false;
         Ok(Some(match ring.packets.front() {
+            Some(Queued::Message(_, payload)) => Packet::Message(payload.len()),
             Some(Queued::Written(bytes)) => Packet::Written(bytes.len()),
             Some(Queued::Lent(bytes)) => Packet::Lent(bytes.len()),
             Some(&Queued::Signal(signal)) => {

@@ -1,86 +1,98 @@
 //! Polling the connections that a [`PacketChannel`](crate::PacketChannel) carries.
 
-use std::io;
+use ferrow_core::{ConnectionId, Event};
 
-use ferrow_core::ConnectionId;
-
+use super::stream_io::WRITE_AT_BYTES;
 use super::{EVENTS_PER_POLL, StreamTransport};
 use crate::frame::LinkError;
-use crate::network::{Network, Packet, StreamId};
+use crate::network::{Network, StreamId};
 
 impl<N: Network> StreamTransport<N> {
-    /// A poll while there are channels. It reads the clock only if it has to.
+    /// A poll of only the channels, with no clock. Returns whether a full one has to follow.
     #[inline]
-    pub(super) fn poll_with_channels(&mut self) {
+    pub(super) fn poll_channels_briefly(&mut self, events: &mut Vec<Event>) -> bool {
         // A keepalive needs the time at which each packet is heard.
-        let knows_time = self.settings.local_keepalive.is_some();
-        if knows_time {
-            self.context.now = self.network.now();
+        if self.settings.local_keepalive.is_some() || !self.backlog.is_empty() {
+            return true;
         }
-        self.write_dirty(knows_time);
-        let before = self.context.events.len();
-        self.poll_channels();
-        // A message is handed over with no look at the clock, but not twice in a row.
-        self.skipped_clock = self.context.events.len() > before && !self.skipped_clock;
-        if self.skipped_clock
-            || self.channel_activity.tick()
-                && self.backlog.is_empty()
-                && self.network.may_skip_poll()
-        {
-            return;
+        if !self.dirty.is_empty() {
+            self.write_dirty(false);
         }
-        if !knows_time {
-            self.context.now = self.network.now();
+        if !self.context.events.is_empty() {
+            return true;
         }
-        self.take_receipts();
-        self.handle_network();
-    }
-
-    /// Gives the channels their turns, until there are enough events.
-    #[inline]
-    fn poll_channels(&mut self) {
-        let before = self.context.events.len();
+        let before = events.len();
         let mut index = 0;
         while let Some(&(id, stream)) = self.channels.get(index) {
             index += 1;
             // In a forked child there is no channel, and the network reports that.
-            let Some(channel) = self.network.channel(stream) else { return };
-            if let Some(next) = channel.peek().transpose() {
-                self.receive_packets(id, stream, next);
-                if self.context.events.len() - before >= EVENTS_PER_POLL {
-                    let served = index.min(self.channels.len());
-                    self.channels.rotate_left(served);
-                    return;
+            let (Some(connection), Some(channel)) =
+                (self.connections.get_mut(id), self.network.channel(stream))
+            else {
+                return true;
+            };
+            let mut is_idle = channel.is_idle();
+            if !is_idle && connection.link.receive_short(events, channel) {
+                // The acknowledgement waits for the next flush, so that a reply leaves first.
+                if !std::mem::replace(&mut connection.dirty, true) {
+                    self.dirty.push_back(id);
                 }
-            } else if self.connections.get_mut(id).is_some_and(|it| it.link.is_receipt_due()) {
-                self.take_receipt(id, stream);
+                is_idle = channel.is_idle();
             }
+            if (!is_idle || connection.link.is_receipt_due())
+                && self.finish_turn(events, index, before)
+            {
+                break;
+            }
+        }
+        // A message is handed over with no look at the clock, but not twice in a row.
+        self.skipped_clock = events.len() > before && !self.skipped_clock;
+        !(self.skipped_clock || self.channel_activity.tick() && self.network.may_skip_poll())
+    }
+
+    /// Does the rest for the channel before `index`. Returns whether the poll has enough events.
+    #[inline(never)]
+    fn finish_turn(&mut self, events: &mut Vec<Event>, index: usize, before: usize) -> bool {
+        let (id, stream) = self.channels[index - 1];
+        self.with_events(events, |transport| transport.read_channel(id, stream));
+        self.ends_round(index, events.len() - before)
+    }
+
+    /// With enough `events`, the next poll starts with the channel at `index`.
+    fn ends_round(&mut self, index: usize, events: usize) -> bool {
+        let served = index.min(self.channels.len());
+        let has_enough = events >= EVENTS_PER_POLL;
+        if has_enough {
+            self.channels.rotate_left(served);
+        }
+        has_enough
+    }
+
+    /// Looks at every receipt that is awaited, and gives the channels their turns.
+    pub(super) fn poll_channels(&mut self) {
+        self.take_receipts();
+        let (before, mut index) = (self.context.events.len(), 0);
+        while let Some(&(id, stream)) = self.channels.get(index)
+            && !self.ends_round(index, self.context.events.len() - before)
+        {
+            self.read_channel(id, stream);
+            index += 1;
         }
     }
 
     /// Gives one channel its turn.
     pub(super) fn read_channel(&mut self, id: ConnectionId, stream: StreamId) {
-        if let Some(next) = self.network.channel(stream).and_then(|it| it.peek().transpose()) {
-            self.receive_packets(id, stream, next);
-        }
-    }
-
-    #[inline]
-    fn receive_packets(&mut self, id: ConnectionId, stream: StreamId, first: io::Result<Packet>) {
         let (Some(connection), Some(channel)) =
             (self.connections.get_mut(id), self.network.channel(stream))
         else {
             return;
         };
-        let received = match first {
-            Ok(first) => connection.link.receive_on(&mut self.context, channel, first),
-            Err(error) => Ok(Err(error)),
-        };
-        self.channel_activity.mark();
+        let received = connection.link.receive_on(&mut self.context, channel);
         let (has_rma_input, is_due) =
             (connection.has_rma_input(), connection.link.is_receipt_due());
-        // The acknowledgement waits for the next flush, so that a reply leaves first.
-        self.mark_busy(id);
+        if matches!(received, Ok(Ok(true))) {
+            self.mark_busy(id);
+        }
         if has_rma_input || is_due {
             self.take_receipt(id, stream);
         }
@@ -88,9 +100,24 @@ impl<N: Network> StreamTransport<N> {
             self.handle_controls(id);
         }
         match received {
-            Ok(Ok(())) => {}
+            Ok(Ok(_)) => {}
             Ok(Err(error)) => self.fail_stream(id, &error),
             Err(error) => self.fail_link(id, error),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn write_channel(&mut self, id: ConnectionId) {
+        let Some(connection) = self.connections.get_mut(id) else { return };
+        let Some(channel) = connection.channel.and_then(|it| self.network.channel(it)) else {
+            return;
+        };
+        connection.write_at = connection.link.queue_end() + WRITE_AT_BYTES;
+        connection.link.transmit_on(&mut self.context, channel);
+        self.channel_activity.mark();
+        if connection.link.is_finished() {
+            let reason = connection.orderly_end();
+            self.end(id, reason);
         }
     }
 

@@ -37,7 +37,7 @@ use self::handshakes::PendingStream;
 use self::peers::Peers;
 use self::timers::Timer;
 use crate::handshake::{Incarnation, LinkKey, ProofKey};
-use crate::link::Context;
+use crate::link::{Context, ZERO_COPY_BYTES};
 use crate::network::{Network, StreamEvent, StreamId};
 use crate::rma::Regions;
 use crate::settings::Settings;
@@ -143,6 +143,28 @@ impl<N: Network> StreamTransport<N> {
         Ok((found, self.connections.get_mut(found).ok_or(Error::UnknownConnection(id))?))
     }
 
+    #[inline(never)]
+    fn poll_fully(&mut self, events: &mut Vec<Event>) {
+        self.context.now = self.network.now();
+        self.with_events(events, |transport| {
+            if transport.failure.is_none() {
+                transport.write_dirty(true);
+                transport.poll_channels();
+                transport.handle_network();
+            }
+        });
+    }
+
+    /// Hands over the events so far, and has `work` put its own straight into the caller's vector.
+    #[inline]
+    fn with_events(&mut self, events: &mut Vec<Event>, work: impl FnOnce(&mut Self)) {
+        events.append(&mut self.context.events);
+        mem::swap(events, &mut self.context.events);
+        work(self);
+        self.regions.forget_reported();
+        mem::swap(events, &mut self.context.events);
+    }
+
     fn handle_network(&mut self) {
         if self.backlog.is_empty() {
             if let Err(error) = self.network.poll(self.context.now, &mut self.backlog) {
@@ -232,19 +254,34 @@ impl<N: Network> Transport for StreamTransport<N> {
         message: MessageRef<'_>,
         token: Option<Token>,
     ) -> Result<(), SendError> {
-        self.send_with(connection, |connection, context, channel| match channel {
+        if token.is_none()
+            && message.metadata.is_empty()
+            && self.send_plain(connection, message.tag, message.payload)
+        {
+            return Ok(());
+        }
+        self.send_with(connection, move |connection, context, channel| match channel {
             Some(channel) => connection.link.send_on(context, channel, message, token),
             None => connection.link.send(context, message, token),
         })
     }
 
+    #[inline]
     fn send_owned(
         &mut self,
         connection: ConnectionId,
         message: &Message,
         token: Option<Token>,
     ) -> Result<(), SendError> {
-        self.send_with(connection, |connection, context, channel| {
+        if token.is_none()
+            && message.metadata().is_empty()
+            && message.descriptors().is_empty()
+            && message.payload().len() < ZERO_COPY_BYTES
+            && self.send_plain(connection, message.tag(), message.payload())
+        {
+            return Ok(());
+        }
+        self.send_with(connection, move |connection, context, channel| {
             if !message.descriptors().is_empty() && !connection.info.passes_descriptors {
                 return Err(SendError::CannotPassDescriptors);
             }
@@ -299,21 +336,11 @@ impl<N: Network> Transport for StreamTransport<N> {
         Ok(())
     }
 
+    #[inline]
     fn poll(&mut self, events: &mut Vec<Event>) {
-        if !self.context.events.is_empty() {
-            events.append(&mut self.context.events);
+        if self.channels.is_empty() || self.poll_channels_briefly(events) {
+            self.poll_fully(events);
         }
-        // Links write straight into the caller's vector.
-        mem::swap(events, &mut self.context.events);
-        if !self.channels.is_empty() {
-            self.poll_with_channels();
-        } else if self.failure.is_none() {
-            self.context.now = self.network.now();
-            self.write_dirty(true);
-            self.handle_network();
-        }
-        self.regions.forget_reported();
-        mem::swap(events, &mut self.context.events);
     }
 
     fn prepare_wait(&mut self) -> Wait {

@@ -18,8 +18,30 @@ const LARGE_READ_BYTES: usize = 32 << 10;
 const TURN_BYTES: usize = 512 << 10;
 
 impl<N: Network> StreamTransport<N> {
+    /// Takes a send with only a tag and a payload, if there is nothing special about it. Otherwise
+    /// it returns false, and has done nothing.
+    #[inline(always)]
+    pub(super) fn send_plain(&mut self, id: ConnectionId, tag: u64, payload: &[u8]) -> bool {
+        let Some(connection) = self.connections.get_mut(id) else { return false };
+        let link = &mut connection.link;
+        let is_taken = link.has_room_for(payload.len())
+            && match connection.channel {
+                Some(stream) if link.sends_at_once(payload.len()) => {
+                    let Some(channel) = self.network.channel(stream) else { return false };
+                    link.send_whole(channel, tag, payload)
+                }
+                _ => link.queue_plain(tag, payload),
+            };
+        if is_taken
+            && !(connection.dirty && connection.busy && link.queue_end() < connection.write_at)
+        {
+            self.after_send(id);
+        }
+        is_taken
+    }
+
     /// Lets `queue` put a message into the connection's link.
-    #[inline]
+    #[inline(never)]
     pub(super) fn send_with(
         &mut self,
         id: ConnectionId,
@@ -33,22 +55,21 @@ impl<N: Network> StreamTransport<N> {
         let connection = self.connections.get_mut(id).ok_or(SendError::Closed)?;
         let channel = connection.channel.and_then(|stream| self.network.channel(stream));
         queue(connection, &mut self.context, channel)?;
-        let write_now = connection.link.queue_end() >= connection.write_at;
-        if !(connection.dirty && connection.busy) {
-            self.mark_busy(id);
-        }
-        if write_now {
-            self.write_early(id);
-        }
+        self.after_send(id);
         Ok(())
     }
 
-    /// Room may have come since the last poll, and the peer should not starve till the next.
-    fn write_early(&mut self, id: ConnectionId) {
-        if self.connections.get(id).is_some_and(|connection| connection.channel.is_none()) {
-            self.context.now = self.network.now();
+    #[inline(never)]
+    fn after_send(&mut self, id: ConnectionId) {
+        self.mark_busy(id);
+        let Some(connection) = self.connections.get(id) else { return };
+        if connection.link.queue_end() >= connection.write_at {
+            if connection.channel.is_none() {
+                self.context.now = self.network.now();
+            }
+            // Room may have come since the last poll, and the peer should not starve till the next.
+            self.unblock(id);
         }
-        self.unblock(id);
     }
 
     /// Notes that the connection may have something to write.
@@ -73,14 +94,18 @@ impl<N: Network> StreamTransport<N> {
     }
 
     /// Unless it `knows_time`, this reads the clock for the first connection that is on a stream.
-    #[inline]
+    #[inline(never)]
     pub(super) fn write_dirty(&mut self, mut knows_time: bool) {
         for _ in 0..self.dirty.len() {
             if let Some(id) = self.dirty.pop_front()
                 && let Some(connection) = self.connections.get_mut(id)
             {
                 connection.dirty = false;
-                if connection.channel.is_none() && !std::mem::replace(&mut knows_time, true) {
+                if connection.channel.is_some() {
+                    self.write_channel(id);
+                    continue;
+                }
+                if !std::mem::replace(&mut knows_time, true) {
                     self.context.now = self.network.now();
                 }
                 self.write(id);
@@ -92,11 +117,7 @@ impl<N: Network> StreamTransport<N> {
         let Some(connection) = self.connections.get_mut(id) else { return };
         connection.write_at = connection.link.queue_end() + WRITE_AT_BYTES;
         match connection.phase {
-            Phase::Attached(stream) if connection.channel.is_some() => {
-                let Some(channel) = self.network.channel(stream) else { return };
-                self.channel_activity.mark();
-                connection.link.transmit_on(&self.context, channel);
-            }
+            Phase::Attached(_) if connection.channel.is_some() => return self.write_channel(id),
             Phase::Attached(stream) => {
                 while !connection.blocked {
                     let write = |parts: &[io::IoSlice<'_>],

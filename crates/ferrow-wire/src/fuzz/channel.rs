@@ -9,6 +9,7 @@ use super::rig::Scripted;
 use crate::network::{Packet, PacketChannel, Receipt};
 
 pub(super) enum Queued {
+    Message(u64, Bytes),
     Written(Bytes),
     Lent(Bytes),
     Signal(u16),
@@ -28,8 +29,12 @@ impl Scripted {
 }
 
 impl PacketChannel for Scripted {
-    fn write(&mut self, parts: &[&[u8]]) -> io::Result<()> {
-        self.world().streams[0].written.extend(parts.concat());
+    fn send(&mut self, _: u64, payload: &[u8]) -> bool {
+        self.write(payload).is_ok()
+    }
+
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
+        self.world().streams[0].written.extend(bytes);
         Ok(())
     }
 
@@ -41,9 +46,25 @@ impl PacketChannel for Scripted {
         Ok(())
     }
 
+    fn is_idle(&self) -> bool {
+        let has_ended = self.world().streams[0].has_ended;
+        !has_ended && self.with_channel(|channel| channel.unread.is_empty())
+    }
+
+    fn receive(&mut self, buffer: &mut BytesMut, below: usize) -> Option<u64> {
+        let fits = |it: &mut Queued| matches!(it, Queued::Message(_, it) if it.len() < below);
+        let Queued::Message(tag, payload) = self.with_channel(|it| it.unread.pop_front_if(fits))?
+        else {
+            return None;
+        };
+        buffer.extend_from_slice(&payload);
+        Some(tag)
+    }
+
     fn peek(&mut self) -> io::Result<Option<Packet>> {
         let has_ended = self.world().streams[0].has_ended;
         self.with_channel(|Channel { unread, .. }| match unread.front() {
+            Some(Queued::Message(_, payload)) => Ok(Some(Packet::Message(payload.len()))),
             Some(Queued::Written(bytes)) => Ok(Some(Packet::Written(bytes.len()))),
             Some(Queued::Lent(bytes)) => Ok(Some(Packet::Lent(bytes.len()))),
             Some(&Queued::Signal(signal)) => Ok(unread.pop_front().map(|_| Packet::Signal(signal))),

@@ -16,8 +16,8 @@ use super::rig::{Harness, hello, request, step, steps};
 use crate::network::{Origin, Receipt};
 use crate::settings::Settings;
 
-/// Options. With packets, a [`RAW`] step is a loan, a [`FRAMED`] one a packet, and [`RESUME`] a
-/// signal of two bytes or a receipt of sixteen.
+/// Options. With packets, a [`RAW`] step is a loan, a [`FRAMED`] one a packet, a plain [`MESSAGE`]
+/// a packet of its own, and [`RESUME`] a signal of two bytes or a receipt of sixteen.
 const PACKETS: u8 = 2;
 const IN_PLACE: u8 = 4;
 
@@ -140,6 +140,8 @@ pub fn samples() -> Vec<Vec<u8>> {
         step(FRAMED, &message[..17]),
         step(RAW, &message[17..]),
         step(RESUME, b"\0\0"),
+        step(MESSAGE, b"\0\0one"),
+        step(MESSAGE, b"\0\0two"),
         step(FRAMED, &message[..9]),
         step(FRAMED, &[&message[9..], message].concat()),
         step(RESUME, b"\x01\0"),
@@ -206,6 +208,14 @@ impl Peer {
                     }
                     None => channel.unread.push_back(Queued::Signal(number(bytes) as u16)),
                 }
+            }
+            (MESSAGE, &[0, 0, ref payload @ ..]) if has_channel => {
+                let (payload, sent) = (self.with_handles(payload), &mut self.sent[0]);
+                sent.extend(frame_header(1, 16 + payload.len(), 0));
+                sent.extend([7, payload.len() as u64].map(u64::to_le_bytes).concat());
+                sent.extend(&payload);
+                let packet = Queued::Message(7, payload.into());
+                self.rig.world().channel.as_mut().unwrap().unread.push_back(packet);
             }
             (RAW, _) => self.send(bytes),
             (FRAMED, _) => self.send_frame(bytes),

@@ -73,10 +73,12 @@ impl PooledBuffer {
         }
     }
 
-    /// Gives back a buffer that is empty, and more than an idle link should hold.
-    pub(super) fn shrink(&mut self, pool: &mut BufferPool) {
-        if self.size > SMALL_BUFFER_BYTES && self.buffer.is_empty() {
+    /// Gives back a buffer that is empty, and more than an idle link should hold. Says if it did.
+    pub(super) fn shrink(&mut self, pool: &mut BufferPool) -> bool {
+        let is_spare = self.size > SMALL_BUFFER_BYTES && self.buffer.is_empty();
+        if is_spare {
             self.release(pool);
         }
+        is_spare
     }
 }

@@ -62,27 +62,6 @@ impl Inbox {
         self.assembly.header.map_or(0, |header| header.body_bytes())
     }
 
-    /// Takes `read`, the next bytes of the sequence. If they are one send with only a payload, as
-    /// in a round trip, that takes no further reference to the buffer.
-    #[inline]
-    pub(super) fn handle_read(
-        &mut self,
-        context: &mut Context,
-        mut read: Bytes,
-    ) -> Result<(), LinkError> {
-        if self.is_between_messages()
-            && !self.overhead.is_excessive()
-            && let Some((tag, payload, [])) = self.split_plain(&read)
-        {
-            read.advance(read.len() - payload.len());
-            let message = Message::new(read).with_tag(tag);
-            context.events.push(Event::Message { connection: self.connection, message });
-            self.delivered += 1;
-            return Ok(());
-        }
-        self.handle(context, &read, &read)
-    }
-
     /// Takes `input`, the next bytes of the sequence, which lie within `read`.
     pub(super) fn handle(
         &mut self,
@@ -146,8 +125,7 @@ impl Inbox {
     ) -> &'a [u8] {
         let (connection, before) = (self.connection, events.len());
         while let Some((tag, payload, rest)) = self.split_plain(input) {
-            let message = Message::new(view(read, payload)).with_tag(tag);
-            events.push(Event::Message { connection, message });
+            push_plain(events, connection, tag, view(read, payload));
             input = rest;
         }
         self.delivered += (events.len() - before) as u64;
@@ -303,6 +281,19 @@ impl Inbox {
         (self.adopted, self.moved_bytes) = (BytesMut::new(), 0);
         self.assembly.discard(pool);
     }
+}
+
+/// Builds the event where it will lie. `push` would build it on the stack and copy it in wider
+/// pieces than it was written in, which stalls the processor.
+#[inline(always)]
+pub(super) fn push_plain(
+    events: &mut Vec<Event>,
+    connection: ConnectionId,
+    tag: u64,
+    payload: Bytes,
+) {
+    let event = || Event::Message { connection, message: Message::new(payload).with_tag(tag) };
+    events.extend(std::iter::once_with(event));
 }
 
 /// As `slice_ref`, which would move an empty `part` to an address that is not aligned.

@@ -31,6 +31,7 @@ use self::heartbeat::Heartbeat;
 use self::inbox::Inbox;
 use self::input::Reader;
 use self::outbox::Outbox;
+pub(crate) use self::outbox::ZERO_COPY_BYTES;
 use self::output::Writer;
 use self::packets::Pace;
 use self::round_trip::RoundTrip;
@@ -193,6 +194,20 @@ impl Link {
         Ok(())
     }
 
+    /// Whether a send of `bytes` and nothing else would simply be taken.
+    #[inline]
+    pub(crate) fn has_room_for(&self, bytes: usize) -> bool {
+        bytes <= self.peers.max_payload_bytes
+            && !self.closing
+            && !self.outbox.is_full(self.send_queue_bytes)
+    }
+
+    /// Queues such a send, unless that takes a new buffer. Most sends are such.
+    #[inline(always)]
+    pub(crate) fn queue_plain(&mut self, tag: u64, payload: &[u8]) -> bool {
+        self.outbox.push_plain(tag, payload)
+    }
+
     /// Queues `message` without copying a large payload.
     #[inline]
     pub(crate) fn send_owned(
@@ -348,6 +363,7 @@ impl Link {
     /// Gives back the memory that a burst left behind.
     pub(crate) fn shrink(&mut self, context: &mut Context) {
         self.outbox.shrink(&mut context.pool);
+        self.shrink_landing(context);
         if let Some(stream) = &mut self.stream {
             stream.reader.shrink(&mut context.pool);
         }

@@ -6,10 +6,10 @@ use ferrow_core::{Message, MessageRef, Outcome, Outcomes, Token};
 
 use super::Unacknowledged;
 use super::replay::ReplayBuffer;
-use crate::frame::{Head, MESSAGE_HEADER_BYTES, MessageKind};
+use crate::frame::{Head, MessageKind};
 
 /// A smaller payload is cheaper to copy than to write as a part of its own.
-pub(super) const ZERO_COPY_BYTES: usize = 16 << 10;
+pub(crate) const ZERO_COPY_BYTES: usize = 16 << 10;
 /// The most queued messages that hold descriptors open.
 const MAX_WITH_DESCRIPTORS: usize = 64;
 
@@ -68,6 +68,18 @@ impl Outbox {
         self.finish_message(token);
     }
 
+    #[inline(always)]
+    pub(super) fn push_plain(&mut self, tag: u64, payload: &[u8]) -> bool {
+        let message = MessageRef::new(payload).with_tag(tag);
+        let fits = self
+            .bytes
+            .copy_plain(Head::new(MessageKind::Send, message, 0, self.bytes.end()), payload);
+        if fits {
+            self.finish_message(None);
+        }
+        fits
+    }
+
     #[inline]
     pub(super) fn push_owned(
         &mut self,
@@ -110,12 +122,9 @@ impl Outbox {
         }
     }
 
-    #[inline(always)]
     pub(super) fn push_head(&mut self, pool: &mut BufferPool, head: Head<'_>) {
-        self.bytes.copy_header(pool, head);
-        if head.bytes() > MESSAGE_HEADER_BYTES {
-            self.bytes.copy(pool, head.metadata);
-            self.bytes.copy(pool, head.padding());
+        for part in [&head.header(), head.metadata, head.padding()] {
+            self.bytes.copy(pool, part);
         }
     }
 

@@ -40,15 +40,20 @@ impl ReplayBuffer {
         }
     }
 
-    /// As [`copy`](Self::copy), but the header goes from registers straight to its place.
+    /// Appends a message without metadata, if the present buffer has room for it.
     #[inline(always)]
-    pub(super) fn copy_header(&mut self, pool: &mut BufferPool, head: Head<'_>) {
-        if MESSAGE_HEADER_BYTES <= self.tail.room() {
-            self.tail.buffer.extend_from_slice(&head.header());
-            self.end += MESSAGE_HEADER_BYTES as u64;
-        } else {
-            self.copy_across_buffers(pool, &head.header());
+    pub(super) fn copy_plain(&mut self, head: Head<'_>, payload: &[u8]) -> bool {
+        let (buffer, bytes) = (&mut self.tail.buffer, head.bytes() + payload.len());
+        if bytes > buffer.capacity() - buffer.len() {
+            return false;
         }
+        // The header goes from registers to its place. A copy would read it back, and stall.
+        let start = buffer.len();
+        buffer.resize(start + head.bytes(), 0);
+        buffer[start..][..MESSAGE_HEADER_BYTES].copy_from_slice(&head.header());
+        append(buffer, payload);
+        self.end += bytes as u64;
+        true
     }
 
     /// Counts `bytes` that were written without being queued. All before them must be released.

@@ -14,6 +14,8 @@ pub struct Receipt {
 /// What a [`PacketChannel`] has next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Packet {
+    /// A message that was [sent](PacketChannel::send), with a payload of this many bytes.
+    Message(usize),
     /// This many bytes are left of what was [written](PacketChannel::write).
     Written(usize),
     /// This many bytes are left of what was [lent](PacketChannel::lend).
@@ -25,17 +27,21 @@ pub enum Packet {
 /// A path that delivers packets whole and in order, and that ends for good when it breaks.
 ///
 /// Once its stream's handshake is over, a connection uses this in place of the stream's bytes. It
-/// then needs no frames and no replay. A packet holds one message, a burst of small ones, or a part
-/// of a long one. Every poll looks at every channel, so looking has to be cheap.
+/// then needs no frames and no replay. Most messages are a packet each. A burst of small ones, a
+/// part of a long one and whatever has metadata are written as the bytes that a stream would carry.
+/// Every poll looks at every channel, so looking has to be cheap.
 ///
 /// `WouldBlock` says that there is no room, and that nothing was sent. Any other error is final,
 /// and [`peek`](Self::peek) reports it once it has given all that had arrived.
 pub trait PacketChannel {
-    /// Sends `parts` as one packet, of at most 32 KiB.
+    /// Sends a message with a payload of at most 32 KiB. Returns false if it cannot just now.
+    fn send(&mut self, tag: u64, payload: &[u8]) -> bool;
+
+    /// Sends `bytes`, at most 32 KiB, as one packet.
     ///
     /// # Errors
     /// As above.
-    fn write(&mut self, parts: &[&[u8]]) -> io::Result<()>;
+    fn write(&mut self, bytes: &[u8]) -> io::Result<()>;
 
     /// Sends `payload` as one packet without copying it, if it can. Returns whether it did.
     ///
@@ -49,13 +55,20 @@ pub trait PacketChannel {
     /// As above.
     fn signal(&mut self, signal: u16) -> io::Result<()>;
 
+    /// Whether [`peek`](Self::peek) would have nothing to do. This is what a poll spins on.
+    fn is_idle(&self) -> bool;
+
+    /// If the oldest packet is a message whose payload is shorter than `below`, this takes it,
+    /// appends the payload to `buffer` and returns the tag.
+    fn receive(&mut self, buffer: &mut BytesMut, below: usize) -> Option<u64>;
+
     /// The oldest packet that has not been read to its end.
     ///
     /// # Errors
     /// When the peer has gone. `InvalidData` says that it is at fault.
     fn peek(&mut self) -> io::Result<Option<Packet>>;
 
-    /// Appends the next `bytes` of that packet to `buffer`.
+    /// Appends the next `bytes` of that packet, which is no message, to `buffer`.
     fn read(&mut self, buffer: &mut BytesMut, bytes: usize);
 
     /// Takes the whole of a [lent](Packet::Lent) packet where it lies, in the peer's memory.

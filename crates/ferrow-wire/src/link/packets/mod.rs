@@ -1,0 +1,85 @@
+//! A link on a [`PacketChannel`]. The sequence of messages is the same as on a stream, but a send
+//! goes straight into the channel, and the outbox holds only what has to wait.
+
+mod landing;
+mod receive;
+mod send;
+
+use self::landing::Landing;
+use super::{Context, Link};
+use crate::frame::LinkError;
+use crate::network::{PacketChannel, Receipt};
+
+/// A longer message is cut into packets of this size, so that both sides copy at once.
+const PACKET_BYTES: usize = 8 << 10;
+/// An acknowledgement that nobody waits for is looked for after this many polls without a send.
+/// A reply comes sooner than that, so a round trip never touches the peer's receipt.
+const RECEIPT_AFTER_POLLS: u8 = 64;
+
+const HEARTBEAT: u16 = 0;
+const END: u16 = 1;
+/// The cause is in the low byte.
+const ABORT: u16 = 0x100;
+
+/// What a link remembers between its turns on a channel.
+#[derive(Debug, Default)]
+pub(super) struct Pace {
+    /// Whether a message was sent since the last flush.
+    in_burst: bool,
+    polls_since_send: u8,
+    /// Whether something waits for room or credit.
+    is_stalled: bool,
+    /// Whether a part of the oldest packet, which is lent, has been read.
+    is_copying_loan: bool,
+    shown: Receipt,
+    landing: Landing,
+}
+
+impl Link {
+    #[inline]
+    fn acknowledge(&mut self, channel: &mut dyn PacketChannel) {
+        self.granted = self.credit_to_grant();
+        let receipt = Receipt { acknowledged: self.received, credit: self.granted };
+        if std::mem::replace(&mut self.pace.shown, receipt) != receipt {
+            channel.acknowledge(receipt);
+        }
+    }
+
+    /// Whether the peer's next receipt would change anything.
+    #[inline]
+    pub(crate) fn awaits_receipt(&self) -> bool {
+        self.pace.is_stalled || !self.outbox.is_settled()
+    }
+
+    /// Counts one poll, and says whether it should look at the peer's receipt.
+    #[inline]
+    pub(crate) fn is_receipt_due(&mut self) -> bool {
+        self.pace.polls_since_send = self.pace.polls_since_send.saturating_add(1);
+        self.awaits_receipt()
+            && (self.pace.polls_since_send >= RECEIPT_AFTER_POLLS
+                || self.pace.is_stalled
+                || self.owes_writable
+                || self.closing
+                || self.outbox.has_tokens())
+    }
+
+    /// Acts on the peer's receipt. Returns whether there may be more to send.
+    pub(crate) fn take_receipt(
+        &mut self,
+        context: &mut Context,
+        channel: &mut dyn PacketChannel,
+    ) -> Result<bool, LinkError> {
+        let receipt = channel.receipt().map_err(|_| LinkError::AcknowledgedUnsent)?;
+        let Some(stream) = &mut self.stream else { return Ok(false) };
+        stream.writer.cursor = self.written;
+        if receipt.acknowledged > self.outbox.settled {
+            stream.heartbeat.last_heard = context.now;
+        }
+        self.handle_receipt(context, receipt)?;
+        Ok(self.pace.is_stalled || self.closing)
+    }
+
+    pub(super) fn shrink_landing(&mut self, context: &mut Context) {
+        self.pace.landing.shrink(&mut context.pool);
+    }
+}
