@@ -60,7 +60,7 @@ pub(super) fn run(
             let endpoint = handles::endpoint(transport, &plan)?;
             let connection = endpoint.connect(address, &options);
             let connection = connection.map_err(|error| connect_error(error.into()))?;
-            let mut channel = Handles::new(connection, &plan, watchdog);
+            let mut channel = Handles::new(&endpoint, connection, &plan, watchdog)?;
             let report = sender.measure(&mut channel, duration);
             channel.close();
             report

@@ -36,10 +36,15 @@ struct Calls<'a> {
 }
 
 impl<'a> Handles<'a> {
-    pub(super) fn new(connection: Connection, plan: &Plan, watchdog: Watchdog<'a>) -> Self {
-        let executor = (plan.api == Api::Async).then(Executor::new);
+    pub(super) fn new(
+        endpoint: &Endpoint,
+        connection: Connection,
+        plan: &Plan,
+        watchdog: Watchdog<'a>,
+    ) -> Result<Self> {
+        let executor = (plan.api == Api::Async).then(|| Executor::new(endpoint)).transpose()?;
         let calls = Calls { connection, executor, watchdog };
-        Self { calls, in_place: plan.loan, received: Message::default() }
+        Ok(Self { calls, in_place: plan.loan, received: Message::default() })
     }
 
     pub(super) fn close(self) {

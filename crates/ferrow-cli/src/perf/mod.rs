@@ -65,7 +65,7 @@ pub(crate) struct Connect {
     /// Write each message into a new loan, and read all of it in place
     #[arg(long)]
     loan: bool,
-    /// How long a blocking call polls before it sleeps [default: 50us, or 0 with one CPU]
+    /// How long a blocking call polls before it sleeps [default: 50us]
     #[arg(long, value_name = "TIME", value_parser = parse_spin)]
     spin: Option<u64>,
     /// How long to measure, after a warm-up of a tenth of that

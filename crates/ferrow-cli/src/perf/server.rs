@@ -29,7 +29,7 @@ pub(super) fn run(
             let (borrowed, returned) = BorrowedTransport::new(transport, id);
             let outcome = handles::endpoint(Box::new(borrowed), plan).and_then(|endpoint| {
                 let connection = endpoint.request_timeout(Duration::from_secs(1))?.accept()?;
-                answer(Handles::new(connection, plan, watchdog), plan)
+                answer(Handles::new(&endpoint, connection, plan, watchdog)?, plan)
             });
             transport = returned.recv().context("the endpoint kept the transport")?;
             outcome
