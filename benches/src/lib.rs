@@ -32,8 +32,11 @@
 
 mod child;
 mod compiler;
+mod cores;
+mod distance;
 mod plot;
 mod report;
+mod rounds;
 mod run;
 mod sample;
 mod suites;

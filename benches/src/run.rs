@@ -8,8 +8,9 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
 
 use crate::child::RUNNING_SUITE;
-use crate::report::{Report, Turns};
-use crate::{Effort, Missing, Suite, Work, plot, suites};
+use crate::report::Report;
+use crate::rounds::take_turns;
+use crate::{Effort, Suite, plot, suites};
 
 /// Runs Ferrow, its peers and the physical limit on the same work.
 #[derive(Parser)]
@@ -57,10 +58,11 @@ pub fn main() -> Result<()> {
         *RUNNING_SUITE.lock() = suite.name;
         for mut work in (suite.works)(effort) {
             if work.name.to_lowercase().contains(&filter) {
-                let turns = take_turns(&mut work, rounds);
-                let report = Report::new(suite.name, &work, &turns);
-                writeln!(io::stdout(), "{report}")?;
-                reports.push(report);
+                let turns = take_turns(&mut work, rounds)?;
+                for report in Report::all(suite.name, &work, &turns) {
+                    writeln!(io::stdout(), "{report}")?;
+                    reports.push(report);
+                }
                 save(&arguments, &reports)?;
             }
         }
@@ -85,23 +87,6 @@ fn choose(name: Option<&str>) -> Result<&'static [Suite]> {
     }
 }
 
-/// Each round starts with another contender, so that none always runs in the same one's wake.
-fn take_turns(work: &mut Work, rounds: usize) -> Vec<Turns> {
-    let count = work.contenders.len();
-    let mut all: Vec<_> = (0..count).map(|_| Turns::Taken(Vec::new())).collect();
-    for round in 0..rounds.min(work.most_rounds) {
-        for index in (0..count).map(|place| (place + round) % count) {
-            let Turns::Taken(samples) = &mut all[index] else { continue };
-            match (work.contenders[index].turn)() {
-                Ok(sample) => samples.push(sample),
-                Err(error) if error.is::<Missing>() => all[index] = Turns::Missing(error),
-                Err(error) => all[index] = Turns::Failed(error),
-            }
-        }
-    }
-    all
-}
-
 fn save(arguments: &Arguments, reports: &[Report]) -> Result<()> {
     let Some(path) = &arguments.json else { return Ok(()) };
     let cores = std::thread::available_parallelism()?;
@@ -114,7 +99,8 @@ fn save(arguments: &Arguments, reports: &[Report]) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Child, Metric, Sample, Target};
+    use crate::rounds::{Turn, Turns};
+    use crate::{Child, Metric, Sample, Target, Work};
     use std::{cell::RefCell, process::Command, rc::Rc};
 
     fn rates(rates: [f64; 3]) -> impl FnMut() -> Result<Sample> {
@@ -123,8 +109,8 @@ mod tests {
     }
 
     fn report(mut work: Work) -> Report {
-        let turns = take_turns(&mut work, 3);
-        Report::new("test", &work, &turns)
+        let turns = take_turns(&mut work, 3).unwrap();
+        Report::all("test", &work, &turns).remove(0)
     }
 
     #[test]
@@ -152,6 +138,43 @@ mod tests {
         assert!(text.contains("met: rows/s of ours at least 2× theirs; measured 2.00×"), "{text}");
         assert!(text.contains("MISSED: rows/s of ours at least 2.1× theirs"), "{text}");
         assert!(text.contains("MISSED: rows/s of ours at most 3.00 M; measured 4.00 M"), "{text}");
+    }
+
+    #[test]
+    fn a_target_is_held_against_the_best_peer_and_is_not_met_without_one_of_them() {
+        let floor = |bound| Target::at_least(Metric::ROWS, "ours", bound);
+        let work = Work::new("read")
+            .contender("ours", rates([4.0; 3]))
+            .contender("slow", rates([1.0; 3]))
+            .contender("fast", rates([2.0; 3]))
+            .target(floor(3.0).times_best(["slow", "fast"]))
+            .target(floor(2.0).times_best(["slow", "fast", "absent"]));
+        let text = report(work).to_string();
+        assert!(text.contains("MISSED: rows/s of ours at least 3× fast, the best of 2;"), "{text}");
+        assert!(text.contains("incomplete: rows/s of ours at least 2× fast"), "{text}");
+        assert!(text.contains("without absent; measured 2.00×"), "{text}");
+    }
+
+    #[test]
+    fn near_turns_are_never_compared_with_far_ones() {
+        let turns = |turns: [(f64, f64); 3]| {
+            let turn = |(round, (rate, line_us))| Turn {
+                round,
+                sample: Sample::new().with(Metric::ROWS, rate),
+                line_us: Some(line_us),
+            };
+            Turns::Taken(turns.into_iter().enumerate().map(turn).collect())
+        };
+        let work = Work::new("read")
+            .contender("ours", rates([0.0; 3]))
+            .contender("theirs", rates([0.0; 3]))
+            .target(Target::at_least(Metric::ROWS, "ours", 1.0).times("theirs"));
+        let ours = turns([(30.0, 0.1), (5.0, 0.4), (2.0, 0.4)]);
+        let theirs = turns([(1.0, 0.4), (10.0, 0.1), (4.0, 0.4)]);
+        let reports = Report::all("test", &work, &[ours, theirs]);
+        let [near, far] = [0, 1].map(|at| reports[at].to_string());
+        assert!(near.contains("read, near cores") && near.contains("measured 3.00×"), "{near}");
+        assert!(far.contains("read, far cores") && far.contains("measured 0.50×"), "{far}");
     }
 
     #[test]

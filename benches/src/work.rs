@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 
+use crate::cores::Placement;
 use crate::{Metric, Sample};
 
 /// The name and the body of a process that [`Child::role`](crate::Child::role) starts.
@@ -41,6 +42,7 @@ pub struct Work {
     pub(crate) contenders: Vec<Contender>,
     pub(crate) targets: Vec<Target>,
     pub(crate) most_rounds: usize,
+    pub(crate) placement: Placement,
     pub(crate) plotted: Option<(String, usize)>,
 }
 
@@ -53,7 +55,8 @@ impl Work {
     /// Work with no contenders yet.
     pub fn new(name: impl Into<String>) -> Self {
         let (name, (notes, contenders, targets)) = (name.into(), Default::default());
-        Self { name, notes, contenders, targets, most_rounds: usize::MAX, plotted: None }
+        let (most_rounds, placement) = (usize::MAX, Placement::Anywhere);
+        Self { name, notes, contenders, targets, most_rounds, placement, plotted: None }
     }
 
     /// Adds a contender, whose `turn` is called once a round. Ratios are shown for the first
@@ -84,6 +87,16 @@ impl Work {
         Self { plotted: Some((curve, size)), ..self }
     }
 
+    /// Pins each side of every contender to a core of its own, and reports near and far cores apart.
+    pub(crate) fn pinned(self) -> Self {
+        Self { placement: Placement::TwoCores, ..self }
+    }
+
+    /// Pins both sides of every contender to the same core.
+    pub(crate) fn on_one_core(self) -> Self {
+        Self { placement: Placement::OneCore, ..self }
+    }
+
     /// Limits the rounds of work that is slow and steady.
     pub fn at_most_rounds(mut self, rounds: usize) -> Self {
         self.most_rounds = rounds;
@@ -98,13 +111,13 @@ pub struct Target {
     pub(crate) contender: String,
     pub(crate) is_floor: bool,
     pub(crate) bound: f64,
-    pub(crate) baseline: Option<String>,
+    pub(crate) baselines: Vec<String>,
 }
 
 impl Target {
     /// `contender` must reach `bound`.
     pub fn at_least(metric: Metric, contender: &str, bound: f64) -> Self {
-        Self { metric, contender: contender.into(), is_floor: true, bound, baseline: None }
+        Self { metric, contender: contender.into(), is_floor: true, bound, baselines: Vec::new() }
     }
 
     /// `contender` must not pass `bound`.
@@ -114,6 +127,11 @@ impl Target {
 
     /// Makes the bound a multiple of what the contender named `baseline` measured.
     pub fn times(self, baseline: &str) -> Self {
-        Self { baseline: Some(baseline.into()), ..self }
+        self.times_best([baseline])
+    }
+
+    /// Makes the bound a multiple of what the best of these contenders measured.
+    pub fn times_best<'a>(self, baselines: impl IntoIterator<Item = &'a str>) -> Self {
+        Self { baselines: baselines.into_iter().map(String::from).collect(), ..self }
     }
 }

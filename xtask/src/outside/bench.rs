@@ -39,8 +39,8 @@ pub(super) fn check(place: &Place) -> Result<()> {
     // The suites would build the last two themselves, when they first need them.
     let start = Instant::now();
     cmd!(shell, "cargo xtask bench --help").ignore_stdout().run()?;
-    cmd!(shell, "cargo build --release --locked --manifest-path benches/iceoryx2/Cargo.toml")
-        .args(["--target-dir", "target/iceoryx2"])
+    cmd!(shell, "cargo build --release --locked --manifest-path benches/peers/Cargo.toml")
+        .args(["--target-dir", "target/peers"])
         .run()?;
     cmd!(shell, "ci/python.sh").ignore_stdout().run()?;
     println!("the build took {} s", start.elapsed().as_secs());

@@ -18,12 +18,18 @@ pub(crate) struct Job {
 pub(crate) enum Test {
     Latency,
     Stream,
+    /// A stream of loans, whose every byte the sender writes and the receiver reads in place.
+    Loans,
 }
 
 impl Test {
-    /// As `ferrow perf` and the C programs take it.
+    /// As the peers' programs take it.
     pub(super) fn name(self) -> &'static str {
-        if self == Self::Latency { "latency" } else { "stream" }
+        match self {
+            Self::Latency => "latency",
+            Self::Stream => "stream",
+            Self::Loans => "loans",
+        }
     }
 }
 

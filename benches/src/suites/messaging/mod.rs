@@ -3,6 +3,8 @@
 pub(super) mod compiled;
 pub(super) mod job;
 pub(super) mod ours;
+pub(super) mod package;
 pub(super) mod program;
 pub(super) mod scratch;
 pub(super) mod ucx;
+pub(super) mod zenoh;

@@ -5,8 +5,9 @@ use std::ffi::OsString;
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-use super::job::{Figures, Job};
+use super::job::{Figures, Job, Test};
 use super::scratch::Scratch;
+use crate::cores::Side;
 use crate::{Child, Sample, hear};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -68,21 +69,22 @@ pub(crate) fn figures(link: Link, job: Job, api: Api) -> Result<Figures> {
         Api::Blocking => "--api blocking",
         Api::Sleeping => "--api blocking --spin 0",
     };
-    let (test, size, seconds) = (job.test.name(), job.size, job.duration.as_secs_f64());
+    let test = if job.test == Test::Loans { "stream --loan" } else { job.test.name() };
+    let (size, seconds) = (job.size, job.duration.as_secs_f64());
     let flags = format!("--test {test} --size {size} --duration {seconds} {waiting}");
     let scratch = Scratch::new()?;
     let address = match link {
         Link::Tcp => "tcp://127.0.0.1:0".into(),
         Link::Fabric(provider) => provider.address(),
         Link::SpinningFabric(provider) => provider.address().replace("://", "+spin://"),
-        Link::Shm | Link::RoutedShm => format!("shm://{}/socket", scratch.folder().display()),
+        Link::Shm | Link::RoutedShm => scratch.shm_address(),
     };
     let listen: Vec<_> = ["listen", &address, "--once"].into_iter().chain(routed).collect();
-    let mut listener = Child::role("perf", &listen)?;
+    let mut listener = Side::Listener.start(|| Child::role("perf", &listen))?;
     let Listening { address } = listener.hear()?;
     let flags = flags.split(' ').chain(routed);
     let connect: Vec<_> = ["connect", &address].into_iter().chain(flags).collect();
-    let figures = Child::role("perf", &connect)?.result()?;
+    let figures = Side::Connector.start(|| Child::role("perf", &connect))?.result()?;
     listener.finish()?;
     Ok(figures)
 }

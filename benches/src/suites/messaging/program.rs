@@ -9,21 +9,34 @@ use anyhow::{Result, ensure};
 
 use super::job::Job;
 use super::scratch::Scratch;
+use crate::cores::Side;
 use crate::{Child, Sample};
 
 /// Runs `program`, which has the command line of `c/loops.c`, on both sides. It may keep files in
 /// `PEER_FOLDER`, and shared memory under names that start with `PEER_NAME`.
 pub(crate) fn turn(program: &Path, job: Job, spins: bool) -> Result<Sample> {
+    turn_with(program, &[], job, spins)
+}
+
+/// The same, with `settings` in its environment.
+pub(super) fn turn_with(
+    program: &Path,
+    settings: &[(&str, String)],
+    job: Job,
+    spins: bool,
+) -> Result<Sample> {
     let scratch = Scratch::new()?;
-    let start = |more: &[String]| {
+    let start = |side: Side, more: &[String]| {
         let mut command = Command::new(program);
+        command.envs(settings.iter().cloned());
         command.env("PEER_FOLDER", scratch.folder()).env("PEER_NAME", scratch.name());
         command.arg(job.test.name()).arg(job.size.to_string());
         command.arg(if spins { "spin" } else { "sleep" }).args(more);
-        Child::program(&mut command, "cargo xtask bench")
+        side.start(|| Child::program(&mut command, "cargo xtask bench"))
     };
-    let mut listener = start(&[])?;
-    let connector = start(&[listener.line()?, job.duration.as_secs_f64().to_string()])?;
+    let mut listener = start(Side::Listener, &[])?;
+    let connector =
+        start(Side::Connector, &[listener.line()?, job.duration.as_secs_f64().to_string()])?;
     Ok(job.sample(connector.result()?, spins))
 }
 

@@ -1,7 +1,7 @@
 //! The files of one turn, which go even if its processes were killed.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use tempfile::TempDir;
@@ -16,6 +16,14 @@ impl Scratch {
 
     pub(crate) fn folder(&self) -> &Path {
         self.0.path()
+    }
+
+    pub(crate) fn socket(&self) -> PathBuf {
+        self.folder().join("socket")
+    }
+
+    pub(crate) fn shm_address(&self) -> String {
+        format!("shm://{}", self.socket().display())
     }
 
     pub(crate) fn name(&self) -> &str {

@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 
 use super::job::{self, Job, Test};
 use super::program::wait_for_listener;
+use crate::cores::Side;
 use crate::{Child, Sample};
 
 /// One way to run UCX.
@@ -28,20 +29,19 @@ impl Ucx {
         let mut known_count = None;
         move || {
             let count = *known_count.insert(known_count.map_or_else(|| self.count(job), Ok)?);
-            let median = self.run(job, count, "50")?;
-            Ok(match job.test {
-                // It reports half a round trip, and one percentile a run.
-                Test::Latency => {
-                    job::latency(2.0 * median.half_us, 2.0 * self.run(job, count, "99")?.half_us)
-                }
-                Test::Stream => job.rate(median.messages_per_second),
-            })
+            if job.test != Test::Latency {
+                return Ok(job.rate(self.run(job, count, "50")?.messages_per_second));
+            }
+            // It reports half a round trip, and one percentile a run. That covers only the run's
+            // last 2,048, so the median goes last, right before the cores are checked again.
+            let p99 = self.run(job, count.div_ceil(4), "99")?.half_us;
+            Ok(job::latency(2.0 * self.run(job, count, "50")?.half_us, 2.0 * p99))
         }
     }
 
     /// It counts messages and not time, so a trial finds how many fill the job's duration.
     fn count(self, job: Job) -> Result<u64> {
-        let trial = self.run(job, if job.is_small() { 50_000 } else { 500 }, "50")?;
+        let trial = self.run(job, ((200 << 20) / job.size as u64).clamp(500, 50_000), "50")?;
         // A round trip counts as two messages.
         let each = if job.test == Test::Latency { 2.0 } else { 1.0 };
         Ok((job.duration.as_secs_f64() * trial.messages_per_second / each).ceil() as u64)
@@ -51,7 +51,7 @@ impl Ucx {
         let measure = if job.test == Test::Latency { "lat" } else { "bw" };
         let test = format!("{}_{measure}", self.interface);
         let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port();
-        let start = |server: &[&str]| {
+        let start = |side: Side, server: &[&str]| {
             let mut command = Command::new("ucx_perftest");
             command.envs(self.settings.iter().copied()).env("UCX_NET_DEVICES", "lo");
             if job.test == Test::Stream && job.is_small() {
@@ -64,11 +64,11 @@ impl Ucx {
             for (flag, number) in numbers {
                 command.arg(flag).arg(number.to_string());
             }
-            Child::program(&mut command, "apt install ucx-utils")
+            side.start(|| Child::program(&mut command, "apt install ucx-utils"))
         };
-        let server = start(&[])?;
+        let server = start(Side::Listener, &[])?;
         wait_for_listener("ucx_perftest", port)?;
-        let lines = start(&["127.0.0.1"])?.finish()?;
+        let lines = start(Side::Connector, &["127.0.0.1"])?.finish()?;
         server.finish()?;
         let totals = lines.iter().rev().find_map(|line| totals(line));
         totals.with_context(|| format!("ucx_perftest printed no totals: {lines:?}"))

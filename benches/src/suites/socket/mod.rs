@@ -1,4 +1,4 @@
-//! TCP over loopback: Ferrow against ZeroMQ, NNG and UCX, with a bare socket as the limit.
+//! TCP over loopback: Ferrow against ZeroMQ, NNG, Zenoh and UCX, with a bare socket as the limit.
 //!
 //! No process is pinned.
 
@@ -8,6 +8,7 @@ use super::messaging::compiled::Peer;
 use super::messaging::job::Job;
 use super::messaging::ours::{self, Api, Link};
 use super::messaging::ucx::Ucx;
+use super::messaging::zenoh::Zenoh;
 use crate::compiler::Library;
 use crate::{Effort, Metric, Suite, Target, Work};
 
@@ -62,6 +63,7 @@ fn sleeping(work: Work, job: Job) -> Work {
         .contender(SLEEPING_SOCKET, BARE.contender(job))
         .contender(ZEROMQ, LIBZMQ.contender(job))
         .contender("NNG", LIBNNG.contender(job))
+        .contender("Zenoh", Zenoh::OVER_TCP.contender(job))
         .note("a blocking call of Ferrow's spins for 50 µs before it sleeps; with spin 0 it sleeps at once, as the peers do")
         .note("CPU is for one message, in both processes together")
 }

@@ -1,6 +1,6 @@
 /* The loops of `ferrow perf`, over another library, with the same lines of JSON as output.
  *
- * Usage: peer latency|stream SIZE spin|sleep [PORT SECONDS]. Without a port it listens.
+ * Usage: peer latency|stream|loans SIZE spin|sleep [PORT SECONDS]. Without a port it listens.
  */
 
 #include <errno.h>
@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "peer.h"
 
@@ -16,6 +17,8 @@
 
 /* A message's first byte. */
 enum kind { TIMED, CHECKED, TALLY, KINDS };
+/* Every byte of a timed loan is this bit, and the low bits of its number. */
+#define LOAN 0x80
 
 /* It fits the smallest message, so both counts wrap. */
 struct tally {
@@ -25,9 +28,10 @@ struct tally {
 
 size_t size;
 bool spins;
-static bool echoes;
+static bool echoes, lends;
 static uint8_t *messages[KINDS];
-static double round_trips[MOST_ROUND_TRIPS];
+static float round_trips[MOST_ROUND_TRIPS];
+static uint64_t sent;
 
 void fail(const char *what) {
     fprintf(stderr, "failed: %s (errno %d)\n", what, errno);
@@ -47,6 +51,34 @@ static double seconds(clockid_t clock) {
     return now.tv_sec + now.tv_nsec / 1e9;
 }
 
+/* The cycle counter, which is what `ferrow perf` and ucx_perftest read. */
+static uint64_t ticks(void) {
+#if defined __x86_64__
+    return __builtin_ia32_rdtsc();
+#elif defined __aarch64__
+    uint64_t count;
+    __asm__ volatile("mrs %0, cntvct_el0" : "=r"(count));
+    return count;
+#else
+    return seconds(CLOCK_MONOTONIC) * 1e9;
+#endif
+}
+
+/* It is measured from the first call on, so each answer is more exact than the last. */
+static double ticks_per_second(void) {
+    static double first_seconds;
+    static uint64_t first_ticks;
+    if (!first_ticks) first_seconds = seconds(CLOCK_MONOTONIC), first_ticks = ticks(), usleep(2000);
+    return (ticks() - first_ticks) / (seconds(CLOCK_MONOTONIC) - first_seconds);
+}
+
+/* Reads every byte, as `ferrow perf --loan` does. */
+static bool repeats(const uint8_t *message, uint8_t expected) {
+    uint8_t wrong = 0;
+    for (size_t at = 0; at < size; at++) wrong |= message[at] ^ expected;
+    return !wrong;
+}
+
 static uint32_t cpu_us(void) {
     return (uint64_t)(seconds(CLOCK_PROCESS_CPUTIME_ID) * 1e6);
 }
@@ -63,32 +95,42 @@ static void serve(void) {
             peer_send(memcpy(messages[TALLY], &tally, sizeof tally));
             continue;
         }
-        CHECK(message[0] == TIMED || !memcmp(message, messages[CHECKED], size));
+        if (message[0] & LOAN)
+            CHECK(repeats(message, count | LOAN));
+        else
+            CHECK(message[0] == TIMED || !memcmp(message, messages[CHECKED], size));
         count++;
         if (echoes) peer_send(message);
     }
 }
 
-/* Sends for `duration`, and returns how many messages that was. */
+/* Sends for `duration`, and returns how many messages that was. The clock is read once between two
+ * round trips, so their times leave nothing out. */
 static uint64_t send_for(enum kind kind, double duration) {
-    uint64_t count = 0;
-    double end = seconds(CLOCK_MONOTONIC) + duration;
+    uint64_t length = duration * ticks_per_second();
+    uint64_t first = sent, before = ticks(), end = before + length;
     for (;;) {
-        double start = seconds(CLOCK_MONOTONIC);
-        if (count > 0 && (start >= end || (echoes && count == MOST_ROUND_TRIPS))) return count;
+        size_t bytes = 0;
+        do {
+            bool is_loan = lends && kind == TIMED;
+            peer_send(is_loan ? memset(peer_loan(), (uint8_t)sent | LOAN, size) : messages[kind]);
+            sent++;
+        } while (!echoes && (bytes += size) < LARGE);
         if (echoes) {
-            peer_send(messages[kind]);
             const uint8_t *echo = peer_receive();
-            round_trips[count++] = seconds(CLOCK_MONOTONIC) - start;
-            CHECK(!memcmp(echo, messages[kind], size));
-        } else {
-            for (size_t sent = 0; sent < LARGE; sent += size, count++) peer_send(messages[kind]);
+            /* Or the compiler could leave out a copy whose bytes are not read. */
+            __asm__ volatile("" : : "r"(echo) : "memory");
+            CHECK(echo[0] == kind && (kind == TIMED || !memcmp(echo, messages[kind], size)));
         }
+        uint64_t now = ticks(), count = sent - first;
+        if (echoes) round_trips[count - 1] = now - before;
+        if (now >= end || (echoes && count == MOST_ROUND_TRIPS)) return count;
+        before = now;
     }
 }
 
-/* Waits until the listener has all `sent` messages, and returns both sides' processor time. */
-static uint32_t settle(uint64_t sent) {
+/* Waits until the listener has all that was sent, and returns both sides' processor time. */
+static uint32_t settle(void) {
     struct tally tally;
     peer_send(messages[TALLY]);
     memcpy(&tally, peer_receive(), sizeof tally);
@@ -97,26 +139,28 @@ static uint32_t settle(uint64_t sent) {
 }
 
 static int ascending(const void *left, const void *right) {
-    double a = *(const double *)left, b = *(const double *)right;
+    float a = *(const float *)left, b = *(const float *)right;
     return (a > b) - (a < b);
 }
 
 static void measure(int port, double duration) {
     peer_connect(port);
-    uint64_t warm_up = send_for(CHECKED, duration / 10);
-    uint32_t cpu = settle(warm_up);
+    send_for(CHECKED, duration / 10);
+    uint32_t cpu = settle();
     double start = seconds(CLOCK_MONOTONIC);
     uint64_t count = send_for(TIMED, duration);
-    cpu = settle(warm_up + count) - cpu;
+    cpu = settle() - cpu;
     double rate = count / (seconds(CLOCK_MONOTONIC) - start);
 
     printf("{");
     if (echoes) {
+        double micros = 1e6 / ticks_per_second();
         qsort(round_trips, count, sizeof *round_trips, ascending);
-        printf("\"round_trip_us\":%f,", round_trips[count / 2] * 1e6);
-        printf("\"round_trip_p99_us\":%f,", round_trips[count * 99 / 100] * 1e6);
+        printf("\"round_trip_us\":%f,", round_trips[count / 2] * micros);
+        printf("\"round_trip_p99_us\":%f,", round_trips[count * 99 / 100] * micros);
     }
-    settle(warm_up + count + send_for(CHECKED, 0));
+    send_for(CHECKED, 0);
+    settle();
     printf("\"messages_per_second\":%f,\"bytes_per_second\":%f,", rate, rate * size);
     printf("\"cpu_us_per_message\":%f}\n", (double)cpu / count);
 }
@@ -124,6 +168,8 @@ static void measure(int port, double duration) {
 int main(int count, char **arguments) {
     CHECK(count == 4 || count == 6);
     echoes = !strcmp(arguments[1], "latency");
+    lends = !strcmp(arguments[1], "loans");
+    CHECK(!lends || peer_loan);
     size = strtoul(arguments[2], NULL, 10);
     spins = !strcmp(arguments[3], "spin");
     CHECK(size >= sizeof(struct tally));

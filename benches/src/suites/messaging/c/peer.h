@@ -21,6 +21,8 @@ void peer_connect(int port);
 void peer_send(const uint8_t *message);
 /* The message is valid until the next call. */
 const uint8_t *peer_receive(void);
+/* Only where the library has loans: a buffer to fill, and then to pass to `peer_send`. */
+__attribute__((weak)) uint8_t *peer_loan(void);
 
 /* Memory that starts on a page. */
 uint8_t *allocate(size_t bytes);
