@@ -130,6 +130,21 @@ fn the_network_thread_acknowledges_and_resumes_while_the_program_computes() {
 }
 
 #[test]
+fn sleeping_peers_are_woken_however_many_share_memory_with_one_endpoint() {
+    let sleeping = || endpoint_with(&Endpoint::builder().spin(Duration::ZERO), Settings::default());
+    let (directory, client, server) = (tempfile::tempdir().unwrap(), sleeping(), sleeping());
+    let address = format!("shm://{}/socket", directory.path().display());
+    let address = server.listen(&address.parse().unwrap()).unwrap();
+    // More than have a doorbell.
+    let pairs: Vec<_> = (0..70).map(|_| connect(&client, &server, &address)).collect();
+    for (near, far) in &pairs {
+        // Only the server's network thread, which has to be woken, can acknowledge this.
+        near.send("row").and_then(|()| near.flush_timeout(AMPLE)).unwrap();
+        assert_eq!(far.recv().unwrap().payload(), "row");
+    }
+}
+
+#[test]
 fn closing_wakes_every_blocked_caller_and_leaves_received_messages_readable() {
     let (client, server) = pair();
     thread::scope(|scope| {

@@ -267,6 +267,26 @@ fn descriptors_that_nobody_reads_end_their_connection_before_the_process_runs_ou
 }
 
 #[test]
+fn a_payload_in_place_that_there_is_no_memory_to_copy_stays_the_next_message() {
+    alone(|| {
+        let directory = tempfile::tempdir().unwrap();
+        let (server, address) =
+            serve(&format!("shm://{}/socket", directory.path().display()).parse().unwrap());
+        assert!(matches!(server.recv_in_place_timeout(Duration::ZERO), Err(Error::TimedOut)));
+        let sender = connect(&address);
+        sender.send("first").unwrap();
+        let (receiver, _) = server.recv().unwrap();
+        sender.send(&Message::new(sender.loan(200 << 20).unwrap())).unwrap();
+        sender.send("last").unwrap();
+        setrlimit(Resource::RLIMIT_DATA, 100 << 20, 100 << 20).unwrap();
+        assert!(matches!(receiver.recv(), Err(Error::Limit(_))));
+        assert!(matches!(server.recv(), Err(Error::Limit(_))));
+        assert_eq!(server.recv_in_place().unwrap().1.payload().len(), 200 << 20);
+        assert_eq!(receiver.recv().unwrap().payload(), "last");
+    });
+}
+
+#[test]
 fn a_message_for_which_there_is_no_memory_ends_only_its_connection() {
     alone(|| {
         let (mut address_in, mut address_out) = std::io::pipe().unwrap();

@@ -11,6 +11,7 @@ pages! {
     Readme = "README.md",
     Cache = "docs/guides/cache-rust.md",
     Jobs = "docs/guides/jobs.md",
+    Loans = "docs/guides/loans.md",
     Messages = "docs/tutorials/messages.md",
     ReceiveBuffers = "docs/guides/receive-buffers.md",
     Rma = "docs/guides/rma.md",

@@ -102,8 +102,10 @@ impl Connection {
         let (driver, mut has_waited) = (&self.owner.driver, false);
         let mut locked = driver.lock()?;
         while let Some(mailbox) = locked.mailboxes.get_mut(&self.id) {
-            if mailbox.has_plain_message() {
-                return mailbox.pop().ok_or(Error::TimedOut);
+            if mailbox.has_plain_message()
+                && let Some(message) = mailbox.pop()
+            {
+                return Ok(message);
             }
             if !mailbox.is_waiting() || std::mem::replace(&mut has_waited, true) {
                 break;

@@ -1,6 +1,6 @@
 use std::collections::VecDeque;
 
-use ferrow_core::{ConnectionId, EndReason, Error, Message, Outcomes, PeerInfo};
+use ferrow_core::{ConnectionId, EndReason, Error, Event, Message, Outcomes, PeerInfo};
 use nix::sys::resource::{Resource, getrlimit};
 
 /// With this much unread, a connection is paused. It goes on at half.
@@ -34,7 +34,8 @@ pub(super) struct Mailbox {
     pub(super) interrupted: bool,
     pub(super) reads_in_place: bool,
     paused: bool,
-    messages: VecDeque<Message>,
+    /// Every one is an [`Event::Message`]. As events, a poll's messages can come without a move.
+    messages: VecDeque<Event>,
     pub(super) unread_bytes: usize,
     unread_descriptors: usize,
     /// Why the runtime gave the connection up, which its transport cannot know.
@@ -92,28 +93,54 @@ impl Mailbox {
     /// Whether there is a next message that takes no more than a [`pop`](Self::pop) to receive.
     #[inline]
     pub(super) fn has_plain_message(&self) -> bool {
-        !self.paused && self.messages.front().is_some_and(|message| !message.is_in_place())
+        !self.paused && self.next().is_some_and(|message| !message.is_in_place())
     }
 
     #[inline(always)]
-    pub(super) fn push(&mut self, message: Message) {
+    fn next(&self) -> Option<&Message> {
+        let Event::Message { message, .. } = self.messages.front()? else { return None };
+        Some(message)
+    }
+
+    /// Takes all of `events` in exchange for its own storage, if it is empty and they are nothing
+    /// but messages for it, which is connection `id`. Returns whether it did.
+    pub(super) fn take_over(&mut self, id: ConnectionId, events: &mut Vec<Event>) -> bool {
+        let add = |(bytes, descriptors), event: &Event| match event {
+            Event::Message { connection, message } if *connection == id => {
+                Some((bytes + message.footprint(), descriptors + message.descriptors().len()))
+            }
+            _ => None,
+        };
+        let Some(unread) = self.is_empty().then(|| events.iter().try_fold((0, 0), add)).flatten()
+        else {
+            return false;
+        };
+        (self.unread_bytes, self.unread_descriptors) = unread;
+        *events = std::mem::replace(&mut self.messages, std::mem::take(events).into()).into();
+        true
+    }
+
+    #[inline(always)]
+    pub(super) fn push(&mut self, connection: ConnectionId, message: Message) {
         self.unread_bytes += message.footprint();
         self.unread_descriptors += message.descriptors().len();
-        self.messages.push_back(message);
+        self.messages.push_back(Event::Message { connection, message });
     }
 
     /// Undoes a [`pop`](Self::pop).
-    pub(super) fn put_back(&mut self, message: Message) {
-        self.push(message);
+    pub(super) fn put_back(&mut self, connection: ConnectionId, message: Message) {
+        self.push(connection, message);
         self.messages.rotate_right(1);
     }
 
     #[inline(always)]
     pub(super) fn pop(&mut self) -> Option<Message> {
-        let message = self.messages.front()?;
-        self.unread_bytes -= message.footprint();
-        self.unread_descriptors -= message.descriptors().len();
-        self.messages.pop_front()
+        let (bytes, descriptors) =
+            self.next().map(|it| (it.footprint(), it.descriptors().len()))?;
+        self.unread_bytes -= bytes;
+        self.unread_descriptors -= descriptors;
+        let Event::Message { message, .. } = self.messages.pop_front()? else { return None };
+        Some(message)
     }
 
     pub(super) fn clear(&mut self) {

@@ -14,6 +14,9 @@ use super::receive_into::Fillings;
 use crate::driver::{Drive, Waiters};
 
 const MAX_ORPHANED_BYTES: usize = 256 << 20;
+/// From this many messages in one poll, their mailbox takes the vector that they came in. With
+/// fewer, every quiet connection would come to own a large one.
+const STREAM_MESSAGES: usize = 16;
 
 /// A timeout that never passes.
 pub(super) const FOREVER: Duration = Duration::MAX;
@@ -95,6 +98,14 @@ impl State {
     }
 
     fn handle_events(&mut self) {
+        if let Some(&Event::Message { connection, .. }) = self.events.get(STREAM_MESSAGES - 1)
+            && self.fillings.is_empty()
+            && let Some(mailbox) = self.mailboxes.get_mut(&connection)
+            && mailbox.is_wanted()
+            && mailbox.take_over(connection, &mut self.events)
+        {
+            return self.announce(connection);
+        }
         let mut events = std::mem::take(&mut self.events);
         for event in events.drain(..) {
             match event {
@@ -172,7 +183,7 @@ impl State {
         else {
             return;
         };
-        mailbox.push(message);
+        mailbox.push(id, message);
         if !(mailbox.is_queued && mailbox.has_room() && self.waiters.is_empty()) {
             self.announce(id);
         }
@@ -300,7 +311,7 @@ impl State {
     /// Makes a message that was taken the connection's next one again.
     pub(super) fn put_back(&mut self, id: ConnectionId, message: Message) {
         let Some(mailbox) = self.mailboxes.get_mut(&id) else { return };
-        mailbox.put_back(message);
+        mailbox.put_back(id, message);
         self.announce(id);
     }
 
