@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod certificate;
 mod connector;
 mod listener;
 
@@ -15,6 +16,7 @@ use std::time::Duration;
 
 use nix::time::{ClockId, clock_gettime};
 
+pub use self::certificate::Certificate;
 use self::connector::Connector;
 use self::listener::Listener;
 

@@ -4,7 +4,7 @@
 //!
 //! | Variable | Meaning |
 //! |---|---|
-//! | `PEER_LINK` | `tcp` on loopback, or `unixsock-stream` or `unixpipe` in `PEER_FOLDER` |
+//! | `PEER_LINK` | `tcp` or `tls` on loopback, or `unixsock-stream` or `unixpipe` in `PEER_FOLDER` |
 //! | `PEER_CONFIG` | Zenoh's configuration, in JSON5. Endpoints and scouting are overridden |
 //! | `PEER_BUFFERS` | Payloads go through this many buffers of shared memory, or with 0 the link |
 //! | `PEER_CALLBACK` | Whether messages are handled on Zenoh's own thread |
@@ -17,7 +17,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 use std::{env, process, thread};
 
-use peer_loops::{Job, Link, Result, Side, Test};
+use peer_loops::{Certificate, Job, Link, Result, Side, Test};
 use zenoh::bytes::ZBytes;
 use zenoh::pubsub::Publisher;
 use zenoh::qos::CongestionControl;
@@ -84,6 +84,14 @@ fn open(job: Job) -> Result<Session> {
     };
     let endpoint = match &*env::var("PEER_LINK")? {
         "tcp" => format!("['tcp/127.0.0.1:{port}']"),
+        "tls" => {
+            let Certificate { certificate, key } = Certificate::of(job)?;
+            let (certificate, key) = (certificate.display(), key.display());
+            format!(
+                "['tls/127.0.0.1:{port}#root_ca_certificate_file={certificate};\
+                 listen_certificate_file={certificate};listen_private_key_file={key}']"
+            )
+        }
         link @ ("unixsock-stream" | "unixpipe") => {
             format!("['{link}/{}/link']", env::var("PEER_FOLDER")?)
         }
