@@ -103,6 +103,22 @@ fn a_paused_receiver_keeps_the_connection_alive_and_can_still_send() {
 }
 
 #[test]
+fn a_sender_on_a_channel_that_waits_for_credit_goes_on_with_its_heartbeats() {
+    let simulator = Simulator::new(1);
+    let mut stage = Stage::new(simulator.clone());
+    let settings = Settings::default().local_keepalive(Some(seconds(1))).receive_window_bytes(1000);
+    let [client, server] = [(); 2].map(|()| {
+        stage.add(simulator.host().with_shared_memory().transport(settings.clone(), None).unwrap())
+    });
+    let (outgoing, incoming) = stage.join(client, server, &address());
+    stage[server].transport.set_paused(incoming, true).unwrap();
+    stage[client].transport.send(outgoing, [1; 5000][..].into(), None).unwrap();
+    stage.run_for(seconds(60));
+    stage[server].transport.set_paused(incoming, false).unwrap();
+    stage.until("it arrives", |stage| stage[server].received(incoming).len() == 1);
+}
+
+#[test]
 fn a_partition_that_heals_in_time_loses_nothing() {
     let mut pair = Pair::connected();
     pair.simulator.set_partitioned(true);

@@ -68,17 +68,20 @@ impl Server {
 
     /// Reads `count` bytes, or fewer if the server hangs up first.
     fn hear(&mut self, peer: &mut RawPeer, count: usize) -> Vec<u8> {
+        let heard = self.hear_on(&peer.socket, count);
+        peer.transcript.extend(&heard);
+        heard
+    }
+
+    fn hear_on(&mut self, mut socket: impl Read, count: usize) -> Vec<u8> {
         let mut heard = Vec::new();
         // The stage cannot sleep on the raw socket, so it runs in slices.
         for _ in 0..60_000 {
-            match (&peer.socket).take((count - heard.len()) as u64).read_to_end(&mut heard) {
+            match socket.by_ref().take((count - heard.len()) as u64).read_to_end(&mut heard) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => {
                     self.stage.run_for(Duration::from_millis(1))
                 }
-                _ => {
-                    peer.transcript.extend(&heard);
-                    return heard;
-                }
+                _ => return heard,
             }
         }
         panic!("the server neither spoke nor hung up");

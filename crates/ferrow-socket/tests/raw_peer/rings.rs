@@ -138,6 +138,24 @@ fn a_loan_as_the_page_gives_it_arrives_in_place_and_its_ticket_is_cleared() {
 }
 
 #[test]
+fn a_connection_that_began_on_tcp_is_not_resumed_on_shared_memory() {
+    let (mut server, directory) =
+        (Server::start(Settings::default(), None), tempfile::tempdir().unwrap());
+    let (_on_tcp, connection) = server.open();
+    let (node, path) = (server.node, directory.path().join("rings"));
+    let address = format!("shm://{}", path.display()).parse().unwrap();
+    server.stage[node].transport.listen(&address).unwrap();
+
+    let mut socket = UnixStream::connect(path).unwrap();
+    pass(&socket, b"shm:// 2-", &sealed(b"\x02\0FRWRNG", SLOTS + RING_BYTES, SealFlag::empty()));
+    socket.write_all(&[documented("hello"), resume_request(2), vec![0; 32]].concat()).unwrap();
+    socket.set_nonblocking(true).unwrap();
+    let answer = server.hear_on(&socket, 9 + 48 + 16);
+    assert_eq!(answer[9 + 48 + 2], 4, "the verdict is not *forgotten*");
+    assert_eq!(server.stage[node].transport.counters(connection).unwrap().reconnects, 0);
+}
+
+#[test]
 fn a_corrupt_ring_or_a_bad_loan_ends_the_connection_as_a_protocol_error() {
     type Fault = (char, &'static str, fn(&mut RingPeer));
     let faults: [Fault; 23] = [

@@ -132,6 +132,11 @@ impl<N: Network> StreamTransport<N> {
         if request.attempt <= connection.attempt {
             return self.refuse(stream, Some(&Verdict::Busy));
         }
+        let is_remote = self.handshakes.get(&stream).is_some_and(|it| it.origin == Origin::Remote);
+        if connection.streams_attached > 0 && !is_remote {
+            // A local stream may carry packets, which cannot go on from where frames broke off.
+            return self.refuse(stream, Some(&Verdict::Forgotten));
+        }
         if connection.phase == Phase::Requested {
             (connection.deadline, connection.last_error) =
                 (after(self.context.now, request.timeout), EndReason::TimedOut);

@@ -141,9 +141,9 @@ impl Link {
         let has_more = self.written < self.outbox.bytes.end()
             || self.closing
             || self.stream.as_ref().is_some_and(|stream| stream.writer.owes_frame);
+        // Heartbeats need no credit, and go on while the data waits for it.
         self.pace.is_stalled = has_more
-            && (self.write_queued(channel).is_err()
-                || self.write_signals(context, channel).is_err());
+            && self.write_queued(channel).and(self.write_signals(context, channel)).is_err();
         self.pace.in_burst = false;
         channel.flush();
         self.prepare_landing(&mut context.pool);
