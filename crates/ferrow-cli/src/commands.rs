@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use clap::{CommandFactory, Parser};
 
 use crate::output::{self, OutputClosed};
-use crate::{cache, demo, doctor, failure, launch, perf, pipe};
+use crate::{cache, demo, doctor, failure, launch, perf, pipe, secret};
 
 /// Ferries rows: one copy of a data set, read by many processes at memory speed.
 #[derive(Parser)]
@@ -26,6 +26,8 @@ enum Command {
     Run(launch::Run),
     /// Show which transports work here, the limits on memory, and what to do about each gap
     Doctor(doctor::Doctor),
+    /// Print a new secret that nobody can guess, for --secret-file or FERROW_SECRET
+    Secret,
     /// Print a script that makes a shell complete these commands
     Completions {
         /// The shell
@@ -45,6 +47,7 @@ pub fn run(program: &[OsString], arguments: impl IntoIterator<Item = OsString>) 
         Ok(Command::Perf(command)) => command.run(),
         Ok(Command::Run(job)) => return job.run(program).unwrap_or_else(report),
         Ok(Command::Doctor(doctor)) => doctor.run(),
+        Ok(Command::Secret) => secret::random_text().and_then(output::print),
         Ok(Command::Completions { shell }) => print_completions(shell),
         Err(usage) => {
             _ = usage.print();

@@ -11,7 +11,7 @@ use ferrow::{
 
 use crate::failure::{Help, with_help};
 use crate::interrupt::Interrupt;
-use crate::secret::{self, SecretFlags};
+use crate::secret::SecretFlags;
 use crate::{duration, output};
 
 /// How long a side that is leaving waits for the other to close too.
@@ -59,7 +59,7 @@ impl PeerFlags {
             .keepalive(Some(keepalive))
             .reconnect_timeout(self.timeout - keepalives * keepalive)
             .max_payload_bytes(max_payload_bytes);
-        Ok(secret::transports(self.secret.read()?).settings(settings))
+        Ok(self.secret.transports(self.secret.read()?)?.settings(settings))
     }
 }
 
@@ -97,6 +97,9 @@ impl Connect {
             // This reason already names the address.
             EndReason::Refused(why) => {
                 return with_help(why, "start the listener first, or pass --wait");
+            }
+            EndReason::Unauthorized(why) if why.contains("plaintext") => {
+                "give --plaintext to both sides or to neither"
             }
             EndReason::Unauthorized(_) => "give both sides the same FERROW_SECRET or --secret-file",
             _ => "check what listens at that address",

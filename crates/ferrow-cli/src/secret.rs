@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use ferrow::socket::plaintext_from_environment;
 use ferrow::{Secret, Transports};
 
 const MAX_FILE_BYTES: u64 = 64 << 10;
@@ -16,6 +17,10 @@ pub(crate) struct SecretFlags {
     /// A file that holds the shared secret [default: the secret in FERROW_SECRET]
     #[arg(long, value_name = "FILE")]
     secret_file: Option<PathBuf>,
+    /// Prove the secret but do not encrypt, on a trusted network. Both sides must say so
+    /// [default: FERROW_PLAINTEXT]
+    #[arg(long)]
+    plaintext: bool,
 }
 
 impl SecretFlags {
@@ -32,20 +37,17 @@ impl SecretFlags {
         };
         secret.map(Some)
     }
+
+    /// Transports that prove `secret`, if there is one.
+    pub(crate) fn transports(&self, secret: Option<Secret>) -> Result<Transports> {
+        let plain = Transports::new().plaintext(self.plaintext || plaintext_from_environment()?);
+        Ok(secret.into_iter().fold(plain, Transports::secret))
+    }
 }
 
-/// Transports that prove `secret`, if there is one.
-pub(crate) fn transports(secret: Option<Secret>) -> Transports {
-    secret.into_iter().fold(Transports::new(), Transports::secret)
-}
-
-/// One that nobody can guess.
-pub(crate) fn random() -> Result<Secret> {
-    Ok(Secret::new(random_text()?)?)
-}
-
+/// The text of one that nobody can guess.
 pub(crate) fn random_text() -> Result<String> {
-    (0..4).map(|_| Ok(format!("{:016x}", getrandom::u64()?))).collect()
+    Ok(String::from_utf8(Secret::random()?.expose().into())?)
 }
 
 fn read_file(path: &Path) -> Result<Secret> {

@@ -102,6 +102,9 @@ pub struct PeerInfo {
     pub class: Class,
     /// Whether the peer proved the shared secret, or the kernel vouched for its user.
     pub authenticated: bool,
+    /// Whether what passes is encrypted, and cannot be altered unnoticed. A connection within the
+    /// machine's kernel, as on `unix://`, needs none of that.
+    pub encrypted: bool,
     /// Whether messages may carry [descriptors](crate::Message::with_descriptors).
     pub passes_descriptors: bool,
     /// Whether this is the one connection that [`peer`](crate::Transport::peer) returns.
@@ -117,6 +120,7 @@ impl PeerInfo {
             address,
             class: Class::default(),
             authenticated: false,
+            encrypted: false,
             passes_descriptors: false,
             shared: false,
             direct_rma: false,

@@ -1,10 +1,21 @@
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::path::Path;
 
 use nix::errno::Errno;
 use nix::libc::{self, SO_PEERGROUPS, SOL_SOCKET, getsockopt};
 use nix::sys::socket::{self, sockopt::PeerCredentials};
 use nix::unistd::{getegid, getgroups};
+use socket2::{Domain, SockAddr, Socket, Type};
+
+/// The process that listens at the socket file `path`, if there is one in this namespace. It sees a
+/// caller that hangs up at once.
+pub fn listening_process(path: &Path) -> Option<u32> {
+    let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None).ok()?;
+    socket.connect(&SockAddr::unix(path).ok()?).ok()?;
+    let process = socket::getsockopt(&socket, PeerCredentials).ok()?.pid();
+    process.try_into().ok().filter(|&process| process > 0)
+}
 
 /// Linux's `NGROUPS_MAX`.
 const MAX_GROUPS: usize = 65_536;

@@ -34,7 +34,7 @@ mod tcp;
 
 pub use cgroup::{MemoryLimits, memory_limit};
 pub use clock::{Clock, coarse_tick};
-pub use credentials::{own_groups, peer_groups};
+pub use credentials::{listening_process, own_groups, peer_groups};
 pub use directory::{default_directory, ensure_private_directory, local_directory};
 pub use duplicate::duplicate;
 pub use fork::{CloseOnFork, ForkDelay, ForkWatch, Process};

@@ -26,6 +26,7 @@ mod imports;
 mod inputs;
 mod location;
 mod restore;
+mod secrets;
 mod stack;
 mod stats;
 
@@ -58,6 +59,7 @@ mod _native {
         },
         location::share_server,
         main,
+        secrets::{open_secret, public_key, random_secret, seal_secret},
         stats::room_bytes,
     };
 }

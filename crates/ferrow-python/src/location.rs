@@ -8,6 +8,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use ferrow::cache::{Client, Servers, local_address};
+use ferrow::socket::plaintext_from_environment;
 use ferrow::{Address, Secret, Transports};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -121,7 +122,9 @@ fn transports(secret: Option<&OsString>) -> PyResult<Transports> {
     let secret = text.map(|text| Secret::new(text.as_bytes())).transpose().map_err(|error| {
         PyValueError::new_err(format!("cannot use `secret` or FERROW_SECRET: {error}"))
     })?;
-    Ok(secret.into_iter().fold(Transports::new(), Transports::secret))
+    let plaintext =
+        plaintext_from_environment().map_err(|it| PyValueError::new_err(it.to_string()))?;
+    Ok(secret.into_iter().fold(Transports::new().plaintext(plaintext), Transports::secret))
 }
 
 /// An environment variable, unless it is missing or blank.

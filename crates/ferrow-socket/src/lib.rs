@@ -36,5 +36,5 @@ mod tcp;
 mod transport;
 mod unix;
 
-pub use ferrow_wire::Settings;
-pub use transport::{SocketBuilder, SocketTransport};
+pub use ferrow_wire::{KeyPair, Settings};
+pub use transport::{SocketBuilder, SocketTransport, plaintext_from_environment};

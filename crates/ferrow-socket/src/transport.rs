@@ -22,6 +22,7 @@ pub struct SocketTransport(StreamTransport<SocketsAndGuest>);
 pub struct SocketBuilder {
     settings: Settings,
     secret: Option<Secret>,
+    plaintext: bool,
     policy: Policy,
     lookup: Lookup,
     guest: Option<GuestFactory>,
@@ -32,10 +33,24 @@ impl Default for SocketBuilder {
         Self {
             settings: Settings::default(),
             secret: None,
+            plaintext: false,
             policy: Policy::default(),
             lookup: Arc::new(ferrow_os::system_lookup),
             guest: None,
         }
+    }
+}
+
+/// Whether `FERROW_PLAINTEXT` asks for [`SocketBuilder::plaintext`].
+///
+/// # Errors
+/// When its value means neither yes nor no.
+pub fn plaintext_from_environment() -> Result<bool, Error> {
+    let value = std::env::var_os("FERROW_PLAINTEXT").unwrap_or_default();
+    match &*value.to_string_lossy().trim().to_lowercase() {
+        "1" | "true" | "yes" | "on" => Ok(true),
+        "" | "0" | "false" | "no" | "off" => Ok(false),
+        _ => Err(Error::Limit(format!("FERROW_PLAINTEXT is {value:?}, and must be 1 or 0"))),
     }
 }
 
@@ -45,9 +60,15 @@ impl SocketBuilder {
         Self { settings, ..self }
     }
 
-    /// Makes both sides of every TCP connection prove `secret`. Traffic is not encrypted.
+    /// Makes both sides of every TCP connection prove `secret`, and encrypts their traffic.
     pub fn secret(self, secret: Secret) -> Self {
         Self { secret: Some(secret), ..self.admit_anyone() }
+    }
+
+    /// With `true`, peers still prove the secret, but traffic is neither encrypted nor guarded against
+    /// changes. That is for a trusted network, and both sides must say it.
+    pub fn plaintext(self, plaintext: bool) -> Self {
+        Self { plaintext, ..self }
     }
 
     /// Allows listening beyond loopback without a secret, for anyone who can reach the port.
@@ -99,7 +120,7 @@ impl SocketBuilder {
             .map_err(|cause| Error::io("make a socket transport", cause))?;
         let network = SocketsAndGuest::new(sockets, self.guest.clone());
         StreamTransport::new(network, self.settings.clone(), self.secret.as_ref(), seed)
-            .map(SocketTransport)
+            .map(|transport| SocketTransport(transport.with_plaintext(self.plaintext)))
     }
 }
 

@@ -14,8 +14,7 @@ struct Scene {
 
 fn connect_through(settings: Settings, plan: impl FnMut() -> Cut + Send + 'static) -> Scene {
     let mut stage = Stage::new(RealTime);
-    let builder =
-        SocketTransport::builder().settings(settings).secret(Secret::new("secret").unwrap());
+    let builder = SocketTransport::builder().settings(settings).secret(Secret::from_key([7; 32]));
     let [client, server] = [(); 2].map(|()| stage.add(Box::new(builder.build().unwrap())));
     let address = stage[server].transport.listen(&"tcp://127.0.0.1:0".parse().unwrap()).unwrap();
     let proxy = Proxy::start(&address, plan).unwrap();
@@ -56,8 +55,8 @@ fn numbered(count: u64, bytes: usize) -> Vec<Message> {
 
 #[test]
 fn a_cut_at_any_offset_in_either_direction_leaves_no_gap_and_no_duplicate() {
-    // Each direction carries at least 96 bytes of handshake and 184 of frames.
-    for offset in 1..=280 {
+    // Each direction carries at least 148 bytes of handshake and 240 of records.
+    for offset in 1..=388 {
         for cut in [Cut::after(offset, u64::MAX), Cut::after(u64::MAX, offset)] {
             let mut first = Some(cut);
             let mut scene =
@@ -65,6 +64,19 @@ fn a_cut_at_any_offset_in_either_direction_leaves_no_gap_and_no_duplicate() {
             scene.exchange(&numbered(8, 4));
             scene.stage.until("the cut is counted", |_| scene.proxy.cuts() == 1);
             assert_eq!(scene.stage[scene.ends[1].0].requests().len(), 1);
+        }
+    }
+}
+
+#[test]
+fn a_bit_that_is_flipped_anywhere_after_the_hellos_changes_nothing_that_is_delivered() {
+    for offset in 113..=388 {
+        for cut in [Cut::after(offset, u64::MAX), Cut::after(u64::MAX, offset)] {
+            let mut first = Some(cut.flipping_a_bit());
+            let mut scene =
+                connect_through(Settings::default(), move || first.take().unwrap_or(Cut::NEVER));
+            scene.exchange(&numbered(8, 4));
+            scene.stage.until("the bit is flipped", |_| scene.proxy.cuts() == 1);
         }
     }
 }

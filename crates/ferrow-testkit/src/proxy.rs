@@ -13,6 +13,7 @@ pub struct Cut {
     upstream_bytes: u64,
     downstream_bytes: u64,
     leaves_server_open: bool,
+    only_flips: bool,
 }
 
 impl Cut {
@@ -21,14 +22,22 @@ impl Cut {
 
     /// A cut once this many bytes have passed to the server, or to the client.
     pub const fn after(upstream_bytes: u64, downstream_bytes: u64) -> Self {
-        Self { upstream_bytes, downstream_bytes, leaves_server_open: false }
+        Self { upstream_bytes, downstream_bytes, leaves_server_open: false, only_flips: false }
     }
 
     /// Tells only the client. To the server the connection looks open, and silent.
     pub const fn leaving_server_open(self) -> Self {
         Self { leaves_server_open: true, ..self }
     }
+
+    /// Flips a bit of the last byte before each place, and lets the connection go on.
+    pub const fn flipping_a_bit(self) -> Self {
+        Self { only_flips: true, ..self }
+    }
 }
+
+/// The bytes that have passed, once somebody has asked for them.
+type Capture = Arc<Mutex<Option<Vec<u8>>>>;
 
 /// A TCP proxy on loopback that cuts connections. It takes no more once it is dropped.
 #[derive(Debug)]
@@ -36,6 +45,7 @@ pub struct Proxy {
     address: SocketAddr,
     stopped: Arc<AtomicBool>,
     cuts: Arc<AtomicU64>,
+    capture: Capture,
     relays: Arc<Mutex<Vec<Weak<Relay>>>>,
     thread: Option<JoinHandle<()>>,
 }
@@ -58,17 +68,18 @@ impl Proxy {
             address: listener.local_addr()?,
             stopped: Arc::default(),
             cuts: Arc::default(),
+            capture: Arc::default(),
             relays: Arc::default(),
             thread: None,
         };
         let (stopped, cuts) = (proxy.stopped.clone(), proxy.cuts.clone());
-        let relays = proxy.relays.clone();
+        let (relays, capture) = (proxy.relays.clone(), proxy.capture.clone());
         proxy.thread = Some(thread::Builder::new().name("proxy".into()).spawn(move || {
             for client in listener.incoming().take_while(|_| !stopped.load(SeqCst)).flatten() {
                 // If the server is not there, the client is hung up on.
                 let mut relays = relays.lock();
                 relays.retain(|relay| relay.strong_count() > 0);
-                relays.extend(relay(client, server, plan(), &cuts));
+                relays.extend(relay(client, server, plan(), &cuts, &capture));
             }
         })?);
         Ok(proxy)
@@ -88,7 +99,12 @@ impl Proxy {
         }
     }
 
-    /// How many connections have been cut.
+    /// What has passed in either direction since the last call. The first call starts the capture.
+    pub fn capture(&self) -> Vec<u8> {
+        self.capture.lock().replace(Vec::new()).unwrap_or_default()
+    }
+
+    /// How many connections have been cut, or had a bit flipped.
     pub fn cuts(&self) -> u64 {
         self.cuts.load(SeqCst)
     }
@@ -109,6 +125,7 @@ struct Relay {
     cut: Cut,
     was_cut: AtomicBool,
     cuts: Arc<AtomicU64>,
+    capture: Capture,
 }
 
 fn relay(
@@ -116,11 +133,12 @@ fn relay(
     server: SocketAddr,
     cut: Cut,
     cuts: &Arc<AtomicU64>,
+    capture: &Capture,
 ) -> io::Result<Weak<Relay>> {
     let server = TcpStream::connect(server)?;
     client.set_nodelay(true).and(server.set_nodelay(true))?;
     let (was_cut, cuts) = (AtomicBool::new(false), cuts.clone());
-    let up = Arc::new(Relay { client, server, cut, was_cut, cuts });
+    let up = Arc::new(Relay { client, server, cut, was_cut, cuts, capture: capture.clone() });
     let (down, relay) = (up.clone(), Arc::downgrade(&up));
     thread::Builder::new().spawn(move || up.copy(&up.client, &up.server, cut.upstream_bytes))?;
     thread::Builder::new().spawn(move || {
@@ -141,9 +159,16 @@ impl Relay {
         let mut buffer = vec![0; 64 << 10];
         while left > 0
             && let Ok(count @ 1..) = (&mut from).take(left).read(&mut buffer)
-            && to.write_all(&buffer[..count]).is_ok()
         {
             left -= count as u64;
+            if left == 0 && self.cut.only_flips {
+                self.count_cut();
+                (buffer[count - 1], left) = (buffer[count - 1] ^ 1, u64::MAX);
+            }
+            self.capture.lock().iter_mut().for_each(|all| all.extend(&buffer[..count]));
+            if to.write_all(&buffer[..count]).is_err() {
+                break;
+            }
         }
         if left == 0 {
             self.count_cut();

@@ -31,6 +31,17 @@ fn the_protocol_conforms_with_delays_partial_writes_and_cuts() {
 }
 
 #[test]
+fn an_encrypted_connection_conforms_and_aligns_while_its_bytes_are_altered() {
+    let (simulator, secret) = (Simulator::new(0), ferrow_core::Secret::from_key([7; 32]));
+    let faults = Faults::default().delay(Duration::from_micros(300)).partial_io();
+    simulator.set_faults(faults.alter_every(200_000..3_000_000));
+    let encrypted =
+        || simulator.host().with_direct_rma().transport(Settings::default(), Some(&secret));
+    check_conformance(&encrypted, address, simulator.clone());
+    check_alignment(&encrypted, address, simulator.clone());
+}
+
+#[test]
 fn the_protocol_conforms_on_a_network_with_rma_of_its_own() {
     for seed in 0..3 {
         let simulator = Simulator::new(seed);

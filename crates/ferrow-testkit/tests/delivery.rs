@@ -1,4 +1,5 @@
-//! The delivery promise, under seeded faults.
+//! The delivery promise, under seeded faults. Even seeds encrypt, and every other one of those has
+//! its bytes altered too.
 
 use std::time::Duration;
 
@@ -32,8 +33,11 @@ impl Run {
     fn new(seed: u64, class: Class) -> Self {
         let (simulator, mut random) = (Simulator::new(seed), fastrand::Rng::with_seed(seed));
         let mut stage = Stage::new(simulator.clone());
-        let hosts = [simulator.host(), simulator.host()];
-        let secret = ferrow_core::Secret::new("secret").unwrap();
+        let mut hosts = [simulator.host(), simulator.host()];
+        if seed % 2 == 1 {
+            hosts = hosts.map(ferrow_testkit::Host::with_plaintext);
+        }
+        let secret = ferrow_core::Secret::from_key([7; 32]);
         let [client, server] = hosts.each_ref().map(|host| {
             let settings = Settings::default()
                 .send_queue_bytes(random.usize(1..200_000))
@@ -47,10 +51,15 @@ impl Run {
             .buffer_bytes(random.usize(500..100_000))
             .cut_every(1..random.u64(2000..200_000))
             .stall_every(1..300_000, Duration::from_millis(600));
-        simulator.set_faults(faults);
+        simulator.set_faults(faults.clone());
         let address = stage[server].transport.listen(&"sim://server:1".parse().unwrap()).unwrap();
         let (outgoing, incoming) =
             stage.connect(client, server, &address, &ConnectOptions::default().with_class(class));
+        // An altered first handshake would look like a wrong secret.
+        if seed.is_multiple_of(4) {
+            simulator.set_faults(faults.alter_every(0..random.u64(3000..100_000)));
+            simulator.cut();
+        }
         Self {
             simulator,
             stage,

@@ -190,8 +190,8 @@ fn a_restarted_listener_is_told_from_a_reconnect_and_gets_no_replay() {
 #[test]
 fn a_path_that_connects_but_carries_nothing_is_given_up() {
     let mut pair = Pair::connected();
-    // The dialler's handshake is 124 bytes and its first frame 32, so no data gets through.
-    pair.simulator.set_faults(Faults::default().cut_every(158..159));
+    // The dialler's handshake is 92 bytes and its first frame 32, so no data gets through.
+    pair.simulator.set_faults(Faults::default().cut_every(126..127));
     pair.simulator.cut();
     pair.send(1000);
     let (_, outcomes) = pair.client_end();

@@ -22,7 +22,7 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! A [`StreamTransport`] adds the handshake, reconnection and peers by name, and is a whole
+//! A [`StreamTransport`] adds the handshake, encryption, reconnection and peers by name, and is a whole
 //! [`Transport`](ferrow_core::Transport) over any [`Network`] of byte streams. A network whose
 //! paths keep packets in order and never resume can offer a [`PacketChannel`] beside each stream.
 //!
@@ -30,7 +30,9 @@
 
 #![forbid(unsafe_code)]
 
+mod crypto;
 mod endpoint;
+mod entropy;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
@@ -40,6 +42,7 @@ mod network;
 mod rma;
 mod settings;
 
+pub use crypto::KeyPair;
 pub use endpoint::StreamTransport;
 pub use frame::LinkError;
 pub use link::{Context, Link};

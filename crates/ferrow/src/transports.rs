@@ -25,9 +25,16 @@ impl Transports {
         Self::default()
     }
 
-    /// Makes both sides of every network connection prove `secret`. Traffic is not encrypted.
+    /// Makes both sides of every network connection prove `secret`, and encrypts their traffic.
     pub fn secret(self, secret: Secret) -> Self {
         Self { socket: self.socket.secret(secret), beyond_loopback: true, ..self }
+    }
+
+    /// With `true`, peers still prove the secret, but traffic is neither encrypted nor guarded against
+    /// changes. That is for a trusted network, and both sides must say it. With a secret, only this
+    /// lets a fabric's RMA be its provider's own.
+    pub fn plaintext(self, plaintext: bool) -> Self {
+        Self { socket: self.socket.plaintext(plaintext), ..self }
     }
 
     /// Allows listening beyond loopback without a secret, for anyone who can reach the port.

@@ -38,15 +38,18 @@ struct Tls {
 
 impl Tls {
     fn open(job: Job) -> Result<Self> {
-        _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
         let files = Certificate::of(job)?;
         let certificate = CertificateDer::from_pem_file(files.certificate)?;
         let (mut connection, mut socket): (Connection, _) = match job.connect {
             None => {
-                let config = ServerConfig::builder().with_no_client_auth().with_single_cert(
-                    vec![certificate],
-                    PrivateKeyDer::from_pem_file(files.key)?,
-                )?;
+                let config = ServerConfig::builder_with_provider(provider)
+                    .with_safe_default_protocol_versions()?
+                    .with_no_client_auth()
+                    .with_single_cert(
+                        vec![certificate],
+                        PrivateKeyDer::from_pem_file(files.key)?,
+                    )?;
                 let listener = TcpListener::bind("127.0.0.1:0")?;
                 println!("{}", listener.local_addr()?.port());
                 (ServerConnection::new(Arc::new(config))?.into(), listener.accept()?.0)
@@ -54,8 +57,10 @@ impl Tls {
             Some((port, _)) => {
                 let mut roots = RootCertStore::empty();
                 roots.add(certificate)?;
-                let config =
-                    ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+                let config = ClientConfig::builder_with_provider(provider)
+                    .with_safe_default_protocol_versions()?
+                    .with_root_certificates(roots)
+                    .with_no_client_auth();
                 let client = ClientConnection::new(Arc::new(config), "127.0.0.1".try_into()?)?;
                 (client.into(), TcpStream::connect(("127.0.0.1", port))?)
             }

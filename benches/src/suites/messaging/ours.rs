@@ -13,6 +13,8 @@ use crate::{Child, Sample, hear};
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Link {
     Tcp,
+    /// TCP with a secret.
+    Encrypted,
     Shm,
     /// Shared memory, with each side behind a router that also has an idle TCP route.
     RoutedShm,
@@ -74,15 +76,19 @@ pub(crate) fn figures(link: Link, job: Job, api: Api) -> Result<Figures> {
     let flags = format!("--test {test} --size {size} --duration {seconds} {waiting}");
     let scratch = Scratch::new()?;
     let address = match link {
-        Link::Tcp => "tcp://127.0.0.1:0".into(),
+        Link::Tcp | Link::Encrypted => "tcp://127.0.0.1:0".into(),
         Link::Fabric(provider) => provider.address(),
         Link::SpinningFabric(provider) => provider.address().replace("://", "+spin://"),
         Link::Shm | Link::RoutedShm => scratch.shm_address(),
     };
-    let listen: Vec<_> = ["listen", &address, "--once"].into_iter().chain(routed).collect();
+    let secret = scratch.folder().join("secret");
+    std::fs::write(&secret, ferrow::Secret::random()?.expose())?;
+    let secret = (link == Link::Encrypted).then(|| format!("--secret-file={}", secret.display()));
+    let both = routed.into_iter().chain(secret.as_deref());
+    let listen: Vec<_> = ["listen", &address, "--once"].into_iter().chain(both.clone()).collect();
     let mut listener = Side::Listener.start(|| Child::role("perf", &listen))?;
     let Listening { address } = listener.hear()?;
-    let flags = flags.split(' ').chain(routed);
+    let flags = flags.split(' ').chain(both);
     let connect: Vec<_> = ["connect", &address].into_iter().chain(flags).collect();
     let figures = Side::Connector.start(|| Child::role("perf", &connect))?.result()?;
     listener.finish()?;

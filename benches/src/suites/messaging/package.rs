@@ -45,7 +45,7 @@ impl Package {
         let target = benches.with_file_name("target").join("peers");
         let program = target.join(format!("release/{}-peer", self.library));
         if !program.exists() {
-            eprintln!("building iceoryx2 and Zenoh, which can take ten minutes or more");
+            eprintln!("building iceoryx2, rustls and Zenoh, which can take ten minutes or more");
         }
         // Built one by one, they would compile their common dependencies with other features.
         let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));

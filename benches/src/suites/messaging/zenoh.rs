@@ -26,6 +26,7 @@ pub(crate) struct Zenoh {
 
 impl Zenoh {
     pub(crate) const OVER_TCP: Self = Self { link: "tcp", buffers: 0 };
+    pub(crate) const OVER_TLS: Self = Self { link: "tls", buffers: 0 };
 
     pub(crate) fn within_machine(job: Job) -> Self {
         Self { link: "unixpipe", buffers: if job.size < SHARED_BYTES { 0 } else { 4 } }

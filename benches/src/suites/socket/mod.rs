@@ -1,7 +1,8 @@
 //! TCP over loopback: Ferrow against ZeroMQ, NNG, Zenoh and UCX, with a bare socket as the limit.
 //!
-//! No process is pinned.
+//! No process is pinned. Ferrow has no secret here, and then sends what it does with `plaintext`.
 
+mod encrypted;
 pub(super) mod idle;
 
 use super::messaging::compiled::Peer;
@@ -32,7 +33,7 @@ const UCX: &str = "UCX";
 
 fn works(effort: Effort) -> Vec<Work> {
     let [round_trip, small, large] = Job::all(effort);
-    vec![
+    let mut works = vec![
         spinning(Work::new("Round trip, 64 B, polled"), round_trip)
             .note("UCX's figures are twice the half round trips that it reports")
             .target(Target::at_most(Metric::LATENCY, POLLED, 1.15).times(SPINNING_SOCKET))
@@ -48,7 +49,9 @@ fn works(effort: Effort) -> Vec<Work> {
             .target(Target::at_least(Metric::BYTES, POLLED, 0.85).times(SPINNING_SOCKET))
             .target(Target::at_least(Metric::BYTES, BLOCKING, 0.85).times(SLEEPING_SOCKET)),
         idle::work("tcp://127.0.0.1:0").at_most_rounds(effort.pick(1, 3)),
-    ]
+    ];
+    works.extend(encrypted::works(effort));
+    works
 }
 
 fn spinning(work: Work, job: Job) -> Work {

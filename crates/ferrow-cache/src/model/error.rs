@@ -178,8 +178,10 @@ impl Error {
     pub fn help(&self) -> Option<&'static str> {
         Some(match self {
             _ if self.is_other_version() => {
-                "the server is from another release of ferrow; run `ferrow cache stop` on its \
-                 machine, and start a new one"
+                "the server is from another release of ferrow. Run `ferrow cache stop` on its \
+                 machine, and start a new one with the same spill directory, whose rows are kept. \
+                 Rows that are only in memory go with it, so save those first with its own release, \
+                 or leave it running and set FERROW_DIR to another directory"
             }
             Self::Connect { reason: EndReason::Refused(_), .. } => {
                 "start a cache server there, or check the address"
@@ -212,7 +214,8 @@ impl Error {
 
     /// Whether a server turned this client away because it speaks another version of the protocol.
     pub fn is_other_version(&self) -> bool {
-        matches!(self, Self::Connect { reason: EndReason::Rejected(why), .. } if why.contains("of the cache protocol"))
+        matches!(self, Self::Connect { reason: EndReason::Rejected(why) | EndReason::Protocol(why), .. }
+            if why.contains("speaks version"))
     }
 
     /// For `map_err`: "cannot `action`", with the cause.

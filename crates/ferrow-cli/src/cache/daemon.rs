@@ -4,7 +4,6 @@ use std::ffi::OsString;
 use std::fs::File;
 use std::io::{BufRead, BufReader, ErrorKind};
 use std::os::unix::fs::OpenOptionsExt;
-use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -13,8 +12,6 @@ use std::{env, thread};
 use anyhow::{Context, Result, bail};
 use ferrow::cache::{Client, Error, Member, local_directory};
 use nix::sys::signal::{Signal, kill};
-use nix::sys::socket::getsockopt;
-use nix::sys::socket::sockopt::PeerCredentials;
 use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
 use procfs::ProcError;
 use procfs::process::Process;
@@ -120,9 +117,9 @@ fn stop_members(client: &Client) -> Result<(u64, Vec<i32>)> {
 /// Returns its process, if `error` is from such a server and it was signalled.
 fn stop_other_version(error: &Error) -> Option<i32> {
     let Error::Connect { address, .. } = error else { return None };
-    let socket = UnixStream::connect(address.path().filter(|_| error.is_other_version())?).ok()?;
-    let process =
-        Some(getsockopt(&socket, PeerCredentials).ok()?.pid()).filter(|&it| is_server(it))?;
+    let socket = address.path().filter(|_| error.is_other_version())?;
+    let process = ferrow_os::listening_process(socket)?.cast_signed();
+    let process = is_server(process).then_some(process)?;
     kill(Pid::from_raw(process), Signal::SIGTERM).ok().map(|()| process)
 }
 

@@ -5,7 +5,7 @@ use ferrow::cache::{Client, DEFAULT_SESSION, Error, Key, Missing, Servers};
 
 use crate::failure::with_help;
 use crate::output;
-use crate::secret::{self, SecretFlags};
+use crate::secret::SecretFlags;
 
 #[derive(clap::Args)]
 pub(crate) struct ServerFlags {
@@ -36,7 +36,7 @@ impl ServerFlags {
             let problem = format!("cannot connect to {address} without the server's secret");
             return Err(with_help(problem, "give it with --secret-file, or in FERROW_SECRET"));
         }
-        Ok(Client::connect(secret::transports(secret), servers)?)
+        Ok(Client::connect(self.secret.transports(secret)?, servers)?)
     }
 }
 

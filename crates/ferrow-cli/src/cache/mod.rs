@@ -91,6 +91,11 @@ pub(crate) fn help(error: &Error) -> Option<&'static str> {
             "start a server with `ferrow cache serve` or `start`, or name one with --server or \
              FERROW_SERVER"
         }
+        Error::Connect { reason: EndReason::Unauthorized(why), .. }
+            if why.contains("plaintext") =>
+        {
+            "give --plaintext to both the server and this command, or to neither"
+        }
         Error::Connect { address, reason: EndReason::Unauthorized(_), .. } => {
             match address.path() {
                 None => "give the server's secret, with --secret-file or in FERROW_SECRET",

@@ -18,7 +18,7 @@ use nix::unistd::Group;
 use tracing::level_filters::LevelFilter;
 
 use crate::failure::{Help, with_help};
-use crate::secret::{self, SecretFlags};
+use crate::secret::SecretFlags;
 use crate::{duration, output, signals, size};
 
 /// Below this a budget is far more likely to lack its unit than to be meant.
@@ -74,7 +74,7 @@ impl Serve {
     /// Runs `on_ready` once nothing can keep the server from serving.
     pub(super) fn run(self, on_ready: impl FnOnce() -> Result<()>) -> Result<()> {
         let secret = self.secret()?;
-        let transports = secret::transports(Some(secret.clone())).restore_socket_files();
+        let transports = self.secret.transports(Some(secret.clone()))?.restore_socket_files();
         let transports = self.group.into_iter().fold(transports, Transports::share_with_group);
         self.prepare_process()?;
         let mut transport = transports.create()?;
@@ -118,10 +118,10 @@ impl Serve {
         {
             return Err(with_help(
                 format!("cannot listen on {address} without a shared secret"),
-                "put a long random text in a file for --secret-file, or in FERROW_SECRET",
+                "make one with `ferrow secret`, and put it in a file for --secret-file, or in FERROW_SECRET",
             ));
         }
-        secret.map_or_else(secret::random, Ok)
+        Ok(secret.map_or_else(Secret::random, Ok)?)
     }
 
     fn prepare_process(&self) -> Result<()> {

@@ -13,9 +13,9 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use ferrow::Secret;
 use ferrow::cache::{CacheInfo, Client, Error};
 use ferrow::text;
+use ferrow::{Secret, Transports};
 use ferrow_os::memory_limit;
 
 use self::baseline::PlainArray;
@@ -69,7 +69,7 @@ impl Demo {
         let settings = ServerSettings { secret: secret.clone(), budget: memory_limit() / 3 };
         let mut server = children.start(Role::Server, &settings)?;
         let Addresses { local, tcp } = server.receive()?;
-        let transports = secret::transports(Some(Secret::new(&secret)?));
+        let transports = Transports::new().secret(Secret::new(&secret)?);
         let (info, array) = self.load(&Client::connect(transports, &local.parse()?)?)?;
 
         let plan = Plan::new(info.rows, array.largest_row());

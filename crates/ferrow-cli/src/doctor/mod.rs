@@ -57,6 +57,7 @@ impl Doctor {
     /// A missing part is a finding, not a failure: few machines have them all.
     pub(crate) fn run(self) -> Result<()> {
         let mut findings = transports::sockets();
+        findings.push(transports::encryption());
         findings.extend(transports::fabrics());
         findings.extend(limits::all());
         if self.json {

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use ferrow::fabric::{self, ProviderInfo, Survey};
-use ferrow::{Address, ConnectOptions, Transports};
+use ferrow::socket::plaintext_from_environment;
+use ferrow::{Address, ConnectOptions, PeerInfo, Secret, Transports};
 
 use super::{Finding, State};
 
@@ -30,6 +31,22 @@ pub(super) fn sockets() -> Vec<Finding> {
         Finding::of("unix", local("unix"), "set TMPDIR to a local folder that you can write to"),
         Finding::of("shm", local("shm"), "it needs what unix does, and memfd_create with seals"),
     ]
+}
+
+/// What a connection with a secret gets in this environment.
+pub(super) fn encryption() -> Finding {
+    let is_encrypted = || {
+        let transports = Transports::new().plaintext(plaintext_from_environment()?);
+        Ok(try_out(&transports.secret(Secret::random()?), &"tcp://127.0.0.1:0".parse()?)?.encrypted)
+    };
+    match is_encrypted() {
+        Ok(false) => Finding::new("encryption", State::Low, "off, since FERROW_PLAINTEXT is set")
+            .help("unset it, unless you trust everyone on the network"),
+        on => {
+            let on = on.map(|_| "on for connections that have a secret");
+            Finding::of("encryption", on, "it needs what tcp does, and FERROW_PLAINTEXT unset")
+        }
+    }
 }
 
 pub(super) fn fabrics() -> Vec<Finding> {
@@ -71,11 +88,15 @@ fn provider(found: &ProviderInfo) -> Finding {
 }
 
 fn send_test_message(address: &Address) -> Result<&'static str> {
-    let (server, client) = (Transports::new().endpoint()?, Transports::new().endpoint()?);
+    try_out(&Transports::new(), address).map(|_| "a message got through")
+}
+
+fn try_out(transports: &Transports, address: &Address) -> Result<PeerInfo> {
+    let (server, client) = (transports.endpoint()?, transports.endpoint()?);
     let address = server.listen(address)?;
     server.accept_all()?;
     let connection = client.connect(&address, &ConnectOptions::default().with_timeout(TIMEOUT))?;
     connection.send("doctor")?;
     ensure!(server.recv_timeout(TIMEOUT)?.1.payload() == "doctor", "the message was changed");
-    Ok("a message got through")
+    Ok(connection.peer_info()?)
 }

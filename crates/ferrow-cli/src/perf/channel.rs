@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use ferrow::{Counters, Loan, Message};
+use ferrow::{Counters, Loan, Message, PeerInfo};
 
 use crate::interrupt::Interrupt;
 
@@ -12,6 +12,7 @@ pub(super) const BUSY: &str = "this listener is busy with another test";
 
 /// The end of the connection is an [`Error::Ended`](ferrow::Error::Ended).
 pub(super) trait Channel {
+    fn peer_info(&self) -> Option<PeerInfo>;
     fn loan(&mut self, bytes: usize) -> Result<Loan>;
     fn send(&mut self, message: &Message) -> Result<()>;
     /// Waits for the next message, which stays where the API put it.

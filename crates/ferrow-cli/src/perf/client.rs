@@ -22,6 +22,7 @@ const BYTES_PER_CLOCK_READ: usize = 64 << 10;
 pub(super) struct Report {
     #[serde(flatten)]
     pub(super) plan: Plan,
+    pub(super) encrypted: bool,
     pub(super) messages: u64,
     pub(super) seconds: f64,
     /// The median. A stream has none.
@@ -87,6 +88,7 @@ impl Sender {
 
     /// Every byte is checked before the timed part and after it. The listener counts throughout.
     fn measure(mut self, channel: &mut impl Channel, duration: Duration) -> Result<Report> {
+        let encrypted = channel.peer_info().is_some_and(|peer| peer.encrypted);
         let (mut times, mut untimed) = (Histogram::new(), Histogram::new());
         self.send_for(channel, CHECKED, duration / 10, &mut untimed)?;
         let (cpu, start) = (self.synchronize(channel)?, Instant::now());
@@ -99,6 +101,7 @@ impl Sender {
         let rate = messages as f64 / seconds;
         Ok(Report {
             plan: self.plan,
+            encrypted,
             messages,
             seconds,
             round_trip_us: times.percentile_us(50),

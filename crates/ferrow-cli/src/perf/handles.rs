@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use ferrow::{Connection, Endpoint, Error, Loan, Message, Transport};
+use ferrow::{Connection, Endpoint, Error, Loan, Message, PeerInfo, Transport};
 
 use super::channel::{Channel, Watchdog};
 use super::executor::Executor;
@@ -89,6 +89,10 @@ impl Calls<'_> {
 }
 
 impl Channel for Handles<'_> {
+    fn peer_info(&self) -> Option<PeerInfo> {
+        self.calls.connection.peer_info().ok()
+    }
+
     #[inline]
     fn loan(&mut self, bytes: usize) -> Result<Loan> {
         Ok(self.calls.connection.loan(bytes)?)

@@ -162,6 +162,7 @@ fn show(report: &Report) -> Result<()> {
     let bytes = DecimalBytes(report.bytes_per_second as u64);
     let rows = [
         Some(("test", report.plan.to_string())),
+        Some(("traffic", if report.encrypted { "encrypted" } else { "not encrypted" }.into())),
         round_trip,
         Some(("rate", format!("{messages} messages/s, {bytes}/s"))),
         Some(("CPU", format!("{:.3} µs a message, both sides", report.cpu_us_per_message))),

@@ -3,7 +3,7 @@
 use std::{mem, thread};
 
 use anyhow::{Result, bail};
-use ferrow::{ConnectionId, Error, Event, Loan, Message, SendError, Transport};
+use ferrow::{ConnectionId, Error, Event, Loan, Message, PeerInfo, SendError, Transport};
 
 use super::channel::{BUSY, Channel, Watchdog};
 use crate::peers::{CLOSE_TIMEOUT, close, reject};
@@ -136,6 +136,10 @@ fn last(read: &mut [Event]) -> &mut Message {
 }
 
 impl Channel for Polled<'_> {
+    fn peer_info(&self) -> Option<PeerInfo> {
+        self.transport.peer_info(self.id)
+    }
+
     #[inline]
     fn loan(&mut self, bytes: usize) -> Result<Loan> {
         Ok(self.transport.loan(bytes)?)

@@ -3,8 +3,6 @@
 use anyhow::Result;
 use ferrow::{Route, Router, Transport, TransportFactory, Transports};
 
-use crate::secret;
-
 #[derive(clap::Args, Clone, Copy)]
 pub(super) struct RouterFlag {
     /// Put this side behind a router, which also has an idle TCP route that listens on loopback
@@ -18,7 +16,7 @@ impl RouterFlag {
             return Ok(transport);
         }
         // Nobody knows this secret, so the idle route is no way around the other's checks.
-        let mut idle = Transports::new().secret(secret::random()?).create()?;
+        let mut idle = Transports::new().secret(ferrow::Secret::random()?).create()?;
         idle.listen(&"tcp://127.0.0.1:0".parse()?)?;
         let idle = Route::new("tcp", 0, idle).reaching(|_| Err("it is kept idle".into()));
         Ok(Box::new(Router::new([Route::new("measured", 1, transport), idle])?))

@@ -13,6 +13,7 @@ use super::network::FabricNetwork;
 pub struct FabricBuilder {
     settings: Settings,
     secret: Option<Secret>,
+    plaintext: bool,
     beyond_loopback: bool,
 }
 
@@ -27,10 +28,17 @@ impl FabricBuilder {
         Self { settings, ..self }
     }
 
-    /// Makes both sides of every connection prove `secret`. Traffic is not encrypted, and the
-    /// provider handles a caller before the secret does, so the network has to be a trusted one.
+    /// Makes both sides of every connection prove `secret`, and encrypts their traffic. The provider
+    /// handles a caller before the secret does, so strangers should not reach the port.
     pub fn secret(self, secret: Secret) -> Self {
         Self { secret: Some(secret), ..self.admit_anyone() }
+    }
+
+    /// With `true`, peers still prove the secret, but traffic is neither encrypted nor guarded against
+    /// changes. That is for a trusted network, and both sides must say it. With a secret, only this
+    /// lets RMA be the provider's own.
+    pub fn plaintext(self, plaintext: bool) -> Self {
+        Self { plaintext, ..self }
     }
 
     /// Allows listening beyond loopback without a secret, for anyone who can reach the port.
@@ -46,7 +54,8 @@ impl FabricBuilder {
         let mut seed = [0; 32];
         getrandom::fill(&mut seed).map_err(|cause| Error::io("get random bytes", cause.into()))?;
         let (settings, secret) = (self.settings.clone(), self.secret.as_ref());
-        Ok(Box::new(StreamTransport::new(self.network()?, settings, secret, seed)?))
+        let transport = StreamTransport::new(self.network()?, settings, secret, seed)?;
+        Ok(Box::new(transport.with_plaintext(self.plaintext)))
     }
 
     /// Makes only the network, for a transport that has its own settings and secret.

@@ -12,13 +12,14 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{fs, io};
 
-use ferrow_core::{Address, Secret, TransportFactory};
+use ferrow_core::{Address, Secret};
 use ferrow_oob::{Daemon, DaemonEvent, DaemonHandle, Error, JobId, Session};
 use ferrow_os::Process;
-use ferrow_socket::SocketTransport;
+use ferrow_socket::{KeyPair, plaintext_from_environment};
 
 use super::interfaces::tcp_address;
 use super::pmi::Pmi;
+use super::transport;
 
 /// How long daemons may go without a new link, which is a little more than a dial takes to fail.
 const LINK_TIMEOUT: Duration = Duration::from_secs(65);
@@ -47,14 +48,16 @@ impl Bootstrap {
         let root = path::absolute(&root).map_err(unusable)?;
         let (rank, node) = (pmi.rank, node_id(&root).map_err(unusable)?);
         pmi.put(&format!("node-{rank}"), &node)?;
+        let keys = KeyPair::of(&Secret::random()?);
+        pmi.put(&format!("key-{rank}"), &keys.public_key())?;
         if rank == 0 {
             pmi.put("job", &JobId::random()?.to_string())?;
-            pmi.put("secret", &random_secret()?)?;
         }
         pmi.barrier()?;
 
         let job: JobId = pmi.get("job")?;
         let own = local_ranks(&mut pmi, &node)?;
+        let secret = share_secret(&mut pmi, &own, &keys)?;
         if rank == own.start {
             // Nothing of ours outlives a job that its launcher kills, so the next one tidies up.
             Session::remove_dead(&root, &node);
@@ -70,18 +73,22 @@ impl Bootstrap {
             daemon: None,
         };
         let events =
-            (rank == own.start).then(|| bootstrap.run_daemon(job, own.clone())).transpose()?;
+            secret.map(|secret| bootstrap.run_daemon(job, own.clone(), &secret)).transpose()?;
         bootstrap.pmi.barrier()?;
         events.map_or(Ok(()), |events| bootstrap.link(&own, &events))?;
         Ok(bootstrap)
     }
 
-    fn run_daemon(&mut self, job: JobId, own: Range<u32>) -> Result<Receiver<DaemonEvent>, Error> {
-        let secret = Secret::new(self.pmi.get::<String>("secret")?)?;
+    fn run_daemon(
+        &mut self,
+        job: JobId,
+        own: Range<u32>,
+        secret: &Secret,
+    ) -> Result<Receiver<DaemonEvent>, Error> {
         let mut builder =
             Daemon::builder(job, self.pmi.size).serving(own.clone()).secret(secret.clone());
         if self.spans_machines {
-            let mut links = SocketTransport::builder().secret(secret).create()?;
+            let mut links = transport(secret, plaintext_from_environment()?)?;
             let address = links.listen(&tcp_address(true)?)?;
             self.pmi.put(&format!("daemon-{}", own.start), &address.to_string())?;
             self.pmi.put(&format!("end-{}", own.start), &own.end.to_string())?;
@@ -151,6 +158,29 @@ fn local_ranks(pmi: &mut Pmi, node: &str) -> Result<Range<u32>, Error> {
     Ok(own)
 }
 
+/// The job's secret, if this rank runs a daemon. Rank 0 makes it, and seals it to the key of each
+/// other such rank, since a launcher carries its values in clear. Every rank must call this.
+fn share_secret(pmi: &mut Pmi, own: &Range<u32>, keys: &KeyPair) -> Result<Option<Secret>, Error> {
+    let made = (pmi.rank == 0).then(Secret::random).transpose()?;
+    if let Some(secret) = &made {
+        let mut last_node = String::new();
+        for rank in own.end..pmi.size {
+            let node: String = pmi.get(&format!("node-{rank}"))?;
+            if std::mem::replace(&mut last_node, node.clone()) != node {
+                let key: String = pmi.get(&format!("key-{rank}"))?;
+                pmi.put(&format!("secret-{rank}"), &KeyPair::seal(secret, &key)?)?;
+            }
+        }
+    }
+    if *own != (0..pmi.size) {
+        pmi.barrier()?;
+    }
+    if made.is_some() || pmi.rank != own.start {
+        return Ok(made);
+    }
+    Ok(Some(keys.open(&pmi.get::<String>(&format!("secret-{}", pmi.rank))?)?))
+}
+
 /// Names the running kernel, its network as this process sees it, and the directory of sockets.
 fn node_id(root: &Path) -> io::Result<String> {
     ferrow_os::ensure_private_directory(root)?;
@@ -160,10 +190,6 @@ fn node_id(root: &Path) -> io::Result<String> {
     (nix::unistd::gethostname()?, boot, network, root, directory.dev(), directory.ino())
         .hash(&mut hasher);
     Ok(format!("{:016x}", hasher.finish()))
-}
-
-fn random_secret() -> Result<String, Error> {
-    (0..5).map(|_| Ok(JobId::random()?.to_string())).collect()
 }
 
 fn link_error(problem: &str) -> Error {

@@ -1,13 +1,13 @@
 //! The three routes of a job, and the addresses that its ranks exchange for them.
 
-use ferrow_core::{Address, Transport, TransportFactory};
+use ferrow_core::{Address, Transport};
 use ferrow_oob::{Channel, Error};
 use ferrow_runtime::Route;
-use ferrow_socket::SocketTransport;
+use ferrow_socket::plaintext_from_environment;
 
 use super::bootstrap::Bootstrap;
 use super::interfaces::{ip_of, tcp_address};
-use super::variable;
+use super::{transport, variable};
 
 const OFF_VARIABLE: &str = "FERROW_ROUTES_OFF";
 const SWITCHED_OFF: &str = "FERROW_ROUTES_OFF switches it off";
@@ -20,11 +20,11 @@ pub(super) fn publish(
     bootstrap: Option<&Bootstrap>,
     relayed: Box<dyn Transport>,
 ) -> Result<[Route; 3], Error> {
-    let off = switched_off()?;
+    let (off, plaintext) = (switched_off()?, plaintext_from_environment()?);
     bootstrap.map_or(Ok(()), |bootstrap| channel.put(&key("node"), bootstrap.node.as_bytes()))?;
     let direct = |name: &'static str, priority, address: Result<Address, String>| {
         let on = if off.contains(&name) { Err(SWITCHED_OFF.into()) } else { address };
-        match on.and_then(|address| listen(channel, name, &address)) {
+        match on.and_then(|address| listen(channel, name, &address, plaintext)) {
             Ok(transport) => {
                 let channel = channel.clone();
                 Route::new(name, priority, transport).reaching(move |to| find(&channel, name, to))
@@ -46,9 +46,14 @@ pub(super) fn publish(
     ])
 }
 
-fn listen(channel: &Channel, route: &str, address: &Address) -> Result<Box<dyn Transport>, String> {
+fn listen(
+    channel: &Channel,
+    route: &str,
+    address: &Address,
+    plaintext: bool,
+) -> Result<Box<dyn Transport>, String> {
     let listening = || -> Result<_, Error> {
-        let mut transport = SocketTransport::builder().secret(channel.secret().clone()).create()?;
+        let mut transport = transport(channel.secret(), plaintext)?;
         channel.put(&key(route), transport.listen(address)?.to_string().as_bytes())?;
         Ok(transport)
     };

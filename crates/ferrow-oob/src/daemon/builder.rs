@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::connections::Connections;
 use super::state::State;
 use super::{Daemon, DaemonHandle, Shared};
-use crate::protocol::{self, Error, JobId, JobInfo, MAX_RANKS, Session, random_hex};
+use crate::protocol::{self, Error, JobId, JobInfo, MAX_RANKS, Session};
 
 /// Configures a [`Daemon`].
 #[must_use]
@@ -62,7 +62,7 @@ impl DaemonBuilder {
         }
         let secret = match secret {
             Some(secret) => secret,
-            None => Secret::new(random_hex::<32>()?)?,
+            None => Secret::random()?,
         };
         let notifier = Notifier::new().map_err(|cause| Error::io("make a daemon", cause))?;
         let mut sockets =

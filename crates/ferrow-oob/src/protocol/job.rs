@@ -24,7 +24,7 @@ impl JobId {
     /// # Errors
     /// When the system has no random bytes.
     pub fn random() -> Result<Self, Error> {
-        Ok(Self(random_hex::<6>()?))
+        Ok(Self(hex::encode(random_bytes::<6>()?)))
     }
 
     /// `oob://JOB:RANK`.
@@ -138,10 +138,6 @@ pub(crate) fn random_bytes<const N: usize>() -> Result<[u8; N], Error> {
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes).map_err(|cause| Error::io("get random bytes", cause))?;
     Ok(bytes)
-}
-
-pub(crate) fn random_hex<const N: usize>() -> Result<String, Error> {
-    Ok(random_bytes::<N>()?.iter().map(|byte| format!("{byte:02x}")).collect())
 }
 
 #[cfg(test)]

@@ -10,7 +10,7 @@ pub(crate) mod values;
 pub(crate) use self::control::*;
 pub use self::error::Error;
 pub use self::job::{JobId, MAX_RANKS, PeerState, Role};
-pub(crate) use self::job::{JobInfo, out_of_range, random_bytes, random_hex};
+pub(crate) use self::job::{JobInfo, out_of_range, random_bytes};
 pub(crate) use self::outbox::Outbox;
 pub use self::session::Session;
 pub(crate) use self::session::{DIRECTORY_VARIABLE, RANK_VARIABLE};

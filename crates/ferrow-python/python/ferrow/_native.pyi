@@ -193,6 +193,18 @@ def share_server(at: str, secret: str) -> tuple[str, str]:
     A server that must first be started gets `secret`.
     """
 
+def random_secret() -> str:
+    """A new secret that nobody can guess."""
+
+def public_key(secret: str) -> str:
+    """The key to which others seal what only the holders of `secret` may open."""
+
+def seal_secret(secret: str, public_key: str) -> str:
+    """`secret`, for the owner of `public_key` alone."""
+
+def open_secret(sealed: str, own: str) -> str:
+    """A secret that is as good as the one that was sealed to the public key of `own`."""
+
 def room_bytes(cache: Cache) -> int:
     """What the cache holds and could still get, in memory or on disk, counting evictions."""
 

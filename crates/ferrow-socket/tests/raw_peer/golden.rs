@@ -44,8 +44,7 @@ fn a_dialler_writes_the_documented_bytes() {
         transport.connect(&Address::tcp(listener.local_addr().unwrap()), &options).unwrap();
     transport.send(connection, example_message(), None).unwrap();
     transport.close(connection, Duration::from_secs(60)).unwrap();
-    let mut peer = RawPeer { socket: listener.accept().unwrap().0, transcript: Vec::new() };
-    peer.socket.set_nonblocking(true).unwrap();
+    let mut peer = RawPeer::new(listener.accept().unwrap().0);
 
     assert_eq!(side.hear(&mut peer, 48)[..16], documented("hello")[..16]);
     peer.say(&documented("hello"));
@@ -54,8 +53,8 @@ fn a_dialler_writes_the_documented_bytes() {
     for varying in [16..20, 28..44] {
         request[varying.clone()].copy_from_slice(&expected[varying]);
     }
-    assert_eq!((request, side.hear(&mut peer, 32)), (expected, vec![0; 32]));
-    peer.say(&[documented("verdict"), vec![0; 32]].concat());
+    assert_eq!(request, expected);
+    peer.say(&documented("verdict"));
     assert_eq!(side.hear(&mut peer, FRAME_HEADER + 27), documented("data"));
     peer.say(&documented("ack"));
     assert_eq!(hear_frame(&mut side, &mut peer, &documented("first")), documented("end"));

@@ -53,25 +53,46 @@ fn a_request_that_claims_a_huge_payload_is_refused_at_its_length() {
 fn a_replayed_handshake_gets_nowhere() {
     beside_an_honest_client(Settings::default(), |server| {
         let (recorded, connection) = server.open();
-        let mut peer = server.greet();
-        peer.say(&recorded.transcript[96..96 + 46 + 32]);
-        assert!(server.dismissal(&mut peer).contains("secret is wrong"));
-        assert!(peer.transcript.ends_with(&[0; 32]), "the listener gave a stranger a proof");
+        let mut peer = server.call();
+        peer.say(&recorded.said);
+        assert_eq!(server.hear(&mut peer, 1000).len(), 112, "it got more than a hello");
+        assert_eq!(server.stage[server.node].requests().len(), 2);
         assert_eq!(server.stage[server.node].transport.counters(connection).unwrap().reconnects, 0);
     });
 }
 
 #[test]
-fn a_resume_needs_the_secret_and_a_later_attempt() {
+fn a_stranger_is_shown_nothing_that_depends_on_the_secret() {
+    beside_an_honest_client(Settings::default(), |server| {
+        let mut peer = server.call();
+        peer.say(&sealed_hello(&Secret::from_key([7; 32]), 1).1);
+        let refusal = [&b"FERROW\x02\0\x05"[..], &[0; 39]].concat();
+        assert_eq!(server.hear(&mut peer, 1000), refusal);
+        assert!(server.dismissal(&mut peer).contains("secret is wrong"));
+    });
+}
+
+#[test]
+fn nobody_in_the_middle_can_change_what_a_hello_says_of_plaintext() {
+    beside_an_honest_client(Settings::default(), |server| {
+        for (sealed, shown, hint) in
+            [(3, 1, "secret is wrong"), (1, 3, "plaintext"), (1, 0, "none")]
+        {
+            let (mut peer, mut hello) =
+                (server.call(), sealed_hello(server.secret.as_ref().unwrap(), sealed).1);
+            hello[8] = shown;
+            peer.say(&hello);
+            assert!(server.dismissal(&mut peer).contains(hint));
+        }
+    });
+}
+
+#[test]
+fn a_resume_needs_a_later_attempt() {
     beside_an_honest_client(Settings::default(), |server| {
         let (_rightful, connection) = server.open();
-        let mut thief = server.greet();
-        thief.say(&[resume_request(2), vec![7; 32]].concat());
-        assert!(server.dismissal(&mut thief).contains("secret is wrong"));
-
         let mut delayed = server.greet();
         delayed.say(&resume_request(1));
-        delayed.say(&server.proof(&delayed));
         assert_eq!(server.hear(&mut delayed, 12)[2], 5);
         assert_eq!(server.stage[server.node].transport.counters(connection).unwrap().reconnects, 0);
     });

@@ -11,7 +11,7 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 use ferrow_core::{Address, ConnectionId, Secret};
-use ferrow_socket::{Settings, SocketTransport};
+use ferrow_socket::{Settings, SocketBuilder, SocketTransport};
 use ferrow_testkit::{NodeId, RealTime, Stage};
 
 const FRAME_HEADER: usize = 32;
@@ -39,21 +39,24 @@ struct Server {
     stage: Stage,
     node: NodeId,
     address: Address,
-    secret: Option<&'static str>,
+    secret: Option<Secret>,
 }
 
 struct RawPeer {
     socket: TcpStream,
-    /// Every byte so far, both ways.
-    transcript: Vec<u8>,
+    /// With a secret, what it says and hears after the hellos goes through snow's own transport.
+    keys: Option<snow::TransportState>,
+    /// What it has opened, and not yet been asked for.
+    opened: Vec<u8>,
+    /// Every byte that it has written.
+    said: Vec<u8>,
 }
 
 impl Server {
-    fn start(settings: Settings, secret: Option<&'static str>) -> Self {
-        let mut builder = SocketTransport::builder().settings(settings);
-        if let Some(secret) = secret {
-            builder = builder.secret(Secret::new(secret).unwrap());
-        }
+    fn start(settings: Settings, secret: Option<&str>) -> Self {
+        let secret = secret.map(|text| Secret::new(text).unwrap());
+        let builder = SocketTransport::builder().settings(settings);
+        let builder = secret.iter().cloned().fold(builder, SocketBuilder::secret);
         let mut stage = Stage::new(RealTime);
         let node = stage.add(Box::new(builder.build().unwrap()));
         let address = stage[node].transport.listen(&"tcp://127.0.0.1:0".parse().unwrap()).unwrap();
@@ -61,16 +64,22 @@ impl Server {
     }
 
     fn call(&self) -> RawPeer {
-        let socket = TcpStream::connect(self.address.host_and_port().unwrap()).unwrap();
-        socket.set_nonblocking(true).unwrap();
-        RawPeer { socket, transcript: Vec::new() }
+        RawPeer::new(TcpStream::connect(self.address.host_and_port().unwrap()).unwrap())
     }
 
     /// Reads `count` bytes, or fewer if the server hangs up first.
     fn hear(&mut self, peer: &mut RawPeer, count: usize) -> Vec<u8> {
-        let heard = self.hear_on(&peer.socket, count);
-        peer.transcript.extend(&heard);
-        heard
+        let Some(keys) = &mut peer.keys else { return self.hear_on(&peer.socket, count) };
+        while peer.opened.len() < count
+            && let [low, high, not_low, not_high] = self.hear_on(&peer.socket, 4)[..]
+        {
+            assert_eq!([low, high], [!not_low, !not_high]);
+            let message = self.hear_on(&peer.socket, u16::from_le_bytes([low, high]).into());
+            let mut opened = vec![0; message.len() - 16];
+            keys.read_message(&message, &mut opened).unwrap();
+            peer.opened.extend(opened);
+        }
+        peer.opened.drain(..count.min(peer.opened.len())).collect()
     }
 
     fn hear_on(&mut self, mut socket: impl Read, count: usize) -> Vec<u8> {
@@ -87,28 +96,26 @@ impl Server {
         panic!("the server neither spoke nor hung up");
     }
 
-    fn proof(&self, peer: &RawPeer) -> [u8; 32] {
-        let key = |secret: &str| blake3::derive_key("ferrow handshake 1", secret.as_bytes());
-        self.secret.map_or([0; 32], |secret| {
-            *blake3::keyed_hash(&key(secret), &peer.transcript).as_bytes()
-        })
-    }
-
     fn greet(&mut self) -> RawPeer {
-        let (mut peer, mut hello) = (self.call(), documented("hello"));
-        hello[8] = self.secret.is_some().into();
+        let mut peer = self.call();
+        let Some(secret) = &self.secret else {
+            peer.say(&documented("hello"));
+            assert_eq!(self.hear(&mut peer, 48)[..16], documented("hello")[..16]);
+            return peer;
+        };
+        let (mut noise, hello) = sealed_hello(secret, 1);
         peer.say(&hello);
-        assert_eq!(self.hear(&mut peer, 48)[..16], hello[..16]);
-        peer
+        let (answer, mut theirs) = (self.hear(&mut peer, 112), [0; 48]);
+        noise.read_message(&answer[16..], &mut theirs).unwrap();
+        assert!(answer[..16] == hello[..16] && theirs[..16] == hello[..16]);
+        RawPeer { keys: Some(noise.into_transport_mode().unwrap()), ..peer }
     }
 
-    /// Makes `request` on a new stream, and checks that it is accepted and the listener proved.
+    /// Makes `request` on a new stream, and checks that it is accepted.
     fn ask(&mut self, request: &[u8]) -> RawPeer {
         let mut peer = self.greet();
         peer.say(request);
-        peer.say(&self.proof(&peer));
         assert_eq!(self.hear(&mut peer, 16), documented("verdict"));
-        assert_eq!(self.proof(&peer)[..], self.hear(&mut peer, 32));
         peer
     }
 
@@ -120,10 +127,33 @@ impl Server {
     }
 }
 
+/// The documented hello with `flags`, as a dialler with `secret` sends it.
+fn sealed_hello(secret: &Secret, flags: u8) -> (snow::HandshakeState, Vec<u8>) {
+    let (mut hello, mut message) = (documented("hello"), [0; 96]);
+    hello[8] = flags;
+    let builder = snow::Builder::new("Noise_NNpsk0_25519_AESGCM_SHA256".parse().unwrap());
+    let builder = builder.psk(0, secret.key()).unwrap().prologue(&hello[..8]).unwrap();
+    let mut noise = builder.build_initiator().unwrap();
+    noise.write_message(&hello, &mut message).unwrap();
+    (noise, [&hello[..16], &message].concat())
+}
+
 impl RawPeer {
+    fn new(socket: TcpStream) -> Self {
+        socket.set_nonblocking(true).unwrap();
+        Self { socket, keys: None, opened: Vec::new(), said: Vec::new() }
+    }
+
     fn say(&mut self, bytes: &[u8]) {
-        self.transcript.extend(bytes);
-        self.socket.write_all(bytes).unwrap();
+        let mut record = bytes.to_vec();
+        if let Some(keys) = &mut self.keys {
+            let length = bytes.len() as u16 + 16;
+            record = [length, !length].map(u16::to_le_bytes).concat();
+            record.resize(4 + usize::from(length), 0);
+            keys.write_message(bytes, &mut record[4..]).unwrap();
+        }
+        self.socket.write_all(&record).unwrap();
+        self.said.extend(record);
     }
 }
 

@@ -63,9 +63,7 @@ impl RingPeer {
         let mut socket = UnixStream::connect(path).unwrap();
         let ring = sealed(b"\x02\0FRWRNG", SLOTS + RING_BYTES, SealFlag::empty());
         pass(&socket, format!("shm:// 2{sign}").as_bytes(), &ring);
-        socket
-            .write_all(&[documented("hello"), documented("request"), vec![0; 32]].concat())
-            .unwrap();
+        socket.write_all(&[documented("hello"), documented("request")].concat()).unwrap();
         server.stage.until("it opens", |stage| !stage[node].open().is_empty());
         let connection = server.stage[node].open()[0];
         server.stage[node].transport.set_in_place(connection, true).unwrap();
@@ -148,7 +146,7 @@ fn a_connection_that_began_on_tcp_is_not_resumed_on_shared_memory() {
 
     let mut socket = UnixStream::connect(path).unwrap();
     pass(&socket, b"shm:// 2-", &sealed(b"\x02\0FRWRNG", SLOTS + RING_BYTES, SealFlag::empty()));
-    socket.write_all(&[documented("hello"), resume_request(2), vec![0; 32]].concat()).unwrap();
+    socket.write_all(&[documented("hello"), resume_request(2)].concat()).unwrap();
     socket.set_nonblocking(true).unwrap();
     let answer = server.hear_on(&socket, 9 + 48 + 16);
     assert_eq!(answer[9 + 48 + 2], 4, "the verdict is not *forgotten*");

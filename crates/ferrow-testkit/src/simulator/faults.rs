@@ -9,6 +9,7 @@ pub struct Faults {
     pub(super) buffer_bytes: usize,
     pub(super) cut_every: Option<Range<u64>>,
     pub(super) stall_every: Option<(Range<u64>, Duration)>,
+    pub(super) alter_every: Option<Range<u64>>,
 }
 
 impl Default for Faults {
@@ -19,6 +20,7 @@ impl Default for Faults {
             buffer_bytes: 256 << 10,
             cut_every: None,
             stall_every: None,
+            alter_every: None,
         }
     }
 }
@@ -43,6 +45,12 @@ impl Faults {
     /// on their way back may be lost, and sometimes one side is not told.
     pub fn cut_every(self, bytes: Range<u64>) -> Self {
         Self { cut_every: Some(bytes), ..self }
+    }
+
+    /// Alters one direction each time it has carried a random number of `bytes`: it flips a bit,
+    /// loses some bytes, or repeats some. Only an encrypted connection survives that.
+    pub fn alter_every(self, bytes: Range<u64>) -> Self {
+        Self { alter_every: Some(bytes), ..self }
     }
 
     /// Holds up one direction for up to `longest`, each time it has carried a random number of

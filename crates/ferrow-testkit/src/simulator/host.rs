@@ -25,6 +25,7 @@ pub struct Host {
     pub(super) crashed: Arc<AtomicBool>,
     pub(super) direct_rma: bool,
     pub(super) shares_memory: bool,
+    pub(super) plaintext: bool,
 }
 
 impl Host {
@@ -40,6 +41,11 @@ impl Host {
         Self { shares_memory: true, ..self }
     }
 
+    /// Has the host prove its secret without encrypting.
+    pub fn with_plaintext(self) -> Self {
+        Self { plaintext: true, ..self }
+    }
+
     /// The host's one transport, which serves `sim://NAME:PORT`.
     ///
     /// # Errors
@@ -53,7 +59,9 @@ impl Host {
         self.simulator.world().random.fill(&mut seed);
         let interface =
             Interface { host: self.clone(), channels: BTreeMap::new(), loans: Loans::default() };
-        Ok(Box::new(StreamTransport::new(interface, settings, secret, seed)?))
+        Ok(Box::new(
+            StreamTransport::new(interface, settings, secret, seed)?.with_plaintext(self.plaintext),
+        ))
     }
 
     /// Kills the process. Its streams close without a word, and its addresses are free for a

@@ -51,6 +51,7 @@ impl Simulator {
             crashed: Arc::default(),
             direct_rma: false,
             shares_memory: false,
+            plaintext: false,
         }
     }
 

@@ -28,6 +28,7 @@ struct End {
     awaits_room: bool,
     bytes_until_cut: u64,
     bytes_until_stall: u64,
+    bytes_until_altered: u64,
     /// Those of a local stream, until its host takes them.
     rings: Option<Rings>,
 }
@@ -40,6 +41,17 @@ impl End {
 
     fn next_event_at(&self) -> Option<Instant> {
         self.first_event.as_ref().map(|(at, _)| *at).or(self.readable_at())
+    }
+}
+
+/// Alters `bytes` from `at` on. A whole write, which is often whole records, may be lost or repeated.
+fn alter(bytes: &mut Vec<u8>, at: usize, random: &mut fastrand::Rng) {
+    match random.u8(..5) {
+        0 => bytes[at] ^= 1 << random.u8(..8),
+        1 => bytes.truncate(at),
+        2 => bytes.extend_from_within(at..),
+        3 => bytes.clear(),
+        _ => bytes.extend_from_within(..),
     }
 }
 
@@ -92,11 +104,19 @@ impl World {
         first_event: Option<StreamEvent>,
     ) {
         let first_event = first_event.map(|event| (self.soon(), event));
-        let Faults { cut_every, stall_every, .. } = self.faults.clone();
+        let Faults { cut_every, stall_every, alter_every, .. } = self.faults.clone();
         let bytes_until_cut = cut_every.map_or(u64::MAX, |bytes| self.random.u64(bytes).max(1));
         let bytes_until_stall = stall_every.map_or(u64::MAX, |(bytes, _)| self.random.u64(bytes));
-        let end =
-            End { host, peer, first_event, bytes_until_cut, bytes_until_stall, ..End::default() };
+        let bytes_until_altered = alter_every.map_or(u64::MAX, |bytes| self.random.u64(bytes));
+        let end = End {
+            host,
+            peer,
+            first_event,
+            bytes_until_cut,
+            bytes_until_stall,
+            bytes_until_altered,
+            ..End::default()
+        };
         self.ends.insert(id, end);
     }
 
@@ -179,8 +199,16 @@ impl World {
         for part in parts {
             bytes.extend_from_slice(&part[..part.len().min(carried as usize - bytes.len())]);
         }
+        match end.bytes_until_altered.checked_sub(carried) {
+            Some(left) => end.bytes_until_altered = left,
+            None => {
+                alter(&mut bytes, end.bytes_until_altered as usize, &mut self.random);
+                let next = self.faults.alter_every.clone();
+                end.bytes_until_altered = next.map_or(u64::MAX, |bytes| self.random.u64(bytes));
+            }
+        }
         let arrives = self.within(longest);
-        if let Some(far) = self.ends.get_mut(&peer) {
+        if let Some(far) = self.ends.get_mut(&peer).filter(|_| !bytes.is_empty()) {
             far.incoming_bytes += bytes.len();
             far.incoming.push_back((arrives, bytes.into()));
         }

@@ -3,13 +3,13 @@
 use std::io::{self, IoSlice};
 use std::time::Instant;
 
-use bytes::{Buf, BytesMut};
+use bytes::BytesMut;
 use ferrow_core::support::after;
 use ferrow_core::{Address, ConnectionId, EndReason, Event};
 
 use super::StreamTransport;
 use super::timers::Timer;
-use crate::handshake::{Handshake, Incarnation, Parameters, Received, Verdict};
+use crate::handshake::{Handshake, Incarnation, Parameters, Protection, Received, Verdict};
 use crate::network::{Network, Origin, StreamId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,10 +43,11 @@ impl<N: Network> StreamTransport<N> {
     pub(super) fn begin_handshake(&mut self, stream: StreamId, role: Role, origin: Origin) {
         let (settings, is_remote) = (&self.settings, origin == Origin::Remote);
         let keepalive = if is_remote { settings.keepalive } else { settings.local_keepalive };
-        let (key, parameters) =
-            (self.key.filter(|_| is_remote), Parameters::new(settings, keepalive));
+        let (secret, parameters) =
+            (self.secret.as_ref().filter(|_| is_remote), Parameters::new(settings, keepalive));
         let dialled = matches!(role, Role::Dialled(_));
-        let handshake = Handshake::new(dialled, self.incarnation, self.entropy.bytes(), key);
+        let handshake =
+            Handshake::new(dialled, self.incarnation, secret, self.plaintext, &mut self.entropy);
         let pending = PendingStream {
             handshake,
             role,
@@ -70,9 +71,13 @@ impl<N: Network> StreamTransport<N> {
         connection.link.set_parameters(pending.parameters, peers, connection.resumes);
         connection.info.passes_descriptors =
             pending.origin == Origin::Local { passes_descriptors: true };
-        connection.info.direct_rma = self.network.has_direct_access(stream);
+        let protection = pending.handshake.protection();
         connection.info.authenticated =
-            pending.origin != Origin::Remote || pending.handshake.has_secret();
+            pending.origin != Origin::Remote || protection != Protection::None;
+        connection.info.encrypted = protection == Protection::Encrypted;
+        // What the network moves by itself would go in clear.
+        connection.info.direct_rma =
+            !connection.info.encrypted && self.network.has_direct_access(stream);
     }
 
     /// Starts the handshake's deadline afresh, or stops it.
@@ -111,7 +116,7 @@ impl<N: Network> StreamTransport<N> {
             let Ok(written) = self.network.write(stream, &[IoSlice::new(output)], &[]) else {
                 return;
             };
-            output.advance(written);
+            output.drain(..written);
         }
         match pending.role {
             Role::Accepted(id) => self.attach_stream(id, stream),

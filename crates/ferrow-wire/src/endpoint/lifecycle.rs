@@ -20,13 +20,14 @@ const LONGEST_UNNOTICED: Duration = Duration::from_secs(600);
 impl<N: Network> StreamTransport<N> {
     /// Hands a stream whose handshake is over to its connection.
     pub(super) fn attach_stream(&mut self, id: ConnectionId, stream: StreamId) {
+        let ciphers = self.handshakes.get_mut(&stream).and_then(|it| it.handshake.take_ciphers());
         self.forget_pending(stream);
         let Some(connection) = self.connections.get_mut(id) else { return };
         connection.phase = Phase::Attached(stream);
         connection.candidate = None;
         connection.blocked = false;
         connection.streams_attached += 1;
-        connection.link.attach(&self.context);
+        connection.link.attach_with(&self.context, ciphers);
         connection.channel = self.network.channel(stream).map(|_| stream);
         self.channels.extend(connection.channel.map(|stream| (id, stream)));
         self.attached.insert(stream, id);

@@ -12,7 +12,6 @@ mod backoff;
 mod channels;
 mod connect;
 mod connection;
-mod entropy;
 mod handshakes;
 mod lifecycle;
 mod peers;
@@ -32,11 +31,11 @@ use ferrow_core::{
 };
 
 use self::connection::{Connection, Phase};
-use self::entropy::Entropy;
 use self::handshakes::PendingStream;
 use self::peers::Peers;
 use self::timers::Timer;
-use crate::handshake::{Incarnation, LinkKey, ProofKey};
+use crate::entropy::Entropy;
+use crate::handshake::{Incarnation, LinkKey};
 use crate::link::{Context, ZERO_COPY_BYTES};
 use crate::network::{Network, StreamEvent, StreamId};
 use crate::rma::Regions;
@@ -50,7 +49,8 @@ const BYTES_PER_POLL: usize = 1 << 20;
 pub struct StreamTransport<N: Network> {
     network: N,
     settings: Settings,
-    key: Option<ProofKey>,
+    secret: Option<Secret>,
+    plaintext: bool,
     entropy: Entropy,
     incarnation: Incarnation,
     requests_made: u64,
@@ -82,7 +82,8 @@ pub struct StreamTransport<N: Network> {
 
 impl<N: Network> StreamTransport<N> {
     /// A transport that makes [remote](crate::Origin::Remote) peers prove `secret`, if there is
-    /// one. All its ids and nonces come from `seed`, which must be fresh and unpredictable.
+    /// one, and then encrypts their connections. All its ids and keys come from `seed`, which must be
+    /// fresh and unpredictable.
     ///
     /// # Errors
     /// [`Error::Limit`] when a setting is out of range.
@@ -99,7 +100,8 @@ impl<N: Network> StreamTransport<N> {
             backlog_as_of: network.now(),
             network,
             settings,
-            key: secret.map(ProofKey::derive),
+            secret: secret.cloned(),
+            plaintext: false,
             incarnation: Incarnation(entropy.bytes()),
             entropy,
             requests_made: 0,
@@ -120,6 +122,14 @@ impl<N: Network> StreamTransport<N> {
             shrink_scheduled: false,
             failure: None,
         })
+    }
+
+    /// With `plaintext`, peers still prove the secret, but nothing after the handshake is encrypted
+    /// or guarded against changes. They must say the same.
+    #[must_use]
+    pub fn with_plaintext(mut self, plaintext: bool) -> Self {
+        self.plaintext = plaintext;
+        self
     }
 
     fn check_usable(&self) -> Result<(), Error> {

@@ -6,6 +6,7 @@ use ferrow_core::{ConnectionId, EndReason, SendError};
 
 use super::StreamTransport;
 use super::connection::{Connection, Phase};
+use crate::crypto::{Altered, RECORD_OVERHEAD_BYTES};
 use crate::frame::{Abort, FRAME_HEADER_BYTES, LinkError};
 use crate::link::Context;
 use crate::network::{Network, PacketChannel, StreamId, ZeroCopyPart};
@@ -179,13 +180,17 @@ impl<N: Network> StreamTransport<N> {
     fn read_once(&mut self, id: ConnectionId, stream: StreamId) -> Option<usize> {
         let connection = self.connections.get_mut(id)?;
         let received = match self.network.read_zero_copy(stream) {
+            // The peer seals all that it writes, so it has nothing to send from where it lies.
+            Some(_) if connection.info.encrypted => Ok(Err(io::Error::other(Altered))),
             Some(held) => connection.link.receive_zero_copy(&mut self.context, held).map(Ok),
             None => connection.link.receive(&mut self.context, |buffers, descriptors| {
                 self.network.read(stream, buffers, descriptors)
             }),
         };
         let has_rma_input = connection.has_rma_input();
-        if matches!(received, Ok(Ok(bytes)) if bytes > FRAME_HEADER_BYTES) {
+        let heartbeat_bytes =
+            FRAME_HEADER_BYTES + if connection.info.encrypted { RECORD_OVERHEAD_BYTES } else { 0 };
+        if matches!(received, Ok(Ok(bytes)) if bytes > heartbeat_bytes) {
             connection.busy = true;
             self.schedule_shrink();
         }

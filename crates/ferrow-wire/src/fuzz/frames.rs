@@ -38,7 +38,7 @@ const ACTIONS: u8 = 10;
 /// The owner's regions are filled with this, so that it shows in a stream.
 const PRIVATE: [u8; 16] = *b"\xf1\x9c\xe3\xb7\x8a\xd5\xc2\xab\x96\xee\x83\xf9\xbd\xa4\xcf\x91";
 /// A hello and an accepting verdict.
-const HANDSHAKE_BYTES: usize = 96;
+const HANDSHAKE_BYTES: usize = 64;
 
 /// Checks what is delivered against a second reading of the bytes, that regions keep their
 /// permissions, and that each token comes back once. Says whether the peer kept the protocol.

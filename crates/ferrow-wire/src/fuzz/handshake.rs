@@ -28,7 +28,8 @@ const ACTIONS: u8 = 8;
 /// behind. Says whether a connection opened.
 pub fn check(input: &[u8]) -> bool {
     let (&options, input) = input.split_first().unwrap_or((&0, &[]));
-    let secret = (options & HAS_SECRET != 0).then(|| Secret::new("what no input holds").unwrap());
+    let secret =
+        (options & HAS_SECRET != 0).then(|| Secret::from_key(*b"a key that no input knows, ever."));
     let mut rig =
         Harness::new(Settings::default().max_handshakes(3).max_connections(4), secret.as_ref());
     rig.world().read_bytes = 1 << (7 - (options >> 5));
@@ -104,8 +105,7 @@ pub fn samples() -> Vec<Vec<u8>> {
         [act(CALL), step(ARRIVES, &hello(incarnation)), step(ARRIVES, &request(intent, attempt))]
             .concat()
     };
-    let (greeted, verdict) =
-        (step(ARRIVES, &hello(9)), [b"\0\0\x01\0", PARAMETERS, &[0; 32]].concat());
+    let (greeted, verdict) = (step(ARRIVES, &hello(9)), [b"\0\0\x01\0", PARAMETERS].concat());
     let accepted = [greeted.clone(), step(ARRIVES, &verdict)].concat();
     vec![
         [vec![0], ask(9, 1, 1), act(ACCEPT), act(HANG_UP), ask(9, 3, 2)].concat(),
@@ -125,7 +125,7 @@ fn every_handshake_ends_and_none_lets_a_stranger_in() {
 
 #[test]
 fn an_echo_of_a_dials_own_hello_is_not_taken_for_a_connection_to_itself() {
-    let mut rig = Harness::new(Settings::default(), Some(&Secret::new("secret").unwrap()));
+    let mut rig = Harness::new(Settings::default(), None);
     rig.transport.peer(&address(1), &ConnectOptions::default()).unwrap();
     rig.settle();
     let hello = rig.world().streams[0].written.clone();

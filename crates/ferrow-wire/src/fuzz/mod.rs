@@ -3,4 +3,5 @@
 mod channel;
 pub mod frames;
 pub mod handshake;
+pub mod records;
 mod rig;

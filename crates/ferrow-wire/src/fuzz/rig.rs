@@ -37,10 +37,10 @@ pub(super) fn hello(incarnation: u8) -> Vec<u8> {
 /// A keepalive of 10 s, a largest payload of 1 MiB and a first credit of 4 KiB.
 pub(super) const PARAMETERS: &[u8] = b"\x10\x27\0\0\0\0\x10\0\0\x10\0\0";
 
-/// Asks for a reliable connection, with the payload "hi" and the proof of no secret.
+/// Asks for a reliable connection, with the payload "hi".
 pub(super) fn request(intent: u8, attempt: u64) -> Vec<u8> {
     let start = [&[2, 0, intent, 1], PARAMETERS, b"\x10\x27\0\0"].concat();
-    [&start[..], &attempt.to_le_bytes(), &[0x33; 16], b"hi", &[0; 32]].concat()
+    [&start[..], &attempt.to_le_bytes(), &[0x33; 16], b"hi"].concat()
 }
 
 #[derive(Default)]
@@ -72,6 +72,10 @@ pub(super) struct Harness {
 
 impl Harness {
     pub(super) fn new(settings: Settings, secret: Option<&Secret>) -> Self {
+        Self::seeded(settings, secret, 7)
+    }
+
+    pub(super) fn seeded(settings: Settings, secret: Option<&Secret>, seed: u8) -> Self {
         let network = Scripted(Arc::new(Mutex::new(World {
             now: Instant::now(),
             streams: Vec::new(),
@@ -82,7 +86,8 @@ impl Harness {
             pending: Vec::new(),
             windows: BTreeSet::new(),
         })));
-        let transport = StreamTransport::new(network.clone(), settings, secret, [7; 32]).unwrap();
+        let transport =
+            StreamTransport::new(network.clone(), settings, secret, [seed; 32]).unwrap();
         Self { transport, events: Vec::new(), network }
     }
 

@@ -4,12 +4,13 @@
 //! dialler                  listener
 //!    hello            ->
 //!                     <-   hello
-//!    request, proof   ->
-//!                     <-   verdict, proof
+//!    request          ->
+//!                     <-   verdict
 //! ```
 //!
-//! A proof is a keyed hash of all that went before it, which includes a fresh nonce from each
-//! side. The listener proves nothing to a dialler that has not proved the secret first.
+//! With a secret, each hello is the payload of one message of Noise, and the request and the verdict
+//! are sealed with the keys that those two give. Anyone can replay the first message, so it asks
+//! for nothing. A listener shows a dialler that lacks the secret nothing that depends on it.
 
 mod record;
 
@@ -17,21 +18,19 @@ use bytes::BytesMut;
 use ferrow_core::{ConnectOptions, EndReason, Secret};
 
 use self::record::{
-    HELLO_BYTES, MAGIC, MAX_REASON_BYTES, PREAMBLE_BYTES, REQUEST_BYTES, VERDICT_BYTES, VERSION,
+    HEAD_BYTES, HELLO_BYTES, MAGIC, MAX_REASON_BYTES, PREAMBLE, REQUEST_BYTES, VERDICT_BYTES,
+    VERSION,
 };
-pub(crate) use self::record::{Hello, Incarnation, Intent, LinkKey, Parameters, Request, Verdict};
+pub(crate) use self::record::{
+    Hello, Incarnation, Intent, LinkKey, Parameters, Protection, Request, Verdict,
+};
+use crate::crypto::{
+    Altered, Ciphers, KeyExchange, NOISE_OVERHEAD_BYTES, RECORD_HEADER_BYTES, sealed_bytes,
+};
+use crate::entropy::Entropy;
 
-const PROOF_BYTES: usize = 32;
-
-/// What proofs are made with.
-#[derive(Clone, Copy)]
-pub(crate) struct ProofKey([u8; 32]);
-
-impl ProofKey {
-    pub(crate) fn derive(secret: &Secret) -> Self {
-        Self(blake3::derive_key("ferrow handshake 1", secret.expose()))
-    }
-}
+/// A hello with a secret: its head in clear, and then all of it in a message of Noise.
+const SEALED_HELLO_BYTES: usize = HEAD_BYTES + HELLO_BYTES + NOISE_OVERHEAD_BYTES;
 
 /// A whole record from the other side.
 #[derive(Debug, PartialEq, Eq)]
@@ -52,40 +51,55 @@ enum Expected {
 /// One side of one handshake.
 pub(crate) struct Handshake {
     own: Hello,
-    key: Option<ProofKey>,
     dialled: bool,
     expected: Expected,
-    transcript: Vec<u8>,
+    /// With a secret there is the one until both hellos have passed, and then the other.
+    exchange: Option<Box<KeyExchange>>,
+    ciphers: Option<Box<Ciphers>>,
     /// The part of the next record that has arrived. Append at most [`wanted`](Self::wanted).
     pub(crate) input: BytesMut,
     /// What has yet to be written.
-    pub(crate) output: BytesMut,
+    pub(crate) output: Vec<u8>,
 }
 
 impl Handshake {
+    /// With a `secret` the frames that follow are encrypted, unless it says `plaintext`.
     pub(crate) fn new(
         dialled: bool,
         incarnation: Incarnation,
-        nonce: [u8; 16],
-        key: Option<ProofKey>,
+        secret: Option<&Secret>,
+        plaintext: bool,
+        entropy: &mut Entropy,
     ) -> Self {
+        let protection = match secret {
+            None => Protection::None,
+            Some(_) if plaintext => Protection::Plaintext,
+            Some(_) => Protection::Encrypted,
+        };
+        let exchange =
+            secret.map(|it| KeyExchange::new(dialled, it.key(), PREAMBLE, entropy.bytes()));
         let mut handshake = Self {
-            own: Hello { has_secret: key.is_some(), incarnation, nonce },
-            key,
+            own: Hello { protection, refuses: false, incarnation, nonce: entropy.bytes() },
             dialled,
             expected: Expected::Hello,
-            transcript: Vec::new(),
+            exchange: exchange.map(Box::new),
+            ciphers: None,
             input: BytesMut::new(),
-            output: BytesMut::new(),
+            output: Vec::new(),
         };
         if dialled {
-            handshake.queue(&handshake.own.encode());
+            handshake.queue_hello().expect("the first message takes no key of the peer's");
         }
         handshake
     }
 
-    pub(crate) fn has_secret(&self) -> bool {
-        self.key.is_some()
+    pub(crate) fn protection(&self) -> Protection {
+        self.own.protection
+    }
+
+    /// The keys for the frames that follow the handshake, if those are encrypted.
+    pub(crate) fn take_ciphers(&mut self) -> Option<Box<Ciphers>> {
+        self.ciphers.take().filter(|_| self.own.protection == Protection::Encrypted)
     }
 
     /// Whether this is a listener's side, whose own hello is `hello`.
@@ -95,120 +109,150 @@ impl Handshake {
 
     /// How many bytes to read next. Reading no more leaves the first frame in the stream.
     pub(crate) fn wanted(&self) -> usize {
-        let length = self.announced_length();
         let whole = match self.expected {
+            Expected::Hello if self.clear_hello().is_some_and(Hello::is_sealed) => {
+                SEALED_HELLO_BYTES
+            }
             Expected::Hello => HELLO_BYTES,
-            Expected::Request => REQUEST_BYTES + length + PROOF_BYTES,
-            Expected::Verdict => VERDICT_BYTES + length + PROOF_BYTES,
             // Only to notice the end of the stream.
             Expected::Nothing => 1,
+            _ if self.ciphers.is_some() => {
+                sealed_bytes(&self.input).ok().flatten().unwrap_or(RECORD_HEADER_BYTES)
+            }
+            Expected::Request => REQUEST_BYTES + announced_length(&self.input),
+            Expected::Verdict => VERDICT_BYTES + announced_length(&self.input),
         };
         whole.saturating_sub(self.input.len())
     }
 
-    /// The length of the text or payload, with which a request or a verdict starts.
-    fn announced_length(&self) -> usize {
-        self.input.first_chunk().map_or(0, |bytes| u16::from_le_bytes(*bytes).into())
+    /// The hello that the input starts with. Of a sealed one only the flags mean anything.
+    fn clear_hello(&self) -> Option<Hello> {
+        self.input.first_chunk().map(|bytes| Hello::decode(*bytes))
     }
 
     /// Looks at [`input`](Self::input) after more was appended. After an error, write what is in
     /// [`output`](Self::output) and close the stream.
     pub(crate) fn handle_input(&mut self) -> Result<Option<Received>, EndReason> {
-        let limit = match self.expected {
-            Expected::Hello => return self.read_hello(),
-            Expected::Request => ConnectOptions::MAX_PAYLOAD_BYTES,
-            Expected::Verdict => MAX_REASON_BYTES,
-            Expected::Nothing => {
-                return Err(EndReason::Protocol("the peer spoke out of turn".into()));
-            }
-        };
-        let length = self.announced_length();
-        if length > limit {
-            return Err(EndReason::Protocol(format!(
-                "a handshake claims {length} bytes, where the limit is {limit}"
-            )));
+        match self.expected {
+            Expected::Hello => self.read_hello().inspect_err(|_| self.queue_refusal()),
+            Expected::Nothing if self.ciphers.is_some() => Err(lost(Altered)),
+            Expected::Nothing => Err(EndReason::Protocol("the peer spoke out of turn".into())),
+            Expected::Request | Expected::Verdict => self.read_record(),
         }
-        if self.wanted() > 0 { Ok(None) } else { self.read_proved_record().map(Some) }
     }
 
     fn read_hello(&mut self) -> Result<Option<Received>, EndReason> {
         if !self.input.iter().zip(MAGIC).all(|(byte, magic)| *byte == magic) {
-            if !self.dialled {
-                self.output.extend_from_slice(&self.own.encode()[..PREAMBLE_BYTES]);
-            }
             let start = self.input[..self.input.len().min(16)].escape_ascii();
             return Err(EndReason::Protocol(format!(
                 "the peer does not speak Ferrow: it began with \"{start}\""
             )));
         }
-        let Some(&[.., low, high]) = self.input.first_chunk::<PREAMBLE_BYTES>() else {
+        let Some(&[.., low, high]) = self.input.first_chunk::<{ PREAMBLE.len() }>() else {
             return Ok(None);
         };
         let version = u16::from_le_bytes([low, high]);
-        let hello = self.input.first_chunk().map(|bytes| Hello::decode(*bytes));
-        if version == VERSION && hello.is_none() {
-            return Ok(None);
-        }
-        self.transcript.extend(self.input.split());
-        if !self.dialled {
-            // Also ahead of an error, so that the dialler can name the cause too.
-            self.queue(&self.own.encode());
-        }
-        let Some(hello) = hello.filter(|_| version == VERSION) else {
+        if version != VERSION {
             return Err(EndReason::Protocol(format!(
                 "the peer speaks version {version}, and this side version {VERSION}"
             )));
+        }
+        let Some(mut hello) = self.clear_hello().filter(|_| self.wanted() == 0) else {
+            return Ok(None);
         };
+        let wrong = || EndReason::Unauthorized("the shared secret is wrong".into());
+        self.own.protection.check(hello.protection).map_err(EndReason::Unauthorized)?;
+        if hello.refuses {
+            return Err(wrong());
+        }
+        let input = self.input.split();
+        if let Some(exchange) = &mut self.exchange {
+            let (head, message) = input.split_at(HEAD_BYTES);
+            let sealed = exchange.read(message).filter(|it: &[u8; _]| it.starts_with(head));
+            hello = Hello::decode(sealed.ok_or_else(wrong)?);
+        }
+        if !self.dialled {
+            self.queue_hello().ok_or_else(wrong)?;
+        }
+        self.ciphers = self.exchange.take().map(|exchange| exchange.finish().into());
         self.expected = if self.dialled { Expected::Verdict } else { Expected::Request };
-        let problem = match (self.own.has_secret, hello.has_secret) {
-            (true, false) => "this side has a shared secret, and the peer has none",
-            (false, true) => "the peer requires a shared secret, and none was given",
-            _ => return Ok(Some(Received::Hello(hello))),
-        };
-        Err(EndReason::Unauthorized(problem.into()))
+        Ok(Some(Received::Hello(hello)))
     }
 
-    fn read_proved_record(&mut self) -> Result<Received, EndReason> {
-        let input = self.input.split();
-        let (record, proof) = input.split_at(input.len() - PROOF_BYTES);
-        self.transcript.extend(record);
-        // `Hash` compares in constant time.
-        let proved = self.proof() == *proof;
-        self.transcript.extend(proof);
-        let received = match std::mem::replace(&mut self.expected, Expected::Nothing) {
-            Expected::Request => Request::decode(record).map(Received::Request),
-            _ => Verdict::decode(record).map(Received::Verdict),
-        };
-        if !proved && !matches!(received, Some(Received::Verdict(Verdict::Unauthorized(_)))) {
-            let problem = "the shared secret is wrong";
-            if !self.dialled {
-                self.queue_verdict(&Verdict::Unauthorized(problem.into()));
+    fn queue_hello(&mut self) -> Option<()> {
+        let hello = self.own.encode();
+        match &mut self.exchange {
+            Some(exchange) => {
+                let message = exchange.write(&hello)?;
+                self.output.extend(hello[..HEAD_BYTES].iter().chain(&message));
             }
-            return Err(EndReason::Unauthorized(problem.into()));
+            None => self.output.extend_from_slice(&hello),
         }
-        received.ok_or_else(|| EndReason::Protocol("a handshake record is malformed".into()))
+        Some(())
+    }
+
+    /// Tells a dialler enough that it can name the cause too.
+    fn queue_refusal(&mut self) {
+        if !self.dialled {
+            let (incarnation, nonce) = (Incarnation([0; 16]), [0; 16]);
+            self.output.extend(Hello { refuses: true, incarnation, nonce, ..self.own }.encode());
+        }
+    }
+
+    fn read_record(&mut self) -> Result<Option<Received>, EndReason> {
+        let (fixed, limit) = match self.expected {
+            Expected::Request => (REQUEST_BYTES, ConnectOptions::MAX_PAYLOAD_BYTES),
+            _ => (VERDICT_BYTES, MAX_REASON_BYTES),
+        };
+        let is_whole = self.wanted() == 0;
+        if let Some(ciphers) = &mut self.ciphers {
+            if sealed_bytes(&self.input).map_err(lost)?.is_none() || !is_whole {
+                return Ok(None);
+            }
+            self.input = ciphers.receiving.open(&mut self.input).map_err(lost)?.into();
+        }
+        let length = announced_length(&self.input);
+        if length > limit {
+            return Err(EndReason::Protocol(format!(
+                "a handshake claims {length} bytes, where the limit is {limit}"
+            )));
+        }
+        if !is_whole {
+            return Ok(None);
+        }
+        let record = self.input.split();
+        let received = match std::mem::replace(&mut self.expected, Expected::Nothing) {
+            _ if record.len() != fixed + length => None,
+            Expected::Request => Request::decode(&record).map(Received::Request),
+            _ => Verdict::decode(&record).map(Received::Verdict),
+        };
+        received
+            .map(Some)
+            .ok_or_else(|| EndReason::Protocol("a handshake record is malformed".into()))
     }
 
     pub(crate) fn queue_request(&mut self, request: &Request) {
         self.queue(&request.encode());
-        self.queue(self.proof().as_bytes());
     }
 
     pub(crate) fn queue_verdict(&mut self, verdict: &Verdict) {
         self.queue(&verdict.encode());
-        match verdict {
-            // A proof would let a stranger test guesses at the secret offline.
-            Verdict::Unauthorized(_) => self.queue(&[0; PROOF_BYTES]),
-            _ => self.queue(self.proof().as_bytes()),
+    }
+
+    fn queue(&mut self, record: &[u8]) {
+        match &mut self.ciphers {
+            Some(ciphers) => ciphers.sending.seal(record, &mut self.output),
+            None => self.output.extend_from_slice(record),
         }
     }
+}
 
-    fn queue(&mut self, bytes: &[u8]) {
-        self.transcript.extend(bytes);
-        self.output.extend_from_slice(bytes);
-    }
+/// The length of the text or payload, with which a request or a verdict starts.
+fn announced_length(record: &[u8]) -> usize {
+    record.first_chunk().map_or(0, |bytes| u16::from_le_bytes(*bytes).into())
+}
 
-    fn proof(&self) -> blake3::Hash {
-        self.key.map_or([0; PROOF_BYTES].into(), |key| blake3::keyed_hash(&key.0, &self.transcript))
-    }
+/// The peer is not to blame, so another stream is worth a try.
+fn lost(altered: Altered) -> EndReason {
+    EndReason::PeerLost(altered.to_string())
 }

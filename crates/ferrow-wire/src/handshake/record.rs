@@ -13,11 +13,17 @@ use crate::settings::Settings;
 pub(super) const MAGIC: [u8; 6] = *b"FERROW";
 pub(super) const VERSION: u16 = 2;
 /// The magic and the version, with which every version of the protocol starts.
-pub(super) const PREAMBLE_BYTES: usize = 8;
+pub(super) const PREAMBLE: &[u8] = b"FERROW\x02\0";
+/// The preamble and the flags.
+pub(super) const HEAD_BYTES: usize = 16;
 pub(super) const HELLO_BYTES: usize = 48;
 pub(super) const REQUEST_BYTES: usize = 44;
 pub(super) const VERDICT_BYTES: usize = 16;
 pub(super) const MAX_REASON_BYTES: usize = 1024;
+/// The flags of a hello.
+const HAS_SECRET: u64 = 1;
+const IS_PLAINTEXT: u64 = 2;
+const REFUSES: u64 = 4;
 /// The longest that a request stands. A more patient dialler asks again.
 const LONGEST_REQUEST: Duration = Duration::from_secs(600);
 
@@ -48,9 +54,34 @@ impl Parameters {
     }
 }
 
+/// What guards a stream. Both sides must want the same, so nobody can talk one of them down.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Protection {
+    None,
+    /// The handshake proves the secret, and the frames go in clear.
+    Plaintext,
+    Encrypted,
+}
+
+impl Protection {
+    pub(super) fn check(self, peers: Self) -> Result<(), String> {
+        const SWITCH: &str =
+            "set `plaintext` (--plaintext, FERROW_PLAINTEXT=1) on both or on neither";
+        Err(match (self, peers) {
+            _ if self == peers => return Ok(()),
+            (_, Self::None) => "this side has a shared secret, and the peer has none".into(),
+            (Self::None, _) => "the peer requires a shared secret, and none was given".into(),
+            (Self::Encrypted, _) => format!("this side encrypts, and the peer does not; {SWITCH}"),
+            (Self::Plaintext, _) => format!("the peer encrypts, and this side does not; {SWITCH}"),
+        })
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Hello {
-    pub(crate) has_secret: bool,
+    pub(crate) protection: Protection,
+    /// Whether it is a listener's answer to a hello that it does not accept.
+    pub(crate) refuses: bool,
     pub(crate) incarnation: Incarnation,
     pub(crate) nonce: [u8; 16],
 }
@@ -149,11 +180,21 @@ impl From<RawParameters> for Parameters {
 }
 
 impl Hello {
+    /// Whether it travels in a message of Noise.
+    pub(super) fn is_sealed(self) -> bool {
+        self.protection != Protection::None && !self.refuses
+    }
+
     pub(super) fn encode(self) -> [u8; HELLO_BYTES] {
+        let protection = match self.protection {
+            Protection::None => 0,
+            Protection::Plaintext => HAS_SECRET | IS_PLAINTEXT,
+            Protection::Encrypted => HAS_SECRET,
+        };
         transmute!(RawHello {
             magic: MAGIC,
             version: VERSION.into(),
-            flags: u64::from(self.has_secret).into(),
+            flags: (protection | if self.refuses { REFUSES } else { 0 }).into(),
             incarnation: self.incarnation.0,
             nonce: self.nonce,
         })
@@ -162,8 +203,14 @@ impl Hello {
     /// Other flags are ignored, so that a later release can offer features with them.
     pub(super) fn decode(bytes: [u8; HELLO_BYTES]) -> Self {
         let raw: RawHello = transmute!(bytes);
+        let has = |flag| raw.flags.get() & flag != 0;
         Self {
-            has_secret: raw.flags.get() & 1 == 1,
+            protection: match (has(HAS_SECRET), has(IS_PLAINTEXT)) {
+                (false, _) => Protection::None,
+                (true, true) => Protection::Plaintext,
+                (true, false) => Protection::Encrypted,
+            },
+            refuses: has(REFUSES),
             incarnation: Incarnation(raw.incarnation),
             nonce: raw.nonce,
         }

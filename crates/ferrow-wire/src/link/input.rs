@@ -9,6 +9,7 @@ use ferrow_core::support::BufferPool;
 use ferrow_core::{Error, Message, Outcome};
 
 use super::buffer::{LARGE_BUFFER_BYTES, PooledBuffer, SMALL_BUFFER_BYTES};
+use super::sealed::Opener;
 use super::{Context, Link};
 use crate::frame::{Abort, FRAME_HEADER_BYTES, FrameHeader, FrameKind, LinkError, PartialHeader};
 use crate::network::{ReadBuffers, Receipt};
@@ -31,11 +32,13 @@ pub(super) struct Reader {
     pub(super) pooled: PooledBuffer,
     /// The size of the next read buffer. It grows while reads fill what they are offered.
     buffer_bytes: usize,
+    /// On an encrypted stream, reads go through this.
+    opener: Option<Box<Opener>>,
 }
 
 impl Reader {
-    pub(super) fn new(awaits_resume: bool) -> Self {
-        Self { awaits_resume, buffer_bytes: SMALL_BUFFER_BYTES, ..Self::default() }
+    pub(super) fn new(awaits_resume: bool, opener: Option<Box<Opener>>) -> Self {
+        Self { awaits_resume, opener, buffer_bytes: SMALL_BUFFER_BYTES, ..Self::default() }
     }
 
     /// After a read that filled its buffer with `messages`, in `bytes` that were not headers.
@@ -76,6 +79,24 @@ impl Link {
 
     /// Reads once through `read`, and handles what came. Returns what `read` did.
     pub(crate) fn receive(
+        &mut self,
+        context: &mut Context,
+        read: impl FnOnce(ReadBuffers<'_>, &mut Vec<OwnedFd>) -> io::Result<usize>,
+    ) -> Result<io::Result<usize>, LinkError> {
+        let Some(stream) = &mut self.stream else { return Ok(Ok(0)) };
+        let Some(mut opener) = stream.reader.opener.take() else {
+            return self.receive_frames(context, read);
+        };
+        let usual_bytes = stream.reader.buffer_bytes;
+        let received = self.receive_sealed(context, &mut opener, usual_bytes, read);
+        if let Some(stream) = &mut self.stream {
+            stream.reader.opener = Some(opener);
+        }
+        received
+    }
+
+    /// The same, where `read` gives frames in clear.
+    pub(super) fn receive_frames(
         &mut self,
         context: &mut Context,
         read: impl FnOnce(ReadBuffers<'_>, &mut Vec<OwnedFd>) -> io::Result<usize>,

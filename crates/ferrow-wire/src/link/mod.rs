@@ -18,6 +18,7 @@ mod overhead;
 mod packets;
 mod replay;
 mod round_trip;
+mod sealed;
 mod unacknowledged;
 
 use std::time::{Duration, Instant};
@@ -35,7 +36,9 @@ pub(crate) use self::outbox::ZERO_COPY_BYTES;
 use self::output::Writer;
 use self::packets::Pace;
 use self::round_trip::RoundTrip;
+use self::sealed::{Opener, Sealer};
 pub(crate) use self::unacknowledged::Unacknowledged;
+use crate::crypto::Ciphers;
 use crate::handshake::Parameters;
 use crate::settings::Settings;
 
@@ -47,13 +50,21 @@ pub struct Context {
     /// Where links put [`Event::Message`], [`Event::Completed`] and [`Event::Writable`].
     pub events: Vec<Event>,
     pub(crate) pool: BufferPool,
+    /// Where the next link to write seals its records.
+    sealing: Vec<u8>,
     epoch: Instant,
 }
 
 impl Context {
     /// A context with no events, at the time `now`.
     pub fn new(now: Instant) -> Self {
-        Self { now, events: Vec::new(), pool: BufferPool::default(), epoch: now }
+        Self {
+            now,
+            events: Vec::new(),
+            pool: BufferPool::default(),
+            sealing: Vec::new(),
+            epoch: now,
+        }
     }
 }
 
@@ -145,10 +156,18 @@ impl Link {
 
     /// Starts to use a new stream, if there is none. The peer must do the same.
     pub fn attach(&mut self, context: &Context) {
+        self.attach_with(context, None);
+    }
+
+    /// The same, for a stream that may be encrypted.
+    pub(crate) fn attach_with(&mut self, context: &Context, ciphers: Option<Box<Ciphers>>) {
         let resumed = std::mem::replace(&mut self.had_stream, true);
+        let (sealer, opener) = ciphers
+            .map(|it| (Sealer::new(it.sending).into(), Opener::new(it.receiving).into()))
+            .unzip();
         self.stream.get_or_insert_with(|| Stream {
-            reader: Reader::new(resumed),
-            writer: Writer::new(if resumed { 0 } else { self.peers.first_credit.into() }),
+            reader: Reader::new(resumed, opener),
+            writer: Writer::new(if resumed { 0 } else { self.peers.first_credit.into() }, sealer),
             heartbeat: Heartbeat::new(context.now, self.own.keepalive, self.peers.keepalive),
         });
     }

@@ -6,6 +6,7 @@ use std::os::fd::OwnedFd;
 use bytes::{Bytes, BytesMut};
 use ferrow_core::Message;
 
+use super::sealed::Sealer;
 use super::{Context, Link};
 use crate::frame::{Abort, FRAME_HEADER_BYTES, FrameHeader, FrameKind, MAX_FRAME_BYTES};
 use crate::network::ZeroCopyPart;
@@ -29,11 +30,13 @@ pub(super) struct Writer {
     header_left: usize,
     body_left: usize,
     pub(super) end_started: bool,
+    /// On an encrypted stream, frames are written to this, and its records to the stream.
+    sealer: Option<Box<Sealer>>,
 }
 
 impl Writer {
-    pub(super) fn new(credit: u64) -> Self {
-        Self { credit, owes_frame: true, ..Self::default() }
+    pub(super) fn new(credit: u64, sealer: Option<Box<Sealer>>) -> Self {
+        Self { credit, sealer, owes_frame: true, ..Self::default() }
     }
 
     fn is_between_frames(&self) -> bool {
@@ -41,7 +44,9 @@ impl Writer {
     }
 
     pub(super) fn has_ended(&self) -> bool {
-        self.end_started && self.is_between_frames()
+        self.end_started
+            && self.is_between_frames()
+            && !self.sealer.as_ref().is_some_and(|sealer| sealer.has_pending())
     }
 }
 
@@ -79,6 +84,11 @@ impl Link {
         context: &mut Context,
         write: impl FnOnce(&[IoSlice<'_>], &[OwnedFd], Option<ZeroCopyPart<'_>>) -> io::Result<usize>,
     ) -> io::Result<bool> {
+        let sealer = self.stream.as_mut().and_then(|stream| stream.writer.sealer.as_mut());
+        if let Some(sealer) = sealer.filter(|sealer| sealer.has_pending()) {
+            let write = |records: &[u8]| write(&[IoSlice::new(records)], &[], None);
+            return sealer.write(&mut context.sealing, write).map(|()| true);
+        }
         if let Some(kind) = self.next_frame() {
             self.begin_frame(kind);
         }
@@ -105,7 +115,10 @@ impl Link {
                 (&many[..1 + used], held.map(|held| ZeroCopyPart { index: 1 + held.index, ..held }))
             }
         };
-        let taken = write(parts, descriptors, held.filter(|_| attached.is_none()))?;
+        let taken = match &mut writer.sealer {
+            Some(sealer) => sealer.seal(&mut context.sealing, parts),
+            None => write(parts, descriptors, held.filter(|_| attached.is_none()))?,
+        };
 
         let of_body = taken.saturating_sub(writer.header_left);
         writer.header_left -= taken - of_body;
@@ -192,9 +205,12 @@ impl Link {
     }
 
     /// The last frame of a link that is given up. There is none in the middle of another.
-    pub(crate) fn abort_frame(&self, why: Abort) -> Option<[u8; FRAME_HEADER_BYTES]> {
-        self.stream.as_ref().filter(|stream| stream.writer.is_between_frames())?;
+    /// Nothing more may be written after this call.
+    pub(crate) fn abort_frame(&mut self, why: Abort) -> Option<Vec<u8>> {
+        let writer = &mut self.stream.as_mut().filter(|it| it.writer.is_between_frames())?.writer;
         let kind = FrameKind::Abort(why as u8);
-        Some(FrameHeader { kind, acknowledged: self.received, credit: self.granted }.encode())
+        let frame =
+            FrameHeader { kind, acknowledged: self.received, credit: self.granted }.encode();
+        Some(writer.sealer.as_mut().map_or_else(|| frame[..].into(), |it| it.finish(&frame)))
     }
 }

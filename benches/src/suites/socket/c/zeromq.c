@@ -27,9 +27,23 @@ static void prepare(void) {
     zmq_msg_init(&received);
 }
 
+/* With CURVE both sides have the same key pair, which costs no less than two would. */
+static void encrypt(int listens) {
+#ifdef CURVE
+    char secret[] = "0123456789012345678901234567890123456789", public[41];
+    CHECK(!zmq_curve_public(public, secret) && !set(ZMQ_CURVE_SERVER, listens));
+    CHECK(!zmq_setsockopt(pair, ZMQ_CURVE_SECRETKEY, secret, sizeof secret));
+    if (listens) return;
+    CHECK(!zmq_setsockopt(pair, ZMQ_CURVE_PUBLICKEY, public, sizeof public));
+    CHECK(!zmq_setsockopt(pair, ZMQ_CURVE_SERVERKEY, public, sizeof public));
+#endif
+    (void)listens;
+}
+
 int peer_listen(void) {
     char address[64];
     prepare();
+    encrypt(1);
     CHECK(!zmq_bind(pair, "tcp://127.0.0.1:*"));
     CHECK(!zmq_getsockopt(pair, ZMQ_LAST_ENDPOINT, address, &(size_t){sizeof address}));
     return atoi(strrchr(address, ':') + 1);
@@ -40,6 +54,7 @@ void peer_accept(void) {}
 void peer_connect(int port) {
     char address[64];
     prepare();
+    encrypt(0);
     snprintf(address, sizeof address, "tcp://127.0.0.1:%d", port);
     CHECK(!zmq_connect(pair, address));
 }

@@ -60,7 +60,9 @@ pub(crate) struct Connection {
 impl Connection {
     fn open(dialer: &Dialer, address: &Address, number: u64, is_member: bool) -> Result<Self> {
         let failed = |error| match translate(address, error, REPLY_TIMEOUT) {
-            Error::Disconnected { address, reason } => Error::Connect { address, reason },
+            Error::Disconnected { address, reason } => {
+                naming_process(Error::Connect { address, reason })
+            }
             other => other,
         };
         let endpoint = dialer.endpoint().map_err(failed)?;
@@ -137,6 +139,18 @@ impl Connection {
         self.is_broken.fetch_or(matches!(error, Error::Disconnected { .. }), Relaxed);
         error
     }
+}
+
+/// Adds the process of a local server of another release, which cannot say so itself.
+fn naming_process(mut error: Error) -> Error {
+    if error.is_other_version()
+        && let Error::Connect { address, reason } = &mut error
+        && let EndReason::Rejected(why) | EndReason::Protocol(why) = reason
+        && let Some(process) = address.path().and_then(ferrow_os::listening_process)
+    {
+        *why += &format!("; the server is process {process}");
+    }
+    error
 }
 
 fn translate(address: &Address, error: ferrow_core::Error, timeout: Duration) -> Error {

@@ -2,7 +2,6 @@
 
 import ipaddress
 import os
-import secrets
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -58,11 +57,12 @@ def join() -> Pool | None:
     host = _own_host()
     if len(set(_gather((host, os.environ.get("FERROW_DIR"))))) == 1:
         return None
-    secret = _gather(secrets.token_urlsafe(32))[0]
+    secret = _agree_on_secret()
     address = f"tcp://[{host}]:0" if ":" in host else f"tcp://{host}:0"
     outcome: tuple[str, str] | Exception
     try:
-        outcome = _native.share_server(address, secret)
+        bound, own = _native.share_server(address, secret)
+        outcome = bound, _native.seal_secret(own, _native.public_key(secret))
     except (_native.CacheError, ValueError) as error:
         outcome = error
     # All ranks fail together, where the others would wait for the one that has gone.
@@ -70,8 +70,18 @@ def join() -> Pool | None:
     for rank, member in enumerate(_gather(outcome)):
         if isinstance(member, Exception):
             raise type(member)(f"the node of rank {rank} cannot join the pool: {member}")
-        members[member[0]] = member[1]
+        members[member[0]] = _native.open_secret(member[1], secret)
     return Pool(members, host)
+
+
+def _agree_on_secret() -> str:
+    """Rank 0's, which it seals to each rank's key, since a process group carries it in clear."""
+    import torch.distributed as distributed
+
+    own, rank = _native.random_secret(), distributed.get_rank()
+    keys = _gather(_native.public_key(own))
+    sealed = _gather([_native.seal_secret(own, key) for key in keys] if rank == 0 else [])
+    return _native.open_secret(sealed[0][rank], own)
 
 
 def _gather(own: T) -> list[T]:

@@ -1,0 +1,3 @@
+#![no_main]
+
+ferrow_fuzz::target!(ferrow_wire::fuzz::records);
