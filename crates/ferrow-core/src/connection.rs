@@ -102,6 +102,8 @@ pub struct PeerInfo {
     pub class: Class,
     /// Whether the peer proved the shared secret, or the kernel vouched for its user.
     pub authenticated: bool,
+    /// The id of the peer's user, where the kernel tells it, as on `unix://` and `shm://`.
+    pub user: Option<u32>,
     /// Whether what passes is encrypted, and cannot be altered unnoticed. A connection within the
     /// machine's kernel, as on `unix://`, needs none of that.
     pub encrypted: bool,
@@ -120,6 +122,7 @@ impl PeerInfo {
             address,
             class: Class::default(),
             authenticated: false,
+            user: None,
             encrypted: false,
             passes_descriptors: false,
             shared: false,

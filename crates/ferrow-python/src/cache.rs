@@ -44,11 +44,9 @@ impl Cache {
     ) -> PyResult<Self> {
         let key = Key::new(name).in_session(session.unwrap_or(DEFAULT_SESSION));
         let key = key.with_fingerprint(fingerprint.unwrap_or_default());
-        let options = CacheOptions::new();
-        let options = if recomputable { options.recomputable() } else { options };
         let location = Location::new(server, secret)?;
         let client = location.connect_or_start(py)?;
-        let cache = call_client(py, || open_or_create(&client, &key, options))?;
+        let cache = call_client(py, || open_or_create(&client, &key, recomputable))?;
         Ok(Self { handles: Handles::new(py, location, client, cache) })
     }
 
@@ -76,7 +74,7 @@ impl Cache {
 
     /// A copy of the row, which the caller may change.
     fn get<'py>(&self, id: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        restore(id.py(), &self.row(id)?, Mode::Copy)
+        restore(id.py(), &self.row(id, cache::Cache::get)?, Mode::Copy)
     }
 
     /// The rows as one array, whose first index is the row.
@@ -90,9 +88,9 @@ impl Cache {
         self.handles.with(py, |handle| batch::get(py, handle, &ids, out))
     }
 
-    /// The row, with read-only arrays on the shared pages.
+    /// The row, with read-only arrays. A large one lies on the shared pages, copy-on-write.
     fn view<'py>(&self, id: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        restore(id.py(), &self.row(id)?, Mode::View)
+        restore(id.py(), &self.row(id, cache::Cache::get_private)?, Mode::View)
     }
 
     /// Returns at once, and has rows that other machines hold sent ahead of the next read of `ids`.
@@ -107,9 +105,12 @@ impl Cache {
         stats::describe(py, &info, self.handles.client(py)?)
     }
 
-    /// Removes the cache, for every process.
-    fn drop(&self, py: Python<'_>) -> PyResult<()> {
+    /// Removes the cache, for every process. In a pool that takes every member, unless the lost are
+    /// given up.
+    #[pyo3(signature = (*, give_up_lost_members=false))]
+    fn drop(&self, py: Python<'_>, give_up_lost_members: bool) -> PyResult<()> {
         let client = self.handles.client(py)?;
+        let client = if give_up_lost_members { &client.giving_up_lost_members() } else { client };
         self.call(py, |cache| match cache.stat() {
             // Its name may belong to a newer cache by now.
             Err(Error::Dropped(_)) => Ok(()),
@@ -163,9 +164,13 @@ impl Cache {
         self.handles.with(py, |handle| Ok(call_client(py, || call(&mut handle.cache))?))
     }
 
-    fn row(&self, id: &Bound<'_, PyAny>) -> PyResult<Row> {
+    fn row(
+        &self,
+        id: &Bound<'_, PyAny>,
+        get: fn(&mut cache::Cache, u64) -> Result<Row, Error>,
+    ) -> PyResult<Row> {
         let (py, id) = (id.py(), ids::one(id, Purpose::Reading)?);
-        self.call(py, |cache| cache.get(id))
+        self.call(py, |cache| get(cache, id))
     }
 
     /// Fails if the cache declined any row.
@@ -187,18 +192,25 @@ pub(crate) fn reopen(
     Ok(Cache { handles: Handles::unopened(Location::new(Some(server), secret)?, key) })
 }
 
-/// A cache that is being loaded is waited for.
-fn open_or_create(
-    client: &Client,
-    key: &Key,
-    options: CacheOptions,
-) -> Result<cache::Cache, Error> {
+/// A cache that is being loaded is waited for. Another user's is opened for reading, unless the
+/// caller would take its rows for those that it computes.
+fn open_or_create(client: &Client, key: &Key, recomputable: bool) -> Result<cache::Cache, Error> {
+    let options =
+        if recomputable { CacheOptions::new().recomputable() } else { CacheOptions::new() };
     match client.create(key, options) {
         Err(Error::NotFound(Missing::Session(session))) => {
             client.create_session(&session)?;
             Ok(client.create(key, options)?.0)
         }
-        Err(Error::Rejected { reason: Rejection::WrongKind { .. }, .. }) => {
+        Err(refused @ Error::Rejected { reason: Rejection::NotPermitted(_), .. })
+            if recomputable =>
+        {
+            Err(refused)
+        }
+        Err(Error::Rejected {
+            reason: Rejection::WrongKind { .. } | Rejection::NotPermitted(_),
+            ..
+        }) => {
             client.watch(key)?.wait_ready(Duration::MAX)?;
             client.open(key)
         }

@@ -1,6 +1,7 @@
 //! The connection through which `ferrow.cached` finds and makes its caches.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 use std::time::Duration;
 
 use ferrow::cache::{
@@ -20,7 +21,9 @@ use crate::location::{Location, Secrets};
 pub(crate) struct Caches {
     name: String,
     location: Location,
-    client: Client,
+    client: Arc<Client>,
+    /// Who the caller is, unless it is the server's owner. Each user has caches of their own.
+    user: Option<u32>,
 }
 
 #[pymethods]
@@ -34,13 +37,20 @@ impl Caches {
         secret: Option<Secrets>,
     ) -> PyResult<Self> {
         let location = Location::new(server, secret)?;
-        Ok(Self { name, client: location.connect_or_start(py)?, location })
+        let client = location.connect_or_start(py)?;
+        let user = call_client(py, || client.server_info())?.user;
+        let caches = Self { name, location, client, user };
+        if user.is_some() {
+            call_client(py, || caches.client.create_session(&caches.session()))?;
+        }
+        Ok(caches)
     }
 
     /// The fingerprint of each, from the newest to the oldest.
     fn fingerprints(&self, py: Python<'_>) -> PyResult<Vec<String>> {
         let mut all = call_client(py, || self.client.list())?;
-        all.retain(|it| it.key.name() == self.name && it.key.session() == DEFAULT_SESSION);
+        all.retain(|it| it.key.name() == self.name && it.key.session() == self.session());
+        all.retain(|it| it.creator == self.user);
         all.sort_by_key(|it| Reverse(it.generation));
         Ok(all.iter().map(|it| it.key.fingerprint().into()).collect())
     }
@@ -58,23 +68,29 @@ impl Caches {
     /// The sealed cache of `rows()`, with ids from 0. One process calls `rows`, and the others wait.
     fn build(&self, fingerprint: &str, rows: &Bound<'_, PyAny>) -> PyResult<Cache> {
         let (py, key) = (rows.py(), self.key(fingerprint));
-        loop {
+        // It stays open until it is opened for reading, so that it is not evicted.
+        let _built = loop {
             match call_client(py, || self.client.build(&key, CacheOptions::new().recomputable()))? {
-                Build::Won(loader) => break load(loader, rows)?,
+                Build::Won(loader) => {
+                    let cache = call_client(py, || self.client.watch(&key))?;
+                    break load(loader, rows).map(|()| cache)?;
+                }
                 Build::Attached(cache) => match call_client(py, || cache.wait_ready(Duration::MAX))
                 {
                     Err(Failure::Cache(Error::Dropped(_))) => {}
-                    ready => break ready.map(drop)?,
+                    ready => break ready.map(|_| cache)?,
                 },
             }
-        }
+        };
         Ok(self.wrap(py, call_client(py, || self.client.open(&key))?))
     }
 
     /// Drops those of these caches that nobody has open.
     fn drop_unused(&self, py: Python<'_>, fingerprints: Vec<String>) -> PyResult<()> {
         let drop = |key: Key| match self.client.stat(&key) {
-            Ok(info) if info.clients == 0 => self.client.drop_cache(key).map(drop),
+            Ok(info) if info.clients == 0 => {
+                self.client.giving_up_lost_members().drop_cache(key).map(drop)
+            }
             Ok(_) | Err(Error::NotFound(Missing::Cache(_))) => Ok(()),
             Err(error) => Err(error),
         };
@@ -84,7 +100,11 @@ impl Caches {
 
 impl Caches {
     fn key(&self, fingerprint: &str) -> Key {
-        Key::new(&self.name).with_fingerprint(fingerprint)
+        Key::new(&self.name).in_session(self.session()).with_fingerprint(fingerprint)
+    }
+
+    fn session(&self) -> String {
+        self.user.map_or(DEFAULT_SESSION.into(), |user| format!("user-{user}"))
     }
 
     fn create(&self, py: Python<'_>, key: &Key) -> PyResult<Cache> {

@@ -12,8 +12,17 @@ create_exception!(ferrow, CacheDropped, CacheError, "The cache is no longer ther
 create_exception!(ferrow, RowConflict, CacheError, "The id already has a row, which differs.");
 create_exception!(ferrow, UnsupportedRow, PyTypeError, "A row holds what cannot be stored.");
 
-const MORE_ROOM: &str = "drop a cache that `ferrow cache list` shows, or run `ferrow cache stop` \
-                         and set a larger FERROW_MEMORY or a FERROW_SPILL_DIR";
+/// What gives a cache more room, when `reason` is why it has none.
+fn more_room(reason: &Decline) -> String {
+    let way = match reason {
+        Decline::DiskBudget(_) => "set a larger FERROW_DISK",
+        Decline::DiskFailed(_) => "free space on the disk of FERROW_SPILL_DIR",
+        Decline::Descriptors(_) => "start the server under a larger `ulimit -n`",
+        Decline::LowHeadroom | Decline::System(_) => "free some memory, or set a FERROW_SPILL_DIR",
+        _ => "set a larger FERROW_MEMORY or a FERROW_SPILL_DIR",
+    };
+    format!("drop a cache that `ferrow cache list` shows, or {way}")
+}
 
 /// What can go wrong while the GIL is released.
 pub(crate) enum Failure {
@@ -50,6 +59,7 @@ pub(crate) fn exception(error: &Error) -> PyErr {
     match error {
         Error::NotFound(Missing::Row(_, id)) => PyKeyError::new_err(*id),
         Error::Invalid(_) => PyValueError::new_err(with(None)),
+        _ if error.is_other_version() => CacheError::new_err(with(error.help())),
         Error::Connect { reason: EndReason::Unauthorized(_) | EndReason::Rejected(_), .. } => {
             CacheError::new_err(with(error.help()))
         }
@@ -57,7 +67,11 @@ pub(crate) fn exception(error: &Error) -> PyErr {
             ServerGone::new_err(with(None))
         }
         Error::NotFound(Missing::Share(..)) => ServerGone::new_err(with(error.help())),
-        Error::Full { .. } => CacheFull::new_err(with(Some(MORE_ROOM))),
+        Error::NotFound(Missing::Member(_)) => ServerGone::new_err(with(Some(
+            "bring that member back. If it is gone for good, take it off the list, and drop with \
+             give_up_lost_members=True",
+        ))),
+        Error::Full { reason, .. } => CacheFull::new_err(with(Some(&more_room(reason)))),
         Error::Dropped(_) | Error::NotFound(_) => CacheDropped::new_err(with(None)),
         Error::Conflict { .. } => RowConflict::new_err(with(Some("a row never changes"))),
         _ => CacheError::new_err(with(error.help())),
@@ -70,6 +84,6 @@ pub(crate) fn declined(key: &Key, reason: &Decline) -> PyErr {
     match reason {
         Decline::WritingOff => CacheError::new_err(problem),
         Decline::OwnerAway => ServerGone::new_err(problem),
-        _ => CacheFull::new_err(format!("{problem}; {MORE_ROOM}")),
+        _ => CacheFull::new_err(format!("{problem}; {}", more_room(reason))),
     }
 }

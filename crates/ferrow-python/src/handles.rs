@@ -1,5 +1,7 @@
 //! One open cache, shared by Python's threads.
 
+use std::sync::Arc;
+
 use ferrow::cache::{Cache, Client, Key, Layout};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -19,7 +21,7 @@ pub(crate) struct Handle {
 pub(crate) struct Handles {
     pub(crate) location: Location,
     pub(crate) key: Key,
-    opened: PyOnceLock<(Client, Cache)>,
+    opened: PyOnceLock<(Arc<Client>, Cache)>,
     /// Locked only under the GIL, which a fork holds too. So no child inherits it locked.
     idle: Mutex<Vec<Handle>>,
 }
@@ -30,7 +32,12 @@ impl Handles {
         Self { location, key, opened: PyOnceLock::new(), idle: Mutex::default() }
     }
 
-    pub(crate) fn new(py: Python<'_>, location: Location, client: Client, cache: Cache) -> Self {
+    pub(crate) fn new(
+        py: Python<'_>,
+        location: Location,
+        client: Arc<Client>,
+        cache: Cache,
+    ) -> Self {
         let key = &cache.info().key;
         let handles = Self::unopened(location, key.clone().with_fingerprint(key.fingerprint()));
         _ = handles.opened.set(py, (client, cache));
@@ -42,7 +49,7 @@ impl Handles {
     }
 
     pub(crate) fn client(&self, py: Python<'_>) -> PyResult<&Client> {
-        self.opened(py).map(|(client, _)| client)
+        self.opened(py).map(|(client, _)| &**client)
     }
 
     /// Lends `work` a handle that no other thread has.
@@ -65,7 +72,7 @@ impl Handles {
     }
 
     /// Threads may race to open it. None waits for another, which a fork could leave behind.
-    fn opened(&self, py: Python<'_>) -> PyResult<&(Client, Cache)> {
+    fn opened(&self, py: Python<'_>) -> PyResult<&(Arc<Client>, Cache)> {
         if let Some(opened) = self.opened.get(py) {
             return Ok(opened);
         }

@@ -4,12 +4,14 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 use std::{env, thread};
 
-use ferrow::cache::{Client, Servers, local_address};
+use ferrow::cache::{Client, Error, Servers, local_address};
 use ferrow::socket::plaintext_from_environment;
 use ferrow::{Address, Secret, Transports};
+use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -19,8 +21,15 @@ use crate::gil::call_client;
 
 const SIGNAL_INTERVAL: Duration = Duration::from_millis(100);
 
+/// All that tells one client from another: the servers, the secrets, and the settings.
+type Identity = (String, Option<Secrets>, [Option<OsString>; 3]);
+
+/// The clients in use, which this process's caches share. It is locked only under the GIL, which a
+/// fork holds too.
+static CLIENTS: Mutex<Vec<(Identity, Weak<Client>)>> = Mutex::new(Vec::new());
+
 /// The `secret` argument.
-#[derive(Clone, FromPyObject, IntoPyObjectRef)]
+#[derive(Clone, PartialEq, FromPyObject, IntoPyObjectRef)]
 pub(crate) enum Secrets {
     #[pyo3(annotation = "str")]
     Shared(OsString),
@@ -47,7 +56,7 @@ impl Location {
     }
 
     /// Connects, after starting the local server if it is the one that is meant and is not there.
-    pub(crate) fn connect_or_start(&self, py: Python<'_>) -> PyResult<Client> {
+    pub(crate) fn connect_or_start(&self, py: Python<'_>) -> PyResult<Arc<Client>> {
         if self.is_default {
             autostart::ensure(py, None, || self.connect(py))
         } else {
@@ -55,8 +64,27 @@ impl Location {
         }
     }
 
+    /// This process's client of these servers, which have just answered.
+    pub(crate) fn connect(&self, py: Python<'_>) -> Result<Arc<Client>, Failure> {
+        let settings = ["FERROW_SECRET", "FERROW_PLAINTEXT", "FERROW_DIR"].map(setting);
+        let identity = (self.server.clone(), self.secret.clone(), settings);
+        let shared =
+            CLIENTS.lock().iter().find(|it| it.0 == identity).and_then(|it| it.1.upgrade());
+        if let Some(client) = shared {
+            match call_client(py, || client.ping()) {
+                Err(Failure::Cache(Error::Connect { .. } | Error::Disconnected { .. })) => {}
+                answered => return answered.map(|_| client),
+            }
+        }
+        let client = Arc::new(self.dial(py)?);
+        let mut clients = CLIENTS.lock();
+        clients.retain(|(other, client)| *other != identity && client.strong_count() > 0);
+        clients.push((identity, Arc::downgrade(&client)));
+        Ok(client)
+    }
+
     /// The client cannot be interrupted while it connects, so another thread does that.
-    pub(crate) fn connect(&self, py: Python<'_>) -> Result<Client, Failure> {
+    fn dial(&self, py: Python<'_>) -> Result<Client, Failure> {
         let (servers, transports) = self.servers()?;
         let (sender, mut receiver) = mpsc::channel();
         let connecting = thread::Builder::new().name("ferrow-connect".into());

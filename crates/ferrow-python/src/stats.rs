@@ -1,7 +1,7 @@
 //! What caches and servers report, as the dicts that `_stats.py` describes.
 
 use ferrow::Address;
-use ferrow::cache::{CacheInfo, Client, Error, Member, ServerInfo};
+use ferrow::cache::{CacheInfo, CacheState, Client, Error, Member, ServerInfo};
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -67,21 +67,25 @@ fn member<'py>(
     })
 }
 
-/// What the cache holds and could still get, in memory or on disk, counting evictions.
+/// What the cache holds and could still get, in memory or on disk, counting evictions. With it
+/// come the settings that would give it more.
 #[pyfunction]
-pub(crate) fn room_bytes(py: Python<'_>, cache: &Cache) -> PyResult<u64> {
+pub(crate) fn room_bytes(py: Python<'_>, cache: &Cache) -> PyResult<(u64, &'static str)> {
     let (client, key) = (cache.handles.client(py)?, &cache.handles.key);
     let (own, server, all) =
         call_client(py, || Ok((client.stat(key)?, client.server_info()?, client.list()?)))?;
-    let evictable =
-        all.iter().filter(|it| it.recomputable && it.clients == 0 && !it.state.assigns_ids());
+    let evictable = all
+        .iter()
+        .filter(|it| it.recomputable && it.clients == 0 && it.state != CacheState::Loading);
     let room = |budget: u64, used: u64, held: fn(&CacheInfo) -> u64| {
         budget.saturating_sub(used) + held(&own) + evictable.clone().map(held).sum::<u64>()
     };
     let in_memory =
         room(server.memory_budget_bytes, server.memory_used_bytes, |it| it.memory_bytes);
     let disk = server.disk.filter(|_| own.spills);
+    let settings =
+        if disk.is_some() { "FERROW_DISK" } else { "FERROW_MEMORY or a FERROW_SPILL_DIR" };
     let on_disk =
         disk.map_or(0, |disk| room(disk.budget_bytes, disk.used_bytes, |it| it.disk_bytes));
-    Ok(in_memory.min(own.memory_limit_bytes.unwrap_or(u64::MAX)).max(on_disk))
+    Ok((in_memory.min(own.memory_limit_bytes.unwrap_or(u64::MAX)).max(on_disk), settings))
 }

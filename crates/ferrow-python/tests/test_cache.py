@@ -225,16 +225,38 @@ def test_rows_of_one_size_and_two_types_are_never_mixed(cache):
     assert cache.get_batch([0]).dtype == np.uint8
 
 
-def test_a_view_is_read_only_and_copies_nothing(cache):
+def test_a_view_is_read_only(cache):
     cache.put(1000, {"image": torch.ones(3), "jpeg": b"abc", "label": 1})
     view, fields = cache.view(3), cache.view(1000)
-    assert np.shares_memory(view, cache.view(3))
     assert fields["jpeg"].readonly and (fields["jpeg"], fields["label"]) == (b"abc", 1)
     for array in [view, fields["image"]]:
         with pytest.raises(ValueError, match="read-only"):
             array[0] = 1
         with pytest.raises(ValueError, match="WRITEABLE"):
             array.flags.writeable = True
+
+
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+@pytest.mark.parametrize("size", [10, 100_003])
+def test_a_view_that_torch_writes_to_changes_no_other_read(size):
+    cache, rows = ferrow.Cache("rows"), np.arange(3 * size).reshape(3, size)
+    cache.put_batch(range(3), rows)
+    views = [cache.view(id) for id in (0, 1, 1, 2)]
+    torch.from_numpy(views[1]).add_(1)
+    assert (np.stack(views) == [rows[0], rows[1] + 1, rows[1], rows[2]]).all()
+    assert (cache.view(1) == rows[1]).all() and (cache.get_batch(range(3)) == rows).all()
+
+
+def test_a_large_view_copies_nothing():
+    def private_bytes():
+        status = Path("/proc/self/status").read_text()
+        return int(status.split("RssAnon:")[1].split()[0]) << 10
+
+    cache = ferrow.Cache("rows")
+    cache.put(0, np.ones(16 << 20, np.uint8))
+    before = private_bytes()
+    views = [cache.view(0) for _ in range(8)]
+    assert all(view.min() == 1 for view in views) and private_bytes() - before < 16 << 20
 
 
 def test_a_view_of_other_types_is_their_copy_or_is_refused():

@@ -1,5 +1,7 @@
 """`ferrow.cached` on iterable data sets."""
 
+import gc
+import json
 import os
 import random
 
@@ -103,3 +105,15 @@ def test_training_goes_on_when_its_cache_is_lost(tmp_path):
     command("cache", "drop", "Sharding")
     with pytest.warns(ferrow.CacheWarning, match="a copy in each process"):
         assert firsts(train) == list(range(30))
+
+
+def test_the_cache_of_an_earlier_pipeline_is_dropped_for_room(monkeypatch):
+    monkeypatch.setenv("FERROW_MEMORY", "16MiB")
+    for version in range(3):
+        rows = (torch.full((250_000,), float(version)) for _ in range(10))
+        train = ferrow.cached(rows, name="stream", version=str(version))
+        assert train[9][0] == version
+        del train
+        gc.collect()
+    listed = json.loads(command("cache", "list", "--json").stdout)
+    assert [cache["rows"] for cache in listed] == [10]

@@ -111,6 +111,46 @@ def test_spilled_rows_outlive_the_server(monkeypatch, tmp_path):
     assert (ferrow.Cache("rows").get_batch(range(200)) == rows).all()
 
 
+def test_a_running_server_takes_more_room_and_a_line_says_what_is_in_force(
+    monkeypatch, tmp_path, capsys
+):
+    monkeypatch.setenv("FERROW_MEMORY", "8MiB")
+    cache, rows = ferrow.Cache("rows"), np.ones((200, 100_000), np.uint8)
+    with pytest.raises(ferrow.CacheFull):
+        cache.put_batch(range(200), rows)
+    capsys.readouterr()
+
+    def said_with(**settings):
+        for name, value in settings.items():
+            monkeypatch.setenv(f"FERROW_{name}", value)
+        ferrow.Cache("rows")
+        return capsys.readouterr().err
+
+    assert said_with(MEMORY="8 MiB") == ""
+    assert "now has a memory budget of 12" in said_with(MEMORY="12MiB")
+    assert "FERROW_MEMORY is 9" in said_with(MEMORY="9MiB") and said_with() == ""
+    assert "disk budget of 16" in said_with(MEMORY="12MiB", SPILL_DIR=str(tmp_path), DISK="16MiB")
+    with pytest.raises(ferrow.CacheFull, match="FERROW_DISK"):
+        cache.put_batch(range(200), rows)
+    said_with(DISK="1GiB")
+    cache.put_batch(range(200), rows)
+    command("cache", "stop")
+    assert ferrow.Cache("rows").get_batch(range(200)).all()
+
+
+def test_a_program_opens_more_caches_than_it_may_open_files():
+    ferrow.Cache("starts the server")
+    code = """
+import resource
+resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
+caches = [ferrow.Cache(str(id)) for id in range(300)]
+for id, cache in enumerate(caches):
+    cache.put(0, id)
+print(sum(cache.get(0) for cache in caches))
+"""
+    assert python(code).communicate(timeout=60) == (f"{sum(range(300))}\n", "")
+
+
 def test_a_bad_setting_is_named(monkeypatch):
     monkeypatch.setenv("FERROW_MEMORY", "plenty")
     with pytest.raises(ValueError, match=r"'plenty'.*FERROW_MEMORY"):
@@ -158,6 +198,11 @@ def test_a_pool_spreads_its_rows_and_names_a_member_that_is_lost(monkeypatch, ow
     assert 0 < len(cache) < len(loaded) == 1000
     with pytest.raises(ferrow.ServerGone, match=far):
         loaded.get_batch(range(1000))
+    with pytest.raises(ferrow.ServerGone, match=far):
+        cache.put_batch(range(1000, 2000), rows)
+    with pytest.raises(ferrow.ServerGone, match="give_up_lost_members"):
+        cache.drop()
+    cache.drop(give_up_lost_members=True)
 
 
 @pytest.mark.parametrize(

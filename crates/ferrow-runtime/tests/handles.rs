@@ -300,3 +300,39 @@ fn a_message_sent_by_reference_keeps_its_tag_metadata_and_descriptors() {
     let received = server.recv_timeout(AMPLE).unwrap();
     assert_eq!((received.borrowed(), received.descriptors().len()), (sent.borrowed(), 1));
 }
+
+#[test]
+fn an_endpoint_that_serves_and_calls_takes_no_reply_from_its_callers() {
+    let (middle, far) = (endpoint(), endpoint());
+    let (client, accepted) = connect(&endpoint(), &middle, &listen(&middle));
+    let (call, answerer) = connect(&middle, &far, &listen(&far));
+    thread::scope(|scope| {
+        let served = scope.spawn(|| middle.recv_timeout(AMPLE).unwrap().1.tag());
+        for tag in 0..100 {
+            // The reply is there before its caller waits.
+            answerer.send(tagged(tag)).and_then(|()| answerer.flush()).unwrap();
+            assert_eq!(call.recv_timeout(AMPLE).unwrap().tag(), tag);
+        }
+        client.send(tagged(1000)).unwrap();
+        assert_eq!(served.join().unwrap(), 1000);
+    });
+    answerer.send(tagged(7)).and_then(|()| answerer.flush()).unwrap();
+    assert!(matches!(middle.recv_timeout(Duration::ZERO), Err(Error::TimedOut)));
+    call.deliver_to_endpoint().unwrap();
+    assert_eq!(middle.recv_timeout(AMPLE).unwrap().1.tag(), 7);
+    drop(accepted);
+}
+
+#[test]
+fn an_endpoint_leaves_a_message_to_the_receive_that_waits_for_it() {
+    use std::task::{Context, Waker};
+
+    let (client, server) = (endpoint(), endpoint());
+    let (near, far) = connect(&client, &server, &listen(&server));
+    let mut waiting = Box::pin(far.recv_async());
+    assert!(waiting.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+    near.send(tagged(7)).and_then(|()| near.flush()).unwrap();
+    assert!(matches!(server.recv_timeout(Duration::ZERO), Err(Error::TimedOut)));
+    drop(waiting);
+    assert_eq!(server.recv_timeout(AMPLE).unwrap().1.tag(), 7);
+}

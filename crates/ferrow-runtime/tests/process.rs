@@ -365,3 +365,36 @@ fn another_user_is_refused_with_the_reason_unless_the_socket_is_shared_with_thei
         }
     });
 }
+
+#[test]
+fn a_sender_with_too_many_descriptors_in_flight_waits_for_its_reader() {
+    alone_as_root(|| {
+        // Root has no such limit.
+        nix::unistd::setuid(61_003.into()).unwrap();
+        setrlimit(Resource::RLIMIT_NOFILE, 200, 200).unwrap();
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair().unwrap();
+        let directory = tempfile::tempdir().unwrap();
+        let [client, server] = [(); 2].map(|()| {
+            let settings = Settings::default().keepalive(None).send_queue_bytes(4096);
+            Endpoint::new(SocketTransport::builder().settings(settings).create().unwrap()).unwrap()
+        });
+        let address = server.listen(&Address::unix(directory.path().join("socket"))).unwrap();
+        server.accept_all().unwrap();
+        let connection = client.connect(&address, &ConnectOptions::default()).unwrap();
+
+        let file = || std::os::fd::OwnedFd::from(File::open("/dev/null").unwrap());
+        let byte = [std::io::IoSlice::new(b"x")];
+        while ferrow_os::send(std::os::fd::AsFd::as_fd(&ours), &byte, &[(); 20].map(|()| file()))
+            .is_ok()
+        {}
+        let message = Message::new(vec![0; 3000]).with_descriptors(vec![file()]);
+        let send = |_: &u32| match connection.send_timeout(&message, Duration::from_millis(20)) {
+            Err(Error::TimedOut) => false,
+            sent => sent.map(|()| true).unwrap(),
+        };
+        let sent = (0..50).take_while(send).count();
+        assert!((1..50).contains(&sent));
+        drop((ours, theirs));
+        (0..sent).for_each(|_| assert_eq!(server.recv().unwrap().1.descriptors().len(), 1));
+    });
+}

@@ -76,3 +76,27 @@ async fn a_future_that_is_forgotten_keeps_no_message() {
     let polled = pin!(far.recv_async()).poll(&mut Context::from_waker(Waker::noop()));
     assert!(matches!(polled, Poll::Ready(Ok(message)) if message.payload() == "row"));
 }
+
+#[tokio::test]
+async fn dropping_an_endpoint_whose_peer_has_stalled_returns_and_its_messages_still_arrive() {
+    let endpoint = |builder: ferrow_runtime::EndpointBuilder| {
+        builder.build(SocketTransport::builder().create().unwrap()).unwrap()
+    };
+    let client = endpoint(Endpoint::builder().linger(Duration::from_secs(3600)));
+    let server = endpoint(Endpoint::builder());
+    let (address, options) =
+        (server.listen(&"tcp://127.0.0.1:0".parse().unwrap()).unwrap(), ConnectOptions::default());
+    let (near, far) = tokio::join!(client.connect_async(&address, &options), async {
+        server.request_async().await?.accept()
+    });
+    let (near, far, payload) = (near.unwrap(), far.unwrap(), vec![7; 1 << 20]);
+    // Nobody reads, so the peer's mailbox fills and then this side's queue.
+    let send = |_: &u32| near.send_timeout(&payload[..], Duration::from_millis(200)).is_ok();
+    let sent = (0..1000).take_while(send).count();
+    assert!(near.counters().unwrap().queued_messages > 0);
+    drop((near, client));
+    for _ in 0..sent {
+        assert!(far.recv_async().await.unwrap().payload() == &payload);
+    }
+    assert!(far.recv_async().await.unwrap_err().is_closed());
+}

@@ -3,7 +3,6 @@
 use std::io;
 use std::num::NonZeroU64;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
@@ -65,15 +64,6 @@ impl Index {
         Self::from_mapping(Mapping::open(&FORMAT, descriptor)?)
     }
 
-    /// Maps a table that [`IndexWriter::create_on_disk`] made. A file on disk cannot be sealed,
-    /// so this trusts its writer never to shorten it.
-    ///
-    /// # Errors
-    /// When it is not a table of this version, or address space has run out.
-    pub fn open_on_disk(descriptor: BorrowedFd<'_>) -> io::Result<Self> {
-        Self::from_mapping(Mapping::open_unsealed(&FORMAT, descriptor)?)
-    }
-
     fn from_mapping(mapping: Mapping) -> io::Result<Self> {
         let slots = (mapping.bytes() - HEADER_BYTES) / size_of::<Slot>();
         if slots < FEWEST_SLOTS || !slots.is_power_of_two() {
@@ -129,11 +119,9 @@ impl Index {
         None
     }
 
-    /// Consecutive keys get consecutive slots, so row numbers never collide and fill whole cache
-    /// lines. Each table's worth of keys starts at a place of its own.
     #[inline]
     fn first_position(&self, key: u64) -> u64 {
-        key.wrapping_add(mix(key >> self.bits))
+        first_position(key, self.bits)
     }
 
     #[inline]
@@ -145,6 +133,20 @@ impl Index {
     fn slots(&self) -> &[Slot] {
         self.mapping.words()[HEADER_BYTES / size_of::<u64>()..].as_chunks().0
     }
+}
+
+/// The order in which an index looks for `key` among `slots`, which are a power of two.
+pub fn slot_order(key: u64, slots: usize) -> impl Iterator<Item = usize> {
+    let first = first_position(key, slots.trailing_zeros());
+    let position = move |step: u64| first.wrapping_add(step.wrapping_mul(stride(key)));
+    (0..slots as u64).map(move |step| position(step) as usize & (slots - 1))
+}
+
+/// Consecutive keys get consecutive slots, so row numbers never collide and fill whole cache
+/// lines. Each table's worth of keys starts at a place of its own.
+#[inline]
+fn first_position(key: u64, bits: u32) -> u64 {
+    key.wrapping_add(mix(key >> bits))
 }
 
 /// A key that collides takes long steps, since steps of one would walk the whole of a run of
@@ -181,16 +183,6 @@ impl IndexWriter {
     pub fn create(entries: usize) -> io::Result<Self> {
         let (mapping, file) = Mapping::create(&FORMAT, file_bytes(entries))?;
         mapping.commit(0..mapping.bytes())?;
-        Ok(Self { index: Index::from_mapping(mapping)?, file: file.into(), entries: 0 })
-    }
-
-    /// Like [`create`](Self::create), in a nameless file in `directory`, whose pages the kernel
-    /// may take back. Readers open it with [`Index::open_on_disk`].
-    ///
-    /// # Errors
-    /// Also when the disk is full, or its file system has no nameless files.
-    pub fn create_on_disk(directory: &Path, entries: usize) -> io::Result<Self> {
-        let (mapping, file) = Mapping::create_on_disk(&FORMAT, directory, file_bytes(entries))?;
         Ok(Self { index: Index::from_mapping(mapping)?, file: file.into(), entries: 0 })
     }
 
@@ -249,17 +241,16 @@ impl IndexWriter {
     /// # Errors
     /// As for [`create`](Self::create). Nothing has changed then.
     pub fn grow(&mut self) -> io::Result<()> {
-        self.move_to(Self::create(2 * self.capacity())?);
+        let mut larger = Self::create(2 * self.capacity())?;
+        self.index.entries().for_each(|(key, value)| _ = larger.insert(key, value));
+        std::mem::replace(self, larger).mark_superseded();
         Ok(())
     }
 
-    /// Like [`grow`](Self::grow), into a table that the caller has made.
-    ///
-    /// # Panics
-    /// When `larger` has no room for the entries.
-    pub fn move_to(&mut self, mut larger: Self) {
-        self.index.entries().for_each(|(key, value)| _ = larger.insert(key, value));
-        std::mem::replace(self, larger).set_state(SUPERSEDED);
+    /// Tells readers that the table is [superseded](IndexState::Superseded), by one that the caller
+    /// has made.
+    pub fn mark_superseded(self) {
+        self.set_state(SUPERSEDED);
     }
 
     /// Tells readers that the table is [dropped](IndexState::Dropped). A writer that just goes
@@ -284,9 +275,8 @@ mod tests {
     use super::*;
 
     fn probes(index: &Index, key: u64) -> u64 {
-        let position =
-            |step: u64| index.first_position(key).wrapping_add(step.wrapping_mul(stride(key)));
-        1 + (0..).find(|&step| index.slot(position(step))[0].load(Relaxed) == key).unwrap()
+        let mut slots = slot_order(key, index.slots().len()).map(|at| &index.slots()[at]);
+        1 + slots.position(|slot| slot[0].load(Relaxed) == key).unwrap() as u64
     }
 
     /// In a table that is as full as it gets.

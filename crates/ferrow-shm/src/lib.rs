@@ -28,16 +28,18 @@ mod index;
 mod loan;
 mod mapping;
 mod prefetch;
+mod private;
 mod ring;
 mod segment;
 mod staging;
 mod volatile;
 
 pub use counters::Counters;
-pub use index::{Index, IndexState, IndexWriter};
+pub use index::{Index, IndexState, IndexWriter, slot_order};
 pub use loan::{Borrowed, Borrower, Lender, LentRange, LoanPool, Notice};
 pub use mapping::{HUGE_PAGE_BYTES, page_bytes};
 pub use prefetch::{CACHE_LINE_BYTES, prefetch};
+pub use private::PrivateBytes;
 #[cfg(any(test, fuzzing))]
 pub use ring::fuzz;
 pub use ring::{RingReader, RingWriter};

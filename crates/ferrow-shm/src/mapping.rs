@@ -1,22 +1,20 @@
 //! A sealed memfd, mapped so that huge pages can back it.
 
 use std::ffi::{CStr, c_void};
-use std::fs::File;
 use std::io;
 use std::num::NonZeroUsize;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::path::Path;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::NonNull;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use ferrow_core::support::copy_step;
 use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, OFlag, SealFlag, fcntl, open, posix_fallocate};
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::libc;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, mmap_anonymous, munmap};
-use nix::sys::stat::{Mode, fstat};
+use nix::sys::stat::fstat;
 use nix::sys::statfs::{TMPFS_MAGIC, fstatfs};
 use nix::unistd::{SysconfVar, ftruncate, sysconf};
 
@@ -85,21 +83,6 @@ impl Mapping {
         Ok((mapping, file))
     }
 
-    /// Makes a nameless file of zeros in `directory`. The descriptor returned can only read it.
-    pub(crate) fn create_on_disk(
-        format: &Format,
-        directory: &Path,
-        bytes: usize,
-    ) -> io::Result<(Self, OwnedFd)> {
-        let flags = OFlag::O_TMPFILE | OFlag::O_EXCL | OFlag::O_RDWR | OFlag::O_CLOEXEC;
-        let file = open(directory, flags, Mode::S_IRUSR)?;
-        // With its blocks taken now, a full disk is an error here and not a signal later.
-        posix_fallocate(&file, 0, bytes.try_into().map_err(|_| Errno::EFBIG)?)?;
-        let mapping = Self::map(file.as_fd(), bytes, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE)?;
-        mapping.words()[0].store(u64::from_le_bytes(format.signature), Relaxed);
-        Ok((mapping, File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?.into()))
-    }
-
     /// Maps a file that `create` made.
     pub(crate) fn open(format: &Format, file: BorrowedFd<'_>) -> io::Result<Self> {
         let seals = fcntl(file, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_truncate);
@@ -110,11 +93,6 @@ impl Mapping {
         if fstatfs(file)?.filesystem_type() != TMPFS_MAGIC {
             return Err(invalid("the shared memory is not of ordinary pages"));
         }
-        Self::open_unsealed(format, file)
-    }
-
-    /// Maps a file whose writer is trusted not to shorten it.
-    pub(crate) fn open_unsealed(format: &Format, file: BorrowedFd<'_>) -> io::Result<Self> {
         let mut access = ProtFlags::PROT_READ;
         access.set(ProtFlags::PROT_WRITE, format.writers == Writers::Both);
         let mapping = Self::map(file, fstat(file)?.st_size as usize, access)?;

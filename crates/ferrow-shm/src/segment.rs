@@ -10,6 +10,7 @@ use std::sync::{Arc, Mutex};
 use ferrow_core::support::copy;
 
 use crate::mapping::{Format, HEADER_BYTES, HUGE_PAGE_BYTES, Mapping, Writers};
+use crate::private::{PrivateBytes, SegmentFile};
 
 const FORMAT: Format =
     Format { name: c"ferrow-segment", signature: *b"\x01\x00FRWSEG", writers: Writers::Creator };
@@ -18,7 +19,13 @@ const END_WORD: usize = 1;
 
 /// A reader's view of a segment. Clones share one mapping.
 #[derive(Clone, Debug)]
-pub struct Segment(Arc<Mapping>);
+pub struct Segment(Arc<Shared>);
+
+#[derive(Debug)]
+struct Shared {
+    mapping: Mapping,
+    file: SegmentFile,
+}
 
 impl Segment {
     /// The offset of the first byte appended. It is aligned to a cache line, and may differ in
@@ -33,26 +40,46 @@ impl Segment {
     /// # Errors
     /// When it is not a sealed segment of this version, or address space has run out.
     pub fn open(descriptor: BorrowedFd<'_>) -> io::Result<Self> {
-        Ok(Self(Arc::new(Mapping::open(&FORMAT, descriptor)?)))
+        Ok(Self::new(Mapping::open(&FORMAT, descriptor)?, descriptor))
+    }
+
+    fn new(mapping: Mapping, descriptor: BorrowedFd<'_>) -> Self {
+        Self(Arc::new(Shared { mapping, file: SegmentFile::of(descriptor) }))
     }
 
     /// The `bytes` bytes at `offset`, or `None` unless all of them have been appended.
     #[inline]
     pub fn get(&self, offset: usize, bytes: usize) -> Option<&[u8]> {
-        let published = self.0.words()[END_WORD].load(Relaxed) as usize;
+        let published = self.0.mapping.words()[END_WORD].load(Relaxed) as usize;
         fence(Acquire);
-        if offset < Self::START || offset.checked_add(bytes)? > published.min(self.0.bytes()) {
+        if offset < Self::START
+            || offset.checked_add(bytes)? > published.min(self.0.mapping.bytes())
+        {
             return None;
         }
         // SAFETY: the range is inside the mapping, which the seals keep from shrinking, and it is
         // published, so its only writer will not touch it again.
-        Some(unsafe { std::slice::from_raw_parts(self.0.base().add(offset), bytes) })
+        Some(unsafe { std::slice::from_raw_parts(self.0.mapping.base().add(offset), bytes) })
+    }
+
+    /// Like [`get`](Self::get), in a copy-on-write mapping of their own. That takes the segment's
+    /// descriptor, for which `descriptor` is asked unless it has been kept from an earlier call.
+    ///
+    /// It is also `None` if that is another file's, or the process has 16,384 such mappings.
+    pub fn map_private(
+        &self,
+        offset: usize,
+        bytes: usize,
+        descriptor: impl FnOnce() -> Option<OwnedFd>,
+    ) -> Option<PrivateBytes> {
+        self.get(offset, bytes)?;
+        self.0.file.map(offset, bytes, descriptor)
     }
 
     /// Where `offset` is, or would be, for [`prefetch`](crate::prefetch()).
     #[inline]
     pub fn address(&self, offset: usize) -> *const u8 {
-        self.0.base().wrapping_add(offset)
+        self.0.mapping.base().wrapping_add(offset)
     }
 }
 
@@ -72,7 +99,7 @@ impl SegmentWriter {
     /// When descriptors, address space or memory have run out, or `capacity` is below the start.
     pub fn create(capacity: usize) -> io::Result<Self> {
         let (mapping, file) = Mapping::create(&FORMAT, capacity)?;
-        let segment = Segment(Arc::new(mapping));
+        let segment = Segment::new(mapping, file.as_fd());
         let (end, turn) = Default::default();
         let preallocator = Arc::new(Preallocator { segment: segment.clone(), end, turn });
         let mut writer = Self { segment, file: file.into(), end: 0, preallocator };
@@ -104,7 +131,7 @@ impl SegmentWriter {
     /// The offset that [`end`](Self::end) cannot pass.
     #[inline]
     pub fn capacity(&self) -> usize {
-        self.segment.0.bytes()
+        self.segment.0.mapping.bytes()
     }
 
     /// What provides this segment's memory. Another thread may use it while this one writes.
@@ -135,7 +162,10 @@ impl SegmentWriter {
         // SAFETY: the range is inside the writable mapping. It is not published, so no other slice
         // covers it, and it cannot be published while this one borrows the writer.
         unsafe {
-            std::slice::from_raw_parts_mut(self.segment.0.base().add(range.start), range.len())
+            std::slice::from_raw_parts_mut(
+                self.segment.0.mapping.base().add(range.start),
+                range.len(),
+            )
         }
     }
 
@@ -147,7 +177,7 @@ impl SegmentWriter {
     pub fn publish(&mut self, end: usize) {
         assert!((self.end..=self.capacity()).contains(&end), "the end is out of range");
         self.end = end;
-        self.segment.0.words()[END_WORD].store(end as u64, Release);
+        self.segment.0.mapping.words()[END_WORD].store(end as u64, Release);
     }
 }
 
@@ -174,12 +204,12 @@ impl Preallocator {
     /// # Errors
     /// When the system is out of memory.
     pub fn commit(&self, offset: usize) -> io::Result<()> {
-        let offset = offset.min(self.segment.0.bytes());
+        let offset = offset.min(self.segment.0.mapping.bytes());
         while self.committed() < offset {
             let _turn = self.turn.lock();
             let start = self.committed();
             let end = offset.clamp(start, (start + 1).next_multiple_of(HUGE_PAGE_BYTES));
-            self.segment.0.commit(start..end)?;
+            self.segment.0.mapping.commit(start..end)?;
             self.end.store(end, Relaxed);
         }
         Ok(())

@@ -135,10 +135,14 @@ fn a_reader_that_races_the_writer_sees_whole_rows_only() {
 }
 
 #[test]
-fn an_index_on_disk_has_no_name_and_no_descriptor_by_which_to_shorten_it() {
-    let writer = IndexWriter::create_on_disk(env!("CARGO_TARGET_TMPDIR").as_ref(), 100).unwrap();
-    let file = File::from(writer.descriptor().try_clone_to_owned().unwrap());
-    assert!(file.set_len(0).is_err(), "that would turn a look-up into SIGBUS");
-    let metadata = file.metadata().unwrap();
-    assert_eq!((metadata.nlink(), metadata.mode() & 0o777), (0, 0o400));
+fn bytes_are_mapped_privately_only_once_published_and_only_from_their_own_file() {
+    let [mut writer, other] = [(); 2].map(|()| SegmentWriter::create(1 << 20).unwrap());
+    let segment = Segment::open(writer.descriptor()).unwrap();
+    let file = |writer: &SegmentWriter| writer.descriptor().try_clone_to_owned().ok();
+    assert!(segment.map_private(Segment::START, 3, || file(&writer)).is_none());
+    writer.append(&[[1; 5000], [2; 5000]].concat());
+    let offset = Segment::START + 4999;
+    assert!(segment.map_private(offset, 3, || file(&other)).is_none());
+    assert_eq!(segment.map_private(offset, 3, || file(&writer)).unwrap().as_ref(), [1, 2, 2]);
+    assert_eq!(segment.map_private(offset, 2, || None).unwrap().as_ref(), [1, 2]);
 }

@@ -54,7 +54,8 @@ pub(super) fn load_into(servers: &str, rows: Rows) -> Result<f64> {
 }
 
 fn transport() -> Result<Box<dyn Transport>, ferrow_core::Error> {
-    Transports::new().secret(Secret::new("benchmark")?).create()
+    // The peers do not encrypt.
+    Transports::new().secret(Secret::new("benchmark")?).plaintext(true).create()
 }
 
 pub(super) fn connect(address: &str) -> Result<Client> {

@@ -26,7 +26,7 @@ pub struct Member {
 impl Client {
     /// Each server once, however many of its addresses were listed.
     pub fn members(&self) -> Vec<Member> {
-        let alone = |server| Self { pool: Pool::of_one(server) };
+        let alone = |server| Self { pool: Pool::of_one(server), gives_up: false };
         let members = self.pool.members().into_iter();
         members.map(|(address, server)| Member { address, client: server.map(alone) }).collect()
     }
@@ -67,10 +67,10 @@ impl Client {
     /// Drops a session, and says how many caches went with it. The default one is only emptied.
     ///
     /// # Errors
-    /// [`Error::NotFound`], and [`Error::Io`] when the server's disk fails.
+    /// As for [`drop_cache`](Self::drop_cache).
     pub fn drop_session(&self, name: &str) -> Result<u64> {
         check_session(name)?;
-        self.pool.catalog().drop_session(name)
+        self.pool.catalog().drop_session(name, self.gives_up)
     }
 
     /// Describes one cache.
@@ -89,16 +89,24 @@ impl Client {
     }
 
     /// Drops a cache, and says whether there was one. No crash brings it back. Its memory is free
-    /// once no local client has it open or holds a row of it. A member of a pool that is down
-    /// learns of the drop from the others.
+    /// once no local client has it open or holds a row of it. In a pool it succeeds only once
+    /// every member has recorded it.
     ///
     /// # Errors
-    /// [`Error::NotFound`] for its session, [`Error::Ambiguous`], and [`Error::Io`] when the
-    /// server's disk fails.
+    /// [`Error::NotFound`] for its session or for a member, [`Error::Ambiguous`], [`Error::Rejected`]
+    /// for another user's cache, and [`Error::Io`] when the server's disk fails.
     pub fn drop_cache(&self, key: impl Into<Key>) -> Result<bool> {
         let key = key.into();
         key.check()?;
-        self.pool.catalog().drop_cache(&key)
+        self.pool.catalog().drop_cache(&key, self.gives_up)
+    }
+
+    /// This client, but its drops go on without the members of a pool that are away. Use it only for
+    /// members that are gone for good: one that returns still has its rows, and serves them unless
+    /// another member is there that remembers the drop.
+    #[must_use]
+    pub fn giving_up_lost_members(&self) -> Self {
+        Self { gives_up: true, ..self.clone() }
     }
 
     /// Describes the server. For a pool it describes one member, with the budgets of all that
@@ -147,7 +155,8 @@ impl Client {
     /// and let go of its spill directory.
     ///
     /// # Errors
-    /// [`Error::Io`] when the flush failed. It stops all the same.
+    /// [`Error::Io`] when the flush failed. It stops all the same. [`Error::Rejected`] unless the
+    /// caller is the server's owner.
     pub fn stop_server(&self) -> Result<()> {
         let stopped = self.pool.broadcast(|server| {
             let connection =

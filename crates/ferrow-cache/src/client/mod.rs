@@ -1,6 +1,7 @@
 //! The client. Each folder uses only those before it: `connection`, `pool`, `read`, `write`.
 
 mod admin;
+mod configure;
 mod connection;
 mod pool;
 mod prune;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use ferrow_core::TransportFactory;
 
 pub use self::admin::Member;
+pub use self::configure::Room;
 pub use self::connection::interruptible;
 use self::connection::{Handle, unexpected_reply};
 use self::pool::{Load, Opened, Pool};
@@ -32,6 +34,8 @@ use crate::protocol::Target;
 #[derive(Clone)]
 pub struct Client {
     pool: Arc<Pool>,
+    /// Whether a drop goes on without the members of a pool that are away.
+    gives_up: bool,
 }
 
 /// What came of [`Client::build`].
@@ -53,15 +57,16 @@ impl Client {
         transports: impl TransportFactory + 'static,
         servers: impl Into<Servers>,
     ) -> Result<Self> {
-        Ok(Self { pool: Pool::connect(Arc::new(transports), servers.into())? })
+        Ok(Self { pool: Pool::connect(Arc::new(transports), servers.into())?, gives_up: false })
     }
 
-    /// Opens a cache that anyone may put rows into, and creates it if there is none. Says whether
+    /// Opens a cache whose rows are put by id, and creates it if there is none. Says whether
     /// this call did: of several at once, one does.
     ///
     /// # Errors
-    /// [`Error::NotFound`] for its session, [`Error::Full`], and [`Error::Rejected`] when a loaded
-    /// cache has the key, or the options need a spill directory that the server lacks.
+    /// [`Error::NotFound`] for its session, or for a member of the pool if the cache is new and not
+    /// recomputable. [`Error::Full`]. [`Error::Rejected`] when a loaded cache or another user's has
+    /// the key, or the options need a spill directory that the server lacks.
     pub fn create(&self, key: impl Into<Key>, options: CacheOptions) -> Result<(Cache, bool)> {
         match self.pool.catalog().create(key.into(), options, false)? {
             Opened::Cache { cache, created } => Ok((Cache::new(cache)?, created)),

@@ -19,7 +19,7 @@ pub struct Pruned {
 
 impl Client {
     /// Drops each [recomputable](crate::CacheOptions::recomputable) cache that nobody has open and
-    /// that `filter` selects, even if it was loaded. One that is used meanwhile stays. So does a
+    /// that `filter` selects, among those that the caller may drop. One that is used meanwhile stays. So does a
     /// member's share of a pool's load, unless this is a client of the pool.
     ///
     /// # Errors
@@ -39,6 +39,8 @@ impl Client {
         remove: impl Fn(&CacheInfo) -> Result<bool>,
     ) -> Result<Pruned> {
         let (mut companions, mut pruned) = (self.companions_by_owner()?, Pruned::default());
+        let user = self.server_info()?.user;
+        let filter = |cache: &CacheInfo| (user.is_none() || cache.creator == user) && filter(cache);
         for cache in self.list()? {
             let companion = companions.remove(&cache.key);
             if cache.is_prunable()

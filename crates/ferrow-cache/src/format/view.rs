@@ -5,11 +5,13 @@
 
 use std::borrow::Cow;
 use std::num::NonZeroU64;
+use std::os::fd::OwnedFd;
 
 use bincode::{Decode, Encode};
 use bytes::Buf;
-use ferrow_shm::{Index, Segment};
+use ferrow_shm::{PrivateBytes, Segment};
 
+use crate::format::index::RowIndex;
 use crate::format::spilled::{Scratch, SpilledRows};
 use crate::model::{Error, Layout, RowRef};
 
@@ -97,6 +99,16 @@ impl Record<'_> {
     pub(crate) fn pin(&self) -> SegmentSlice {
         SegmentSlice { segment: self.segment.clone(), offset: self.offset, bytes: self.bytes.len() }
     }
+
+    /// The row's bytes, copy-on-write. `descriptor` may be asked for a segment of `view`, by number.
+    pub(crate) fn map_private(
+        &self,
+        view: &View,
+        descriptor: impl FnOnce(u32) -> Option<OwnedFd>,
+    ) -> Option<PrivateBytes> {
+        let number = || view.segments.iter().position(|it| std::ptr::eq(it, self.segment));
+        self.segment.map_private(self.offset, self.bytes.len(), || descriptor(number()? as u32))
+    }
 }
 
 pub(crate) struct SegmentSlice {
@@ -114,7 +126,7 @@ impl AsRef<[u8]> for SegmentSlice {
 /// Everything that it takes to read a cache.
 #[derive(Clone, Debug)]
 pub(crate) struct View {
-    pub(crate) index: Index,
+    pub(crate) index: RowIndex,
     pub(crate) segments: Vec<Segment>,
     /// The layout of the first row, once there is one.
     pub(crate) common: Option<Layout>,

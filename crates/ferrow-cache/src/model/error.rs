@@ -130,6 +130,9 @@ pub enum Missing {
     /// The part of this cache that is on a member of a pool. The text says which member, and why.
     #[error("the cache {0} is not whole: {1}")]
     Share(Key, String),
+    /// A member of a pool, without which a cache cannot be created or dropped. The text says which.
+    #[error("{0}")]
+    Member(String),
 }
 
 /// Why a call was [rejected](Error::Rejected).
@@ -147,6 +150,8 @@ pub enum Rejection {
     },
     /// Only the holder of a load's cookie may add to it or end it.
     WrongCookie,
+    /// The cache is another user's, or the call is for the server's owner alone. The text says which.
+    NotPermitted(String),
     /// The cache must spill, and the server cannot.
     NoSpillDirectory,
     /// A row, or a second schema, contradicts the cache's schema. The text says how.
@@ -193,15 +198,22 @@ impl Error {
             Self::NotFound(Missing::Session(_)) => "create the session first, or list the sessions",
             Self::NotFound(Missing::Cache(_)) => "list the caches to see their names",
             Self::NotFound(Missing::Share(..)) => {
-                "bring that member back, or drop the cache and make it again"
+                "bring that member back; or give it up for good, drop the cache and make it again"
+            }
+            Self::NotFound(Missing::Member(_)) => {
+                "bring that member back. If it is gone for good, take it off the list, and drop \
+                 with --give-up-lost-members"
             }
             Self::Ambiguous { .. } => "give the fingerprint too",
             Self::StillLoading(_) => "try again once the load has finished",
             Self::Full { .. } => "drop another cache, or give the server more room",
             Self::Conflict { .. } => "give each pipeline a fingerprint of its own",
-            Self::Rejected { reason, .. } => match reason {
+            Self::Rejected { reason, key } => match reason {
                 Rejection::NameTaken => "drop that cache first, or choose another name",
                 Rejection::Standalone(_) => "drop it on that server alone, or choose another name",
+                Rejection::NotPermitted(_) if !key.name().is_empty() => {
+                    "open it to read that user's rows, or use a name or a session of your own"
+                }
                 Rejection::NoSpillDirectory => "give the server a spill directory",
                 _ => return None,
             },
@@ -253,6 +265,7 @@ impl Rejection {
                 format!("the cache {key} takes rows only from its load")
             }
             Self::WrongKind { .. } => format!("the cache {key} takes rows by id, not from a load"),
+            Self::NotPermitted(problem) => problem.clone(),
             Self::WrongCookie => format!("the cookie is not that of a load of {key} in progress"),
             Self::NoSpillDirectory => format!(
                 "cannot create {key}: it must spill to disk, and the server has no spill directory"

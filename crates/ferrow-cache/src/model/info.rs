@@ -15,7 +15,7 @@ pub enum CacheState {
     Loading,
     /// It was loaded, and is whole.
     Ready,
-    /// Anyone may read it, and put rows with ids of their choice.
+    /// It can be read, and takes rows with ids of the writer's choice.
     Writable,
     /// Like `Writable`, with writing switched off.
     ReadOnly,
@@ -92,7 +92,10 @@ pub struct CacheInfo {
     pub total_rows: Option<u64>,
     /// Its hits, times the mean [reported](crate::Cache::report_compute_time) time to compute a row.
     pub time_saved: Duration,
-    /// What the four fields above follow from.
+    /// The id of the user who created it, unless that was the server's owner: its own user, or a
+    /// holder of its secret.
+    pub creator: Option<u32>,
+    /// What `last_used`, `program`, `total_rows` and `time_saved` follow from.
     pub(crate) usage: Usage,
     pub(crate) options: CacheOptions,
     pub(crate) share: Option<Share>,
@@ -145,7 +148,7 @@ impl CacheInfo {
         self.recomputable && self.clients == 0 && self.state != CacheState::Loading
     }
 
-    /// A cache that was made on one server alone can grow into a pool's, under its own generation.
+    /// A pool knows a cache that was made on one server alone by its own generation.
     pub(crate) fn pool_generation(&self) -> u64 {
         self.share.as_ref().map_or(self.generation, |share| share.generation)
     }
@@ -219,6 +222,8 @@ pub struct ServerInfo {
     /// The CPUs of the node that holds the rows which this client puts. A local client does best
     /// to run on them.
     pub preferred_cpus: Vec<u32>,
+    /// The id of this client's user, unless it counts as the server's owner.
+    pub user: Option<u32>,
 }
 
 impl ServerInfo {

@@ -173,9 +173,15 @@ impl CacheOptions {
     }
 
     /// Lets it be dropped while no client has it open: by [`Client::prune`](crate::Client::prune),
-    /// and unless it was loaded, by the server to make room.
+    /// and by the server to make room. When the disk is full its rows are kept in memory alone, and
+    /// in a pool other members stand in for one that is lost.
     pub fn recomputable(self) -> Self {
         Self { recomputable: true, ..self }
+    }
+
+    /// Whether rows that the disk does not take may be kept in memory alone.
+    pub(crate) fn can_do_without_disk(self) -> bool {
+        self.recomputable && self.spill != Some(true)
     }
 }
 

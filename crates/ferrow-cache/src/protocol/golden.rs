@@ -76,10 +76,14 @@ fn cache() -> (Box<CacheInfo>, Vec<u8>) {
         options: options(),
         share: Some(share()),
         has_schema: true,
+        creator: Some(25),
     };
     let sizes = [10, 2, 0, 1, 1, 9, 11, 1, 12, 13, 14, 15, 1, 16, 17, 1];
     let counts = [1, 18, 19, 20, 21, 22];
-    (info.into(), [KEY, &sizes, LAYOUT, &counts, OPTIONS, &[1], SHARE, &[1, 8], USAGE].concat())
+    (
+        info.into(),
+        [KEY, &sizes, LAYOUT, &counts, OPTIONS, &[1], SHARE, &[1, 1, 25, 8], USAGE].concat(),
+    )
 }
 
 #[test]
@@ -112,6 +116,13 @@ fn requests_keep_their_bytes() {
     keeps(Listen("t".into()), &[&[16, 1], b"t"]);
     keeps(FreeSlot, &[&[17]]);
     keeps(Prune { generation: 2, last_used_micros: 3 }, &[&[18, 2, 3]]);
+    let (memory_bytes, spill_directory) = (Some(2), Some(vec![b'd']));
+    keeps(
+        Configure { memory_bytes, spill_directory, disk_bytes: None },
+        &[&[19, 1, 2, 1, 1], b"d\0"],
+    );
+    keeps(Pass, &[&[20]]);
+    keeps(ShowPass(vec![7]), &[&[21, 1, 7]]);
 }
 
 #[test]
@@ -120,9 +131,11 @@ fn targets_keep_their_bytes() {
     keeps(Target::Existing(key()), &[&[0], KEY]);
     keeps(Target::Created { key: key(), options, assigns_ids: true }, &[&[1], KEY, OPTIONS, &[1]]);
     keeps(Target::Load(key(), Cookie(7)), &[&[2], KEY, &[7]]);
-    let founded = Target::FirstShare { key: key(), options, owners: vec![6], after: 7 };
-    keeps(founded, &[&[4], KEY, OPTIONS, &[1, 6, 7]]);
-    keeps(Target::Share { key: key(), options: None, share: share() }, &[&[5], KEY, &[0], SHARE]);
+    let founded =
+        Target::FirstShare { key: key(), options, assigns_ids: false, owners: vec![6], after: 7 };
+    keeps(founded, &[&[4], KEY, OPTIONS, &[0, 1, 6, 7]]);
+    let share = Target::Share { key: key(), options: None, assigns_ids: true, share: share() };
+    keeps(share, &[&[5], KEY, &[0, 1], SHARE]);
 }
 
 #[test]
@@ -153,6 +166,7 @@ fn operations_keep_their_bytes() {
     keeps(Describe { program: "p".into(), total_rows: Some(2) }, &[&[20, 1, b'p', 1, 2]]);
     keeps(Creator("p".into()), &[&[21, 1, b'p']]);
     keeps(Computed { rows: 2, nanos: 3 }, &[&[22, 2, 3]]);
+    keeps(Segment(2), &[&[23, 2]]);
 }
 
 #[test]
@@ -175,9 +189,10 @@ fn replies_keep_their_bytes() {
         workers: 14,
         numa_nodes: 15,
         preferred_cpus: vec![16],
+        user: None,
     };
     let bytes =
-        [2, 3, 4, 5, 1, b'v', 6, 99, 7, 8, 1, 1, b'd', 9, 10, 11, 0, 12, 13, 14, 15, 1, 16, 0];
+        [2, 3, 4, 5, 1, b'v', 6, 99, 7, 8, 1, 1, b'd', 9, 10, 11, 0, 12, 13, 14, 15, 1, 16, 0, 0];
     keeps(Reply::Server(server.into()), &[&bytes]);
     keeps(Reply::Created(true), &[&[3, 1]]);
     let session = SessionInfo { name: "s".into(), caches: 2 };
@@ -209,6 +224,7 @@ fn replies_keep_their_bytes() {
     let parts = vec![RmaPart { reply: vec![1], bytes: 9 }];
     keeps(Reply::RmaWritten { sequence: 5, parts }, &[&[16, 5, 1, 1, 1, 9]]);
     keeps(Reply::Tombstones, &[&[17]]);
+    keeps(Reply::Pass(vec![7]), &[&[18, 1, 7]]);
 }
 
 #[test]
@@ -230,6 +246,7 @@ fn refusals_keep_their_bytes() {
     keeps(SchemaMismatch("t".into()), &[&[14, 1, b't']]);
     keeps(OtherGeneration, &[&[15]]);
     keeps(Unsupported, &[&[16]]);
+    keeps(NotPermitted("t".into()), &[&[17, 1, b't']]);
 }
 
 #[test]

@@ -87,6 +87,16 @@ pub(crate) enum Request {
     /// Drops a recomputable cache, unless it is open or was used after that time. Answered by
     /// `Dropped` if it did, and otherwise by `Done`.
     Prune { generation: u64, last_used_micros: u64 },
+    /// Raises the budgets, and gives a first spill directory. Answered by `Done`.
+    Configure {
+        memory_bytes: Option<u64>,
+        spill_directory: Option<Vec<u8>>,
+        disk_bytes: Option<u64>,
+    },
+    /// Answered by `Pass`, for the server's owner.
+    Pass,
+    /// Makes this connection the owner's, as the one is that got the pass. Answered by `Done`.
+    ShowPass(Vec<u8>),
 }
 
 /// What a handle is to be attached to.
@@ -107,6 +117,7 @@ pub(crate) enum Target {
     FirstShare {
         key: Key,
         options: CacheOptions,
+        assigns_ids: bool,
         owners: Vec<u64>,
         after: u64,
     },
@@ -114,6 +125,7 @@ pub(crate) enum Target {
     Share {
         key: Key,
         options: Option<CacheOptions>,
+        assigns_ids: bool,
         share: Share,
     },
 }
@@ -168,6 +180,8 @@ pub(crate) enum Operation {
     Creator(String),
     /// Adds to the time that rows took to compute. Not answered.
     Computed { rows: u64, nanos: u64 },
+    /// Answered by `Done`, which carries the descriptor of the segment with this number.
+    Segment(u32),
 }
 
 /// Rows for a cache. The payload is their ids, unless the server assigns them, and then their
@@ -247,6 +261,7 @@ pub(crate) enum Reply {
     },
     /// The payload is the generation up to which each scope is dropped.
     Tombstones,
+    Pass(Vec<u8>),
 }
 
 /// A reply to a fetch, encoded, and the length of the payload that it would have had.
@@ -286,6 +301,20 @@ impl Request {
 
     pub(crate) fn waits_for_disk(&self) -> bool {
         use Operation::{Finish, Flush};
-        matches!(self, Self::FlushAll | Self::Stop | Self::On(_, Finish { .. } | Flush))
+        matches!(
+            self,
+            Self::FlushAll
+                | Self::Stop
+                | Self::Configure { .. }
+                | Self::On(_, Finish { .. } | Flush)
+        )
+    }
+}
+
+impl Operation {
+    /// Whether only those who may write the cache may ask for it.
+    pub(crate) fn changes_cache(&self) -> bool {
+        use Operation::{Claim, Describe, Put, SetSchema, SetWritable};
+        matches!(self, Put(_) | Claim { .. } | SetSchema(_) | SetWritable(_) | Describe { .. })
     }
 }

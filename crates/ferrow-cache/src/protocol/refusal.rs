@@ -36,11 +36,18 @@ pub(crate) enum Refusal {
     OtherGeneration,
     /// The request has a code that this release does not know. It has had no effect.
     Unsupported,
+    NotPermitted(String),
 }
 
 impl Refusal {
     pub(crate) fn invalid(problem: impl Into<String>) -> Self {
         Self::Invalid(problem.into())
+    }
+
+    /// The cache `key` was made by the user `creator`, or else by the server's owner.
+    pub(crate) fn another_users(key: &Key, creator: Option<u32>) -> Self {
+        let creator = creator.map_or("the server's owner".into(), |user| format!("user {user}"));
+        Self::NotPermitted(format!("the cache {key} belongs to {creator}"))
     }
 
     pub(crate) fn disk(cause: std::io::Error) -> Self {
@@ -70,6 +77,7 @@ impl Refusal {
             Self::Conflict { id } => Error::Conflict { key: key.clone(), id },
             Self::SchemaMismatch(text) => Rejection::Schema(printable(&text)).about(key),
             Self::OtherGeneration => Rejection::NameTaken.about(key),
+            Self::NotPermitted(text) => Rejection::NotPermitted(printable(&text)).about(key),
             Self::Unsupported => Error::Protocol("the server is too old for this request".into()),
         }
     }

@@ -114,12 +114,12 @@ fields!(SessionInfo { name caches } Extension);
 fields!(DiskInfo { directory budget_bytes used_bytes failures } Extension);
 fields!(ServerInfo {
     identity run pid version uptime memory_budget_bytes memory_used_bytes disk caches clients
-    workers numa_nodes preferred_cpus
+    workers numa_nodes preferred_cpus user
 } Extension);
 cache_fields!(
     key generation state spills recomputable memory_limit_bytes rows rows_by_numa_node data_bytes
     memory_bytes disk_bytes id_bounds layout uniform clients hits misses declined_rows damaged_rows
-    options share has_schema
+    options share has_schema creator
 );
 
 variants!(CacheState {

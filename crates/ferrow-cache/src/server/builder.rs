@@ -80,9 +80,8 @@ impl ServerBuilder {
         Self { identity_from: Some(directory.into()), ..self }
     }
 
-    /// Lets local clients have the server [listen](crate::Client::listen) on a network, and tells
-    /// them `secret`, which must be its transport's. Use it only where whoever can open the
-    /// server's socket may know that secret.
+    /// Lets local clients of the server's own user have it [listen](crate::Client::listen) on a
+    /// network, and tells them `secret`, which must be its transport's.
     pub fn share_secret(self, secret: Secret) -> Self {
         Self { secret: Some(secret), ..self }
     }
@@ -105,7 +104,8 @@ impl ServerBuilder {
         Self { join_patience: patience, ..self }
     }
 
-    /// Makes the server stop once it has had no client for this long.
+    /// Makes the server stop once it has had no client for this long. It goes on for as long as it
+    /// holds rows that are neither [recomputable](crate::CacheOptions::recomputable) nor on disk.
     pub fn idle_timeout(self, timeout: Duration) -> Self {
         Self { idle_timeout: Some(timeout), ..self }
     }
@@ -132,8 +132,9 @@ impl ServerBuilder {
         let path = self.spill_directory.as_deref();
         let unusable =
             |cause| Error::directory(model::Directory::Spill, path.unwrap_or(Path::new("")), cause);
-        let directory = path.map(Directory::open).transpose().map_err(unusable)?;
-        let space = directory.as_ref().map_or(Ok(0), Directory::space_bytes).map_err(unusable)?;
+        let directory = path.map(|path| Directory::open(path, fastrand::u64(..)));
+        let directory = directory.transpose().map_err(unusable)?;
+        let disk_bytes = directory.as_ref().map_or(Ok(0), Directory::default_budget);
         let identity = match (&directory, &self.identity_from) {
             (Some(directory), _) => directory.identity,
             (None, Some(path)) => {
@@ -144,7 +145,7 @@ impl ServerBuilder {
         let system = MemoryLimits::under(&self.system_root);
         let limits = [
             self.memory_bytes.unwrap_or_else(|| system.limit() / 2),
-            self.disk_bytes.unwrap_or(space / 5 * 4),
+            self.disk_bytes.unwrap_or(disk_bytes.map_err(unusable)?),
             self.descriptors(),
         ];
         let nodes = ferrow_os::numa_nodes(&self.system_root);
@@ -154,6 +155,7 @@ impl ServerBuilder {
             stop: StopHandle::new(sleeper.waker()),
             identity: identity.max(1),
             run: fastrand::u64(1..),
+            pass: Secret::random()?.expose().into(),
             started: Instant::now(),
             clients: 0.into(),
             workers: worker_count(&nodes, self.workers),

@@ -9,6 +9,7 @@ use std::{fmt, io, mem, thread};
 
 use ferrow_core::{Address, ConnectionId, Event, Transport};
 use ferrow_runtime::Sleeper;
+use nix::unistd::geteuid;
 
 use super::builder::ServerBuilder;
 use super::http::MetricsListener;
@@ -16,7 +17,7 @@ use super::net::{self, CLOSE_TIMEOUT, Listeners, StopHandle};
 use super::ops::{Dispatcher, ServerState, Workers, abandon, background};
 use super::peer::{Context, Peer};
 use crate::model::{Error, Key, ServerInfo};
-use crate::store::Store;
+use crate::store::{Store, User};
 
 /// How often the caches' usage is saved, and so the most that a server which is killed forgets.
 const USAGE_INTERVAL: Duration = Duration::from_secs(5);
@@ -90,7 +91,7 @@ impl Server {
 
     /// Describes the server, as [`Client::server_info`](crate::Client::server_info) does.
     pub fn info(&self) -> ServerInfo {
-        self.state.info(0)
+        self.state.info(0, User::OWNER)
     }
 
     /// What stops [`run`](Self::run).
@@ -109,7 +110,7 @@ impl Server {
         self.context.workers.finish();
         self.collect();
         let flushed = self.state.store.flush_all().map_err(|refusal| refusal.about(&Key::new("")));
-        self.state.store.directory.iter().for_each(|directory| directory.unlock());
+        self.state.store.directory.get().inspect(|directory| directory.unlock());
         self.close_connections();
         served.and(flushed)
     }
@@ -136,6 +137,7 @@ impl Server {
                 last_busy = now;
             }
             let idle_timeout = self.idle_timeout.filter(|_| self.peers.is_empty());
+            let idle_timeout = idle_timeout.filter(|_| !self.state.store.has_only_copies());
             let idle_end = idle_timeout.and_then(|timeout| last_busy.checked_add(timeout));
             if idle_end.is_some_and(|end| end <= now) {
                 tracing::info!("stopping, since no client has come");
@@ -164,7 +166,7 @@ impl Server {
         if self.usage_due.take_if(|due| *due <= now).is_some() {
             jobs.push_back((0, background(Store::save_usage)));
         }
-        if had_clients && store.directory.is_some() {
+        if had_clients && store.directory.get().is_some() {
             self.usage_due.get_or_insert(now + USAGE_INTERVAL);
         }
     }
@@ -236,7 +238,8 @@ impl Server {
             tracing::debug!(client = %connection, from = %caller.address, "a client came");
             let node = self.admitted % self.state.nodes.len();
             self.admitted += 1;
-            let dispatcher = Dispatcher::new(&self.state, caller.passes_descriptors, node);
+            let user = User(caller.user.filter(|&user| user != geteuid().as_raw()));
+            let dispatcher = Dispatcher::new(&self.state, user, caller.passes_descriptors, node);
             self.peers.insert(connection, Peer::new(connection, dispatcher));
         }
     }

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::ops::ServerState;
 use crate::model::CacheInfo;
+use crate::store::User;
 use ferrow_core::text::printable;
 
 type CacheMetric = fn(&CacheInfo) -> u64;
@@ -23,7 +24,7 @@ const CACHE_METRICS: &[(&str, &str, CacheMetric)] = &[
 ];
 
 pub(super) fn render(state: &ServerState) -> String {
-    let server = state.info(0);
+    let server = state.info(0, User::OWNER);
     let disk = server.disk.as_ref().map(|it| [it.budget_bytes, it.used_bytes, it.failures]);
     let [disk_budget, disk_used, disk_failures] = disk.unwrap_or_default();
     let mut page = String::new();

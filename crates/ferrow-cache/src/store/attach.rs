@@ -3,9 +3,9 @@
 
 use std::sync::Arc;
 
-use super::Store;
 use super::catalog::Catalog;
 use super::entry::Entry;
+use super::{Store, User};
 use crate::model::{CacheOptions, CacheState, Key, Share};
 use crate::protocol::{LAST_GENERATION, MAX_MEMBERS, Refusal, Target};
 
@@ -28,15 +28,35 @@ impl Found {
             Err(Refusal::WrongKind { assigns_ids: !assigns_ids })
         }
     }
+
+    /// For a client that asked to create it.
+    fn own(entry: &Arc<Entry>, assigns_ids: bool, user: User) -> Result<Self, Refusal> {
+        user.check_created(entry).and_then(|()| Self::of_kind(entry, assigns_ids))
+    }
+}
+
+/// What a cache is to be created as.
+pub(super) struct NewCache {
+    pub(super) key: Key,
+    pub(super) options: CacheOptions,
+    pub(super) assigns_ids: bool,
+    pub(super) creator: User,
 }
 
 impl Store {
-    pub(crate) fn find(&self, catalog: &mut Catalog, target: Target) -> Result<Found, Refusal> {
+    pub(crate) fn find(
+        &self,
+        catalog: &mut Catalog,
+        target: Target,
+        user: User,
+    ) -> Result<Found, Refusal> {
+        let new = |key, options, assigns_ids| NewCache { key, options, assigns_ids, creator: user };
         match target {
             Target::Existing(key) => catalog.find(&key).map(Found::existing),
             Target::Generation(generation) => catalog.generation(generation).map(Found::existing),
             Target::Load(key, cookie) => {
                 let entry = catalog.find(&key)?;
+                user.check_may_change(entry)?;
                 let may_join = entry.cookie == cookie
                     && !entry.is_share()
                     && entry.state() == CacheState::Loading
@@ -48,49 +68,58 @@ impl Store {
                 key.fingerprint.get_or_insert_default();
                 match catalog.find(&key) {
                     Err(Refusal::NoSuchCache) => {
-                        self.create(catalog, key, options, assigns_ids, None)
+                        self.create(catalog, new(key, options, assigns_ids), None)
                     }
-                    entry => Found::of_kind(entry?, assigns_ids),
+                    entry => Found::own(entry?, assigns_ids, user),
                 }
             }
-            Target::FirstShare { key, options, owners, after } => match catalog.get(&key) {
+            Target::FirstShare { key, options, assigns_ids, owners, after } => match catalog
+                .get(&key)
+            {
                 Some(entry) if entry.pool_generation() <= after => Err(Refusal::OtherGeneration),
-                Some(entry) => Found::of_kind(entry, !owners.is_empty()),
+                Some(entry) => Found::own(entry, assigns_ids, user),
                 None => {
                     let generation = catalog.next_generation(&key).max(after.saturating_add(1));
-                    self.create_share(catalog, key, options, Share { generation, owners, rows: 0 })
+                    let share = Share { generation, owners, rows: 0 };
+                    self.create_share(catalog, new(key, options, assigns_ids), share)
                 }
             },
-            Target::Share { key, options, share } => match (catalog.get(&key), options) {
-                _ if share.generation <= catalog.tombstones.of_key(&key) => Err(Refusal::Dropped),
-                (Some(entry), _) if entry.pool_generation() == share.generation => {
-                    Found::of_kind(entry, !share.owners.is_empty())
+            Target::Share { key, options, assigns_ids, share } => {
+                match (catalog.get(&key), options) {
+                    _ if share.generation <= catalog.tombstones.of_key(&key) => {
+                        Err(Refusal::Dropped)
+                    }
+                    (Some(entry), _) if entry.pool_generation() == share.generation => {
+                        Found::of_kind(entry, assigns_ids)
+                    }
+                    (Some(_), _) => Err(Refusal::OtherGeneration),
+                    (None, Some(options)) => {
+                        self.create_share(catalog, new(key, options, assigns_ids), share)
+                    }
+                    (None, None) => Err(Refusal::NoSuchCache),
                 }
-                (Some(_), _) => Err(Refusal::OtherGeneration),
-                (None, Some(options)) => self.create_share(catalog, key, options, share),
-                (None, None) => Err(Refusal::NoSuchCache),
-            },
+            }
         }
     }
 
     fn create_share(
         &self,
         catalog: &mut Catalog,
-        key: Key,
-        options: CacheOptions,
+        new: NewCache,
         share: Share,
     ) -> Result<Found, Refusal> {
+        let key = &new.key;
+        new.creator.check_owner("create a pool's cache, which takes the secret")?;
         key.check()?;
         if key.fingerprint.is_none()
             || share.generation > LAST_GENERATION
-            || share.owners.len() > MAX_MEMBERS
+            || !(usize::from(new.assigns_ids)..=MAX_MEMBERS).contains(&share.owners.len())
         {
             return Err(Refusal::invalid("a share's key, generation or owners are out of range"));
         }
         if !key.is_companion() {
             catalog.create_session(key.session().into())?;
         }
-        let assigns_ids = !share.owners.is_empty();
-        self.create(catalog, key, options, assigns_ids, Some(share))
+        self.create(catalog, new, Some(share))
     }
 }

@@ -11,6 +11,7 @@ use ferrow_shm::VolatileSlice;
 
 use super::arena::Space;
 use super::budget::Need;
+use super::index::index_failed;
 use super::log::{Log, Reservation};
 use super::writer::{Workspace, Writer, schema_mismatch};
 use crate::format::checksum::RowDigest;
@@ -93,7 +94,7 @@ impl Writer {
         common.is_some_and(|layout| {
             self.log.is_none()
                 && rows.saturating_mul(layout.row_bytes() + size_of::<u64>()) <= QUICK_BYTES
-                && rows <= self.index.writer.room()
+                && rows <= self.index.room()
                 && self.arena.has_committed(layout, rows, node)
         })
     }
@@ -134,15 +135,19 @@ impl Writer {
     ) -> Result<(usize, Destination), Decline> {
         self.prepare_index()?;
         if self.manifest.common.is_none() {
-            self.update_manifest(|manifest| manifest.common = Some(layout.clone()))?;
+            self.update_manifest_or_leave_disk(|manifest| manifest.common = Some(layout.clone()))?;
             self.publish_snapshot();
         }
         let is_common = self.manifest.common.as_ref() == Some(layout);
         let preamble = if is_common { Vec::new() } else { preamble(layout) };
-        let most = self.index.writer.room().min(PREAMBLES_BYTES / preamble.len().max(1));
+        let most = self.index.room().min(PREAMBLES_BYTES / preamble.len().max(1));
         let ids = &ids[..self.count_new(&ids[..ids.len().min(most)])];
         let reserve = |log: &mut Log| log.reserve(ids, preamble.len(), layout.row_bytes());
-        let mut records = self.log.as_mut().map(reserve).transpose()?;
+        let log = self.log.as_mut().filter(|_| self.directory.is_some());
+        let mut records = match log.map(reserve).transpose() {
+            Err(_) if self.manifest.options.can_do_without_disk() => None,
+            records => records?,
+        };
         let wanted = records.as_ref().map_or(ids.len(), Reservation::rows);
         // A row that is in the log can do without memory, so no other cache is dropped for it.
         let need = if records.is_some() { Need::Optional } else { Need::Required };
@@ -170,12 +175,15 @@ impl Writer {
                     Some(space) => (self.arena.write(space, start, bytes).into(), space.stride),
                     None => (bytes, piece_bytes),
                 };
-                let Some((log, records)) = self.log.as_mut().zip(records.as_mut()) else { return };
+                let Some((log, room)) = self.log.as_mut().zip(records.as_mut()) else { return };
                 let piece = |row| copy.slice(row * stride, piece_bytes);
                 let range = start..start + piece_bytes;
-                if let Err(reason) = log.write(records, ids, preamble, range, piece, buffer) {
-                    log.cancel(records);
-                    batch.destination = Destination::Declined(reason);
+                if let Err(reason) = log.write(room, ids, preamble, range, piece, buffer) {
+                    log.cancel(room);
+                    *records = None;
+                    if space.is_none() || !self.manifest.options.can_do_without_disk() {
+                        batch.destination = Destination::Declined(reason);
+                    }
                 }
             }
             Destination::Duplicate { received, .. } => {
@@ -226,22 +234,31 @@ impl Writer {
         &mut self,
         ids: &[u64],
         space: Option<Space>,
-        records: Option<Reservation>,
+        mut records: Option<Reservation>,
     ) -> Result<(), Decline> {
-        let mut outcome = self.prepare_index();
-        if let Some((log, records)) = self.log.as_mut().zip(records.as_ref()) {
-            outcome = outcome.and_then(|()| log.commit(records, ids));
-            outcome = outcome.inspect_err(|_| log.cancel(records));
-        }
-        outcome?;
-        match (space, records) {
-            (Some(space), _) => self.publish_memory(ids, &space),
-            (None, records) => {
-                let places = records.iter().flat_map(Reservation::places);
-                ids.iter().zip(places).for_each(|(&id, it)| _ = self.index.writer.insert(id, it.0));
+        let prepared = self.prepare_index();
+        if let Some((log, room)) = self.log.as_mut().zip(records.as_ref())
+            && let Err(reason) = prepared.clone().and_then(|()| log.commit(room, ids))
+        {
+            log.cancel(room);
+            records = None;
+            if space.is_none() || !self.manifest.options.can_do_without_disk() {
+                return Err(reason);
             }
         }
-        Ok(())
+        prepared?;
+        let Some(space) = space else {
+            let places = records.iter().flat_map(Reservation::places);
+            return self
+                .index
+                .insert(ids.iter().copied().zip(places))
+                .map(drop)
+                .map_err(index_failed);
+        };
+        if self.log.is_some() && records.is_none() {
+            self.counts.unsaved_rows += ids.len() as u64;
+        }
+        self.publish_memory(ids, &space)
     }
 
     /// Makes sure that the cache takes at least one more id.
@@ -249,7 +266,7 @@ impl Writer {
         if self.manifest.state == CacheState::ReadOnly {
             return Err(Decline::WritingOff);
         }
-        if self.index.writer.is_full() {
+        if self.index.room() == 0 {
             self.index.grow(&self.snapshot.account, self.directory.as_ref())?;
             self.publish_snapshot();
         }

@@ -32,7 +32,7 @@ pub(crate) enum Need {
 pub(crate) type Evict = Box<dyn Fn(Resource, u64) -> bool + Send + Sync>;
 
 pub(crate) struct Budget {
-    limits: [u64; 3],
+    limits: [AtomicU64; 3],
     used: [AtomicU64; 3],
     system: MemoryLimits,
     /// What may be taken before free memory is read again, and when it last was.
@@ -44,11 +44,17 @@ impl Budget {
     /// `limits` are in the order of [`Resource`].
     pub(crate) fn new(limits: [u64; 3], system: MemoryLimits, evict: Evict) -> Arc<Self> {
         let allowance = Mutex::new((0, Instant::now()));
+        let limits = limits.map(AtomicU64::new);
         Arc::new(Self { limits, used: Default::default(), system, allowance, evict })
     }
 
     pub(crate) fn limit(&self, resource: Resource) -> u64 {
-        self.limits[resource as usize]
+        self.limits[resource as usize].load(Relaxed)
+    }
+
+    /// No limit is lowered, since what has been taken cannot be taken back.
+    pub(crate) fn raise(&self, resource: Resource, limit: u64) {
+        self.limits[resource as usize].fetch_max(limit, Relaxed);
     }
 
     pub(crate) fn used(&self, resource: Resource) -> u64 {

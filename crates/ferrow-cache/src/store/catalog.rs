@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Bound;
 use std::sync::Arc;
 
+use super::User;
 use super::budget::Resource;
 use super::entry::Entry;
 use super::tombstones::Tombstones;
-use crate::model::{DEFAULT_SESSION, Key, SessionInfo};
+use crate::model::{CacheState, DEFAULT_SESSION, Key, SessionInfo};
 use crate::model::{check_session, companion_session};
 use crate::protocol::{self, Refusal, Scope};
 
@@ -78,17 +79,22 @@ impl Catalog {
     }
 
     /// Returns its caches, to be discarded. The default session is only emptied.
-    pub(crate) fn remove_session(&mut self, name: &str) -> Result<Vec<Arc<Entry>>, Refusal> {
+    pub(crate) fn remove_session(
+        &mut self,
+        name: &str,
+        by: User,
+    ) -> Result<Vec<Arc<Entry>>, Refusal> {
         let mut removed = self.undeleted_of(|key| key.owner().session() == name);
         if removed.is_empty() {
             self.check_session(name)?;
         }
-        if name != DEFAULT_SESSION {
-            self.sessions.remove(name);
-        }
         let companions = companion_session(name);
         let entries: Vec<_> =
             self.in_session(name).chain(self.in_session(&companions)).cloned().collect();
+        entries.iter().try_for_each(|entry| by.check_may_change(entry))?;
+        if name != DEFAULT_SESSION {
+            self.sessions.remove(name);
+        }
         entries.iter().for_each(|entry| self.remove(entry, Refusal::Dropped));
         removed.extend(entries);
         Ok(removed)
@@ -96,18 +102,24 @@ impl Catalog {
 
     /// Returns the cache, its companion, and any earlier ones of their keys whose files remain, to
     /// be discarded.
-    pub(crate) fn remove_key(&mut self, key: &Key) -> Result<Vec<Arc<Entry>>, Refusal> {
+    pub(crate) fn remove_key(&mut self, key: &Key, by: User) -> Result<Vec<Arc<Entry>>, Refusal> {
         let matches = |it: &Key| {
             (it.session(), it.name()) == (key.session(), key.name())
                 && (key.fingerprint.is_none() || it == key)
         };
         let mut removed = self.undeleted_of(|it| matches(it) || matches(&it.owner()));
-        match self.find(key).map(|entry| entry.key.clone()) {
-            Ok(key) => removed.extend(self.remove_with_companion(&key)),
-            Err(Refusal::NoSuchCache) => removed.extend(self.remove_with_companion(key)),
-            Err(refusal) => return Err(refusal),
-        }
+        let key = match self.find(key) {
+            Err(Refusal::NoSuchCache) => key.clone(),
+            found => found?.key.clone(),
+        };
+        self.check_may_remove(&key, by)?;
+        removed.extend(self.remove_with_companion(&key));
         if removed.is_empty() { Err(Refusal::NoSuchCache) } else { Ok(removed) }
+    }
+
+    fn check_may_remove(&self, key: &Key, by: User) -> Result<(), Refusal> {
+        let entry = self.get(key).or_else(|| self.get(&key.companion()));
+        entry.map_or(Ok(()), |entry| by.check_may_change(entry))
     }
 
     /// Returns whichever of the two exist, to be discarded. The owner comes first, so that a crash
@@ -121,10 +133,16 @@ impl Catalog {
 
     /// Returns the cache and its companion, to be discarded, if it can be recomputed and nobody
     /// has used it after `last_used_micros`.
-    pub(crate) fn prune(&mut self, generation: u64, last_used_micros: u64) -> Vec<Arc<Entry>> {
+    pub(crate) fn prune(
+        &mut self,
+        generation: u64,
+        last_used_micros: u64,
+        by: User,
+    ) -> Vec<Arc<Entry>> {
         let entry = self.by_generation.get(&generation).filter(|entry| {
             let info = entry.info();
             info.is_prunable()
+                && by.check_may_change(entry).is_ok()
                 && info.usage.last_used_micros <= last_used_micros
                 && self.is_unused(entry)
         });
@@ -191,7 +209,9 @@ impl Catalog {
     /// The caches that may be evicted to make room.
     pub(crate) fn evictable(&self) -> impl Iterator<Item = &Arc<Entry>> {
         self.entries().filter(|entry| {
-            entry.options.recomputable && !entry.state().assigns_ids() && self.is_unused(entry)
+            entry.options.recomputable
+                && entry.state() != CacheState::Loading
+                && self.is_unused(entry)
         })
     }
 

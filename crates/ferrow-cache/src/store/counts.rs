@@ -11,6 +11,8 @@ pub(crate) struct RowCounts {
     /// Whether some row has a layout of its own.
     pub(crate) is_mixed: bool,
     pub(crate) damaged_rows: u64,
+    /// The rows of a cache that spills which are not in its files.
+    pub(crate) unsaved_rows: u64,
     pub(crate) sequence: Sequence,
 }
 
@@ -34,7 +36,7 @@ impl RowCounts {
 
     /// Takes out a row. Its size may have gone with it, so it counts as an average one.
     pub(super) fn remove(&mut self) {
-        self.data_bytes -= self.data_bytes / self.rows;
-        self.rows -= 1;
+        self.data_bytes -= self.data_bytes / self.rows.max(1);
+        self.rows = self.rows.saturating_sub(1);
     }
 }

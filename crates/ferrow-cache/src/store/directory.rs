@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use bincode::{Decode, Encode};
 use nix::sys::statvfs::fstatvfs;
 
+use super::User;
 use crate::format::checksum::checksum;
 use crate::model::{CacheOptions, CacheState, Decline, Key, Layout, Schema, Share};
 use crate::protocol;
@@ -28,7 +29,11 @@ const MANIFEST: &str = "manifest";
 pub(super) const ROWS: &str = "rows";
 pub(super) const EXTENTS: &str = "extents";
 const UNFINISHED_MANIFEST: &str = "manifest-new";
-const ENDINGS: [&str; 4] = [MANIFEST, ROWS, EXTENTS, UNFINISHED_MANIFEST];
+/// A cache without this file is the owner's.
+const CREATOR: &str = "creator";
+const UNFINISHED_CREATOR: &str = "creator-new";
+const ENDINGS: [&str; 6] =
+    [MANIFEST, ROWS, EXTENTS, UNFINISHED_MANIFEST, CREATOR, UNFINISHED_CREATOR];
 
 /// What is known of a cache, apart from its rows. The order of the fields is part of format 1.
 #[derive(Clone, Debug, Encode, Decode)]
@@ -59,8 +64,8 @@ pub(crate) struct Directory {
 }
 
 impl Directory {
-    /// Changes nothing in a directory that it refuses.
-    pub(crate) fn open(path: &Path) -> io::Result<Self> {
+    /// Changes nothing in a directory that it refuses. A new one gets `new_identity`.
+    pub(crate) fn open(path: &Path, new_identity: u64) -> io::Result<Self> {
         let path = std::path::absolute(path)?;
         if path.exists() && !path.is_dir() {
             return Err(ErrorKind::NotADirectory.into());
@@ -75,7 +80,7 @@ impl Directory {
         let lock = open_file(&path.join(LOCK))?;
         lock.try_lock().map_err(lock_error)?;
         let known = read_marker(&path)?;
-        let identity = known.unwrap_or_else(|| fastrand::u64(..));
+        let identity = known.unwrap_or(new_identity);
         let (failures, is_failing) = Default::default();
         let directory = Self { path, identity, handle, lock, failures, is_failing };
         if known.is_none() {
@@ -91,11 +96,11 @@ impl Directory {
         _ = self.handle.unlock();
     }
 
-    /// The free space, with what caches take here now.
-    pub(crate) fn space_bytes(&self) -> io::Result<u64> {
+    /// Four fifths of the free space and of what caches take here now.
+    pub(crate) fn default_budget(&self) -> io::Result<u64> {
         let disk = fstatvfs(&self.handle)?;
         let own: u64 = self.generations()?.into_iter().map(|it| self.bytes_of(it)).sum();
-        Ok(disk.blocks_available() * disk.fragment_size() + own)
+        Ok((disk.blocks_available() * disk.fragment_size() + own) / 5 * 4)
     }
 
     /// What the files of one cache take.
@@ -113,7 +118,15 @@ impl Directory {
         }
     }
 
-    pub(crate) fn save_manifest(&self, manifest: &Manifest) -> io::Result<()> {
+    pub(crate) fn creator(&self, generation: u64) -> io::Result<User> {
+        Ok(self.load(&file_name(generation, CREATOR))?.unwrap_or_default())
+    }
+
+    /// The creator is saved first, so that no crash makes another user's cache the owner's.
+    pub(crate) fn save_manifest(&self, manifest: &Manifest, creator: User) -> io::Result<()> {
+        if creator != User::OWNER {
+            self.save(&file_name(manifest.generation, CREATOR), &creator)?;
+        }
         self.save(&file_name(manifest.generation, MANIFEST), manifest)
     }
 
@@ -147,7 +160,7 @@ impl Directory {
         outcome.map_err(|cause| {
             self.failures.fetch_add(1, Relaxed);
             if !was_failing {
-                tracing::error!(directory = ?self.path, %cause, "cannot write; rows are declined");
+                tracing::error!(directory = ?self.path, %cause, "cannot write to the spill directory");
             }
             Decline::DiskFailed(cause.to_string())
         })

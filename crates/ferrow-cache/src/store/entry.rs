@@ -1,17 +1,18 @@
 //! One cache: its writer behind a lock, and what others may know of it without waiting.
 
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, UNIX_EPOCH};
 
 use ferrow_shm::Counters;
 use parking_lot::{Mutex, MutexGuard};
 
+use super::User;
 use super::budget::{Account, Budget, Need, Resource, no_memory};
 use super::claims::Claims;
 use super::counts::RowCounts;
 use super::directory::{Directory, Manifest};
-use super::writer::{LatestSnapshot, ReadHandles, Writer, disk_refusal};
+use super::writer::{LatestSnapshot, Origin, ReadHandles, Writer, disk_refusal};
 use crate::format::spilled::Scratch;
 use crate::model::{CacheInfo, CacheOptions, CacheState, Cookie, Decline, Key, Usage};
 use crate::protocol::Refusal;
@@ -20,9 +21,11 @@ pub(crate) struct Entry {
     pub(crate) key: Key,
     pub(crate) generation: u64,
     pub(crate) options: CacheOptions,
+    pub(crate) creator: User,
     pub(crate) cookie: Cookie,
     pub(crate) claims: Mutex<Claims>,
-    directory: Option<Arc<Directory>>,
+    /// It is set while the writer is held.
+    directory: OnceLock<Arc<Directory>>,
     manifest: Mutex<Arc<Manifest>>,
     status: Mutex<Status>,
     latest: LatestSnapshot,
@@ -60,14 +63,19 @@ pub(crate) struct Status {
 
 impl Entry {
     /// A cache that has no writer yet. It spills if it is given a directory.
-    pub(crate) fn new(manifest: Manifest, directory: Option<&Arc<Directory>>) -> Arc<Self> {
+    pub(crate) fn new(
+        manifest: Manifest,
+        creator: User,
+        directory: Option<&Arc<Directory>>,
+    ) -> Arc<Self> {
         Arc::new(Self {
             key: manifest.key.clone(),
             generation: manifest.generation,
             options: manifest.options,
+            creator,
             cookie: Cookie(fastrand::u64(..)),
             claims: Mutex::default(),
-            directory: directory.cloned(),
+            directory: directory.cloned().map(OnceLock::from).unwrap_or_default(),
             manifest: Mutex::new(manifest.into()),
             status: Mutex::default(),
             latest: LatestSnapshot::default(),
@@ -83,7 +91,7 @@ impl Entry {
         directory: &Arc<Directory>,
     ) -> std::io::Result<()> {
         let account = Account::new(budget, self.options.memory_limit);
-        let writer = Writer::restore(self.manifest(), &account, directory, &self.latest)?;
+        let writer = Writer::restore(self.origin(&account), directory)?;
         self.refresh(self.writer.lock().insert(writer));
         self.status().is_cold = true;
         Ok(())
@@ -94,15 +102,29 @@ impl Entry {
         let mut writer = self.writer.lock();
         if writer.is_none() && self.check().is_ok() {
             let account = Account::new(budget, self.options.memory_limit);
-            let created =
-                Writer::create(self.manifest(), &account, self.directory.as_ref(), &self.latest)?;
+            let created = Writer::create(self.origin(&account), self.directory.get())?;
             self.refresh(writer.insert(created));
         }
         Ok(())
     }
 
+    fn origin<'a>(&'a self, account: &'a Arc<Account>) -> Origin<'a> {
+        Origin { manifest: self.manifest(), creator: self.creator, account, latest: &self.latest }
+    }
+
+    /// Blocks to write its rows to `directory`, from which on it spills.
+    pub(super) fn start_spilling(&self, directory: &Arc<Directory>) -> Result<(), Decline> {
+        if let Some(writer) = self.writer.lock().as_mut().filter(|_| self.check().is_ok()) {
+            writer
+                .start_spilling(directory)
+                .inspect_err(|_| _ = directory.remove(self.generation))?;
+            _ = self.directory.set(directory.clone());
+        }
+        Ok(())
+    }
+
     pub(crate) fn spills(&self) -> bool {
-        self.directory.is_some()
+        self.directory.get().is_some()
     }
 
     pub(crate) fn status(&self) -> MutexGuard<'_, Status> {
@@ -186,20 +208,20 @@ impl Entry {
         })
     }
 
-    /// Blocks until every row is durable. Puts go on meanwhile.
+    /// Blocks until every row in its files is durable. Puts go on meanwhile.
     pub(crate) fn flush(&self) -> Result<(), Refusal> {
         let files = self.with_writer(|writer| Ok(writer.log_files()))?;
-        let Some((files, directory)) = files.zip(self.directory.as_ref()) else { return Ok(()) };
+        let Some((files, directory)) = files.zip(self.directory.get()) else { return Ok(()) };
         directory.track(files.sync()).map_err(disk_refusal)
     }
 
     /// Blocks to free the memory and remove the files of a cache that has left the catalog.
     pub(crate) fn discard(&self) -> Result<(), Refusal> {
         let mut writer = self.writer.lock();
-        writer.take().into_iter().for_each(|writer| writer.index.writer.mark_dropped());
+        writer.take().into_iter().for_each(|writer| writer.index.mark_dropped());
         self.latest.lock().take();
         self.counters.lock().take();
-        let removed = self.directory.as_ref().map_or(Ok(()), |it| it.remove(self.generation));
+        let removed = self.directory.get().map_or(Ok(()), |it| it.remove(self.generation));
         removed.map_err(Refusal::disk)
     }
 
@@ -233,6 +255,7 @@ impl Entry {
             program: String::new(),
             total_rows: None,
             time_saved: Duration::ZERO,
+            creator: self.creator.0,
             usage: status.usage(),
             options: self.options,
             share,

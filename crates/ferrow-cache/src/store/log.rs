@@ -164,6 +164,12 @@ impl Log {
         account.charge_for(Resource::Descriptors, DESCRIPTORS, need, || directory.track(open()))
     }
 
+    /// Gives back all that the files take, when the cache goes on without them.
+    pub(super) fn give_up(self) {
+        self.account.refund(Resource::Disk, self.account.held(Resource::Disk));
+        self.account.refund(Resource::Descriptors, DESCRIPTORS);
+    }
+
     /// Where the next record goes.
     pub(super) fn end(&self) -> u64 {
         self.rows_end

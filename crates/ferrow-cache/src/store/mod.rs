@@ -9,12 +9,14 @@
 //! A method whose comment starts with "Blocks" may wait for the disk or for a writer, so the
 //! server calls it only on a worker.
 
+mod access;
 mod arena;
 mod attach;
 mod batch;
 mod budget;
 mod catalog;
 mod claims;
+mod configure;
 mod counts;
 mod directory;
 mod entry;
@@ -27,12 +29,14 @@ mod writer;
 use std::cmp::Reverse;
 use std::io;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use ferrow_os::MemoryLimits;
 use parking_lot::Mutex;
 
+pub(crate) use self::access::User;
 pub(crate) use self::attach::Found;
+use self::attach::NewCache;
 pub(crate) use self::batch::{Batch, Rows};
 use self::budget::Budget;
 pub(crate) use self::budget::{Account, Resource};
@@ -42,7 +46,7 @@ pub(crate) use self::directory::Directory;
 use self::directory::{Manifest, SESSIONS, TOMBSTONES, USAGE};
 pub(crate) use self::entry::Entry;
 pub(crate) use self::writer::{Workspace, Writer};
-use crate::model::{CacheOptions, CacheState, Decline, Key, Share, Usage};
+use crate::model::{CacheState, Decline, Share, Usage};
 use crate::protocol::Refusal;
 
 /// A cache that rows are put into is not started with less room than this, or than a sixteenth
@@ -56,10 +60,13 @@ pub(crate) struct Store {
     /// Never held across a copy or a disk write.
     pub(crate) catalog: Mutex<Catalog>,
     pub(crate) budget: Arc<Budget>,
-    pub(crate) directory: Option<Arc<Directory>>,
+    /// It is set while the catalog is held.
+    pub(crate) directory: OnceLock<Arc<Directory>>,
     pub(crate) evictions: AtomicU64,
     /// Is charged for the files of caches that could not be restored.
     unrestored: Arc<Account>,
+    /// Held while it takes its first directory.
+    configuring: Mutex<()>,
     /// Orders the writes of the sessions and of the tombstones.
     saving: Mutex<()>,
     /// The usage that was last written, by generation. It is held across the next write.
@@ -82,13 +89,14 @@ impl Store {
                 catalog: Mutex::new(Catalog::new()),
                 unrestored: Account::new(&budget, None),
                 budget,
-                directory: directory.map(Arc::new),
+                directory: OnceLock::new(),
+                configuring: Mutex::new(()),
                 evictions: AtomicU64::new(0),
                 saving: Mutex::new(()),
                 saved_usage: Mutex::default(),
             }
         });
-        store.directory.iter().try_for_each(|directory| store.restore(directory))?;
+        directory.into_iter().try_for_each(|directory| store.restore(&directory.into()))?;
         Ok(store)
     }
 
@@ -96,14 +104,12 @@ impl Store {
     fn create(
         &self,
         catalog: &mut Catalog,
-        key: Key,
-        options: CacheOptions,
-        assigns_ids: bool,
+        NewCache { key, options, assigns_ids, creator }: NewCache,
         share: Option<Share>,
     ) -> Result<Found, Refusal> {
         let spills_like_owner = || catalog.get(&key.owner()).is_none_or(|owner| owner.spills());
         let spills = options.spill.unwrap_or_else(spills_like_owner);
-        let directory = self.directory.as_ref().filter(|_| spills);
+        let directory = self.directory.get().filter(|_| spills);
         if options.spill == Some(true) && directory.is_none() {
             return Err(Refusal::NoSpillDirectory);
         }
@@ -128,7 +134,7 @@ impl Store {
             loaded_rows: 0,
             share,
         };
-        let entry = Entry::new(manifest, directory);
+        let entry = Entry::new(manifest, creator, directory);
         tracing::info!(cache = %entry.key, generation = entry.generation, "created a cache");
         catalog.insert(&entry);
         Ok(Found { entry, created: true, is_loader: assigns_ids })
@@ -180,7 +186,7 @@ impl Store {
     }
 
     fn save<T: bincode::Encode>(&self, name: &str, part: fn(&Catalog) -> T) -> Result<(), Refusal> {
-        let Some(directory) = &self.directory else { return Ok(()) };
+        let Some(directory) = self.directory.get() else { return Ok(()) };
         let _turn = self.saving.lock();
         let value = part(&self.catalog.lock());
         directory.save(name, &value).map_err(Refusal::disk)
@@ -189,7 +195,7 @@ impl Store {
     /// Blocks to write the usage of the caches that spill, if it has changed. No row depends on it,
     /// so it is not synced, and a failure is only logged.
     pub(crate) fn save_usage(&self) {
-        let Some(directory) = &self.directory else { return };
+        let Some(directory) = self.directory.get() else { return };
         let mut saved = self.saved_usage.lock();
         let catalog = self.catalog.lock();
         let spilling = catalog.entries().filter(|entry| entry.spills());
@@ -215,6 +221,15 @@ impl Store {
         failures.rfold(Ok(()), |outcome, failure| match failure {
             Refusal::Disk(_) => Err(failure),
             _ => outcome,
+        })
+    }
+
+    /// Whether it holds rows that could be neither recomputed nor restored if it stopped.
+    pub(crate) fn has_only_copies(&self) -> bool {
+        self.catalog.lock().entries().any(|entry| {
+            let counts = &entry.status().counts;
+            let unsaved = if entry.spills() { counts.unsaved_rows } else { counts.rows };
+            unsaved > 0 && !entry.options.recomputable
         })
     }
 

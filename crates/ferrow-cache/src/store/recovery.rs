@@ -5,13 +5,13 @@ use std::io;
 use std::sync::Arc;
 
 use super::Store;
-use super::budget::{Account, Need, Resource};
+use super::budget::{Need, Resource};
 use super::counts::RowCounts;
 use super::directory::{Directory, Manifest, SESSIONS, TOMBSTONES, USAGE, file_name};
 use super::entry::Entry;
 use super::index::CacheIndex;
 use super::log::{Extent, Log};
-use super::writer::{LatestSnapshot, Workspace, Writer};
+use super::writer::{Origin, Workspace, Writer};
 use crate::format::spilled::CHECKSUM_BYTES;
 use crate::model::{Layout, Usage};
 
@@ -26,14 +26,14 @@ pub(super) struct WarmUp {
 }
 
 impl Store {
-    /// A cache that cannot be restored is left out, and its files are kept for another try.
+    /// Makes `directory` the store's, with its caches. One that cannot be restored is left out, and
+    /// its files are kept for another try.
     pub(super) fn restore(&self, directory: &Arc<Directory>) -> io::Result<()> {
-        let mut catalog = self.catalog.lock();
-        let sessions =
-            directory.load_or_default(SESSIONS, "the sessions that have no cache are lost");
-        catalog.sessions.extend::<Vec<String>>(sessions?);
-        catalog.tombstones =
+        let sessions: Vec<String> =
+            directory.load_or_default(SESSIONS, "the sessions that have no cache are lost")?;
+        let tombstones =
             directory.load_or_default(TOMBSTONES, "what the pool has dropped is forgotten here")?;
+        let (mut entries, mut unrestored_bytes) = (Vec::new(), 0);
         // No row depends on the usage, so no failure to read it stops the server.
         let usage = directory.load(USAGE).inspect_err(|cause| {
             tracing::warn!(%cause, "the programs, totals and times of the caches are forgotten");
@@ -45,12 +45,12 @@ impl Store {
         for generation in directory.generations()?.into_iter().rev() {
             let restored = directory.manifest(generation).and_then(|manifest| match manifest {
                 Some(manifest) if keys.insert(manifest.key.clone()) => {
-                    let entry = Entry::new(manifest, Some(directory));
+                    let entry = Entry::new(manifest, directory.creator(generation)?, Some(directory));
                     let named = |cause| io::Error::other(format!("{}: {cause}", entry.key));
                     entry.restore(&self.budget, directory).map_err(named)?;
                     tracing::info!(cache = %entry.key, rows = entry.info().rows, "restored a cache");
                     entry.status().usage = usage.remove(&generation).unwrap_or(unknown.clone());
-                    catalog.insert(&entry);
+                    entries.push(entry);
                     Ok(())
                 }
                 // It was dropped or never finished, or a later cache has taken its key.
@@ -59,21 +59,29 @@ impl Store {
             if let Err(cause) = restored {
                 let files = directory.path.join(file_name(generation, "*"));
                 tracing::error!(%cause, ?files, "cannot restore a cache; its files are kept");
-                self.unrestored.force_charge(Resource::Disk, directory.bytes_of(generation));
+                unrestored_bytes += directory.bytes_of(generation);
             }
         }
+        let mut catalog = self.catalog.lock();
+        if let Some(entry) = entries.iter().find(|entry| catalog.get(&entry.key).is_some()) {
+            let key = entry.key.owner();
+            let problem =
+                format!("it holds a cache {key}, and so does the server; drop that first");
+            return Err(io::Error::new(io::ErrorKind::AlreadyExists, problem));
+        }
+        catalog.sessions.extend(sessions);
+        catalog.tombstones.merge(tombstones);
+        entries.iter().for_each(|entry| catalog.insert(entry));
+        self.unrestored.force_charge(Resource::Disk, unrestored_bytes);
+        _ = self.directory.set(directory.clone());
         Ok(())
     }
 }
 
 impl Writer {
     /// Makes every row readable from disk. No row is read.
-    pub(super) fn restore(
-        manifest: Arc<Manifest>,
-        account: &Arc<Account>,
-        directory: &Arc<Directory>,
-        latest: &LatestSnapshot,
-    ) -> io::Result<Self> {
+    pub(super) fn restore(origin: Origin<'_>, directory: &Arc<Directory>) -> io::Result<Self> {
+        let (manifest, account) = (origin.manifest.clone(), origin.account);
         let mut log = Log::open(directory, manifest.generation, account, Need::Optional)
             .map_err(io::Error::other)?;
         let file_bytes = log.end();
@@ -82,6 +90,7 @@ impl Writer {
             entries += extent.map_or(0, |extent| within(extent, file_bytes).rows as usize);
             end = end.max(extent.map_or(0, Extent::end));
             damaged_at_end = if extent.is_some() { 0 } else { damaged_at_end + 1 };
+            Ok(())
         })?;
         log.skip_to(end);
         let mut index = CacheIndex::new(entries, account, Some(directory), Need::Optional)
@@ -89,18 +98,17 @@ impl Writer {
 
         let (mut counts, mut lost) = (RowCounts::default(), 0);
         each_extent(&log, &manifest, |extent| {
-            let Some(extent) = extent else { return lost += 1 };
+            let Some(extent) = extent else {
+                lost += 1;
+                return Ok(());
+            };
             let whole = within(extent, file_bytes);
             lost += u64::from(extent.rows - whole.rows);
             counts.include(extent.first_id);
             counts.include(extent.first_id + u64::from(extent.rows - 1));
             counts.add(whole.rows as usize, whole.row_bytes as usize, whole.preamble_bytes > 0);
-            for (id, place) in whole.places() {
-                // A later record of an id was written because the earlier one was damaged.
-                if index.writer.insert(id, place.0).is_some() {
-                    counts.remove();
-                }
-            }
+            // A later record of an id was written because the earlier one was damaged.
+            index.insert(whole.places()).map(|replaced| (0..replaced).for_each(|_| counts.remove()))
         })?;
         if file_bytes > end || log.was_cut {
             let (cache, bytes) = (&manifest.key, file_bytes.saturating_sub(end));
@@ -113,7 +121,7 @@ impl Writer {
             (counts.id_bounds, lost) =
                 (Some((0, last)), manifest.loaded_rows.saturating_sub(counts.rows));
         }
-        let mut writer = Self::new(manifest, account, index, Some(log), latest);
+        let mut writer = Self::new(origin, index, Some(log));
         (writer.counts, writer.warm_up) = (counts, Some(WarmUp::default()));
         writer.count_damage(lost);
         Ok(writer)
@@ -160,7 +168,8 @@ impl Writer {
                 start += piece.len();
             };
             match spilled.scan(id, &head, &mut workspace.scratch, copy) {
-                Some(()) => self.publish_memory(&[id], &space),
+                Some(()) if self.publish_memory(&[id], &space).is_err() => return false,
+                Some(()) => {}
                 None => self.verify(id, &mut workspace.scratch),
             }
         }
@@ -172,7 +181,7 @@ impl Writer {
 fn each_extent(
     log: &Log,
     manifest: &Manifest,
-    mut visit: impl FnMut(Option<Extent>),
+    mut visit: impl FnMut(Option<Extent>) -> io::Result<()>,
 ) -> io::Result<()> {
     let common = manifest.common.as_ref().map(Layout::row_bytes);
     let fits = |it: &Extent| {
@@ -184,7 +193,7 @@ fn each_extent(
         if extents.is_empty() {
             return Ok(());
         }
-        extents.into_iter().for_each(|extent| visit(extent.filter(fits)));
+        extents.into_iter().try_for_each(|extent| visit(extent.filter(fits)))?;
     }
 }
 

@@ -25,6 +25,10 @@ impl Tombstones {
         }
     }
 
+    pub(super) fn merge(&mut self, other: Self) {
+        other.0.into_iter().for_each(|(scope, through)| self.record(scope, through));
+    }
+
     /// It is zero if nothing was dropped.
     pub(crate) fn of_scope(&self, scope: Scope) -> u64 {
         self.0.get(&scope).copied().unwrap_or(0)

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
+use super::User;
 use super::arena::{Arena, Prefault, Space};
-use super::budget::{Account, Need, Resource};
+use super::budget::{Account, Need};
 use super::counts::RowCounts;
 use super::directory::{Directory, Manifest};
-use super::index::CacheIndex;
+use super::index::{CacheIndex, index_failed};
 use super::log::{Log, LogFiles};
 use super::recovery::WarmUp;
 use crate::format::spilled::Scratch;
@@ -21,7 +22,6 @@ use crate::protocol::Refusal;
 pub(crate) struct ReadHandles {
     pub(crate) view: View,
     pub(crate) index: Arc<OwnedFd>,
-    pub(crate) index_is_on_disk: bool,
     pub(crate) segments: Vec<Arc<OwnedFd>>,
     pub(crate) account: Arc<Account>,
 }
@@ -40,8 +40,17 @@ pub(crate) struct Workspace {
     pub(crate) buffer: Vec<u8>,
 }
 
+/// What a writer gets from its cache.
+pub(super) struct Origin<'a> {
+    pub(super) manifest: Arc<Manifest>,
+    pub(super) creator: User,
+    pub(super) account: &'a Arc<Account>,
+    pub(super) latest: &'a LatestSnapshot,
+}
+
 pub(crate) struct Writer {
     pub(super) manifest: Arc<Manifest>,
+    creator: User,
     pub(super) counts: RowCounts,
     /// The id that a load gives its next row.
     pub(super) next_id: u64,
@@ -49,6 +58,7 @@ pub(crate) struct Writer {
     latest: LatestSnapshot,
     pub(super) index: CacheIndex,
     pub(super) arena: Arena,
+    /// Where it writes. A cache that has left the disk has none, and only reads its log.
     pub(super) directory: Option<Arc<Directory>>,
     pub(super) log: Option<Log>,
     /// How far the rows of an earlier run have been brought back to memory.
@@ -58,31 +68,40 @@ pub(crate) struct Writer {
 impl Writer {
     /// An empty cache, which spills if it is given a directory.
     pub(super) fn create(
-        manifest: Arc<Manifest>,
-        account: &Arc<Account>,
+        origin: Origin<'_>,
         directory: Option<&Arc<Directory>>,
-        latest: &LatestSnapshot,
     ) -> Result<Self, Decline> {
+        let Origin { ref manifest, account, .. } = origin;
         let open = |directory| Log::open(directory, manifest.generation, account, Need::Required);
-        let log = directory.map(open).transpose()?;
+        let log = match directory.map(open).transpose() {
+            Err(_) if manifest.options.can_do_without_disk() => None,
+            log => log?,
+        };
         let index = CacheIndex::new(0, account, directory, Need::Required)?;
-        let mut writer = Self::new(manifest, account, index, log, latest);
-        writer.update_manifest(|_| {}).map(|()| writer)
+        let mut writer = Self::new(origin, index, log);
+        writer.update_manifest_or_leave_disk(|_| {}).map(|()| writer)
     }
 
-    pub(super) fn new(
-        manifest: Arc<Manifest>,
-        account: &Arc<Account>,
-        index: CacheIndex,
-        log: Option<Log>,
-        latest: &LatestSnapshot,
-    ) -> Self {
+    pub(super) fn new(origin: Origin<'_>, index: CacheIndex, log: Option<Log>) -> Self {
+        let Origin { manifest, creator, account, latest } = origin;
         let (arena, latest) = (Arena::new(account), latest.clone());
         let snapshot = ReadHandles::of(&manifest, &index, &arena, log.as_ref(), account);
         *latest.lock() = Some(snapshot.clone());
         let directory = log.as_ref().map(|log| log.directory.clone());
         let (counts, next_id, warm_up) = Default::default();
-        Self { manifest, counts, next_id, snapshot, latest, index, arena, directory, log, warm_up }
+        Self {
+            manifest,
+            creator,
+            counts,
+            next_id,
+            snapshot,
+            latest,
+            index,
+            arena,
+            directory,
+            log,
+            warm_up,
+        }
     }
 
     /// Decodes a layout, unless it is the common one.
@@ -98,8 +117,12 @@ impl Writer {
     /// Ends the load, once its rows are durable.
     pub(crate) fn finish(&mut self, pool_rows: u64) -> Result<(), Refusal> {
         self.log_files().map_or(Ok(()), |files| files.sync()).map_err(Refusal::disk)?;
+        if self.counts.unsaved_rows > 0 {
+            // A restart finds a load whole, or not at all.
+            self.directory = None;
+        }
         let rows = self.next_id;
-        let finished = self.update_manifest(|manifest| {
+        let finished = self.update_manifest_or_leave_disk(|manifest| {
             (manifest.state, manifest.loaded_rows) = (CacheState::Ready, rows);
             manifest.share.iter_mut().for_each(|share| share.rows = pool_rows);
         });
@@ -139,7 +162,10 @@ impl Writer {
 
     /// Makes a miss of `id`, whose row is damaged.
     pub(super) fn mark_lost(&mut self, id: u64) {
-        self.index.writer.insert(id, Place::LOST.0);
+        // If the index cannot take it, the next read finds the damage again.
+        if self.index.insert([(id, Place::LOST)].into_iter()).is_err() {
+            return;
+        }
         self.counts.remove();
         self.count_damage(1);
     }
@@ -174,15 +200,15 @@ impl Writer {
     }
 
     /// Lets readers find the rows that fill `space`.
-    pub(super) fn publish_memory(&mut self, ids: &[u64], space: &Space) {
+    pub(super) fn publish_memory(&mut self, ids: &[u64], space: &Space) -> Result<(), Decline> {
         let first = self.arena.publish(space);
-        for (row, &id) in ids.iter().enumerate() {
-            self.index.writer.insert(id, first.after(row * space.stride).0);
-        }
+        let places = ids.iter().enumerate().map(|(row, &id)| (id, first.after(row * space.stride)));
+        self.index.insert(places).map_err(index_failed)?;
         self.counts.add_in_memory(space.node, ids.len());
         if !first.has_preamble() {
             self.counts.sequence.extend(ids, first, space.stride);
         }
+        Ok(())
     }
 
     /// Changes the manifest, on disk first.
@@ -195,10 +221,25 @@ impl Writer {
         if let Some(directory) = &self.directory
             && manifest.state != CacheState::Loading
         {
-            directory.track(directory.save_manifest(&manifest))?;
+            directory.track(directory.save_manifest(&manifest, self.creator))?;
         }
         self.manifest = manifest.into();
         Ok(())
+    }
+
+    /// The same. If the disk fails a cache that can do without it, nothing more is written there,
+    /// since the manifest would not describe it.
+    pub(super) fn update_manifest_or_leave_disk(
+        &mut self,
+        change: impl Fn(&mut Manifest),
+    ) -> Result<(), Decline> {
+        match self.update_manifest(&change) {
+            Err(_) if self.manifest.options.can_do_without_disk() => {
+                self.directory = None;
+                self.update_manifest(change)
+            }
+            outcome => outcome,
+        }
     }
 
     pub(super) fn publish_snapshot(&mut self) {
@@ -217,15 +258,14 @@ impl ReadHandles {
         account: &Arc<Account>,
     ) -> Arc<Self> {
         let view = View {
-            index: index.writer.reader().clone(),
+            index: index.reader(),
             segments: arena.segments().map(|segment| segment.reader().clone()).collect(),
             common: manifest.common.clone(),
             spilled: log.map(|log| log.reader.clone()),
         };
         Arc::new(Self {
             view,
-            index: index.writer.shared_descriptor(),
-            index_is_on_disk: index.charged_to == Resource::Disk,
+            index: index.descriptor(),
             segments: arena.segments().map(|segment| segment.shared_descriptor()).collect(),
             account: account.clone(),
         })

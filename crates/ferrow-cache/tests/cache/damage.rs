@@ -165,3 +165,29 @@ fn long_rows_come_back_to_memory_unless_they_are_damaged() {
     let lost = (0..).zip(sizes).flat_map(|(id, bytes)| misses(&mut cache, id..id + 1, bytes));
     assert_eq!(Vec::from_iter(lost), [1]);
 }
+
+#[test]
+fn an_index_on_disk_that_cannot_be_read_makes_misses_and_ends_no_process() {
+    use std::os::unix::fs::PermissionsExt;
+
+    let server = Running::spilling(64 << 10);
+    let mut cache = create(&server.local(), "rows");
+    assert_eq!(put(&cache, 0..20_000, 8).added, 20_000);
+    assert_eq!(misses(&mut cache, 0..20_000, 8), []);
+    let descriptors = fs::read_dir("/proc/self/fd").unwrap().map(|entry| entry.unwrap().path());
+    let is_index = |link: &std::path::PathBuf| {
+        let file = fs::read_link(link).unwrap_or_default();
+        file.starts_with(server.spill_directory()) && file.to_string_lossy().ends_with("(deleted)")
+    };
+    for index in descriptors.filter(is_index) {
+        fs::set_permissions(&index, fs::Permissions::from_mode(0o600)).unwrap();
+        fs::File::options().write(true).open(index).unwrap().set_len(0).unwrap();
+    }
+    assert_eq!(misses(&mut cache, 19_990..20_000, 8).len(), 10);
+    assert_eq!(misses(&mut create(&server.remote(), "rows"), 19_990..20_000, 8).len(), 10);
+    assert_eq!(put(&cache, 20_000..20_001, 8).declined, 1);
+
+    let mut server = server;
+    server.restart();
+    assert_eq!(misses(&mut create(&server.local(), "rows"), 0..20_000, 8), []);
+}

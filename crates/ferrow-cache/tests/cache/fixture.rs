@@ -91,6 +91,11 @@ impl Running {
         }
     }
 
+    /// Whether it has stopped by itself.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.running.as_ref().is_some_and(|(_, thread)| thread.is_finished())
+    }
+
     pub(crate) fn restart(&mut self) {
         self.stop();
         self.start();

@@ -89,7 +89,7 @@ fn no_cache_is_dropped_for_rows_or_an_index_that_can_stay_on_disk() {
 }
 
 #[test]
-fn no_cache_is_dropped_if_that_would_not_make_enough_room_or_if_it_was_loaded() {
+fn no_cache_is_dropped_if_that_would_not_make_enough_room_and_a_recomputable_load_is_if_it_would() {
     let server = Running::with(5 << 20, SECRET);
     let client = server.local();
     let Ok(Build::Won(mut loader)) = client.build("loaded", CacheOptions::new().recomputable())
@@ -99,8 +99,12 @@ fn no_cache_is_dropped_if_that_would_not_make_enough_room_or_if_it_was_loaded() 
     loader.push_rows(&bytes_layout(1 << 20), 3, &noise(3 << 20)).unwrap();
     loader.finish().unwrap();
     leave_idle(&client, "idle", 100_000);
+    let open = client.open("loaded").unwrap();
     assert_eq!(put(&create(&client, "new"), 0..1, 3 << 20).declined, 1);
     assert_eq!(names(&client), ["idle", "loaded", "new"]);
+    drop(open);
+    assert_eq!(put(&create(&client, "new"), 0..1, 3 << 20).added, 1);
+    assert_eq!(names(&client), ["new"]);
 }
 
 #[test]

@@ -9,8 +9,8 @@ use ferrow_cache::{Batch, Build, CacheOptions, Client, Error, Field, Schema, Ser
 use ferrow_core::Address;
 
 use crate::fixture::{
-    PATIENCE, Running, SECRET, bytes_layout, create, load, misses, noise, pool, put, row_of,
-    transports, wait_until,
+    PATIENCE, Running, SECRET, bytes_layout, create, load, misses, noise, pool, put, recomputable,
+    row_of, transports, wait_until,
 };
 
 fn rows_on(server: &Running) -> u64 {
@@ -101,7 +101,7 @@ fn a_lost_member_costs_its_rows_and_is_used_again_when_it_returns() {
     // The first is the local one.
     for lost in [0, 1] {
         let mut servers = [(); 3].map(|()| Running::new());
-        let mut cache = create(&pool(&servers), "rows");
+        let mut cache = recomputable(&pool(&servers), "rows");
         cache
             .set_schema(&Schema::new([Field::new("data", ferrow_cache::ElementType::U8)]))
             .unwrap();
@@ -115,7 +115,7 @@ fn a_lost_member_costs_its_rows_and_is_used_again_when_it_returns() {
         assert!(error.contains(&servers[lost].tcp.to_string()), "{error}");
 
         // A client that starts now has never met the member, and agrees all the same.
-        let mut late = create(&pool(&servers), "rows");
+        let mut late = recomputable(&pool(&servers), "rows");
         assert_eq!(put(&late, 0..900, 100).added, its_rows);
         assert_eq!(misses(&mut cache, 0..900, 100), []);
 
@@ -132,7 +132,7 @@ fn a_lost_member_costs_its_rows_and_is_used_again_when_it_returns() {
 #[test]
 fn with_every_member_lost_rows_are_still_computed() {
     let servers = [(); 2].map(|()| Running::new());
-    let mut cache = create(&pool(&servers), "rows");
+    let mut cache = recomputable(&pool(&servers), "rows");
     drop(servers);
     let rows = cache.get_or_compute(&[1, 2], |id| Ok::<_, Error>(row_of(id, 8))).unwrap();
     assert_eq!(rows, [row_of(1, 8), row_of(2, 8)]);
@@ -166,12 +166,12 @@ fn a_loaded_row_on_a_lost_member_is_an_error_that_names_it() {
 #[test]
 fn a_server_that_is_added_takes_its_part_of_the_rows_and_none_that_were_loaded() {
     let servers = [(); 4].map(|()| Running::new());
-    put(&create(&servers[0].local(), "alone"), 0..4000, 8);
-    put(&create(&pool(&servers[..3]), "rows"), 0..4000, 8);
+    put(&recomputable(&servers[0].local(), "alone"), 0..4000, 8);
+    put(&recomputable(&pool(&servers[..3]), "rows"), 0..4000, 8);
     load(&pool(&servers[..3]), "loaded", 1, &noise(4000)).unwrap();
     let client = pool(&servers);
-    assert!((850..1150).contains(&misses(&mut create(&client, "rows"), 0..4000, 8).len()));
-    assert!((2850..3150).contains(&misses(&mut create(&client, "alone"), 0..4000, 8).len()));
+    assert!((850..1150).contains(&misses(&mut recomputable(&client, "rows"), 0..4000, 8).len()));
+    assert!((2850..3150).contains(&misses(&mut recomputable(&client, "alone"), 0..4000, 8).len()));
     assert_eq!(client.open("loaded").unwrap().missing(..4000).unwrap(), []);
 }
 

@@ -2,15 +2,15 @@
 
 use ferrow_cache::{Client, Error, Key, Missing, Rejection};
 
-use crate::fixture::{Running, create, load, misses, pool, put, wait_until};
+use crate::fixture::{Running, create, load, misses, pool, put, recomputable, wait_until};
 
-/// Three servers, the last of which has missed `change` to the 300 rows of `key`, and is back.
+/// Three servers, the last of which was given up for `change` to the 300 rows of `key`, and is back.
 fn after_missing(key: &Key, change: impl FnOnce(&Client, &mut [Running])) -> [Running; 3] {
     let mut servers = [(); 3].map(|()| Running::spilling(1 << 20));
     pool(&servers).create_session(key.session()).unwrap();
     put(&create(&pool(&servers), key), 0..300, 8);
     servers[2].stop();
-    change(&pool(&servers), &mut servers[..2]);
+    change(&pool(&servers).giving_up_lost_members(), &mut servers[..2]);
     servers[2].start();
     assert!(servers[2].local().stat(key).unwrap().rows > 0);
     servers
@@ -36,7 +36,7 @@ fn a_member_that_missed_a_replacement_gives_a_running_client_none_of_its_old_row
     let mut cache = None;
     let servers = after_missing(&Key::new("rows"), |client, _| {
         client.drop_cache("rows").unwrap();
-        put(cache.insert(create(client, "rows")), 0..300, 9);
+        put(cache.insert(recomputable(client, "rows")), 0..300, 9);
     });
     let cache = cache.as_mut().unwrap();
     wait_until(|| !misses(cache, 0..300, 9).is_empty());
@@ -106,7 +106,7 @@ fn a_handle_that_missed_a_replacement_gets_no_old_rows_from_a_member_that_missed
     put(&old, 0..100, 8);
     servers[1].stop();
     let its_id = misses(&mut old, 0..100, 8)[0];
-    assert!(pool(&servers).drop_cache("rows").unwrap());
+    assert!(pool(&servers).giving_up_lost_members().drop_cache("rows").unwrap());
     servers[1].start();
     assert!(matches!(old.stat_whole(), Err(Error::Dropped(_))));
     assert!(matches!(old.get(its_id), Err(Error::Dropped(_))));

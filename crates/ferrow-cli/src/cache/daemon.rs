@@ -12,7 +12,7 @@ use std::{env, thread};
 use anyhow::{Context, Result, bail};
 use ferrow::cache::{Client, Error, Member, local_directory};
 use nix::sys::signal::{Signal, kill};
-use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout, setsid};
+use nix::unistd::{Pid, dup2_stderr, dup2_stdin, dup2_stdout};
 use procfs::ProcError;
 use procfs::process::Process;
 
@@ -63,7 +63,7 @@ impl Start {
                 "process {process} logs to {path:?}; `ferrow cache stop` ends it"
             ));
             // Up to here Ctrl-C reaches it along with its starter.
-            setsid()?;
+            ferrow_os::detach_as_shared_server()?;
             env::set_current_dir("/")?;
             let null = File::options().read(true).write(true).open("/dev/null")?;
             dup2_stdin(&null).and(dup2_stderr(log))?;

@@ -40,6 +40,26 @@ impl ServerFlags {
     }
 }
 
+/// The servers from which something is to be dropped.
+#[derive(clap::Args)]
+pub(crate) struct DropFlags {
+    /// Go on without the members of a pool that are away. Use it only if they are gone for good,
+    /// since they keep their rows
+    #[arg(long)]
+    give_up_lost_members: bool,
+    #[command(flatten)]
+    server: ServerFlags,
+}
+
+impl DropFlags {
+    pub(super) fn connect(&self) -> Result<Client> {
+        match self.give_up_lost_members {
+            true => Ok(self.server.connect()?.giving_up_lost_members()),
+            false => self.server.connect_quietly(),
+        }
+    }
+}
+
 /// Fails unless the server has the session.
 pub(super) fn check_session(client: &Client, session: &str) -> Result<(), Error> {
     let is_known = client.sessions()?.iter().any(|known| known.name == session);

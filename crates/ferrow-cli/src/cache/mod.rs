@@ -2,6 +2,7 @@
 
 mod admin;
 mod cat;
+mod configure;
 mod daemon;
 mod describe;
 mod load;
@@ -29,6 +30,8 @@ pub(crate) enum Command {
     Start(daemon::Start),
     /// Stop the server, and wait until it has flushed and gone
     Stop(daemon::Stop),
+    /// Give a running server larger budgets, or its first spill directory
+    Configure(configure::Configure),
     /// Describe the server, and time a heartbeat
     Info(describe::Info),
     /// Load a folder, a .npy file or an IDX file as a new cache
@@ -65,6 +68,7 @@ impl Command {
             Self::Serve(serve) => serve.run(|| Ok(())),
             Self::Start(start) => start.run(invocation),
             Self::Stop(stop) => stop.run(),
+            Self::Configure(configure) => configure.run(),
             Self::Info(info) => info.run(),
             Self::Load(load) => load.run(),
             Self::Cat(cat) => cat.run(),
@@ -111,7 +115,8 @@ pub(crate) fn help(error: &Error) -> Option<&'static str> {
             "ids start at 0; see `ferrow cache stat` and `missing`"
         }
         Error::NotFound(Missing::Share(..)) => {
-            "`ferrow cache stat` shows each member; bring it back, or drop the cache and load it again"
+            "`ferrow cache stat` shows each member; bring it back, or drop the cache with \
+             --give-up-lost-members and load it again"
         }
         Error::Rejected { reason: Rejection::Standalone(_), .. } => {
             "`ferrow cache drop` it with only that --server, or choose another name"
@@ -121,17 +126,19 @@ pub(crate) fn help(error: &Error) -> Option<&'static str> {
         }
         Error::StillLoading(_) => "`ferrow cache wait` returns once the load has finished",
         Error::Rejected { reason: Rejection::NoSpillDirectory, .. } => {
-            "start the server with --spill-dir, or leave out --spill"
+            "run `ferrow cache configure --spill-dir DIR`, or leave out --spill"
         }
         Error::Full { reason, .. } => match reason {
             Decline::MemoryBudget(_) => {
-                "start the server with a larger --memory or with --spill-dir, or drop a cache"
+                "run `ferrow cache configure` with a larger --memory or a --spill-dir, or drop a cache"
             }
             Decline::CacheLimit(_) => "give a larger --memory-limit, or let the cache spill",
-            Decline::DiskBudget(_) => "start the server with a larger --disk, or drop a cache",
+            Decline::DiskBudget(_) => {
+                "run `ferrow cache configure` with a larger --disk, or drop a cache"
+            }
             Decline::DiskFailed(_) => "free space on that disk, drop a cache, or use --no-spill",
             Decline::Descriptors(_) => "drop a cache, or raise the server's `ulimit -n`",
-            _ => "free some memory, or start the server with --spill-dir",
+            _ => "free some memory, or run `ferrow cache configure --spill-dir DIR`",
         },
         Error::Io { directory: Some(Directory::Spill), source, .. } => match source.kind() {
             ErrorKind::ResourceBusy => "stop that server, or give --spill-dir another directory",

@@ -6,7 +6,7 @@ use anyhow::Result;
 use ferrow::cache::{CacheInfo, Client, DEFAULT_SESSION, Error, Key, Missing, Pruned};
 use ferrow::text;
 
-use super::location::{ServerFlags, check_session};
+use super::location::{DropFlags, ServerFlags, check_session};
 use super::pattern::Pattern;
 use super::usage;
 use crate::failure::with_help;
@@ -35,7 +35,7 @@ pub(crate) struct Drop {
     #[arg(long)]
     dry_run: bool,
     #[command(flatten)]
-    server: ServerFlags,
+    server: DropFlags,
 }
 
 impl Drop {

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use ferrow::cache::{Server, ServerBuilder, local_address, local_directory};
+use ferrow::cache::{Server, ServerBuilder, ServerInfo, local_address, local_directory};
 use ferrow::text;
 use ferrow::{Address, Secret, Transport, TransportFactory, Transports};
 use ferrow_os::memory_limit;
@@ -54,10 +54,10 @@ pub(crate) struct Serve {
     /// Serve Prometheus metrics over plain HTTP; a port alone means loopback
     #[arg(long, value_name = "[HOST:]PORT", value_parser = parse_metrics)]
     metrics: Option<SocketAddr>,
-    /// Admit the members of this unix group at the local socket
+    /// Admit the members of this unix group at the local socket, to read all caches and write their own
     #[arg(long, value_name = "NAME or ID", value_parser = parse_group)]
     group: Option<u32>,
-    /// Stop after this long without a client
+    /// Stop after this long without a client, unless it holds the only copy of some rows
     #[arg(long, value_name = "TIME", value_parser = duration::parse)]
     idle_timeout: Option<Duration>,
     /// The least important messages that are logged: off, error, warn, info, debug or trace
@@ -80,9 +80,7 @@ impl Serve {
         let mut transport = transports.create()?;
         let bound = self.listen(&mut *transport)?;
         let builder = Server::builder(transport).identity_from(local_directory()?);
-        // The members of a group are let into the cache, and not told its user's secret.
-        let builder = if self.group.is_some() { builder } else { builder.share_secret(secret) };
-        let mut server = self.configure(builder).build()?;
+        let mut server = self.configure(builder.share_secret(secret)).build()?;
         let handle = server.stop_handle();
         signals::on_stop(move |_| handle.stop())?;
         let metrics = self.metrics.map(|address| {
@@ -97,15 +95,7 @@ impl Serve {
             let limit = text::size(memory_limit());
             output::note(format_args!("warning: --memory is more than the {limit} available"));
         }
-        let disk = server.info().disk.map(|disk| {
-            format!(
-                " and a disk budget of {} in {:?}",
-                text::size(disk.budget_bytes),
-                disk.directory
-            )
-        });
-        let (memory, disk) = (text::size(self.memory), disk.unwrap_or_default());
-        output::note(format_args!("ready, with a memory budget of {memory}{disk}"));
+        output::note(format_args!("ready, with {}", describe_budgets(&server.info())));
         on_ready()?;
         Ok(server.run()?)
     }
@@ -169,7 +159,16 @@ impl Serve {
     }
 }
 
-fn parse_budget(text: &str) -> Result<u64, String> {
+/// As in "a memory budget of 8 GiB and a disk budget of 1 TiB in "/spill"".
+pub(super) fn describe_budgets(server: &ServerInfo) -> String {
+    let disk = server.disk.as_ref().map(|disk| {
+        format!(" and a disk budget of {} in {:?}", text::size(disk.budget_bytes), disk.directory)
+    });
+    let memory = text::size(server.memory_budget_bytes);
+    format!("a memory budget of {memory}{}", disk.unwrap_or_default())
+}
+
+pub(super) fn parse_budget(text: &str) -> Result<u64, String> {
     size::parse_or_share(text, memory_limit()).and_then(check_minimum)
 }
 

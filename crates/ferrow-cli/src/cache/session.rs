@@ -4,7 +4,7 @@ use anyhow::Result;
 use ferrow::cache::SessionInfo;
 use serde_json::{Value, json};
 
-use super::location::ServerFlags;
+use super::location::{DropFlags, ServerFlags};
 use crate::output;
 
 #[derive(clap::Subcommand)]
@@ -29,7 +29,7 @@ pub(crate) enum Command {
         /// The session
         name: String,
         #[command(flatten)]
-        server: ServerFlags,
+        server: DropFlags,
     },
 }
 

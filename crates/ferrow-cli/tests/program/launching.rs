@@ -293,3 +293,32 @@ fn a_job_that_is_ended_while_it_starts_starts_no_more_ranks() {
     assert_eq!(status.code(), Some(143));
     assert!(!sandbox.path("rank-999").exists());
 }
+
+#[test]
+fn what_a_rank_has_printed_is_shown_when_another_fails() {
+    let sandbox = Sandbox::new();
+    // `sed` holds its lines back unless it writes to a terminal.
+    sandbox.write(
+        "rank.sh",
+        r#"test $FERROW_RANK = 0 || { until test -s printed; do sleep 0.01; done; exit 3; }
+        echo "python: $PYTHONUNBUFFERED"; (seq 20; sleep 600) | sed 's/^/line /; /20/{p; w printed
+        d}'"#,
+    );
+    let job = "script -qec 'env -u PYTHONUNBUFFERED ferrow run -n 2 sh rank.sh' /dev/null";
+    let mut terminal = shell(&sandbox, job).stdin(Stdio::piped()).stdout(Stdio::piped()).start();
+    let screen = std::io::read_to_string(terminal.child.stdout.take().unwrap()).unwrap();
+    assert_eq!(terminal.end().0.code(), Some(3));
+    let lines = String::from_iter((1..=20).map(|number| format!("line {number}\r\n")));
+    assert!(screen.starts_with(&format!("python: 1\r\n{lines}")), "{screen:?}");
+}
+
+#[test]
+fn a_cache_server_that_a_rank_started_outlives_the_job_however_that_ends() {
+    for end in ["true", "exit 3", "kill -KILL $PPID"] {
+        let sandbox = Sandbox::new();
+        let text = format!("ferrow cache start 2> said; {end}");
+        let mut job = shell(&sandbox, &format!("exec ferrow run -n 1 sh -c '{text}'")).start();
+        assert_eq!(job.end().0.success(), end == "true");
+        sandbox.cache(&["stop"]).succeeds();
+    }
+}

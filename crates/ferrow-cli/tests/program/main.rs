@@ -6,6 +6,7 @@ mod cache;
 mod daemon;
 mod demo;
 mod doctor;
+mod encryption;
 mod folders;
 mod jobs;
 mod launching;

@@ -92,9 +92,11 @@ fn cat_names_a_member_that_is_down_and_never_gives_the_rows_that_it_missed_the_d
     cluster.load(1);
     drop(third);
     cluster.cache(0, &["cat", "rows"]).fails(&["not whole", &cluster.address(2)]);
-    cluster.cache(0, &["drop", "rows"]).succeeds();
-    let data = cluster.load(2);
+    cluster.cache(0, &["drop", "rows"]).fails(&[&cluster.address(2), "--give-up-lost-members"]);
+    cluster.cache(0, &["drop", "rows", "--give-up-lost-members"]).succeeds();
+    cluster.cache(0, &["load", "rows", "rows.idx"]).fails(&["every member", &cluster.address(2)]);
     let _third = cluster.serve(2);
+    let data = cluster.load(2);
     assert!(cluster.cache(2, &["cat", "rows"]).succeeds() == data);
 }
 

@@ -153,21 +153,28 @@ fn again_as_root() {
     assert!(String::from_utf8_lossy(&output.stdout).contains("ok. 1 passed"), "{output:?}");
 }
 
+fn open_to_others() -> Sandbox {
+    let sandbox = Sandbox::new();
+    fs::set_permissions(sandbox.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+    // They may not be able to reach the program where it was built.
+    Command::new("cp").arg(env!("CARGO_BIN_EXE_ferrow")).arg(sandbox.path("ferrow")).succeeds();
+    sandbox
+}
+
+fn cache_as(sandbox: &Sandbox, (user, group): (u32, u32), arguments: &[&str]) -> Command {
+    let mut command = Command::new(sandbox.path("ferrow"));
+    command.arg("cache").args(arguments).env_clear().env("FERROW_DIR", sandbox.path("run"));
+    command.current_dir(sandbox.path("")).uid(user).gid(group);
+    command
+}
+
 #[test]
 fn another_user_is_refused_with_the_reason_until_the_server_is_shared_with_their_group() {
     if !nix::unistd::geteuid().is_root() {
         return again_as_root();
     }
-    let sandbox = Sandbox::new();
-    fs::set_permissions(sandbox.path(""), fs::Permissions::from_mode(0o755)).unwrap();
-    // They may not be able to reach the program where it was built.
-    Command::new("cp").arg(env!("CARGO_BIN_EXE_ferrow")).arg(sandbox.path("ferrow")).succeeds();
-    let cat_as = |group| {
-        let mut command = Command::new(sandbox.path("ferrow"));
-        command.args(["cache", "cat", "rows"]).env_clear().env("FERROW_DIR", sandbox.path("run"));
-        command.current_dir("/").uid(61_000).gid(group);
-        command
-    };
+    let sandbox = open_to_others();
+    let cat_as = |group| cache_as(&sandbox, (61_000, group), &["cat", "rows"]);
     let private = sandbox.serve(&[]);
     cat_as(61_001).fails(&["denied", "--group"]);
     drop(private);
@@ -181,4 +188,67 @@ fn another_user_is_refused_with_the_reason_until_the_server_is_shared_with_their
     sandbox.cache(&["load", "rows", "rows"]).succeeds();
     assert!(cat_as(61_001).succeeds() == data);
     cat_as(61_002).fails(&["denied", "--group"]);
+}
+
+#[test]
+fn a_member_of_the_group_changes_only_their_own_caches_unless_they_hold_the_secret() {
+    if !nix::unistd::geteuid().is_root() {
+        return again_as_root();
+    }
+    let (sandbox, secret) = (open_to_others(), "a secret of the pool");
+    let serve = |sandbox: &Sandbox| {
+        let flags = ["--group", "61001", "--spill-dir", "spill", "--listen", "tcp://127.0.0.1:0"];
+        let mut command = sandbox.cache(&["serve"]);
+        let mut server = command.args(flags).env("FERROW_SECRET", secret).gid(61_001).start();
+        server.says("ready");
+        server
+    };
+    let [ann, bob] = [61_000, 61_002]
+        .map(|user| (user, &sandbox))
+        .map(|(user, sandbox)| move |line: &[&str]| cache_as(sandbox, (user, 61_001), line));
+    let server = serve(&sandbox);
+    sandbox.write("rows", idx(&[3], b"abc"));
+    fs::set_permissions(sandbox.path("rows"), fs::Permissions::from_mode(0o644)).unwrap();
+    sandbox.cache(&["load", "owner's", "rows"]).succeeds();
+    for name in ["ann's", "spare"] {
+        ann(&["load", name, "rows"]).succeeds();
+    }
+    drop(server);
+
+    let mut server = serve(&sandbox);
+    assert_eq!(bob(&["cat", "ann's"]).succeeds(), b"abc");
+    assert_eq!(bob(&["stat", "ann's", "--json"]).json()["creator"], 61_000);
+    bob(&["drop", "ann's"]).fails(&["belongs to user 61000"]);
+    bob(&["writing", "ann's", "off"]).fails(&["belongs to user 61000"]);
+    ann(&["drop", "owner's"]).fails(&["belongs to the server's owner"]);
+    ann(&["session", "drop", "default"]).fails(&["belongs to the server's owner"]);
+    ann(&["stop"]).fails(&["only the server's owner may stop it"]);
+    ann(&["configure", "--memory", "1000TiB"]).fails(&["only the server's owner"]);
+    let as_own = sandbox.client().build("ann's", ferrow::cache::CacheOptions::new());
+    assert!(as_own.unwrap_err().to_string().contains("belongs to user 61000"));
+    ann(&["drop", "ann's"]).succeeds();
+    sandbox.cache(&["drop", "spare"]).succeeds();
+
+    // This member of the pool is reached through its local socket, where the kernel says "Bob".
+    let second = Sandbox::new();
+    let mut other = serve(&second);
+    let pool = [server.says("tcp://"), other.says("tcp://")].join(",");
+    for line in [&["load", "pooled", "rows"][..], &["drop", "pooled"], &["drop", "owner's"]] {
+        bob(line).env("FERROW_SERVER", &pool).env("FERROW_SECRET", secret).succeeds();
+    }
+    assert!(sandbox.caches().is_empty());
+}
+
+#[test]
+fn a_running_server_takes_more_room_and_says_what_is_in_force() {
+    let sandbox = Sandbox::new();
+    let _server = sandbox.serve(&["--memory", "1MiB"]);
+    let configure = |flags: &[&str]| sandbox.cache(&[&["configure"], flags].concat());
+    configure(&["--disk", "1GiB"]).fails(&["--disk needs --spill-dir"]);
+    let said = configure(&["--memory", "2MiB", "--spill-dir", "spill", "--disk", "3MiB"]).notes();
+    assert!(said.contains("budget of 2") && said.contains("disk budget of 3"), "{said}");
+    assert_eq!(configure(&["--memory", "2MiB", "--spill-dir", "./spill/", "--quiet"]).notes(), "");
+    configure(&["--memory", "1MiB"]).fails(&["memory budget of 2", "cannot shrink"]);
+    configure(&["--spill-dir", "other"]).fails(&["/spill", "keeps its first"]);
+    assert!(!sandbox.path("other").exists());
 }

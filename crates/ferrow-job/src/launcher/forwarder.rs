@@ -2,8 +2,8 @@
 //! slow reader holds up only the ranks that write to it, and never the daemon.
 
 use std::fs::File;
-use std::io::{self, PipeReader, PipeWriter, Read, Write};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::io::{self, IsTerminal, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 
 use ferrow_os::Notifier;
@@ -15,15 +15,17 @@ use nix::sys::signal::{SigSet, Signal};
 use super::line_merger::LineMerger;
 
 const READ_BYTES: usize = 64 << 10;
-/// Enough to empty the largest pipe. Only a process outside the job can keep writing.
-const LAST_ROUNDS: usize = 17;
+/// Enough to empty the largest pipe or terminal. Only a process outside the job can keep writing.
+const LAST_ROUNDS: usize = 256;
+/// A whole machine has only 4,096 by default.
+const MAX_TERMINALS: usize = 256;
 const FINISH: u64 = u64::MAX;
 
 pub(super) struct Forwarder {
     pub(super) name: &'static str,
     to: File,
     /// By rank.
-    pipes: Vec<Option<PipeReader>>,
+    pipes: Vec<Option<File>>,
 }
 
 impl Forwarder {
@@ -40,10 +42,16 @@ impl Forwarder {
         Ok(if first == second { vec![output] } else { vec![output, errors] })
     }
 
-    /// A pipe for the next rank.
-    pub(super) fn pipe(&mut self) -> io::Result<PipeWriter> {
-        let (reader, writer) = io::pipe()?;
-        self.pipes.push(Some(reader));
+    /// A pipe for the next rank. On the way to a terminal it is a terminal too, if there is one to be
+    /// had, so that the rank writes each line as it would on its own.
+    pub(super) fn pipe(&mut self) -> io::Result<OwnedFd> {
+        let wants_terminal = self.pipes.len() < MAX_TERMINALS && self.to.is_terminal();
+        let (reader, writer) =
+            match wants_terminal.then(|| ferrow_os::raw_terminal(self.to.as_fd())) {
+                Some(Ok(terminal)) => terminal,
+                _ => io::pipe().map(|(reader, writer)| (reader.into(), writer.into()))?,
+            };
+        self.pipes.push(Some(reader.into()));
         Ok(writer)
     }
 
@@ -72,7 +80,11 @@ impl Forwarder {
                     rounds_left -= 1;
                     continue;
                 };
-                match pipe.read(&mut buffer)? {
+                let read = match pipe.read(&mut buffer) {
+                    Err(end) if end.raw_os_error() == Some(Errno::EIO as i32) => 0,
+                    read => read?,
+                };
+                match read {
                     0 => {
                         self.pipes[rank] = None;
                         lines.end(rank);

@@ -14,11 +14,13 @@ pub(super) const KILL_INTERVAL: Duration = Duration::from_millis(10);
 /// Past this, what is left cannot be killed: it is stuck in the kernel, or another user's.
 pub(super) const KILL_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The descendants, parents first, without the `spared` and theirs.
+/// The descendants, parents first, without the `spared` and theirs. A cache server that a rank has
+/// started is spared too, since other programs use it.
 pub(super) fn descendants(spared: &[Pid]) -> Vec<Pid> {
     let mut children = HashMap::<Pid, Vec<Pid>>::new();
     let processes = procfs::process::all_processes().into_iter().flatten();
-    for stat in processes.filter_map(|process| process.ok()?.stat().ok()) {
+    let stats = processes.filter_map(|process| process.ok()?.stat().ok());
+    for stat in stats.filter(|it| !ferrow_os::is_shared_server(it.pid, it.session, &it.comm)) {
         children.entry(Pid::from_raw(stat.ppid)).or_default().push(Pid::from_raw(stat.pid));
     }
     let (mut found, mut next) = (vec![Pid::this()], 0);

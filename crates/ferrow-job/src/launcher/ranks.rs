@@ -2,10 +2,10 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitStatus;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::{env, io};
 
 use ferrow_oob::Daemon;
 use ferrow_os::Spawner;
@@ -15,6 +15,8 @@ use nix::unistd::{Pid, getpgid, getppid};
 use super::Launcher;
 use super::error::{LaunchError, Result};
 use super::forwarder::Forwarder;
+
+const UNBUFFERED: &str = "PYTHONUNBUFFERED";
 
 #[derive(Default)]
 pub(super) struct Ranks {
@@ -54,6 +56,8 @@ impl Ranks {
         let group = getpgid(Some(getppid())).map_or(0, Pid::as_raw);
         let prepare = || Ok((Spawner::new(&launcher.command, group)?, File::open("/dev/null")?));
         let (mut spawner, nothing) = prepare().map_err(|cause| start_error(launcher, 0, &cause))?;
+        // What Python holds in its buffer is lost when a rank is ended for another's failure.
+        let unbuffered = env::var_os(UNBUFFERED).is_none().then(|| (UNBUFFERED, "1".into()));
         for rank in 0..launcher.ranks {
             if ending.load(Ordering::Relaxed) {
                 self.start_interrupted = true;
@@ -64,7 +68,9 @@ impl Ranks {
                 let errors = forwarders.get_mut(1).map(Forwarder::pipe).transpose()?;
                 let input = if rank == 0 { input.as_fd() } else { nothing.as_fd() };
                 let standard = [input, output.as_fd(), errors.as_ref().unwrap_or(&output).as_fd()];
-                spawner.spawn(&daemon.environment(rank), standard)
+                let mut environment = daemon.environment(rank);
+                environment.extend(unbuffered.clone());
+                spawner.spawn(&environment, standard)
             };
             let process = spawn().map_err(|cause| start_error(launcher, rank, &cause))?;
             self.running.insert(Pid::from_raw(process as i32), rank);

@@ -82,10 +82,13 @@ impl Supervisor {
         }
     }
 
-    /// Returns once no process is left below this one.
+    /// Returns once no process of the job is left below this one.
     pub(super) fn wait_for_processes(&mut self) {
         let mut ranks_were_gone = false;
         while self.reap() {
+            if self.ranks.are_all_gone() && process_tree::descendants(&[]).is_empty() {
+                return;
+            }
             if self.ranks.are_all_gone() && !std::mem::replace(&mut ranks_were_gone, true) {
                 // The ranks may have been signalled without their children, or have forked since.
                 match self.stage {

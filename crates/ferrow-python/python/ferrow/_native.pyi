@@ -67,7 +67,7 @@ class Cache:
         """The rows as one array, whose first index is the row."""
 
     def view(self, id: SupportsIndex) -> Any:
-        """The row, with read-only arrays on the shared pages."""
+        """The row, with read-only arrays. A large one lies on the shared pages, copy-on-write."""
 
     def prefetch(self, ids: _Ids) -> None:
         """Has rows that other machines hold sent ahead of the next read of `ids`."""
@@ -75,8 +75,11 @@ class Cache:
     def stats(self) -> Stats:
         """The cache and its servers, as they are now."""
 
-    def drop(self) -> None:
-        """Removes the cache, for every process."""
+    def drop(self, *, give_up_lost_members: bool = False) -> None:
+        """Removes the cache, for every process.
+
+        In a pool that takes every member, unless the lost are given up.
+        """
 
     def __len__(self) -> int: ...
     def __contains__(self, id: object, /) -> bool: ...
@@ -205,8 +208,8 @@ def seal_secret(secret: str, public_key: str) -> str:
 def open_secret(sealed: str, own: str) -> str:
     """A secret that is as good as the one that was sealed to the public key of `own`."""
 
-def room_bytes(cache: Cache) -> int:
-    """What the cache holds and could still get, in memory or on disk, counting evictions."""
+def room_bytes(cache: Cache) -> tuple[int, str]:
+    """What the cache holds and could still get, counting evictions, and the settings for more."""
 
 def row_bytes(row: object) -> int:
     """About what a row costs in a cache, with its share of the index."""

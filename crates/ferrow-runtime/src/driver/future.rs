@@ -35,6 +35,7 @@ impl<S: Drive> Driver<S> {
             _stale = pending.subscription.take().and_then(|it| locked.waiters().unsubscribe(it));
             let threads = locked.threads();
             threads.async_calls = threads.async_calls.saturating_add(1);
+            threads.has_served_futures = true;
             let has_leader = threads.leader != Leader::None;
             let is_lone = threads.async_calls <= LONE_CALLS && !has_leader;
             let may_arm = is_lone && threads.is_watched();

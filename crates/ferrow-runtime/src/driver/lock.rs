@@ -142,6 +142,10 @@ impl<'a, S: Drive> Locked<'a, S> {
         &mut self.guard.as_mut().expect("the guard is taken only on drop").1
     }
 
+    pub(crate) fn has_served_futures(&mut self) -> bool {
+        self.threads().has_served_futures
+    }
+
     /// As [`Drive::turn`].
     #[inline]
     pub(super) fn turn(&mut self) -> bool {

@@ -61,6 +61,7 @@ pub(super) struct Threads {
     pub(super) called: bool,
     /// How often futures were polled since the network thread or the task last woke anyone.
     pub(super) async_calls: u32,
+    pub(super) has_served_futures: bool,
     pub(super) spin: Spin,
     /// Whether an [`EventLoop`](super::EventLoop) was told that it may sleep.
     pub(super) event_loop_sleeps: bool,

@@ -6,6 +6,7 @@ use ferrow_core::{ConnectionId, Counters, Error, Message, Outgoing, PeerInfo, Se
 
 use super::endpoint::EndpointInner;
 use super::mailbox::{Mailbox, Status};
+use super::receivers::Receiver;
 use super::state::{Attempt, FOREVER, State};
 use crate::driver::Locked;
 
@@ -110,16 +111,20 @@ impl Connection {
             if !mailbox.is_waiting() || std::mem::replace(&mut has_waited, true) {
                 break;
             }
-            locked = driver.wait(locked, Some(self.id), timeout, &mut |state| {
+            mailbox.receivers += 1;
+            let waited = driver.wait(locked, Some(self.id), timeout, &mut |state| {
                 !state.mailboxes.get(&self.id).is_some_and(Mailbox::is_waiting)
-            })?;
+            });
+            locked = waited
+                .inspect_err(|_| _ = driver.lock().map(|mut it| it.stop_receiving(self.id)))?;
+            locked.stop_receiving(self.id);
         }
         self.finish_recv(locked)
     }
 
     #[inline(never)]
     fn finish_recv(&self, mut locked: Locked<'_, State>) -> Result<Message, Error> {
-        let received = self.try_recv()(&mut locked);
+        let received = self.take_message(&mut locked);
         drop(locked);
         self.private(received.unwrap_or(Err(Error::TimedOut)))
     }
@@ -208,7 +213,16 @@ impl Connection {
 
     #[inline]
     pub(super) fn try_recv(&self) -> impl Attempt<Message> {
-        |state: &mut State| state.take_message(self.id).map(Ok).or_else(|| self.end(state).map(Err))
+        let mut receiver = Receiver::new(self);
+        move |state: &mut State| {
+            let outcome = self.take_message(state);
+            receiver.after(state, outcome)
+        }
+    }
+
+    #[inline]
+    fn take_message(&self, state: &mut State) -> Option<Result<Message, Error>> {
+        state.take_message(self.id).map(Ok).or_else(|| self.end(state).map(Err))
     }
 
     fn try_flush(&self) -> impl Attempt<()> {

@@ -4,20 +4,19 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 use std::{fmt, io};
 
-use ferrow_core::{Address, ConnectOptions, ConnectionId, Counters, Error, Message, Transport};
+use ferrow_core::{Address, ConnectOptions, ConnectionId, Error, Message, Transport};
 
 use super::mailbox::Status;
 use super::state::{Attempt, FOREVER, State};
 use super::{Connection, Request};
 use crate::driver::Driver;
 
-/// How long an endpoint that has delivered everything waits for its peers to close their side.
-const CLOSE_TIMEOUT: Duration = Duration::from_millis(250);
-
 /// A handle to a transport, from which connections are made. Clones share it, on any thread.
 ///
 /// Dropping the last handle, its connections' included, closes every connection. That blocks
 /// while messages or transfers are under way, for at most the [linger](EndpointBuilder::linger).
+/// An endpoint that has served a future blocks for at most 10 ms, and goes on in a thread, for
+/// which the process waits when it exits.
 #[derive(Clone)]
 pub struct Endpoint(pub(super) Arc<EndpointInner>);
 
@@ -97,7 +96,8 @@ impl Endpoint {
     /// # Errors
     /// As [`Transport::listen`].
     pub fn listen(&self, address: &Address) -> Result<Address, Error> {
-        self.0.driver.lock()?.transport.listen(address)
+        let mut state = self.0.driver.lock()?;
+        state.transport.listen(address).inspect(|_| state.listens = true)
     }
 
     /// Makes a new connection, and waits until it is accepted.
@@ -196,6 +196,10 @@ impl Endpoint {
 
     /// Waits for a message on any connection. Connections with messages take turns.
     ///
+    /// It leaves a connection alone while one of that connection's own receives waits. An endpoint
+    /// that listens also leaves alone those that it made by [`connect`](Self::connect), since a reply
+    /// can come before its caller waits: see [`Connection::deliver_to_endpoint`].
+    ///
     /// # Errors
     /// When the transport has failed, and [`Error::Limit`] as for [`Connection::recv`]. The end of
     /// one connection is no error here.
@@ -254,6 +258,7 @@ impl Endpoint {
         let id = start(&mut *locked.transport)?;
         locked.waiters.unflushed = true;
         locked.open_mailbox(id, Status::Connecting);
+        locked.mailboxes.entry(id).and_modify(|it| it.is_call = !it.info.shared);
         Ok(Connection::new(&self.0, &mut locked, id))
     }
 
@@ -287,28 +292,6 @@ fn private(
         connection.make_private(message)?;
     }
     received
-}
-
-impl Drop for EndpointInner {
-    fn drop(&mut self) {
-        self.driver.stop();
-        let Ok(mut locked) = self.driver.lock() else { return };
-        locked.accepts_all = false;
-        let ids: Vec<_> = locked.mailboxes.keys().copied().collect();
-        ids.iter().for_each(|id| locked.abandon(*id, self.linger));
-        drop(locked);
-
-        let wait = |timeout, is_busy: fn(Counters) -> bool| {
-            let mut left = ids.clone();
-            _ = self.driver.block(None, timeout, |state| {
-                let is_done = |id: &mut _| !state.transport.counters(*id).is_some_and(is_busy);
-                while left.pop_if(is_done).is_some() {}
-                left.is_empty().then_some(Ok::<_, Error>(()))
-            });
-        };
-        wait(self.linger, |counters| counters.queued_messages + counters.queued_transfers > 0);
-        wait(CLOSE_TIMEOUT.min(self.linger), |_| true);
-    }
 }
 
 impl fmt::Debug for Endpoint {

@@ -28,6 +28,10 @@ pub(super) struct Mailbox {
     pub(super) kept: bool,
     /// Whether it is in the endpoint's queue of connections with messages.
     pub(super) is_queued: bool,
+    /// How many of its own calls wait for a message.
+    pub(super) receivers: usize,
+    /// Whether it was dialled for its handles' own use.
+    pub(super) is_call: bool,
     /// The burst in which it last sent, and how many sends it made in it.
     pub(super) sends: (u64, u32),
     /// Whether a transfer was interrupted, since the close began if it has.
@@ -53,6 +57,8 @@ impl Mailbox {
             opened: false,
             handles: 0,
             is_queued: false,
+            receivers: 0,
+            is_call: false,
             sends: (0, 0),
             interrupted: false,
             reads_in_place: false,

@@ -2,9 +2,11 @@
 
 mod connection;
 mod endpoint;
+mod linger;
 mod loans;
 mod mailbox;
 mod receive_into;
+mod receivers;
 mod request;
 mod rma;
 mod sending;

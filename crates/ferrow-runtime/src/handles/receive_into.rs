@@ -12,6 +12,7 @@ use ferrow_core::{Bytes, ConnectionId, EndReason, Error, Loan, Message};
 
 use super::Connection;
 use super::mailbox::Status;
+use super::receivers::Receiver;
 use super::state::{FOREVER, State};
 
 /// A call is woken once this much has arrived since it last looked, and its connection is paused
@@ -92,6 +93,7 @@ impl Fillings {
 
 struct Call<'a> {
     connection: &'a Connection,
+    receiver: Receiver<'a>,
     buffer: &'a mut [u8],
     /// Its name in [`Fillings`], while it may have something there.
     number: Option<u64>,
@@ -101,10 +103,21 @@ struct Call<'a> {
 
 impl<'a> Call<'a> {
     fn new(connection: &'a Connection, buffer: &'a mut [u8]) -> Self {
-        Self { connection, buffer, number: None, missing: 0..0 }
+        Self {
+            connection,
+            receiver: Receiver::new(connection),
+            buffer,
+            number: None,
+            missing: 0..0,
+        }
     }
 
     fn attempt(&mut self, state: &mut State) -> Option<Result<Message, Error>> {
+        let outcome = self.advance(state);
+        self.receiver.after(state, outcome)
+    }
+
+    fn advance(&mut self, state: &mut State) -> Option<Result<Message, Error>> {
         let id = self.connection.id;
         let rest = self.number.and_then(|number| state.fillings.rests.remove(&number));
         let has_begun = self.missing.start > 0 && self.is_filling(state);

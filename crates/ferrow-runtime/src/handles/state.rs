@@ -30,6 +30,7 @@ pub(super) struct State {
     pub(super) mailboxes: BTreeMap<ConnectionId, Mailbox>,
     /// Requests that nobody has taken, oldest first.
     pub(super) requests: BTreeMap<u64, (ConnectionId, Bytes)>,
+    pub(super) listens: bool,
     pub(super) accepts_all: bool,
     /// Whether every connection, later ones included, has loans delivered in place.
     pub(super) reads_in_place: bool,
@@ -60,6 +61,7 @@ impl State {
             transport,
             mailboxes: BTreeMap::new(),
             requests: BTreeMap::new(),
+            listens: false,
             accepts_all: false,
             reads_in_place: false,
             failure: None,
@@ -191,7 +193,7 @@ impl State {
 
     /// Acts on a message that has been put into the connection's mailbox.
     #[inline(never)]
-    fn announce(&mut self, id: ConnectionId) {
+    pub(super) fn announce(&mut self, id: ConnectionId) {
         let Some(mailbox) = self.mailboxes.get_mut(&id) else { return };
         if mailbox.is_flooded() {
             _ = self.transport.close(id, Duration::ZERO);
@@ -295,6 +297,10 @@ impl State {
     pub(super) fn take_any_message(&mut self) -> Option<(ConnectionId, Message)> {
         while let Some(id) = self.readable.pop_front() {
             let Some(mailbox) = self.mailboxes.get_mut(&id) else { continue };
+            if mailbox.receivers > 0 || mailbox.is_call && self.listens {
+                mailbox.is_queued = false;
+                continue;
+            }
             let message = mailbox.pop();
             mailbox.is_queued = !mailbox.is_empty();
             self.readable.extend(mailbox.is_queued.then_some(id));

@@ -216,6 +216,10 @@ impl Network for SocketsAndGuest {
         self.guest.as_mut()?.network.direct_access()
     }
 
+    fn peer_user(&mut self, stream: StreamId) -> Option<u32> {
+        on_its_network!(self.peer_user(stream))
+    }
+
     fn has_direct_access(&mut self, stream: StreamId) -> bool {
         on_its_network!(self.has_direct_access(stream))
     }

@@ -37,6 +37,9 @@ const HOT_READS: u32 = 8;
 const UNWATCH_READS: u32 = 64;
 /// How long the other sockets may then go unseen.
 const EPOLL_EVERY: Duration = Duration::from_micros(20);
+/// The kernel limits how many of a user's descriptors are in sockets, and signals nothing when a
+/// reader has taken some. So a write that met the limit is tried again after this long.
+const DESCRIPTORS_RETRY: Duration = Duration::from_millis(2);
 
 enum Entry {
     Listener(Listener),
@@ -56,7 +59,7 @@ pub(crate) struct Sockets {
     with_rings: Vec<StreamId>,
     /// Other events for the next poll.
     reports: Vec<StreamEvent>,
-    /// When to serve a listener again, move a dial on or, under [`WAKE_UP`], free unused loans.
+    /// When to serve a listener or write again, move a dial on or, under [`WAKE_UP`], free unused loans.
     timers: Timers<StreamId>,
     resolver: Resolver<StreamId>,
     /// The socket that was last read, and how many reads in a row it has had.
@@ -204,6 +207,7 @@ impl Sockets {
             match self.entries.get(slot(id)) {
                 _ if id == WAKE_UP => self.shrink_loans(now),
                 Some(Entry::Listener(_)) => self.serve_listener(now, id),
+                Some(Entry::Stream(_)) => self.reports.push(StreamEvent::Writable(id)),
                 _ => self.advance_dial(id, io::ErrorKind::TimedOut.into()),
             }
         }
@@ -286,11 +290,19 @@ impl Network for Sockets {
                     Err(cause) => cause,
                 }
             }
+            Err(cause) if cause.raw_os_error() == Some(nix::libc::ETOOMANYREFS) => {
+                self.timers.set(id, Instant::now() + DESCRIPTORS_RETRY);
+                return Err(io::ErrorKind::WouldBlock.into());
+            }
             Err(cause) => cause,
         };
         let kind = cause.kind();
         self.fail_stream(id, cause);
         Err(kind.into())
+    }
+
+    fn peer_user(&mut self, id: StreamId) -> Option<u32> {
+        self.stream(id).ok()?.peer_user()
     }
 
     #[inline(always)]

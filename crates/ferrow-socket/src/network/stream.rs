@@ -55,6 +55,10 @@ impl Stream {
         }
     }
 
+    pub(crate) fn peer_user(&self) -> Option<u32> {
+        (self.kind != SocketKind::Tcp).then(|| unix::peer_user(&self.socket))?
+    }
+
     #[inline]
     pub(crate) fn read(
         &mut self,

@@ -32,7 +32,11 @@ pub(crate) fn origin(
 
 /// Whether the kernel says that the peer is of this process's user.
 pub(crate) fn is_same_user(socket: &Socket) -> bool {
-    getsockopt(socket, PeerCredentials).is_ok_and(|peer| peer.uid() == geteuid().as_raw())
+    peer_user(socket) == Some(geteuid().as_raw())
+}
+
+pub(crate) fn peer_user(socket: &Socket) -> Option<u32> {
+    getsockopt(socket, PeerCredentials).ok().map(|peer| peer.uid())
 }
 
 /// The group of this process with which the socket file at `path` is shared.

@@ -74,6 +74,7 @@ impl<N: Network> StreamTransport<N> {
         let protection = pending.handshake.protection();
         connection.info.authenticated =
             pending.origin != Origin::Remote || protection != Protection::None;
+        connection.info.user = self.network.peer_user(stream);
         connection.info.encrypted = protection == Protection::Encrypted;
         // What the network moves by itself would go in clear.
         connection.info.direct_rma =

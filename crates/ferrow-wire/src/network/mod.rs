@@ -174,6 +174,11 @@ pub trait Network: Send {
     /// and not side by side in a large one.
     fn read_in_pieces(&mut self, _stream: StreamId, _bytes: usize) {}
 
+    /// The id of the user at the other end, if the network can tell.
+    fn peer_user(&mut self, _stream: StreamId) -> Option<u32> {
+        None
+    }
+
     /// The channel that takes over from `stream` once its handshake is done, if it has one. It must
     /// be there by then, and only for a stream that is not [remote](Origin::Remote).
     #[inline]

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use bytes::Bytes;
-use ferrow_core::Address;
+use ferrow_core::{Address, EndReason};
 use parking_lot::Mutex;
 
-use super::{Connection, Dialer, PerProcess, expect_info, unexpected_reply};
+use super::{Connection, Dialer, PerProcess, expect_done, expect_info, unexpected_reply};
 use crate::model::{CacheInfo, Error, Key, Result, ServerInfo};
 use crate::protocol::{Reply, Request};
 
@@ -17,6 +17,8 @@ pub(crate) struct ConnectionManager {
     dialer: Arc<Dialer>,
     /// A member of a pool has less time to answer, and is asked for its identity.
     is_member: bool,
+    /// For a pool's local socket, the members that it may lead to.
+    listed: Vec<Arc<Self>>,
     identity: AtomicU64,
     /// Never held for long.
     current: PerProcess<Mutex<Option<Arc<Connection>>>>,
@@ -26,8 +28,13 @@ pub(crate) struct ConnectionManager {
 
 impl ConnectionManager {
     pub(crate) fn new(dialer: Arc<Dialer>, address: Address, is_member: bool) -> Self {
-        let (identity, current, dialing, last_number) = Default::default();
-        Self { address, dialer, is_member, identity, current, dialing, last_number }
+        let (listed, identity, current, dialing, last_number) = Default::default();
+        Self { address, dialer, is_member, listed, identity, current, dialing, last_number }
+    }
+
+    /// Makes it another way to one of the `listed` members, with the rights that it has there.
+    pub(crate) fn as_shortcut_to(self, listed: Vec<Arc<Self>>) -> Self {
+        Self { listed, ..self }
     }
 
     /// A number that no other connection or handle of this manager has. It is never zero.
@@ -48,9 +55,26 @@ impl ConnectionManager {
         }
         let number = self.next_number();
         let new = Arc::new(Connection::open(&self.dialer, &self.address, number, self.is_member)?);
-        let identity = if self.is_member { server_info(&new)?.identity } else { 0 };
+        let identity = if self.is_member { self.introduce(&new)? } else { 0 };
         self.replace(Some(new.clone()), identity);
         Ok(new)
+    }
+
+    /// Returns the member's identity. The kernel knows a local client only by its user, so one that
+    /// holds the secret shows a pass that it gets over the network.
+    fn introduce(&self, connection: &Connection) -> Result<u64> {
+        let ServerInfo { identity, user, .. } = server_info(connection)?;
+        if user.is_some() && !self.listed.is_empty() {
+            let Some(member) = self.listed.iter().find(|it| it.identity() == Some(identity)) else {
+                let reason = EndReason::Refused("it is no member of the pool that answers".into());
+                return Err(Error::Connect { address: self.address.clone(), reason });
+            };
+            let Reply::Pass(pass) = member.request(&Request::Pass)? else {
+                return Err(unexpected_reply());
+            };
+            expect_done(connection.request(&Request::ShowPass(pass))?)?;
+        }
+        Ok(identity)
     }
 
     /// This process's connection, if it has one.

@@ -16,12 +16,12 @@ pub(crate) trait Catalog {
     fn open(&self, key: &Key) -> Result<OpenCache>;
     /// Opens the cache `key`, or creates it.
     fn create(&self, key: Key, options: CacheOptions, assigns_ids: bool) -> Result<Opened>;
-    /// Says whether there was such a cache.
-    fn drop_cache(&self, key: &Key) -> Result<bool>;
+    /// Says whether there was such a cache. With `gives_up`, members that are away are left out.
+    fn drop_cache(&self, key: &Key, gives_up: bool) -> Result<bool>;
     /// Drops a cache that was `listed`, unless it is open, was used since, or cannot be recomputed.
     fn drop_if_unused(&self, listed: &CacheInfo) -> Result<bool>;
     /// Says how many caches went with it.
-    fn drop_session(&self, name: &str) -> Result<u64>;
+    fn drop_session(&self, name: &str, gives_up: bool) -> Result<u64>;
 }
 
 /// What came of [`Catalog::create`].
@@ -78,7 +78,7 @@ impl Catalog for Standalone<'_> {
         })
     }
 
-    fn drop_cache(&self, key: &Key) -> Result<bool> {
+    fn drop_cache(&self, key: &Key, _: bool) -> Result<bool> {
         match self.server.request_about(key, &Request::Drop(key.clone())) {
             Err(Error::NotFound(Missing::Cache(_))) => Ok(false),
             reply => Ok(expect_dropped(reply?)? > 0 || key.is_companion()),
@@ -94,7 +94,7 @@ impl Catalog for Standalone<'_> {
         }
     }
 
-    fn drop_session(&self, name: &str) -> Result<u64> {
+    fn drop_session(&self, name: &str, _: bool) -> Result<u64> {
         expect_dropped(self.server.request(&Request::DropSession(name.into()))?)
     }
 }

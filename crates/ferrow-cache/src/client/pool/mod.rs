@@ -38,7 +38,7 @@ pub(super) use self::routing::RoutingTable;
 pub use self::servers::Servers;
 use self::upstream::{Role, Upstream};
 use super::connection::{ConnectionManager, Dialer, called_from_a_visitor};
-use crate::model::{Error, Result};
+use crate::model::{Error, Missing, Result};
 use crate::protocol::MAX_MEMBERS;
 
 /// How many members are waited for at once, in calls that are not about a batch.
@@ -67,17 +67,22 @@ impl Pool {
             )));
         }
         let is_member = count > 1 || !servers.groups.is_empty() || servers.local.is_some();
-        let mut local = servers.local.clone().filter(|it| servers.addresses().all(|a| a != it));
-        let mut upstreams = Vec::new();
+        let local = servers.local.clone().filter(|it| servers.addresses().all(|a| a != it));
+        let (mut upstreams, mut first_dialer) = (Vec::new(), None);
         for (transports, addresses) in
             servers.groups.into_iter().chain([(transports, servers.addresses)])
         {
             let dialer = Arc::new(Dialer::new(transports, &addresses, servers.rma_bytes));
-            let listed = addresses.into_iter().map(|address| (address, Role::Listed));
-            for (address, role) in listed.chain(local.take().map(|it| (it, Role::Shortcut))) {
+            for address in addresses {
                 let server = ConnectionManager::new(dialer.clone(), address, is_member);
-                upstreams.push(Upstream::new(server.into(), role));
+                upstreams.push(Upstream::new(server.into(), Role::Listed));
             }
+            first_dialer.get_or_insert(dialer);
+        }
+        if let Some((address, dialer)) = local.zip(first_dialer) {
+            let listed = upstreams.iter().map(|it| it.server.clone()).collect();
+            let server = ConnectionManager::new(dialer, address, true).as_shortcut_to(listed);
+            upstreams.push(Upstream::new(server.into(), Role::Shortcut));
         }
         if is_member {
             return Self::of_members(upstreams).map(Arc::new);
@@ -91,9 +96,11 @@ impl Pool {
     }
 
     fn of_members(mut upstreams: Vec<Arc<Upstream>>) -> Result<Self> {
-        let infos = in_parallel(&upstreams, |it| it.dial().and_then(|()| it.server.server_info()));
+        let (listed, shortcut) = upstreams.split_at(upstreams.partition_point(|it| it.is_listed()));
+        let infos = in_parallel(listed, |it| it.dial().and_then(|()| it.server.server_info()));
+        shortcut.iter().for_each(|it| _ = it.dial());
         let mut seen: HashMap<u64, (u64, Address)> = HashMap::new();
-        for (upstream, info) in upstreams.iter().zip(infos).filter(|(it, _)| it.is_listed()) {
+        for (upstream, info) in listed.iter().zip(infos) {
             let (info, address) = match info {
                 Err(error) if is_unreachable(&error) && !is_refusal(&error) => continue,
                 info => (info?, &upstream.server.address),
@@ -158,6 +165,26 @@ impl Pool {
     /// The error of each listed member that is down.
     pub(super) fn outages(&self) -> impl Iterator<Item = Error> {
         self.listed().filter(|it| it.identity().is_none()).map(|it| it.error())
+    }
+
+    /// Says why a member that a cache needs cannot be reached.
+    fn describe_outages(&self) -> String {
+        let outages = Vec::from_iter(self.outages().map(|error| error.to_string()));
+        match outages.len() {
+            0 => "a server that it was made on is not in the list, or has lost its identity".into(),
+            1..=3 => outages.join("; "),
+            count => format!("{}; and {} more", outages[..3].join("; "), count - 3),
+        }
+    }
+
+    /// Fails unless every listed member answers, and each of `owners`. They are needed for `action`.
+    fn require_all(&self, action: &str, owners: &[u64]) -> Result<()> {
+        let live = self.live();
+        if self.outages().next().is_none() && owners.iter().all(|it| live.contains_key(it)) {
+            return Ok(());
+        }
+        let outages = self.describe_outages();
+        Err(Missing::Member(format!("{action} takes every member of the pool: {outages}")).into())
     }
 
     /// Runs `read`, during which this thread's calls to the pool fail. A visitor holds its turn on

@@ -100,8 +100,11 @@ impl OpenCache {
                 finish(exchange, &left, state).map(|()| 0)
             });
         }
-        for _ in 0..ROUNDS {
-            let (table, mut failures) = (self.table()?, Failures::new(&self.pool));
+        for round in 0..ROUNDS {
+            // No other member stands in for a fixed owner, so one that is back is found at once.
+            let waits = round > 0 && self.has_fixed_owners();
+            let table = if waits { self.fresh_table()? } else { self.table()? };
+            let mut failures = Failures::new(&self.pool);
             let mut owned = table.owners.split(ids, left);
             let asked = table.handles().filter(|&(at, _)| !owned[at].is_empty());
             let connected =
@@ -122,7 +125,7 @@ impl OpenCache {
                 }
             }
             left = Positions::concat(owned);
-            if !failures.recover(&table)? {
+            if !failures.recover(&table)? && (left.is_empty() || !self.has_fixed_owners()) {
                 break;
             }
         }
@@ -185,14 +188,42 @@ impl OpenCache {
         let described = self.describe(|| Operation::Stat);
         let table = self.table()?;
         let vacant = table.routes.iter().position(|route| route.handle.is_none());
-        if !self.spec.assigns_ids() && self.pool.outages().next().is_some() {
-            return Err(self.incomplete(self.outages()));
-        } else if let Some(owner) = vacant.filter(|_| self.spec.assigns_ids()) {
+        if !self.has_fixed_owners() && self.pool.outages().next().is_some() {
+            return Err(self.owner_away());
+        } else if let Some(owner) = vacant.filter(|_| self.has_fixed_owners()) {
             return Err(self.missing_share(&table, owner));
         }
         match described? {
             (info, count) if count == table.handles().count() => Ok(info),
             _ => Err(self.incomplete("a member comes and goes".into())),
+        }
+    }
+
+    pub(crate) fn has_fixed_owners(&self) -> bool {
+        self.spec.has_fixed_owners()
+    }
+
+    /// Whether rows that cannot be recomputed would go to a member that only stands in for their
+    /// owner. That can be in a cache from a release that fixed no owners.
+    pub(crate) fn has_stand_in(&self) -> bool {
+        let is_unfixed =
+            self.direct.is_none() && !self.info.recomputable && !self.has_fixed_owners();
+        is_unfixed && self.pool.outages().next().is_some()
+    }
+
+    pub(crate) fn owner_away(&self) -> Error {
+        self.incomplete(self.pool.describe_outages())
+    }
+
+    /// Why a read found no row `id`.
+    pub(crate) fn missing_row(&self, id: u64) -> Error {
+        let may_be_away = self.direct.is_none() && self.has_fixed_owners();
+        let table = may_be_away.then(|| self.table().ok()).flatten();
+        match table.as_ref().map(|table| (table, table.owners.of(id))) {
+            Some((table, owner)) if table.routes[owner].handle.is_none() => {
+                self.missing_share(table, owner)
+            }
+            _ => Missing::Row(self.spec.key.clone(), id).into(),
         }
     }
 
@@ -212,7 +243,7 @@ impl OpenCache {
                 let address = self.pool.listed_address(upstream);
                 format!("the server at {address} has lost its rows of it")
             }
-            _ => self.outages(),
+            _ => self.pool.describe_outages(),
         })
     }
 
@@ -252,16 +283,6 @@ impl OpenCache {
             *current = None;
         }
         Ok(current.insert(table?.into()).clone())
-    }
-
-    fn outages(&self) -> String {
-        let outages = Vec::from_iter(self.pool.outages().map(|error| error.to_string()));
-        match outages.len() {
-            0 => "a server that it was loaded into is not in the list, or has lost its identity"
-                .into(),
-            1..=3 => outages.join("; "),
-            count => format!("{}; and {} more", outages[..3].join("; "), count - 3),
-        }
     }
 
     fn incomplete(&self, problem: String) -> Error {

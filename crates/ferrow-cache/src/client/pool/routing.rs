@@ -16,23 +16,25 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(5);
 pub(super) struct ShareSpec {
     pub(super) key: Key,
     options: CacheOptions,
+    pub(super) assigns_ids: bool,
     pub(super) share: Share,
     /// Up to this generation the key was dropped, which a member that was down does not know.
     dropped: u64,
 }
 
 impl ShareSpec {
-    /// From what the member `holder` has. A load that was made on it alone stays there.
+    /// From what the member `holder` has. A standalone cache stays there.
     pub(super) fn new(info: &CacheInfo, holder: u64, dropped: u64) -> Self {
         let share = info.share.clone().unwrap_or_else(|| Share {
             generation: info.generation,
-            owners: Vec::from_iter(info.state.assigns_ids().then_some(holder)),
+            owners: Vec::from_iter(info.is_standalone().then_some(holder)),
             rows: 0,
         });
-        Self { key: info.key.clone(), options: info.options, share, dropped }
+        let assigns_ids = info.state.assigns_ids();
+        Self { key: info.key.clone(), options: info.options, assigns_ids, share, dropped }
     }
 
-    pub(super) fn assigns_ids(&self) -> bool {
+    pub(super) fn has_fixed_owners(&self) -> bool {
         !self.share.owners.is_empty()
     }
 
@@ -43,7 +45,8 @@ impl ShareSpec {
         creates: bool,
     ) -> Result<Attached> {
         let (key, options) = (&self.key, creates.then_some(self.options));
-        let target = Target::Share { key: key.clone(), options, share: self.share.clone() };
+        let (assigns_ids, share) = (self.assigns_ids, self.share.clone());
+        let target = Target::Share { key: key.clone(), options, assigns_ids, share };
         match Handle::attach(server, key, target.clone()) {
             Err(Error::Rejected { reason: Rejection::NameTaken, .. }) => {}
             attached => return attached,
@@ -65,7 +68,7 @@ impl ShareSpec {
 /// The way to one owner's share.
 pub(super) struct Route {
     identity: u64,
-    /// There is none for an owner of loaded rows that is down.
+    /// There is none for a fixed owner that is down.
     pub(super) upstream: Option<Arc<Upstream>>,
     pub(super) handle: Option<Arc<Handle>>,
     /// Why the member gave no handle.
@@ -80,8 +83,8 @@ impl Route {
     }
 }
 
-/// Loaded rows stay with the owners that the load had. Rows that are put by id belong to whichever
-/// members answer, which is all that clients need to agree on.
+/// Rows that were loaded, or cannot be recomputed, stay with the owners that their cache began with.
+/// Others belong to whichever members answer, which is all that clients need to agree on.
 pub(crate) struct RoutingTable {
     pub(crate) owners: Owners,
     /// In the order of their identities, which is also the order in which turns on them are taken.
@@ -112,7 +115,7 @@ impl RoutingTable {
         mut created: Vec<u64>,
     ) -> Result<Self> {
         let (identities, live) = (pool.identities().collect(), pool.live());
-        let owners = match spec.assigns_ids() {
+        let owners = match spec.has_fixed_owners() {
             true => spec.share.owners.clone(),
             false if live.is_empty() => vec![0],
             false => live.keys().copied().collect(),
@@ -126,7 +129,7 @@ impl RoutingTable {
         let kept = routes.iter().filter(|route| route.handle.is_some()).count();
         let vacant = routes.iter().enumerate().filter(|(_, route)| route.handle.is_none());
         let vacant = Vec::from_iter(vacant.filter_map(|(at, it)| Some((at, it.upstream.clone()?))));
-        let attached = in_parallel(&vacant, |(_, it)| spec.attach(&it.server, !spec.assigns_ids()));
+        let attached = in_parallel(&vacant, |(_, it)| spec.attach(&it.server, !spec.assigns_ids));
         let mut retry_at = None;
         for ((at, upstream), attached) in vacant.into_iter().zip(attached) {
             match attached {

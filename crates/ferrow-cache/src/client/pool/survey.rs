@@ -12,7 +12,7 @@ use crate::model::{
     CacheInfo, CacheOptions, DEFAULT_SESSION, Error, Key, Missing, Rejection, Result,
     companion_session,
 };
-use crate::protocol::{self, MAX_IDS, Reply, Request, Scope, Target};
+use crate::protocol::{self, MAX_IDS, Refusal, Reply, Request, Scope, Target};
 
 /// How many fingerprints an error names.
 const EXAMPLES: usize = 3;
@@ -53,13 +53,16 @@ impl Catalog for PoolCatalog<'_> {
         with_retries(|| {
             // The first share stays open until the others are, so that it is not evicted.
             let (spec, _first) = match self.find_usable(&key)? {
+                Some(Found { info: CacheInfo { creator: creator @ Some(_), .. }, .. }) => {
+                    return Err(Refusal::another_users(&key, creator).about(&key));
+                }
                 Some(found) if found.info.state.assigns_ids() == assigns_ids => (found.spec, None),
                 Some(_) => {
                     return Err(Rejection::WrongKind { assigns_ids: !assigns_ids }.about(&key));
                 }
                 None => {
                     let (spec, first) = self.create_first_share(&key, options, assigns_ids)?;
-                    if first.cookie.is_some() && spec.assigns_ids() {
+                    if first.cookie.is_some() && spec.assigns_ids {
                         return self.start_load(&spec, first).map(Opened::Load);
                     }
                     created |= first.created;
@@ -70,14 +73,16 @@ impl Catalog for PoolCatalog<'_> {
         })
     }
 
-    /// The drop is recorded even if no member has the cache, since one that is down may.
-    fn drop_cache(&self, key: &Key) -> Result<bool> {
+    /// The drop is recorded even if no member has the cache, since one that is given up may.
+    fn drop_cache(&self, key: &Key, gives_up: bool) -> Result<bool> {
         let found = self.find(key)?;
         let (key, newest) =
             found.as_ref().map_or((key, 0), |it| (&it.info.key, it.info.generation));
         let companion = self.find(&key.companion())?.map_or(0, |it| it.info.generation);
         let through = newest.max(companion).max(protocol::generation_now());
-        self.pool.drop_scope(Scope::key(key), through).map(|()| found.is_some())
+        let needed = (!gives_up).then_some(found.as_slice());
+        self.drop_everywhere(&key.to_string(), Scope::key(key), through, needed)?;
+        Ok(found.is_some())
     }
 
     /// Every member's cache of that key counts. A client that opens it just then is told that it
@@ -97,19 +102,46 @@ impl Catalog for PoolCatalog<'_> {
         self.pool.drop_scope(Scope::key(&listed.key), generations.fold(0, u64::max)).map(|()| true)
     }
 
-    fn drop_session(&self, name: &str) -> Result<u64> {
+    fn drop_session(&self, name: &str, gives_up: bool) -> Result<u64> {
         let within = |session: &str| {
             self.current(Some(&Key::new("").in_session(session)), |key| key.session() == session)
         };
         let (caches, companions) = (within(name)?, within(&companion_session(name))?);
         let generations = caches.iter().chain(&companions).map(|found| found.info.generation);
         let through = generations.fold(protocol::generation_now(), u64::max);
-        self.pool.drop_scope(Scope::session(name), through)?;
+        let (what, needed) = (format!("the session {name:?}"), (!gives_up).then_some(&caches[..]));
+        self.drop_everywhere(&what, Scope::session(name), through, needed)?;
         self.in_session(name, &Request::DropSession(name.into())).map(|()| caches.len() as u64)
     }
 }
 
 impl PoolCatalog<'_> {
+    /// Drops `what`. Given the caches that go, it fails unless every listed member and each of their
+    /// owners has recorded that. It drops nothing if one is known to be away.
+    fn drop_everywhere(
+        &self,
+        what: &str,
+        scope: Scope,
+        through: u64,
+        caches: Option<&[Found]>,
+    ) -> Result<()> {
+        let Some(caches) = caches else { return self.pool.drop_scope(scope, through) };
+        let owners = Vec::from_iter(caches.iter().flat_map(|it| it.spec.share.owners.clone()));
+        let action = format!("dropping {what}");
+        self.pool.require_all(&action, &owners)?;
+        let recorded = self.pool.broadcast(|server| {
+            server.request(&Request::DropScope { scope, through }).map(|_| server.identity())
+        });
+        let recorded = recorded?;
+        self.pool.require_all(&action, &owners)?;
+        match self.pool.live().into_keys().all(|it| recorded.contains(&Some(it))) {
+            true => Ok(()),
+            false => {
+                Err(Missing::Member(format!("{action} missed a member that came and went")).into())
+            }
+        }
+    }
+
     /// The cache that `key` means, if there is one.
     fn find(&self, key: &Key) -> Result<Option<Found>> {
         key.check()?;
@@ -148,7 +180,9 @@ impl PoolCatalog<'_> {
         let list =
             |server: &ConnectionManager| Ok((server.list(start, &is_wanted)?, server.identity()));
         let mut held: BTreeMap<Key, Vec<(u64, CacheInfo)>> = BTreeMap::new();
+        let mut asked = Vec::new();
         for (caches, identity) in self.pool.broadcast(list)? {
+            asked.extend(identity);
             for cache in caches {
                 held.entry(cache.key.clone()).or_default().push((identity.unwrap_or(0), cache));
             }
@@ -158,7 +192,17 @@ impl PoolCatalog<'_> {
             if shares.iter().any(|(_, share)| share.pool_generation() <= dropped) {
                 self.pool.drop_scope(Scope::key(&key), dropped)?;
             }
-            current.extend(newest(shares, dropped));
+            let holders = Vec::from_iter(shares.iter().map(|(holder, _)| *holder));
+            let has_lost_it = |owner: &u64| asked.contains(owner) && !holders.contains(owner);
+            match newest(shares, dropped) {
+                // What one owner has evicted of a load makes the rest of it useless.
+                Some(Found { info, spec, .. })
+                    if info.is_prunable() && spec.share.owners.iter().any(has_lost_it) =>
+                {
+                    self.pool.drop_scope(Scope::key(&key), info.generation)?;
+                }
+                found => current.extend(found),
+            }
         }
         Ok(current)
     }
@@ -199,8 +243,13 @@ impl PoolCatalog<'_> {
     ) -> Result<(ShareSpec, Attached)> {
         let after = self.dropped_through([key].into_iter())?[0];
         let (live, mut failure) = (self.pool.live(), None);
-        let owners = Vec::from_iter(live.keys().copied().filter(|_| assigns_ids));
-        let target = Target::FirstShare { key: key.clone(), options, owners, after };
+        if !options.recomputable {
+            // A member that is away may hold a cache of this key, which nothing has dropped.
+            self.pool.require_all(&format!("creating {key}"), &[])?;
+        }
+        let has_fixed_owners = assigns_ids || !options.recomputable;
+        let owners = Vec::from_iter(live.keys().copied().filter(|_| has_fixed_owners));
+        let target = Target::FirstShare { key: key.clone(), options, assigns_ids, owners, after };
         for (identity, upstream) in live {
             let attached = Handle::attach(&upstream.server, key, target.clone());
             match attached.inspect_err(|error| _ = self.pool.fail_over(upstream, error)) {
@@ -258,7 +307,8 @@ fn tombstones(server: &ConnectionManager, scopes: &[u64]) -> Result<Vec<u64>> {
 /// Of the caches that members have under one key, the latest that was not dropped.
 fn newest(mut shares: Vec<(u64, CacheInfo)>, dropped: u64) -> Option<Found> {
     shares.retain(|(_, share)| share.pool_generation() > dropped);
-    let (holder, last) = shares.iter().max_by_key(|(_, share)| share.pool_generation())?;
+    let (holder, last) =
+        shares.iter().max_by_key(|(_, it)| (it.pool_generation(), it.share.is_some()))?;
     let spec = ShareSpec::new(last, *holder, dropped);
     let is_current = |share: &CacheInfo| share.pool_generation() == spec.share.generation;
     let differ = shares.iter().any(|(_, share)| !is_current(share));

@@ -23,8 +23,8 @@ use crate::protocol::Operation;
 /// cache has been dropped, every call fails with [`Error::Dropped`]. Any call that reaches a server
 /// may also fail as those of a [`Client`](crate::Client) do.
 ///
-/// In a pool the rows of a member that is lost are misses. If they were loaded, the calls for which
-/// a miss is an error fail with [`Missing::Share`](crate::Missing::Share).
+/// In a pool the rows of a member that is lost are misses. If they cannot be recomputed or were
+/// loaded, the calls for which a miss is an error fail with [`Missing::Share`](crate::Missing::Share).
 #[derive(Clone)]
 pub struct Cache {
     reader: Reader,
@@ -156,13 +156,22 @@ impl Cache {
     /// # Errors
     /// [`Error::NotFound`].
     pub fn get(&mut self, id: u64) -> Result<Row> {
-        self.get_many(&[id])?.pop().flatten().ok_or_else(|| no_such_row(&self.info().key, id))
+        self.rows(&[id], false)?.pop().flatten().ok_or_else(|| self.shared.missing_row(id))
+    }
+
+    /// Like [`get`](Self::get), for a row that goes to foreign code which may write to it. A write
+    /// changes no other row, and no later read. A row of 64 KiB or more is mapped copy-on-write, and
+    /// a smaller one is copied.
+    ///
+    /// # Errors
+    /// [`Error::NotFound`].
+    pub fn get_private(&mut self, id: u64) -> Result<Row> {
+        self.rows(&[id], true)?.pop().flatten().ok_or_else(|| self.shared.missing_row(id))
     }
 
     /// The row of each id, or `None` for a miss. From shared memory, nothing is copied.
     pub fn get_many(&mut self, ids: &[u64]) -> Result<Vec<Option<Row>>> {
-        let mut keep = RowSink { rows: Vec::with_capacity(ids.len()), assembled: Batch::new() };
-        self.reader.read(&self.shared, ids, &mut keep).map(|()| keep.rows)
+        self.rows(ids, false)
     }
 
     /// Copies the rows into `out`, end to end, and returns how many bytes they took. No read that
@@ -218,6 +227,12 @@ impl Cache {
     /// [`Error::Io`] when no thread can be started. The read reports any other.
     pub fn prefetch(&mut self, ids: &[u64]) -> Result<()> {
         if self.is_local() { Ok(()) } else { self.reader.prefetches.start(&self.shared, ids) }
+    }
+
+    fn rows(&mut self, ids: &[u64], is_private: bool) -> Result<Vec<Option<Row>>> {
+        let rows = Vec::with_capacity(ids.len());
+        let mut keep = RowSink { rows, assembled: Batch::new(), is_private };
+        self.reader.read(&self.shared, ids, &mut keep).map(|()| keep.rows)
     }
 
     fn gather_as(&mut self, ids: &[u64], layout: Option<&Layout>, out: &mut [u8]) -> Result<usize> {

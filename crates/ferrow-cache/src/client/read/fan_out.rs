@@ -49,8 +49,8 @@ fn read_from_owners<V: Sink>(
     ids: &[u64],
     sink: &mut V,
 ) -> Result<(), V::Error> {
-    // A row that was loaded cannot be computed again, so its caller should hear why it is gone.
-    let needs_all = cache.info.state.assigns_ids() && !V::TAKES_MISSES;
+    // No other member will ever have such a row, so its caller should hear why it is gone.
+    let needs_all = cache.has_fixed_owners() && !V::TAKES_MISSES;
     for mut ids in ids.chunks(MAX_IDS) {
         let mut count = 0;
         while !ids.is_empty() {

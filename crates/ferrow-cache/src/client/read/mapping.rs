@@ -4,11 +4,12 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use ferrow_shm::{Index, IndexState, Segment};
+use ferrow_shm::{IndexState, Segment};
 
 use super::counts::ReadCounts;
 use super::sink::Sink;
 use crate::client::connection::{Handle, unexpected_reply};
+use crate::format::index::RowIndex;
 use crate::format::lookahead::Lookahead;
 use crate::format::sequence::Sequence;
 use crate::format::spilled::{Scratch, SpilledRows};
@@ -261,8 +262,8 @@ fn map(handle: &Handle, known: Option<(&View, u64)>) -> Result<(View, Sequence, 
             segments.push(Segment::open(segment.as_fd()).map_err(Error::io("map a cache's rows"))?);
         }
         if segments.len() >= mapped.segments as usize {
-            let open = if mapped.index_is_on_disk { Index::open_on_disk } else { Index::open };
-            let index = open(index.as_fd()).map_err(Error::io("map a cache's index"))?;
+            let index = RowIndex::open(index, mapped.index_is_on_disk);
+            let index = index.map_err(Error::io("map a cache's index"))?;
             let spilled = spilled.first().map(OwnedFd::try_clone).transpose();
             let spilled = spilled.map_err(Error::io("open a cache's rows on disk"))?;
             let spilled = spilled.map(|file| SpilledRows::new(file, handle.info.generation));

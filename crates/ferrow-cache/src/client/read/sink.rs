@@ -4,13 +4,18 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use ferrow_core::support::copy;
+use ferrow_shm::PrivateBytes;
 
 use super::batch::Batch;
-use crate::client::connection::Handle;
+use crate::client::connection::{Handle, is_interruption};
 use crate::format::sequence::Sequence;
-use crate::format::view::{Record, SegmentSlice, View};
+use crate::format::view::{Record, View};
 use crate::model::{Error, Key, Layout, Missing, Rejection, Result, Row, RowRef};
+use crate::protocol::Operation;
 use crate::protocol::row_stream::Piece;
+
+/// A private row is mapped from this size on. Below it a copy costs less.
+const MAPPED_BYTES: usize = 64 << 10;
 
 /// The cache that a row in shared memory is of.
 pub(super) type Origin<'a> = (&'a Arc<Handle>, &'a View);
@@ -176,6 +181,8 @@ impl<E: From<Error>, F: FnMut(u64, Option<RowRef<'_>>) -> Result<(), E>> Sink fo
 pub(super) struct RowSink {
     pub(super) rows: Vec<Option<Row>>,
     pub(super) assembled: Batch,
+    /// Whether a write to a row's bytes must reach no other read.
+    pub(super) is_private: bool,
 }
 
 impl Sink for RowSink {
@@ -193,12 +200,33 @@ impl Sink for RowSink {
         Ok(())
     }
 
-    fn record(&mut self, _: u64, (handle, view): Origin<'_>, record: Record<'_>) -> Result<()> {
-        let owner = SharedRow { bytes: record.pin(), _handle: handle.clone() };
-        let layout = view.layout_of(&record)?.into_owned();
-        self.rows.push(Some(Row { layout, bytes: Bytes::from_owner(owner) }));
+    fn record(&mut self, id: u64, (handle, view): Origin<'_>, record: Record<'_>) -> Result<()> {
+        let (layout, _handle) = (view.layout_of(&record)?.into_owned(), handle.clone());
+        let bytes = if !self.is_private {
+            Bytes::from_owner(SharedRow { bytes: record.pin(), _handle })
+        } else if let Some(bytes) = map_private(handle, view, record)? {
+            Bytes::from_owner(SharedRow { bytes, _handle })
+        } else {
+            return self.piece(id, Some(RowRef { layout: &layout, bytes: record.bytes }.into()));
+        };
+        self.rows.push(Some(Row { layout, bytes }));
         Ok(())
     }
+}
+
+/// It is `None` if the row is to be copied instead, as when its server has gone.
+fn map_private(handle: &Handle, view: &View, record: Record<'_>) -> Result<Option<PrivateBytes>> {
+    let mut interruption = None;
+    let descriptor = |number| match handle.call(Operation::Segment(number)) {
+        Ok((_, reply)) => reply.descriptors().first()?.try_clone().ok(),
+        Err(error) => {
+            interruption = Some(error).filter(is_interruption);
+            None
+        }
+    };
+    let is_large = record.bytes.len() >= MAPPED_BYTES;
+    let mapped = if is_large { record.map_private(view, descriptor) } else { None };
+    interruption.map_or(Ok(mapped), Err)
 }
 
 /// A batch that stands for the bytes of its only row.
@@ -211,12 +239,12 @@ impl AsRef<[u8]> for OnlyRow {
 }
 
 /// A row in shared memory, which counts against the server's budget while it is held.
-struct SharedRow {
-    bytes: SegmentSlice,
+struct SharedRow<B> {
+    bytes: B,
     _handle: Arc<Handle>,
 }
 
-impl AsRef<[u8]> for SharedRow {
+impl<B: AsRef<[u8]>> AsRef<[u8]> for SharedRow<B> {
     fn as_ref(&self) -> &[u8] {
         self.bytes.as_ref()
     }

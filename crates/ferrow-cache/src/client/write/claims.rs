@@ -158,7 +158,7 @@ impl Cache {
                 outcome = compute(id).map(|row| made.push((id, row)));
             }
             let batch = Vec::from_iter(made.iter().map(|(id, row)| (*id, row.borrowed())));
-            let put = self.put_batch(&batch);
+            let put = self.offer(&batch);
             outcome?;
             self.decline = put?.reason.or(self.decline.take());
             rows.extend(made);

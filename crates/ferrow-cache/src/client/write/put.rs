@@ -7,15 +7,16 @@ use super::upload::{Rows, Upload};
 use crate::client::connection::Exchange;
 use crate::client::pool::Positions;
 use crate::client::read::Cache;
-use crate::model::{Layout, Result, RowRef, Schema, Stored, Usage};
+use crate::model::{Decline, Layout, Result, RowRef, Schema, Stored, Usage};
 use crate::protocol::Operation;
 
 impl Cache {
     /// Offers one row. A cache that has no room declines it, which is no error.
     ///
     /// # Errors
-    /// [`Error::Conflict`](crate::Error::Conflict), and [`Error::Rejected`](crate::Error::Rejected) when the row contradicts the schema or the
-    /// cache is filled by a load.
+    /// [`Error::Conflict`](crate::Error::Conflict), and [`Error::Rejected`](crate::Error::Rejected) when the row contradicts the schema, or the
+    /// cache is filled by a load or is another user's. [`Error::NotFound`](crate::Error::NotFound)
+    /// when the row cannot be recomputed and its owner in a pool is away.
     pub fn put(&self, id: u64, row: RowRef<'_>) -> Result<Stored> {
         self.put_batch(&[(id, row)])
     }
@@ -25,6 +26,11 @@ impl Cache {
     /// # Errors
     /// As for [`put`](Self::put). Other rows of the batch may have been stored.
     pub fn put_batch(&self, rows: &[(u64, RowRef<'_>)]) -> Result<Stored> {
+        self.offer(rows).and_then(|stored| self.check_owners_took(stored))
+    }
+
+    /// Like [`put_batch`](Self::put_batch), but rows whose owner is away are only declined.
+    pub(super) fn offer(&self, rows: &[(u64, RowRef<'_>)]) -> Result<Stored> {
         let row = |position: usize| {
             let (id, RowRef { layout, bytes }) = &rows[position];
             Rows { layout, count: 1, ids: slice::from_ref(id), bytes }
@@ -41,9 +47,10 @@ impl Cache {
     pub fn put_rows(&self, ids: &[u64], layout: &Layout, bytes: &[u8]) -> Result<Stored> {
         layout.check_rows(ids.len() as u64, bytes)?;
         let rows = Rows { layout, count: ids.len(), ids, bytes };
-        self.upload(ids, |exchange, owned| {
+        let stored = self.upload(ids, |exchange, owned| {
             Upload::start(exchange, owned.runs().map(|run| rows.slice(run)))
-        })
+        });
+        self.check_owners_took(stored?)
     }
 
     /// Has the server refuse rows that do not fit `schema`. The first schema stays.
@@ -69,7 +76,8 @@ impl Cache {
     /// that does not spill it does nothing.
     ///
     /// # Errors
-    /// [`Error::Io`](crate::Error::Io) when the server's disk fails, or as for [`stat_whole`](Self::stat_whole).
+    /// [`Error::Io`](crate::Error::Io) when the server's disk fails or had no room for some rows, or as for
+    /// [`stat_whole`](Self::stat_whole).
     pub fn flush(&self) -> Result<()> {
         self.shared.execute(|| Operation::Flush)?;
         self.stat_whole().map(drop)
@@ -94,6 +102,14 @@ impl Cache {
         self.shared.notify(|| Operation::Computed { rows, nanos });
     }
 
+    /// A row that cannot be recomputed must not be taken for stored.
+    fn check_owners_took(&self, stored: Stored) -> Result<Stored> {
+        match stored.reason {
+            Some(Decline::OwnerAway) if !self.info().recomputable => Err(self.shared.owner_away()),
+            _ => Ok(stored),
+        }
+    }
+
     /// Offering a row twice does no harm, so all of it is done again after a lost connection.
     fn upload(
         &self,
@@ -102,9 +118,13 @@ impl Cache {
     ) -> Result<Stored> {
         self.shared.renew_claims()?;
         let mut stored = Stored::default();
-        let unserved = self.shared.scatter(ids, start, |exchange, _, mut upload| {
-            upload.finish(exchange).map(|it| stored.absorb(it))
-        })?;
+        let unserved = match self.shared.has_stand_in() {
+            true => ids.len(),
+            false => self.shared.scatter(ids, start, |exchange, _, mut upload| {
+                upload.finish(exchange).map(|it| stored.absorb(it))
+            })?,
+        };
+        let unserved = if self.shared.has_stand_in() { ids.len() } else { unserved };
         if unserved > 0 {
             stored.decline(unserved, self.shared.decline()?);
         }

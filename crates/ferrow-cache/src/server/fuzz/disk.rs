@@ -156,7 +156,7 @@ impl Visit {
 
 impl Drop for Visit {
     fn drop(&mut self) {
-        self.0.store().directory.iter().for_each(|directory| directory.unlock());
+        self.0.store().directory.get().inspect(|directory| directory.unlock());
     }
 }
 

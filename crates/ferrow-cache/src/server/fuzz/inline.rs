@@ -13,7 +13,7 @@ use crate::protocol::row_stream::Unpacker;
 use crate::protocol::{self, HandleId, Operation, Put, PutRows, Reply, Request, Run};
 use crate::server::StopHandle;
 use crate::server::ops::{Answer, Dispatcher, Job, ServerState, Worker};
-use crate::store::{Directory, Store};
+use crate::store::{Directory, Store, User};
 
 const PATIENCE: Duration = Duration::from_secs(3600);
 
@@ -22,13 +22,14 @@ pub(super) struct InlineServer(Worker, Arc<ServerState>);
 impl InlineServer {
     pub(super) fn start(memory_bytes: u64, spill: Option<&Path>) -> io::Result<Self> {
         let system = ferrow_os::MemoryLimits::under(Path::new("/dev/null"));
-        let directory = spill.map(Directory::open).transpose()?;
+        let directory = spill.map(|path| Directory::open(path, 1)).transpose()?;
         let store = Store::open([memory_bytes, 1 << 20, 100], system, directory)?;
         let state = ServerState {
             store: store.clone(),
             stop: StopHandle::new(Waker::noop().clone()),
             identity: 1,
             run: 1,
+            pass: vec![1],
             started: std::time::Instant::now(),
             clients: 0.into(),
             nodes: vec![vec![0]],
@@ -46,7 +47,7 @@ impl InlineServer {
     }
 
     pub(super) fn admit(&self, is_local: bool) -> Dispatcher {
-        Dispatcher::new(&self.1, is_local, 0)
+        Dispatcher::new(&self.1, User::OWNER, is_local, 0)
     }
 
     pub(super) fn part(&mut self, client: Dispatcher) {
@@ -60,6 +61,10 @@ impl InlineServer {
         request: Request,
         payload: &[u8],
     ) -> Vec<(Reply, Message)> {
+        // A fuzzer must make no directory of its own choice.
+        if matches!(request, Request::Configure { spill_directory: Some(_), .. }) {
+            return Vec::new();
+        }
         let answer = client.answer(request, &Message::new(payload.to_vec()));
         let mut replies = Vec::new();
         let answer = match answer.into() {

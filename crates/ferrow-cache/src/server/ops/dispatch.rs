@@ -1,7 +1,9 @@
 //! Carrying out one client's requests, with the handles and the staging block that it has.
 
 use std::collections::{HashMap, HashSet};
+use std::ffi::OsString;
 use std::os::fd::AsFd;
+use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -20,13 +22,14 @@ use crate::protocol::{
     self, HandleId, LAST_GENERATION, LIST_BYTES, Operation, PUT_BYTES, PUT_WINDOW, Refusal, Reply,
     Request, Scope, Target,
 };
-use crate::store::{Entry, Found, Store};
+use crate::store::{Entry, Found, Store, User};
 
 /// The most caches that one client has open or loading.
 const MAX_HANDLES: usize = 64 << 10;
 
 pub(crate) struct Dispatcher {
     server: Arc<ServerState>,
+    user: User,
     is_local: bool,
     /// Where this client's jobs run, and so where its rows are placed.
     pub(crate) node: usize,
@@ -37,9 +40,9 @@ pub(crate) struct Dispatcher {
 }
 
 impl Dispatcher {
-    pub(crate) fn new(server: &Arc<ServerState>, is_local: bool, node: usize) -> Self {
+    pub(crate) fn new(server: &Arc<ServerState>, user: User, is_local: bool, node: usize) -> Self {
         let (handles, loaders, staging) = Default::default();
-        Self { server: server.clone(), is_local, node, handles, loaders, staging }
+        Self { server: server.clone(), user, is_local, node, handles, loaders, staging }
     }
 
     pub(crate) fn answer(
@@ -47,10 +50,11 @@ impl Dispatcher {
         request: Request,
         message: &Message,
     ) -> Result<Answer, Refusal> {
+        owners_action(&request).map_or(Ok(()), |action| self.user.check_owner(action))?;
         let catalog = || self.server.store.catalog.lock();
         Ok(match request {
             Request::Ping => Reply::Done.into(),
-            Request::Server => Reply::Server(self.server.info(self.node).into()).into(),
+            Request::Server => Reply::Server(self.server.info(self.node, self.user).into()).into(),
             Request::FlushAll => {
                 Answer::later(|worker| worker.store.flush_all().map(|()| Reply::Done))
             }
@@ -72,15 +76,15 @@ impl Dispatcher {
                 Reply::Sessions(page(catalog().sessions_after(&after))).into()
             }
             Request::DropSession(name) => {
-                drop_caches(catalog().remove_session(&name)?, Store::save_sessions)
+                drop_caches(catalog().remove_session(&name, self.user)?, Store::save_sessions)
             }
             Request::List { after } => {
                 Reply::Caches(page(catalog().list(after.as_ref()).map(|entry| entry.info()))).into()
             }
             Request::Stat(key) => describe(catalog().find(&key)?)?.into(),
-            Request::Drop(key) => drop_caches(catalog().remove_key(&key)?, |_| Ok(())),
+            Request::Drop(key) => drop_caches(catalog().remove_key(&key, self.user)?, |_| Ok(())),
             Request::Prune { generation, last_used_micros } => {
-                match catalog().prune(generation, last_used_micros) {
+                match catalog().prune(generation, last_used_micros, self.user) {
                     removed if removed.is_empty() => Reply::Done.into(),
                     removed => drop_caches(removed, |_| Ok(())),
                 }
@@ -105,6 +109,22 @@ impl Dispatcher {
             Request::Listen(_) => {
                 return Err(Refusal::invalid("only a local client can have the server listen"));
             }
+            Request::Configure { spill_directory: Some(_), .. } if !self.is_local => {
+                return Err(Refusal::invalid("only a local client can name a spill directory"));
+            }
+            Request::Configure { memory_bytes, spill_directory, disk_bytes } => {
+                let server = self.server.clone();
+                let path = spill_directory.map(|path| OsString::from_vec(path).into());
+                Answer::later(move |_| {
+                    server.configure(memory_bytes, path, disk_bytes).map(|()| Reply::Done)
+                })
+            }
+            Request::Pass => Reply::Pass(self.server.pass.clone()).into(),
+            Request::ShowPass(pass) if pass == self.server.pass => {
+                self.user = User::OWNER;
+                Reply::Done.into()
+            }
+            Request::ShowPass(_) => return Err(Refusal::NotPermitted("the pass is wrong".into())),
         })
     }
 
@@ -121,6 +141,10 @@ impl Dispatcher {
     ) -> Result<Answer, Refusal> {
         let handle = self.handles.get(&id).cloned();
         let handle = handle.ok_or_else(|| Refusal::invalid("the handle is not attached"));
+        let handle = handle.and_then(|handle| match operation.changes_cache() {
+            true => self.user.check_may_change(&handle.entry).map(|()| handle),
+            false => Ok(handle),
+        });
         let is_loader = self.loaders.contains(&id);
         let ids = || protocol::unpack_ids(message.payload());
         Ok(match operation {
@@ -158,7 +182,8 @@ impl Dispatcher {
                 Answer::Now(handle?.map(&self.server, run, segments)?)
             }
             Operation::Counters if self.is_local => Answer::Now(handle?.counters()),
-            Operation::Map { .. } | Operation::Counters => {
+            Operation::Segment(number) if self.is_local => Answer::Now(handle?.segment(number)?),
+            Operation::Map { .. } | Operation::Counters | Operation::Segment(_) => {
                 return Err(Refusal::invalid("only a local client can map a cache"));
             }
             Operation::Fetch => Answer::Fetch(Fetch::new(&handle?.entry, message, None)?),
@@ -220,7 +245,7 @@ impl Dispatcher {
                 entry.status().is_declining = false;
                 Ok(Reply::Done)
             }),
-            Operation::Flush => Answer::later(|_| handle?.entry.flush().map(|()| Reply::Done)),
+            Operation::Flush => Answer::later(|_| handle?.flush()),
         })
     }
 
@@ -231,7 +256,8 @@ impl Dispatcher {
             )));
         }
         let mut catalog = self.server.store.catalog.lock();
-        let Found { entry, created, is_loader } = self.server.store.find(&mut catalog, target)?;
+        let Found { entry, created, is_loader } =
+            self.server.store.find(&mut catalog, target, self.user)?;
         let handle = Handle::new(&entry);
         drop(catalog);
         self.handles.insert(id, handle.clone());
@@ -306,6 +332,18 @@ impl Dispatcher {
         let is_unfinished = self.loaders.remove(&id) && entry.state() == CacheState::Loading;
         is_unfinished.then(|| abandon(&self.server.store, entry))
     }
+}
+
+/// What `request` does, if only the server's owner may do that.
+fn owners_action(request: &Request) -> Option<&'static str> {
+    Some(match request {
+        Request::Stop => "stop it",
+        Request::Configure { .. } => "change its budgets or its spill directory",
+        Request::Listen(_) => "have it listen on a network",
+        Request::DropScope { .. } => "drop a pool's cache, which takes the secret",
+        Request::Pass => "have its pass",
+        _ => return None,
+    })
 }
 
 fn describe(entry: &Entry) -> Result<Reply, Refusal> {

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::ServerState;
 use super::answer::{Answer, with_payload};
+use crate::format::index::RowIndex;
 use crate::format::view::Place;
 use crate::model::{CacheState, Error};
 use crate::protocol::{self, ClaimStatus, Mapped, PRESENT_IDS, Refusal, Reply};
@@ -54,13 +55,30 @@ impl Handle {
             run: server.run,
             first_segment,
             segments: snapshot.segments.len() as u32,
-            index_is_on_disk: snapshot.index_is_on_disk,
+            index_is_on_disk: matches!(snapshot.view.index, RowIndex::Disk(_)),
             spills: spilled.is_some(),
             common: snapshot.view.common.clone(),
             sequence,
         };
         Ok(Message::from(Reply::Mapped(mapped))
             .with_descriptors(copies.map_err(Error::io("share a cache"))?))
+    }
+
+    pub(super) fn segment(&self, number: u32) -> Result<Message, Refusal> {
+        let copy = self.entry.snapshot()?.segments.get(number as usize).map(|it| it.try_clone());
+        let copy = copy.transpose().map_err(Error::io("share a cache"))?;
+        Ok(Message::from(Reply::Done).with_descriptors(Vec::from_iter(copy)))
+    }
+
+    /// On a worker, waits until every row is durable, and fails if some are not on disk.
+    pub(super) fn flush(&self) -> Result<Reply, Refusal> {
+        self.entry.flush()?;
+        match self.entry.status().counts.unsaved_rows {
+            0 => Ok(Reply::Done),
+            rows => {
+                Err(Refusal::Disk(format!("it had no room for {rows} rows, which are in memory")))
+            }
+        }
     }
 
     /// The cache's shared counters. Without them the client reports its counts in messages.
@@ -109,16 +127,17 @@ impl Handle {
             ids.extend((first..=last).filter(|&id| view.place(id).is_some()).take(PRESENT_IDS));
             more = ids.len() == PRESENT_IDS;
         } else {
-            for (id, place) in view.index.entries() {
-                if Place(place) != Place::LOST && (first..=last).contains(&id) {
-                    ids.push(id);
-                }
-                if ids.len() == 2 * PRESENT_IDS {
+            let scanned = view.index.scan(|entries| {
+                let present = entries.iter().filter(|(_, place)| Place(*place) != Place::LOST);
+                ids.extend(present.map(|(id, _)| id).filter(|id| (first..=last).contains(id)));
+                if ids.len() >= 2 * PRESENT_IDS {
                     ids.select_nth_unstable(PRESENT_IDS);
                     ids.truncate(PRESENT_IDS);
                     more = true;
                 }
-            }
+                Ok(())
+            });
+            scanned.map_err(Refusal::disk)?;
             ids.sort_unstable();
             ids.truncate(if more { PRESENT_IDS } else { usize::MAX });
         }

@@ -7,6 +7,7 @@ mod handle;
 mod put;
 mod workers;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -21,8 +22,9 @@ pub(super) use self::fetch::Fetch;
 pub(super) use self::workers::Worker;
 pub(super) use self::workers::{Job, JobOutput, Workers, background};
 use super::net::StopHandle;
-use crate::model::{DiskInfo, ServerInfo};
-use crate::store::{Resource, Store};
+use crate::model::{Directory, DiskInfo, Error, ServerInfo};
+use crate::protocol::Refusal;
+use crate::store::{Resource, Store, User};
 
 /// What all of a server's clients and threads share.
 pub(super) struct ServerState {
@@ -31,6 +33,8 @@ pub(super) struct ServerState {
     pub(super) identity: u64,
     /// Tells this run of the server from any other.
     pub(super) run: u64,
+    /// Lets a holder of the secret be the owner on the local socket too, whoever its user is.
+    pub(super) pass: Vec<u8>,
     pub(super) started: Instant,
     pub(super) clients: AtomicU64,
     /// The CPUs that the server may use, for each NUMA node that has some. It is never empty.
@@ -45,7 +49,7 @@ pub(super) struct ServerState {
 
 impl ServerState {
     /// Describes the server to a client whose rows go to `node`.
-    pub(super) fn info(&self, node: usize) -> ServerInfo {
+    pub(super) fn info(&self, node: usize, user: User) -> ServerInfo {
         let Store { budget, directory, catalog, .. } = &*self.store;
         ServerInfo {
             identity: self.identity,
@@ -55,7 +59,7 @@ impl ServerState {
             uptime: self.started.elapsed(),
             memory_budget_bytes: budget.limit(Resource::Memory),
             memory_used_bytes: budget.used(Resource::Memory),
-            disk: directory.as_ref().map(|directory| DiskInfo {
+            disk: directory.get().map(|directory| DiskInfo {
                 directory: directory.path.to_string_lossy().into_owned(),
                 budget_bytes: budget.limit(Resource::Disk),
                 used_bytes: budget.used(Resource::Disk),
@@ -66,6 +70,25 @@ impl ServerState {
             workers: self.workers as u32,
             numa_nodes: self.nodes.len() as u32,
             preferred_cpus: self.nodes[node].clone(),
+            user: user.0,
         }
+    }
+
+    /// Blocks to raise the budgets, and to take a first spill directory.
+    fn configure(
+        &self,
+        memory_bytes: Option<u64>,
+        spill_directory: Option<PathBuf>,
+        disk_bytes: Option<u64>,
+    ) -> Result<(), Refusal> {
+        self.store.budget.raise(Resource::Memory, memory_bytes.unwrap_or(0));
+        if let Some(path) = spill_directory {
+            let started = self.store.start_spilling(&path, disk_bytes, self.identity);
+            started.map_err(|cause| Error::directory(Directory::Spill, &path, cause))?;
+        }
+        if self.store.directory.get().is_some() {
+            self.store.budget.raise(Resource::Disk, disk_bytes.unwrap_or(0));
+        }
+        Ok(())
     }
 }

@@ -71,14 +71,13 @@ class Notices:
         )
 
     def warn_of_room(self, cache: Cache, mean_row_bytes: int, length: int) -> None:
-        needed, room = mean_row_bytes * length, room_bytes(cache)
+        needed, (room, settings) = mean_row_bytes * length, room_bytes(cache)
         if needed > room and len(cache) < length:
             self.warn(
                 "full",
                 f"needs about {_size(needed)} and has room for {_size(room)}, so about "
                 f"{100 * room // needed}% of its rows will be cached, and the rest computed in "
-                "every epoch. For more room, stop the server and set FERROW_MEMORY or "
-                "FERROW_SPILL_DIR.",
+                f"every epoch. For more room, set a larger {settings}.",
             )
 
     def _is_new(self, topic: str, message: str | None) -> bool:
