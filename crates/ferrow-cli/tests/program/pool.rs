@@ -131,7 +131,7 @@ fn a_frozen_member_is_waited_for_once_and_is_used_again_when_it_thaws() {
     };
     let client =
         Client::connect(Transports::new(), nodes.iter().fold(Servers::new([]), add)).unwrap();
-    let (mut cache, _) = client.create("rows", CacheOptions::new()).unwrap();
+    let (mut cache, _) = client.create("rows", CacheOptions::new().recomputable()).unwrap();
     let layout = Layout::new([Column::new("id", ElementType::U8, [8])]).unwrap();
     let mut computed_in_an_epoch = || {
         let mut computed = 0;
@@ -177,6 +177,7 @@ fn rows_of_every_size_land_in_order_over_a_fabric_even_after_a_fetch_is_given_up
             "8MiB",
             "--spill-dir",
             "spill",
+            "--plaintext",
         ];
         node.cache(&flags).env("FERROW_SECRET", SECRET).start()
     });
@@ -189,7 +190,7 @@ fn rows_of_every_size_land_in_order_over_a_fabric_even_after_a_fetch_is_given_up
     };
     let (ids, rows) = (Vec::from_iter(0..36), Vec::from_iter((0..36).map(row)));
     for (name, members) in [("one", &addresses[..1]), ("pool", &addresses)] {
-        let transports = Transports::new().secret(Secret::new(SECRET).unwrap());
+        let transports = Transports::new().secret(Secret::new(SECRET).unwrap()).plaintext(true);
         let client =
             Client::connect(transports, Servers::new(members.to_vec()).rma_from(0)).unwrap();
         let (cache, _) = client.create(name, CacheOptions::new()).unwrap();
