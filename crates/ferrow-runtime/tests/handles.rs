@@ -327,12 +327,24 @@ fn an_endpoint_that_serves_and_calls_takes_no_reply_from_its_callers() {
 fn an_endpoint_leaves_a_message_to_the_receive_that_waits_for_it() {
     use std::task::{Context, Waker};
 
-    let (client, server) = (endpoint(), endpoint());
+    let (client, server) = [(); 2]
+        .map(|()| {
+            // Without heartbeats, nothing would rescue a caller that missed its wake-up.
+            endpoint_with(
+                &Endpoint::builder().spin(Duration::ZERO),
+                Settings::default().keepalive(None),
+            )
+        })
+        .into();
     let (near, far) = connect(&client, &server, &listen(&server));
     let mut waiting = Box::pin(far.recv_async());
     assert!(waiting.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
-    near.send(tagged(7)).and_then(|()| near.flush()).unwrap();
-    assert!(matches!(server.recv_timeout(Duration::ZERO), Err(Error::TimedOut)));
-    drop(waiting);
-    assert_eq!(server.recv_timeout(AMPLE).unwrap().1.tag(), 7);
+    thread::scope(|scope| {
+        let served = scope.spawn(|| server.recv().unwrap().1.tag());
+        near.send(tagged(7)).and_then(|()| near.flush()).unwrap();
+        assert!(matches!(server.recv_timeout(Duration::from_millis(20)), Err(Error::TimedOut)));
+        assert!(!served.is_finished());
+        drop(waiting);
+        assert_eq!(served.join().unwrap(), 7);
+    });
 }

@@ -51,13 +51,16 @@ impl DiskIndex {
         read.and(STATES.get(usize::from(code[0])).copied()).unwrap_or(IndexState::Superseded)
     }
 
-    /// A key whose slot cannot be read has no value.
-    pub(crate) fn get(&self, key: u64) -> Option<NonZeroU64> {
-        let mut slots = slot_order(key, self.slots).map_while(|position| {
-            let mut slot = [Slot::default()];
-            self.read(position, &mut slot).ok().map(|()| slot[0])
-        });
-        NonZeroU64::new(slots.find(|slot| ends_search(slot, key))?[1])
+    #[inline(never)]
+    pub(crate) fn get(&self, key: u64) -> io::Result<Option<NonZeroU64>> {
+        let mut slot = [Slot::default()];
+        for position in slot_order(key, self.slots) {
+            self.read(position, &mut slot)?;
+            if ends_search(&slot[0], key) {
+                return Ok(NonZeroU64::new(slot[0][1]));
+            }
+        }
+        Ok(None)
     }
 
     /// Shows `visit` every key with its value, some at a time.
@@ -210,8 +213,8 @@ mod tests {
     #[test]
     fn a_reader_finds_every_key_and_cannot_change_the_file() {
         let (mut writer, reader) = filled();
-        assert!(entries().all(|(key, value)| reader.get(key) == Some(value)));
-        assert_eq!((reader.get(1), writer.insert(entries().take(7)).unwrap()), (None, 7));
+        assert!(entries().all(|(key, value)| reader.get(key).unwrap() == Some(value)));
+        assert_eq!((reader.get(1).unwrap(), writer.insert(entries().take(7)).unwrap()), (None, 7));
         assert_eq!(writer.room(), 1536 - 1500);
         assert!(reader.file.set_len(0).is_err());
         let metadata = reader.file.metadata().unwrap();
@@ -221,10 +224,10 @@ mod tests {
     }
 
     #[test]
-    fn a_damaged_slot_is_a_miss_and_never_another_value() {
+    fn a_damaged_slot_is_an_error_and_never_another_value() {
         let (mut writer, reader) = filled();
         writer.index.file.write_all_at(&[0xff], offset(2) + 8).unwrap();
-        assert_eq!([2, 4].map(|key| reader.get(key)), [None, NonZeroU64::new(5)]);
+        assert_eq!([2, 4].map(|key| reader.get(key).ok()), [None, Some(NonZeroU64::new(5))]);
         assert!(writer.insert(entries().take(1)).is_err() && reader.scan(|_| Ok(())).is_err());
     }
 }

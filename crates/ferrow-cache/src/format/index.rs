@@ -37,6 +37,14 @@ impl RowIndex {
     pub(crate) fn get(&self, id: u64) -> Option<NonZeroU64> {
         match self {
             Self::Memory(index) => index.get(id),
+            Self::Disk(index) => index.get(id).ok()?,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn try_get(&self, id: u64) -> io::Result<Option<NonZeroU64>> {
+        match self {
+            Self::Memory(index) => Ok(index.get(id)),
             Self::Disk(index) => index.get(id),
         }
     }

@@ -140,6 +140,12 @@ impl View {
         self.index.get(id).map(Place).filter(|&place| place != Place::LOST)
     }
 
+    /// Whether `id` is known to have no row. To a reader, an index that cannot be read is a miss too.
+    #[inline]
+    pub(crate) fn lacks(&self, id: u64) -> bool {
+        self.index.try_get(id).is_ok_and(|found| found.is_none_or(|it| Place(it) == Place::LOST))
+    }
+
     #[inline]
     pub(crate) fn address(&self, place: Place) -> Option<*const u8> {
         Some(self.segments.get(place.segment())?.address(place.offset()))

@@ -155,7 +155,8 @@ impl CacheInfo {
 
     /// Whether it was made on its server alone, with rows that a pool has no right to replace.
     pub(crate) fn is_standalone(&self) -> bool {
-        self.share.is_none() && (!self.recomputable || self.state.assigns_ids())
+        self.share.is_none()
+            && (!self.recomputable || self.state.assigns_ids() || self.creator.is_some())
     }
 
     /// How many rows are in memory.

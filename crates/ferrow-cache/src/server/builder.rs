@@ -132,8 +132,7 @@ impl ServerBuilder {
         let path = self.spill_directory.as_deref();
         let unusable =
             |cause| Error::directory(model::Directory::Spill, path.unwrap_or(Path::new("")), cause);
-        let directory = path.map(|path| Directory::open(path, fastrand::u64(..)));
-        let directory = directory.transpose().map_err(unusable)?;
+        let directory = path.map(Directory::open).transpose().map_err(unusable)?;
         let disk_bytes = directory.as_ref().map_or(Ok(0), Directory::default_budget);
         let identity = match (&directory, &self.identity_from) {
             (Some(directory), _) => directory.identity,

@@ -134,6 +134,9 @@ impl Writer {
         workspace: &mut Workspace,
     ) -> Result<(usize, Destination), Decline> {
         self.prepare_index()?;
+        if !self.snapshot.view.lacks(ids[0]) {
+            return Err(Decline::DiskFailed("the cache's index cannot be read".into()));
+        }
         if self.manifest.common.is_none() {
             self.update_manifest_or_leave_disk(|manifest| manifest.common = Some(layout.clone()))?;
             self.publish_snapshot();
@@ -255,10 +258,13 @@ impl Writer {
                 .map(drop)
                 .map_err(index_failed);
         };
+        self.publish_memory(ids, &space)?;
         if self.log.is_some() && records.is_none() {
-            self.counts.unsaved_rows += ids.len() as u64;
+            let is_promised = !self.manifest.options.can_do_without_disk();
+            let unsaved = ids.iter().filter(|&&id| !(is_promised && self.save_late(id))).count();
+            self.counts.unsaved_rows += unsaved as u64;
         }
-        self.publish_memory(ids, &space)
+        Ok(())
     }
 
     /// Makes sure that the cache takes at least one more id.
@@ -310,9 +316,10 @@ impl Writer {
         }
     }
 
-    /// How many of `ids`, from the first on, have no row and do not repeat.
+    /// How many of `ids`, from the first on, have no row and do not repeat. The first has none.
     fn count_new(&self, ids: &[u64]) -> usize {
-        let absent = ids.iter().take_while(|&&id| self.snapshot.view.place(id).is_none());
+        let others = ids[1..].iter().take_while(|&&id| self.snapshot.view.lacks(id));
+        let absent = ids[..1].iter().chain(others);
         let (mut seen, mut count) = (HashSet::new(), 0);
         for &id in absent {
             // Ids that only rise cannot repeat, and need no set.

@@ -26,7 +26,9 @@ impl Store {
         if self.directory.get().is_some() {
             return Ok(());
         }
-        let directory = Arc::new(Directory::open(path, identity)?);
+        let mut directory = Directory::open(path)?;
+        directory.take_identity(identity)?;
+        let directory = Arc::new(directory);
         let disk_bytes = disk_bytes.map_or_else(|| directory.default_budget(), Ok)?;
         self.restore(&directory)?;
         self.budget.raise(Resource::Disk, disk_bytes);
@@ -70,6 +72,13 @@ impl Writer {
             log.give_up();
         }
         saved
+    }
+
+    /// Writes a row to the log that had begun to arrive before there was one. Says whether it did.
+    pub(super) fn save_late(&mut self, id: u64) -> bool {
+        let view = &self.snapshot.view;
+        let row = view.place(id).and_then(|place| view.read(place)).zip(self.log.as_mut());
+        row.is_some_and(|(row, log)| append(view, log, &[(id, row)], &mut Vec::new()).is_ok())
     }
 }
 

@@ -64,8 +64,8 @@ pub(crate) struct Directory {
 }
 
 impl Directory {
-    /// Changes nothing in a directory that it refuses. A new one gets `new_identity`.
-    pub(crate) fn open(path: &Path, new_identity: u64) -> io::Result<Self> {
+    /// Changes nothing in a directory that it refuses.
+    pub(crate) fn open(path: &Path) -> io::Result<Self> {
         let path = std::path::absolute(path)?;
         if path.exists() && !path.is_dir() {
             return Err(ErrorKind::NotADirectory.into());
@@ -80,14 +80,33 @@ impl Directory {
         let lock = open_file(&path.join(LOCK))?;
         lock.try_lock().map_err(lock_error)?;
         let known = read_marker(&path)?;
-        let identity = known.unwrap_or(new_identity);
+        let identity = known.unwrap_or_else(|| fastrand::u64(..));
         let (failures, is_failing) = Default::default();
         let directory = Self { path, identity, handle, lock, failures, is_failing };
         if known.is_none() {
-            let marker = format!("ferrow-cache {VERSION}\nidentity {identity:016x}\n");
-            directory.replace(MARKER, marker.as_bytes())?;
+            directory.save_marker()?;
         }
         Ok(directory)
+    }
+
+    /// Gives it the identity of a server that is running already, which thus keeps it after a restart.
+    pub(super) fn take_identity(&mut self, identity: u64) -> io::Result<()> {
+        if self.identity == identity {
+            return Ok(());
+        }
+        let manifests = self.generations()?.into_iter().filter_map(|it| self.manifest(it).ok()?);
+        if manifests.filter_map(|it| it.share).any(|share| !share.owners.is_empty()) {
+            let problem =
+                "it holds rows that a pool finds only on a server that is started with it";
+            return Err(io::Error::new(ErrorKind::AlreadyExists, problem));
+        }
+        self.identity = identity;
+        self.save_marker()
+    }
+
+    fn save_marker(&self) -> io::Result<()> {
+        let marker = format!("ferrow-cache {VERSION}\nidentity {:016x}\n", self.identity);
+        self.replace(MARKER, marker.as_bytes())
     }
 
     /// Lets another server have the directory, even if a forked child shares the lock.

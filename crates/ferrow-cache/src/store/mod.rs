@@ -107,6 +107,8 @@ impl Store {
         NewCache { key, options, assigns_ids, creator }: NewCache,
         share: Option<Share>,
     ) -> Result<Found, Refusal> {
+        let counterpart = if key.is_companion() { key.owner() } else { key.companion() };
+        catalog.get(&counterpart).map_or(Ok(()), |entry| creator.check_created(entry))?;
         let spills_like_owner = || catalog.get(&key.owner()).is_none_or(|owner| owner.spills());
         let spills = options.spill.unwrap_or_else(spills_like_owner);
         let directory = self.directory.get().filter(|_| spills);

@@ -118,6 +118,9 @@ impl Writer {
     pub(crate) fn finish(&mut self, pool_rows: u64) -> Result<(), Refusal> {
         self.log_files().map_or(Ok(()), |files| files.sync()).map_err(Refusal::disk)?;
         if self.counts.unsaved_rows > 0 {
+            if !self.manifest.options.can_do_without_disk() {
+                return Err(Refusal::Disk("it had no room for a row of the load".into()));
+            }
             // A restart finds a load whole, or not at all.
             self.directory = None;
         }

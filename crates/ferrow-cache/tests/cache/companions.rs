@@ -107,7 +107,7 @@ fn a_member_that_missed_the_owners_drop_does_not_bring_the_companion_back() {
     recomputable(&client, &key);
     put(&recomputable(&client, key.companion()), 0..20, 100);
     servers[1].stop();
-    wait_until(|| client.drop_cache(&key).is_ok());
+    wait_until(|| client.giving_up_lost_members().drop_cache(&key).is_ok());
     servers[1].start();
     assert!(!exists(&pool(&servers), key.companion()));
 }

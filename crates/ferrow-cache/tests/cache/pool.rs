@@ -248,7 +248,7 @@ fn a_member_that_was_away_when_the_schema_was_set_gets_it_on_its_return() {
 #[test]
 fn a_member_that_returns_empty_has_writing_switched_off_like_the_others() {
     let mut servers = [(); 2].map(|()| Running::new());
-    let cache = create(&pool(&servers), "rows");
+    let cache = recomputable(&pool(&servers), "rows");
     cache.set_writable(false).unwrap();
     servers[1].restart();
     wait_until(|| cache.stat_whole().is_ok());

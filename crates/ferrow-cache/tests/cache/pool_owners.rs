@@ -94,3 +94,26 @@ fn a_recomputable_load_of_which_one_member_has_lost_its_part_is_made_again() {
         servers[1].restart();
     }
 }
+
+#[test]
+fn an_owner_that_has_lost_its_rows_is_named_and_its_ids_take_no_others() {
+    let mut servers = [(); 2].map(|()| Running::new());
+    let early = create(&pool(&servers), "rows");
+    put(&early, 0..100, 8);
+    servers[1].restart();
+    for cache in [early, create(&pool(&servers), "rows")] {
+        names(cache.stat_whole(), &servers[1]);
+        names(cache.put_rows(&Vec::from_iter(100..200), &bytes_layout(1), &[0; 100]), &servers[1]);
+    }
+    assert!(pool(&servers).drop_cache("rows").unwrap());
+    assert_eq!(put(&create(&pool(&servers), "rows"), 0..100, 9).added, 100);
+}
+
+#[test]
+fn a_newer_cache_replaces_no_rows_that_cannot_be_recomputed() {
+    let servers = three();
+    put(&create(&pool(&servers[..2]), "rows"), 0..100, 8);
+    recomputable(&servers[2].local(), "rows");
+    assert!(matches!(pool(&servers).open("rows"), Err(Error::Rejected { .. })));
+    assert_eq!(misses(&mut create(&pool(&servers[..2]), "rows"), 0..100, 8), []);
+}

@@ -1,5 +1,6 @@
 //! A server whose disk is full, that is given more room, or that has nothing to do.
 
+use std::io::Read;
 use std::time::Duration;
 
 use ferrow_cache::{CacheOptions, Client, Decline, Error, Room};
@@ -106,4 +107,30 @@ fn an_idle_server_stays_for_as_long_as_it_has_the_only_copy_of_a_row() {
     assert!(client.drop_cache("by hand").unwrap());
     drop(client);
     wait_until(|| keeper.has_ended());
+}
+
+#[test]
+fn a_row_that_is_on_its_way_when_the_directory_comes_is_written_there_too() {
+    let (mut later, server) = (Running::spilling(64 << 20), Running::new());
+    later.stop();
+    let (client, data) = (server.local(), noise(24 << 20));
+    let identity = client.server_info().unwrap().identity;
+    // A read that ends makes the loader turn to the next source, and this one configures first.
+    struct Configuring<F>(Option<F>);
+    impl<F: FnOnce()> Read for Configuring<F> {
+        fn read(&mut self, _: &mut [u8]) -> std::io::Result<usize> {
+            self.0.take().into_iter().for_each(|configure| configure());
+            Ok(0)
+        }
+    }
+    let room = Room::new().spill_directory(later.spill_directory());
+    let configure = Configuring(Some(|| _ = server.local().configure(room).unwrap()));
+    let source = data[..20 << 20].chain(configure).chain(&data[20 << 20..]);
+    let mut loader = client.load("rows").unwrap();
+    loader.push_from(&bytes_layout(data.len()), 1, source).unwrap();
+    loader.finish().unwrap();
+    drop(server);
+    later.start();
+    assert!(later.local().open("rows").unwrap().get(0).unwrap().bytes() == data);
+    assert_eq!(later.local().server_info().unwrap().identity, identity);
 }

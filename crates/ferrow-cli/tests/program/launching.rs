@@ -234,17 +234,18 @@ fn further_signals_do_not_prolong_the_wait_for_a_stalled_reader() {
 fn ctrl_c_again_ends_the_wait_for_a_stalled_reader() {
     let sandbox = Sandbox::new();
     sandbox.write("rank.sh", "head -c 100000 /dev/zero; echo $$ > rank; exec yes");
-    let job = "exec script -qec 'exec env --default-signal=INT ferrow run -n 1 --grace 1h sh rank.sh >&3' /dev/null 3>&1 >/dev/null";
+    let job = "exec script -qec 'echo $$ > launcher; exec env --default-signal=INT ferrow run -n 1 --grace 1h sh rank.sh >&3' /dev/null 3>&1 >/dev/null";
     let mut terminal = shell(&sandbox, job).stdin(Stdio::piped()).stdout(Stdio::piped()).start();
     let mut keys = terminal.child.stdin.take().unwrap();
-    let rank = process_in(&sandbox, "rank");
+    let [rank, launcher] = ["rank", "launcher"].map(|name| process_in(&sandbox, name));
 
     keys.write_all(b"\x03").unwrap();
     eventually(|| state_of(rank).is_none());
-    // Two signals count as one if the launcher has not run in between.
+    // Two signals count as one if the launcher has not run in between. `script` itself ends only
+    // once the keys have stopped.
     eventually(|| {
         _ = keys.write_all(b"\x03");
-        terminal.child.try_wait().unwrap().is_some()
+        state_of(launcher).is_none()
     });
     assert_eq!(terminal.end().0.code(), Some(130));
     assert_eq!(fs::read_dir(sandbox.path("run")).unwrap().count(), 0);
@@ -297,12 +298,12 @@ fn a_job_that_is_ended_while_it_starts_starts_no_more_ranks() {
 #[test]
 fn what_a_rank_has_printed_is_shown_when_another_fails() {
     let sandbox = Sandbox::new();
-    // `sed` holds its lines back unless it writes to a terminal.
+    // Perl holds its lines back unless it writes to a terminal.
     sandbox.write(
         "rank.sh",
-        r#"test $FERROW_RANK = 0 || { until test -s printed; do sleep 0.01; done; exit 3; }
-        echo "python: $PYTHONUNBUFFERED"; (seq 20; sleep 600) | sed 's/^/line /; /20/{p; w printed
-        d}'"#,
+        r#"test $FERROW_RANK = 0 || { until test -e printed; do sleep 0.01; done; exit 3; }
+        echo "python: $PYTHONUNBUFFERED"
+        perl -e 'print "line $_\n" for 1..20; open FILE, ">printed"; sleep 600'"#,
     );
     let job = "script -qec 'env -u PYTHONUNBUFFERED ferrow run -n 2 sh rank.sh' /dev/null";
     let mut terminal = shell(&sandbox, job).stdin(Stdio::piped()).stdout(Stdio::piped()).start();

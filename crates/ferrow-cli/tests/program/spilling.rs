@@ -79,7 +79,7 @@ fn a_full_disk_declines_rows_says_so_and_loses_none() {
     let stored: Vec<_> = (0..100).map(|id| put(&cache, id).unwrap()).collect();
     let kept = stored.iter().take_while(|stored| stored.added == 1).count() as u64;
     assert!(kept == 78 && matches!(stored[99].reason, Some(Decline::DiskFailed(_))), "{kept}");
-    server.says("rows are declined");
+    server.says("cannot write to the spill directory");
     assert_eq!(sandbox.cache(&["info", "--json"]).json()["members"][0]["disk_failures"], 22);
     sandbox.write("large", idx(&[4000, 1000], &noise(4_000_000)));
     sandbox.cache(&["load", "large", "large"]).fails(&["File too large", "free space"]);

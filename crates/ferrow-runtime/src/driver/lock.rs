@@ -212,6 +212,7 @@ fn release_and_wake<S: Drive>(driver: &Driver<S>, mut guard: Guard<'_, S>, wakes
     let (state, threads) = &mut *guard;
     let waiters = state.waiters();
     let wakes_network = threads.take_network_wake(waiters);
+    let wakes_leader = std::mem::take(&mut waiters.wakes_leader) || wakes_leader;
     let wakes_leader = threads.leader == Leader::Asleep
         && (wakes_leader || !waiters.has_thread && waiters.unflushed);
     if wakes_leader {

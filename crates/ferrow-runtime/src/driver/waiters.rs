@@ -23,6 +23,8 @@ pub struct Waiters {
     pub(crate) armed: bool,
     /// Whether a caller has polled since the network thread last looked.
     pub(crate) polled: bool,
+    /// Whether something other than a poll has made a message available. A leader is no subscriber.
+    pub(crate) wakes_leader: bool,
     /// Whether a network thread was started, which writes the sends that are held back.
     pub(crate) has_thread: bool,
 }

@@ -67,6 +67,7 @@ impl State {
         change(mailbox);
         if !mailbox.is_queued && !mailbox.is_empty() {
             self.announce(id);
+            self.waiters.wakes_leader = true;
         }
     }
 }

@@ -319,6 +319,7 @@ impl State {
         let Some(mailbox) = self.mailboxes.get_mut(&id) else { return };
         mailbox.put_back(id, message);
         self.announce(id);
+        self.waiters.wakes_leader = true;
     }
 
     /// Passes on a change in back-pressure that taking a message has made.

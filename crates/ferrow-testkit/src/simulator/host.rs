@@ -94,6 +94,10 @@ fn sim_address(host: &str, port: u64) -> Address {
 }
 
 impl Network for Interface {
+    fn fresh_randomness(&self) -> Option<Secret> {
+        None
+    }
+
     fn now(&self) -> Instant {
         self.host.simulator.world().now
     }

@@ -88,6 +88,12 @@ impl<N: Network> StreamTransport<N> {
             (Phase::Connecting, reason @ EndReason::Refused(_)) if waits_for_listener => {
                 connection.last_error = reason
             }
+            // An earlier attempt has proved the secret, so this hello was altered on its way.
+            (Phase::Connecting, reason @ EndReason::Unauthorized(_))
+                if connection.info.encrypted =>
+            {
+                connection.last_error = reason
+            }
             (Phase::Connecting, reason) => return self.end(id, reason),
             (_, EndReason::Refused(text)) => connection.last_error = EndReason::PeerLost(text),
             // What broke the connection says more than that it is still broken.

@@ -45,6 +45,9 @@ impl<N: Network> StreamTransport<N> {
         let keepalive = if is_remote { settings.keepalive } else { settings.local_keepalive };
         let (secret, parameters) =
             (self.secret.as_ref().filter(|_| is_remote), Parameters::new(settings, keepalive));
+        if let Some(fresh) = secret.and_then(|_| self.network.fresh_randomness()) {
+            self.entropy.mix(fresh.expose());
+        }
         let dialled = matches!(role, Role::Dialled(_));
         let handshake =
             Handshake::new(dialled, self.incarnation, secret, self.plaintext, &mut self.entropy);

@@ -6,7 +6,7 @@ use ferrow_core::{ConnectionId, EndReason, SendError};
 
 use super::StreamTransport;
 use super::connection::{Connection, Phase};
-use crate::crypto::{Altered, RECORD_OVERHEAD_BYTES};
+use crate::crypto::RECORD_OVERHEAD_BYTES;
 use crate::frame::{Abort, FRAME_HEADER_BYTES, LinkError};
 use crate::link::Context;
 use crate::network::{Network, PacketChannel, StreamId, ZeroCopyPart};
@@ -179,9 +179,9 @@ impl<N: Network> StreamTransport<N> {
 
     fn read_once(&mut self, id: ConnectionId, stream: StreamId) -> Option<usize> {
         let connection = self.connections.get_mut(id)?;
-        let received = match self.network.read_zero_copy(stream) {
-            // The peer seals all that it writes, so it has nothing to send from where it lies.
-            Some(_) if connection.info.encrypted => Ok(Err(io::Error::other(Altered))),
+        // A peer that seals all that it writes has nothing to send from where it lies.
+        let held = (!connection.info.encrypted).then(|| self.network.read_zero_copy(stream));
+        let received = match held.flatten() {
             Some(held) => connection.link.receive_zero_copy(&mut self.context, held).map(Ok),
             None => connection.link.receive(&mut self.context, |buffers, descriptors| {
                 self.network.read(stream, buffers, descriptors)
@@ -213,7 +213,12 @@ impl<N: Network> StreamTransport<N> {
     pub(super) fn fail_stream(&mut self, id: ConnectionId, error: &io::Error) {
         match error.kind() {
             io::ErrorKind::WouldBlock => {}
-            io::ErrorKind::InvalidData => self.end(id, EndReason::Protocol(error.to_string())),
+            // What lies outside the records may be anybody's doing, and is not held against the peer.
+            io::ErrorKind::InvalidData
+                if self.connections.get(id).is_some_and(|it| !it.info.encrypted) =>
+            {
+                self.end(id, EndReason::Protocol(error.to_string()))
+            }
             _ => self.lose_stream(id, EndReason::PeerLost(error.to_string())),
         }
     }

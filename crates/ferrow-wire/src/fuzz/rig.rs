@@ -177,6 +177,10 @@ impl Scripted {
 }
 
 impl Network for Scripted {
+    fn fresh_randomness(&self) -> Option<Secret> {
+        None
+    }
+
     fn now(&self) -> Instant {
         self.world().now
     }

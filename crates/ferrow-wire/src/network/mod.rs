@@ -174,6 +174,11 @@ pub trait Network: Send {
     /// and not side by side in a large one.
     fn read_in_pieces(&mut self, _stream: StreamId, _bytes: usize) {}
 
+    /// What is mixed into the keys of each handshake. Only a simulation should give none.
+    fn fresh_randomness(&self) -> Option<ferrow_core::Secret> {
+        ferrow_core::Secret::random().ok()
+    }
+
     /// The id of the user at the other end, if the network can tell.
     fn peer_user(&mut self, _stream: StreamId) -> Option<u32> {
         None

@@ -38,11 +38,13 @@ impl OpenCache {
         Self { direct: Some(handle.into()), ..Self::new(pool, info, spec) }
     }
 
-    pub(super) fn of_members(pool: &Arc<Pool>, spec: ShareSpec) -> Result<Self> {
+    pub(super) fn of_members(pool: &Arc<Pool>, mut spec: ShareSpec) -> Result<Self> {
         use Rejection::{NoSpillDirectory, Standalone};
         let mut table = RoutingTable::new(pool, &spec, None, Vec::new())?;
+        spec.is_empty = false;
         let is_users_mistake = |error: &mut Error| {
             matches!(error, Error::Rejected { reason: Standalone(_) | NoSpillDirectory, .. })
+                || matches!(error, Error::Full { .. }) && spec.has_fixed_owners()
         };
         if let Some(error) =
             table.routes.iter_mut().find_map(|it| it.error.take_if(is_users_mistake))
@@ -206,13 +208,18 @@ impl OpenCache {
     /// Whether rows that cannot be recomputed would go to a member that only stands in for their
     /// owner. That can be in a cache from a release that fixed no owners.
     pub(crate) fn has_stand_in(&self) -> bool {
-        let is_unfixed =
-            self.direct.is_none() && !self.info.recomputable && !self.has_fixed_owners();
-        is_unfixed && self.pool.outages().next().is_some()
+        let is_unfixed = self.info.share.as_ref().is_none_or(|share| share.owners.is_empty());
+        self.direct.is_none()
+            && !self.info.recomputable
+            && is_unfixed
+            && self.pool.outages().next().is_some()
     }
 
+    /// Why some rows have no owner just now.
     pub(crate) fn owner_away(&self) -> Error {
-        self.incomplete(self.pool.describe_outages())
+        let vacant = |table: &RoutingTable| table.routes.iter().position(|it| it.handle.is_none());
+        let lost = self.table().ok().and_then(|it| Some(self.missing_share(&it, vacant(&it)?)));
+        lost.unwrap_or_else(|| self.incomplete(self.pool.describe_outages()))
     }
 
     /// Why a read found no row `id`.

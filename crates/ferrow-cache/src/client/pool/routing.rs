@@ -18,6 +18,8 @@ pub(super) struct ShareSpec {
     options: CacheOptions,
     pub(super) assigns_ids: bool,
     pub(super) share: Share,
+    /// Whether it has no row yet. Later a fixed owner that lacks its share has lost it.
+    pub(super) is_empty: bool,
     /// Up to this generation the key was dropped, which a member that was down does not know.
     dropped: u64,
 }
@@ -31,7 +33,14 @@ impl ShareSpec {
             rows: 0,
         });
         let assigns_ids = info.state.assigns_ids();
-        Self { key: info.key.clone(), options: info.options, assigns_ids, share, dropped }
+        Self {
+            key: info.key.clone(),
+            options: info.options,
+            assigns_ids,
+            share,
+            is_empty: info.rows == 0,
+            dropped,
+        }
     }
 
     pub(super) fn has_fixed_owners(&self) -> bool {
@@ -54,7 +63,9 @@ impl ShareSpec {
         let other = server.try_stat(key)?;
         if let Some(other) = other.filter(|it| it.pool_generation() != self.share.generation) {
             let through = other.pool_generation();
-            if through > self.dropped && (other.is_standalone() || other.state.assigns_ids()) {
+            if through > self.dropped
+                && (other.is_standalone() || other.state.assigns_ids() || !other.recomputable)
+            {
                 return Err(Rejection::Standalone(server.address.clone()).about(key));
             } else if through > self.share.generation {
                 return Err(Error::Dropped(key.clone()));
@@ -129,7 +140,8 @@ impl RoutingTable {
         let kept = routes.iter().filter(|route| route.handle.is_some()).count();
         let vacant = routes.iter().enumerate().filter(|(_, route)| route.handle.is_none());
         let vacant = Vec::from_iter(vacant.filter_map(|(at, it)| Some((at, it.upstream.clone()?))));
-        let attached = in_parallel(&vacant, |(_, it)| spec.attach(&it.server, !spec.assigns_ids));
+        let creates = !spec.assigns_ids && (spec.is_empty || !spec.has_fixed_owners());
+        let attached = in_parallel(&vacant, |(_, it)| spec.attach(&it.server, creates));
         let mut retry_at = None;
         for ((at, upstream), attached) in vacant.into_iter().zip(attached) {
             match attached {

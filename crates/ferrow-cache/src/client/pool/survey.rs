@@ -309,11 +309,12 @@ fn newest(mut shares: Vec<(u64, CacheInfo)>, dropped: u64) -> Option<Found> {
     shares.retain(|(_, share)| share.pool_generation() > dropped);
     let (holder, last) =
         shares.iter().max_by_key(|(_, it)| (it.pool_generation(), it.share.is_some()))?;
-    let spec = ShareSpec::new(last, *holder, dropped);
-    let is_current = |share: &CacheInfo| share.pool_generation() == spec.share.generation;
+    let (mut spec, generation) = (ShareSpec::new(last, *holder, dropped), last.pool_generation());
+    let is_current = |share: &CacheInfo| share.pool_generation() == generation;
     let differ = shares.iter().any(|(_, share)| !is_current(share));
     let standalone = shares.iter().find(|(_, share)| differ && share.is_standalone());
     let standalone_on = standalone.map(|(holder, _)| *holder);
     let info = CacheInfo::merge(shares.into_iter().map(|(_, share)| share).filter(is_current))?;
+    spec.is_empty = info.rows == 0;
     Some(Found { info, spec, standalone_on })
 }

@@ -22,7 +22,7 @@ pub(super) struct InlineServer(Worker, Arc<ServerState>);
 impl InlineServer {
     pub(super) fn start(memory_bytes: u64, spill: Option<&Path>) -> io::Result<Self> {
         let system = ferrow_os::MemoryLimits::under(Path::new("/dev/null"));
-        let directory = spill.map(|path| Directory::open(path, 1)).transpose()?;
+        let directory = spill.map(Directory::open).transpose()?;
         let store = Store::open([memory_bytes, 1 << 20, 100], system, directory)?;
         let state = ServerState {
             store: store.clone(),
