@@ -53,6 +53,18 @@ impl Loan {
 }
 
 impl Message {
+    /// Copies the payload to `buffer`, behind what [`receive_into`](crate::Transport::receive_into)
+    /// has put there, if anything. Returns the length of the whole.
+    ///
+    /// # Errors
+    /// [`Error::BufferTooSmall`], which copies nothing.
+    pub fn copy_into(&self, buffer: &mut [u8]) -> Result<usize, Error> {
+        let (needed, given) = (self.payload_offset() + self.payload.len(), buffer.len());
+        let place = buffer.get_mut(self.payload_offset()..needed);
+        copy(place.ok_or(Error::BufferTooSmall { needed, given })?, &self.payload);
+        Ok(needed)
+    }
+
     /// Replaces a payload that [is in place](Self::is_in_place) with a copy in this process's
     /// own memory.
     ///

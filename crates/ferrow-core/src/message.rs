@@ -3,9 +3,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::error::Error;
-use crate::support::copy;
-
 /// A tag, metadata and a payload, any of which may be empty. Cloning copies no bytes.
 ///
 /// A payload that Ferrow's transports deliver is [aligned](Self::alignment), so it can be viewed as
@@ -117,18 +114,6 @@ impl Message {
     #[inline]
     pub fn payload_offset(&self) -> usize {
         self.payload_offset as usize
-    }
-
-    /// Copies the payload to `buffer`, behind what [`receive_into`](crate::Transport::receive_into)
-    /// has put there, if anything. Returns the length of the whole.
-    ///
-    /// # Errors
-    /// [`Error::BufferTooSmall`], which copies nothing.
-    pub fn copy_into(&self, buffer: &mut [u8]) -> Result<usize, Error> {
-        let (needed, given) = (self.payload_offset() + self.payload.len(), buffer.len());
-        let place = buffer.get_mut(self.payload_offset()..needed);
-        copy(place.ok_or(Error::BufferTooSmall { needed, given })?, &self.payload);
-        Ok(needed)
     }
 
     /// The attached descriptors. They close with the last clone of the message.

@@ -98,10 +98,8 @@ impl Threads {
                 waiters.unflushed || !has_leader && (self.called || !waiters.armed)
             }
             NetworkThread::Ticking { watches } => {
-                !has_leader
-                    && !waiters.is_empty()
-                    && !self.task_watches()
-                    && !(watches && waiters.armed)
+                let is_served = has_leader || self.task_watches() || watches && waiters.armed;
+                !is_served && !waiters.is_empty()
             }
             _ => false,
         };

@@ -48,7 +48,7 @@ impl Lender {
     ) -> io::Result<bool> {
         let Some(buffer) = self.pool.find(payload) else { return Ok(false) };
         let offset = payload.as_ptr().addr() - buffer.mapping.base().addr();
-        let number = self.free_ticket().filter(|_| offset % Message::LARGE_ALIGNMENT == 0);
+        let number = self.free_ticket().filter(|_| offset.is_multiple_of(Message::LARGE_ALIGNMENT));
         let Some(number) = number.filter(|_| self.share(&buffer, tell)) else { return Ok(false) };
         // Publishing the packet orders this before whatever the peer does to the ticket.
         ticket(&self.ring, number).store(HELD, Relaxed);

@@ -7,7 +7,7 @@
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use ferrow_os::Notifier;
 
@@ -18,13 +18,13 @@ const MAX_PEER_DOORBELLS: usize = 64;
 #[derive(Clone)]
 pub(crate) struct Doorbell {
     own: Arc<Notifier>,
-    /// Has a further reference for each [`PeerDoorbell`].
-    peers: Arc<Arc<()>>,
+    /// Has a weak reference for each [`PeerDoorbell`].
+    peers: Arc<()>,
 }
 
 pub(super) struct PeerDoorbell {
     file: File,
-    _counted: Arc<()>,
+    _counted: Weak<()>,
 }
 
 impl Doorbell {
@@ -38,8 +38,10 @@ impl Doorbell {
 
     /// Keeps a peer's doorbell, if there is room for another.
     pub(super) fn keep(&self, descriptor: OwnedFd) -> Option<PeerDoorbell> {
-        (Arc::strong_count(&*self.peers) <= MAX_PEER_DOORBELLS)
-            .then(|| PeerDoorbell { file: descriptor.into(), _counted: Arc::clone(&*self.peers) })
+        (Arc::weak_count(&self.peers) < MAX_PEER_DOORBELLS).then(|| PeerDoorbell {
+            file: descriptor.into(),
+            _counted: Arc::downgrade(&self.peers),
+        })
     }
 }
 

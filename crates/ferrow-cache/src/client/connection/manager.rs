@@ -33,7 +33,7 @@ impl ConnectionManager {
     }
 
     /// Makes it another way to one of the `listed` members, with the rights that it has there.
-    pub(crate) fn as_shortcut_to(self, listed: Vec<Arc<Self>>) -> Self {
+    pub(crate) fn leading_to(self, listed: Vec<Arc<Self>>) -> Self {
         Self { listed, ..self }
     }
 

@@ -81,7 +81,7 @@ impl Pool {
         }
         if let Some((address, dialer)) = local.zip(first_dialer) {
             let listed = upstreams.iter().map(|it| it.server.clone()).collect();
-            let server = ConnectionManager::new(dialer, address, true).as_shortcut_to(listed);
+            let server = ConnectionManager::new(dialer, address, true).leading_to(listed);
             upstreams.push(Upstream::new(server.into(), Role::Shortcut));
         }
         if is_member {
