@@ -86,5 +86,5 @@ pub(crate) fn own_loopback() -> Ipv4Addr {
 
 /// With the secret that all roles share. They listen only on loopback, or on hosts of their own.
 pub(crate) fn transports() -> Transports {
-    Transports::new().secret(Secret::new("the secret of Ferrow's trials").expect("it is not empty"))
+    Transports::new().secret(Secret::from_key(*b"the secret of Ferrow's own trial"))
 }

@@ -25,6 +25,24 @@ fn assert_passes(transport: &str, seeds: &str) {
     assert_eq!(!report.contains(" 0 arrived in place"), shares_memory, "{report}");
 }
 
+#[test]
+fn routers_do_not_both_give_way_when_one_dials_again_behind_a_dial_that_it_has_closed() {
+    let script = "seed 61
+        a: peer 4 timeout=24h to=c
+        c: stall
+        c: peer 5 timeout=24h to=a
+        a: disconnect 4 timeout=24h
+        a: peer 2 timeout=24h to=c
+        c: wait end 5";
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, script).unwrap();
+    for _ in 0..5 {
+        let mut replay = trials(&["scenarios", "--transport", "router", "--script"]);
+        let output = replay.arg(file.path()).output().unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+}
+
 macro_rules! pass_on {
     ($($test:ident: $transport:literal, $seeds:literal;)*) => {$(
         #[test]

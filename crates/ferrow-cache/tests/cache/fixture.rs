@@ -15,7 +15,10 @@ use ferrow_core::{Address, Secret, Transport, TransportFactory};
 use ferrow_socket::SocketTransport;
 use tempfile::TempDir;
 
-pub(crate) const SECRET: Option<&str> = Some("the right secret");
+pub(crate) const SECRET: Option<&str> = Some(concat!(
+    "ferrow-key-",
+    "0123456789abcdef0123456789abcdef0123456789abcdef0123456789abcdef"
+));
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 
 pub(crate) fn transports(secret: Option<&'static str>) -> impl TransportFactory {

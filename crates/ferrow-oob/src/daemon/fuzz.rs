@@ -28,7 +28,7 @@ const DIES: u8 = 0x80;
 /// Checks that the daemon's tables agree after every step, and that all it says can be read. Says
 /// whether nobody was turned away.
 pub fn check(mut input: &[u8]) -> bool {
-    let (job, secret) = ("j".parse().unwrap(), Secret::new("a secret for the test").unwrap());
+    let (job, secret) = ("j".parse().unwrap(), Secret::from_key([7; 32]));
     let recorder = Recorder::default();
     let connections =
         Connections::new(Box::new(recorder.clone()), Some(Box::new(recorder.clone())));

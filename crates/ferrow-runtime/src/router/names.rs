@@ -80,7 +80,8 @@ impl Router {
                 replaces = false
             }
             Some((id, ours))
-                if ours.search.is_some() && (ours.subflow.is_none() || !has_precedence) =>
+                if ours.search.is_some()
+                    && !(has_precedence && self.is_dialling_elsewhere(&peer, subflow.route)) =>
             {
                 absorbs = Some(id)
             }
@@ -106,6 +107,15 @@ impl Router {
             self.abandon_subflow(ours);
             self.merge(ours, id);
         }
+    }
+
+    /// Whether the peer may give way to a dial of ours on another route than `route`. It may be one
+    /// that is to be closed, and for which a later one waits.
+    fn is_dialling_elsewhere(&self, peer: &Address, route: usize) -> bool {
+        self.connections.iter().any(|(_, it)| {
+            let is_elsewhere = it.subflow.is_some_and(|own| own.route != route);
+            it.shared && it.search.is_some() && is_elsewhere && it.peer == *peer
+        })
     }
 
     /// After a failed dial: merges it into the peer's own, if the peer has made one.
