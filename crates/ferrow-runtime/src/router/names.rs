@@ -81,7 +81,8 @@ impl Router {
             }
             Some((id, ours))
                 if ours.search.is_some()
-                    && !(has_precedence && self.is_dialling_elsewhere(&peer, subflow.route)) =>
+                    && !(has_precedence
+                        && (may_be_stale || self.is_dialling_elsewhere(&peer, subflow.route))) =>
             {
                 absorbs = Some(id)
             }
