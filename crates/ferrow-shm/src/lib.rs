@@ -30,6 +30,7 @@ mod mapping;
 mod prefetch;
 mod private;
 mod ring;
+mod scatter;
 mod segment;
 mod staging;
 mod volatile;
@@ -43,6 +44,7 @@ pub use private::PrivateBytes;
 #[cfg(any(test, fuzzing))]
 pub use ring::fuzz;
 pub use ring::{RingReader, RingWriter};
+pub use scatter::ScatterReader;
 pub use segment::{Preallocator, Segment, SegmentWriter};
 pub use staging::{Staging, StagingWriter};
 pub use volatile::VolatileSlice;

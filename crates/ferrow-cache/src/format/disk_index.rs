@@ -1,6 +1,6 @@
 //! An index in a nameless file, for a cache whose index no longer fits in memory.
 //!
-//! The file is read and never mapped, so that a failing disk makes misses and no signal. It is a
+//! Only the kernel touches the file's pages, so that a failing disk makes misses and no signal. It is a
 //! byte of state, and then slots of a key, a value and a checksum. A free slot is all zeros.
 
 use std::fs::File;
@@ -11,7 +11,7 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
 use std::sync::Arc;
 
-use ferrow_shm::{IndexState, slot_order};
+use ferrow_shm::{IndexState, ScatterReader, slot_order};
 use nix::fcntl::posix_fallocate;
 use nix::libc::{O_EXCL, O_TMPFILE};
 use zerocopy::IntoBytes;
@@ -24,12 +24,15 @@ const HEADER_BYTES: u64 = 64;
 const STATES: [IndexState; 3] = [IndexState::Live, IndexState::Superseded, IndexState::Dropped];
 /// How many slots are read or written together. Consecutive ids have consecutive slots.
 const BLOCK_SLOTS: usize = 128;
+/// Fewer keys are looked up one at a time.
+const SCATTERED_KEYS: usize = 12;
 /// A read can see half of a write, so a slot is damaged only if it looks so this often.
 const READS: usize = 64;
 
 #[derive(Clone, Debug)]
 pub(crate) struct DiskIndex {
     file: Arc<File>,
+    scatter: Arc<ScatterReader>,
     slots: usize,
 }
 
@@ -39,7 +42,9 @@ impl DiskIndex {
         let slots =
             file.metadata()?.len().saturating_sub(HEADER_BYTES) as usize / size_of::<Slot>();
         match slots.is_power_of_two() {
-            true => Ok(Self { file: file.into(), slots }),
+            true => {
+                Ok(Self { scatter: ScatterReader::new(&file)?.into(), file: file.into(), slots })
+            }
             false => Err(damaged()),
         }
     }
@@ -63,6 +68,23 @@ impl DiskIndex {
         Ok(None)
     }
 
+    /// The value of each key that has one and can be read. Their first slots are read together.
+    pub(crate) fn get_many(&self, keys: &[u64]) -> impl Iterator<Item = Option<NonZeroU64>> {
+        let mut firsts = vec![Slot::default(); keys.len()];
+        let positions = keys.iter().flat_map(|&key| slot_order(key, self.slots).next());
+        let offsets = positions.map(|position| offset(position) as usize);
+        let read = match keys.len() {
+            ..SCATTERED_KEYS => 0,
+            _ => self.scatter.read(offsets, size_of::<Slot>(), firsts.as_mut_bytes()).unwrap_or(0),
+        };
+        keys.iter().zip(firsts).enumerate().map(move |(at, (&key, first))| {
+            match at < read && is_intact(&first) && ends_search(&first, key) {
+                true => NonZeroU64::new(first[1]),
+                false => self.get(key).ok()?,
+            }
+        })
+    }
+
     /// Shows `visit` every key with its value, some at a time.
     pub(crate) fn scan(
         &self,
@@ -79,7 +101,7 @@ impl DiskIndex {
     fn read(&self, first: usize, slots: &mut [Slot]) -> io::Result<()> {
         for _ in 0..READS {
             self.file.read_exact_at(slots.as_mut_bytes(), offset(first))?;
-            if slots.iter().all(|it| *it == Slot::default() || *it == slot(it[0], it[1])) {
+            if slots.iter().all(is_intact) {
                 return Ok(());
             }
             std::thread::yield_now();
@@ -107,7 +129,7 @@ impl DiskIndexWriter {
         let file = options.open(directory)?;
         posix_fallocate(&file, 0, Self::bytes(entries) as i64)?;
         let descriptor = File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
-        let index = DiskIndex { file: file.into(), slots: slots_for(entries) };
+        let index = DiskIndex::open(file.into())?;
         Ok(Self { index, descriptor: Arc::new(descriptor.into()), entries: 0 })
     }
 
@@ -176,6 +198,10 @@ fn slot(key: u64, value: u64) -> Slot {
     [key, value, digest([key, value].as_bytes())]
 }
 
+fn is_intact(found: &Slot) -> bool {
+    *found == Slot::default() || *found == slot(found[0], found[1])
+}
+
 /// Whether this slot holds `key`, or is the free one where it would go.
 fn ends_search(slot: &Slot, key: u64) -> bool {
     slot[1] == 0 || slot[0] == key
@@ -215,6 +241,8 @@ mod tests {
         let (mut writer, reader) = filled();
         assert!(entries().all(|(key, value)| reader.get(key).unwrap() == Some(value)));
         assert_eq!((reader.get(1).unwrap(), writer.insert(entries().take(7)).unwrap()), (None, 7));
+        let (keys, values): (Vec<_>, Vec<_>) = entries().unzip();
+        assert!(reader.get_many(&keys).eq(values.into_iter().map(Some)));
         assert_eq!(writer.room(), 1536 - 1500);
         assert!(reader.file.set_len(0).is_err());
         let metadata = reader.file.metadata().unwrap();
@@ -228,6 +256,7 @@ mod tests {
         let (mut writer, reader) = filled();
         writer.index.file.write_all_at(&[0xff], offset(2) + 8).unwrap();
         assert_eq!([2, 4].map(|key| reader.get(key).ok()), [None, Some(NonZeroU64::new(5))]);
+        assert!(reader.get_many(&[2, 4].repeat(9)).eq([None, NonZeroU64::new(5)].repeat(9)));
         assert!(writer.insert(entries().take(1)).is_err() && reader.scan(|_| Ok(())).is_err());
     }
 }

@@ -183,8 +183,8 @@ fn an_index_on_disk_that_cannot_be_read_makes_misses_and_ends_no_process() {
         fs::set_permissions(&index, fs::Permissions::from_mode(0o600)).unwrap();
         fs::File::options().write(true).open(index).unwrap().set_len(0).unwrap();
     }
-    assert_eq!(misses(&mut cache, 19_990..20_000, 8).len(), 10);
-    assert_eq!(misses(&mut create(&server.remote(), "rows"), 19_990..20_000, 8).len(), 10);
+    assert_eq!(misses(&mut cache, 19_900..20_000, 8).len(), 100);
+    assert_eq!(misses(&mut create(&server.remote(), "rows"), 19_900..20_000, 8).len(), 100);
     assert_eq!(put(&cache, 20_000..20_001, 8).declined, 1);
 
     let mut server = server;
