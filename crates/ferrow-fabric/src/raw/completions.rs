@@ -43,7 +43,8 @@ impl CompletionQueue {
     /// `domain` must outlive the queue.
     pub(super) unsafe fn open(domain: &Object<fid_domain>, wanted: bool) -> io::Result<Self> {
         let open = |wait_obj| {
-            let (size, format) = (QUEUE_DEPTH, FI_CQ_FORMAT_DATA);
+            // verbs sets an entry aside for every receive, and sends only while others are left.
+            let (size, format) = (2 * QUEUE_DEPTH, FI_CQ_FORMAT_DATA);
             let mut attributes = fi_cq_attr { size, format, wait_obj, ..Default::default() };
             // SAFETY: as the caller says.
             unsafe {
