@@ -32,6 +32,7 @@
 mod backend;
 mod channel;
 mod providers;
+mod quirks;
 #[allow(unsafe_code)]
 mod raw;
 mod reactor;

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use ferrow_core::{Address, Error};
 
+use crate::quirks::Quirks;
 use crate::raw::{self, Domain, Fabric, Info, Kind, Query};
 
 /// What every scheme of this crate starts with.
@@ -63,6 +64,7 @@ pub(crate) struct Provider {
     name: CString,
     pub(crate) kind: Kind,
     pub(crate) uses_ip: bool,
+    pub(crate) quirks: Quirks,
     /// Whether its queues go without descriptors, which the kernel would notify of each packet.
     spins: bool,
 }
@@ -92,6 +94,14 @@ impl Provider {
                 return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
             }
         };
+        let quirks = Quirks::of(name);
+        if quirks.ends_at_fork && raw::library_is_inherited() {
+            let problem = format!(
+                "{name} does not work in a process that was forked after its parent used libfabric; \
+                 spawn this process instead, or fork it first"
+            );
+            return Err(io::Error::new(io::ErrorKind::Unsupported, problem));
+        }
         let name = CString::new(name)?;
         for &kind in kinds {
             // An empty name, or that of a utility provider, would match others.
@@ -100,6 +110,7 @@ impl Provider {
             if let Some(info) = anywhere(Some(&name), kind)?.filter(is_it) {
                 return Ok(Self {
                     scheme: scheme.into(),
+                    quirks,
                     name,
                     kind,
                     uses_ip: info.uses_ip(),
@@ -122,26 +133,8 @@ impl Provider {
         self.name.as_bytes()
     }
 
-    /// Whether the peer's process reaches this one's memory itself, so that closing an endpoint
-    /// does not stop it.
-    pub(crate) fn shares_memory(&self) -> bool {
-        self.name() == b"shm"
-    }
-
-    /// Whether nothing moves unless the queue is read: no descriptor signals what arrives, and
-    /// an injected send stays where it is.
-    pub(crate) fn must_be_polled(&self) -> bool {
-        self.name() == b"sockets"
-    }
-
-    /// Whether a registration keeps to its permissions, and ends when it is closed. Those in the
-    /// cache of verbs allow everything, and stay.
-    pub(crate) fn check_revokes(&self) -> io::Result<()> {
-        if self.name() == b"verbs" && std::env::var("FI_MR_CACHE_MAX_COUNT").as_deref() != Ok("0") {
-            let problem = "verbs lends memory to a peer safely only with FI_MR_CACHE_MAX_COUNT=0";
-            return Err(io::Error::new(io::ErrorKind::Unsupported, problem));
-        }
-        Ok(())
+    pub(crate) fn check_lending(&self) -> io::Result<()> {
+        self.quirks.check_lending(raw::library()?.version())
     }
 
     pub(crate) fn address(&self, place: SocketAddr) -> Address {
@@ -155,14 +148,27 @@ impl Provider {
         destination: Option<SocketAddr>,
     ) -> io::Result<Info> {
         let (provider, kind) = (Some(&*self.name), self.kind);
-        let query = Query { provider, kind, source: self.uses_ip.then_some(source), destination };
-        Info::find(query)?.ok_or_else(|| {
-            let problem = format!("{} has no interface for {}", self.scheme, source.ip());
-            io::Error::new(io::ErrorKind::AddrNotAvailable, problem)
-        })
+        let find = |source| {
+            Info::find(Query {
+                provider,
+                kind,
+                source: self.uses_ip.then_some(source),
+                destination,
+            })
+        };
+        if let Some(info) = find(source)? {
+            return Ok(info);
+        }
+        // verbs binds the port just to answer, and finds nothing if it cannot.
+        if source.port() != 0 && find(SocketAddr::new(source.ip(), 0))?.is_some() {
+            return Err(io::ErrorKind::AddrInUse.into());
+        }
+        let problem = format!("{} has no interface for {}", self.scheme, source.ip());
+        Err(io::Error::new(io::ErrorKind::AddrNotAvailable, problem))
     }
 
     pub(crate) fn domain(&self, fabric: Arc<Fabric>, info: &Info) -> io::Result<Domain> {
-        Domain::open(fabric, info, !(self.spins || self.shares_memory() || self.must_be_polled()))
+        let Quirks { shares_memory, must_be_polled, .. } = self.quirks;
+        Domain::open(fabric, info, !(self.spins || shares_memory || must_be_polled))
     }
 }

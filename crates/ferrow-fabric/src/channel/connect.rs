@@ -47,7 +47,7 @@ fn open_endpoint(
         let domain = provider.domain(Fabric::open(&info)?, &info)?;
         Endpoint::open(domain, info, notifier.clone(), drop)
     };
-    if !provider.shares_memory() {
+    if !provider.quirks.shares_memory {
         return open();
     }
     // shm installs handlers of its own with its first endpoint.
@@ -66,7 +66,7 @@ fn open_endpoint(
 
 impl Channel {
     fn new(mut endpoint: Endpoint<OperationContext>, provider: &Arc<Provider>) -> Box<Self> {
-        if provider.must_be_polled() {
+        if provider.quirks.must_be_polled {
             endpoint.never_inject();
         }
         Box::new(Self {
@@ -136,13 +136,13 @@ impl Channel {
         is_incoming: bool,
         notifier: &Arc<Notifier>,
     ) -> io::Result<Box<Self>> {
-        if provider.shares_memory() && own.ip() != peer.ip() && !peer.ip().is_loopback() {
+        if provider.quirks.shares_memory && own.ip() != peer.ip() && !peer.ip().is_loopback() {
             let problem = "shm reaches only this machine";
             return Err(io::Error::new(io::ErrorKind::HostUnreachable, problem));
         }
         let mut channel = Self::new(open_endpoint(provider, own, None, notifier)?, provider);
         channel.tokens[0] = getrandom::u32()?;
-        if !provider.shares_memory() {
+        if !provider.quirks.shares_memory {
             // A provider that connects on the first send then makes one connection, and not two.
             channel.credits = if is_incoming { Credits::SECOND } else { Credits::FIRST };
         }
@@ -208,13 +208,13 @@ impl Channel {
                 let problem = "the peer's endpoint is at another address than its TCP connection";
                 return Err(io::Error::new(io::ErrorKind::InvalidData, problem));
             }
-        } else if self.provider.shares_memory() {
+        } else if self.provider.quirks.shares_memory {
             let socket = control.socket.clone();
             self.shared_memory = Some(SharedMemory::watch(&own.name, &peer.name, socket)?);
         }
         self.endpoint.insert_peer(&peer.name)?;
         self.tokens[1] = peer.token.get();
-        if self.provider.shares_memory() {
+        if self.provider.quirks.shares_memory {
             // In libfabric 2, two endpoints of one process work only if each has sent first.
             self.send_credits();
         }

@@ -322,7 +322,7 @@ impl Channel {
     /// or its death: the peer copies to and from this process itself.
     pub(crate) fn may_be_dropped(&mut self) -> bool {
         self.is_stopped()
-            && (!(self.provider.shares_memory() && self.has_sent_name)
+            && (!(self.provider.quirks.shares_memory && self.has_sent_name)
                 || self.control.as_mut().is_none_or(ControlSocket::has_ended))
     }
 

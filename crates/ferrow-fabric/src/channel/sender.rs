@@ -69,7 +69,7 @@ impl Channel {
         key: Option<u64>,
     ) -> io::Result<()> {
         self.check_room()?;
-        self.provider.check_revokes()?;
+        self.provider.check_lending()?;
         let length = bytes.len() as u32;
         let (exposure, window) =
             self.endpoint.expose(Memory::Source(bytes), OperationContext::Send(key))?;

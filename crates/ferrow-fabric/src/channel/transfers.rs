@@ -96,7 +96,7 @@ impl Channel {
         region: &Region,
         ticket: DirectRequestId,
     ) -> Option<(Exposure, RemoteKey)> {
-        if !self.is_usable() || self.provider.check_revokes().is_err() || region.size() == 0 {
+        if !self.is_usable() || self.provider.check_lending().is_err() || region.size() == 0 {
             return None;
         }
         let exposed = self

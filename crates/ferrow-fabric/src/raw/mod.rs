@@ -21,7 +21,7 @@ pub(crate) use self::endpoint::{Endpoint, MAX_NAME_BYTES};
 pub(crate) use self::events::ConnectionEvent;
 pub(crate) use self::info::{Info, Kind, Query, socket_address};
 pub(crate) use self::listener::PassiveEndpoint;
-pub(crate) use self::object::{Fabric, library};
+pub(crate) use self::object::{Fabric, library, library_is_inherited};
 pub(crate) use self::packets::{Packet, Slot};
 pub(crate) use self::shm::SharedMemory;
 pub(crate) use self::slab::{BUFFER_BYTES, RECEIVES};

@@ -5,7 +5,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::os::fd::{BorrowedFd, RawFd};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::{io, ptr};
 
 use ferrow_os::{ForkDelay, Process};
@@ -15,9 +15,17 @@ use super::Info;
 
 pub(super) const TRY_AGAIN: isize = -(FI_EAGAIN as isize);
 
+static LOADER: OnceLock<Process> = OnceLock::new();
+
 pub(crate) fn library() -> io::Result<&'static Library> {
     let _delay = ForkDelay::begin();
+    LOADER.get_or_init(Process::current);
     Library::load().map_err(|missing| io::Error::new(io::ErrorKind::Unsupported, missing))
+}
+
+/// Whether this process was forked from one that had loaded the library.
+pub(crate) fn library_is_inherited() -> bool {
+    LOADER.get().is_some_and(|loader| !loader.is_current())
 }
 
 /// The count that `function` returned, or its error.

@@ -46,3 +46,10 @@ fn sockets_rdm_conforms() {
 fn shm_conforms() {
     conforms(&FabricBuilder::new(), "ofi+shm", "127.0.0.15");
 }
+
+#[test]
+#[ignore = "ci/verbs.sh runs it"]
+fn verbs_conforms() {
+    let builder = FabricBuilder::new().admit_anyone();
+    check_conformance(&builder, || crate::VERBS.parse().unwrap(), RealTime);
+}

@@ -1,6 +1,9 @@
 //! The reactor and the transport, on real providers.
 //!
 //! With `FERROW_LIBFABRIC` they run on another library. The tests of tcp have `tcp` in their names.
+//! Those of verbs need an RDMA card at [`VERBS`], which `ci/verbs.sh` gives them.
+
+const VERBS: &str = "ofi+verbs://10.77.0.1:0";
 
 /// Makes a module with one test of `$story` for each provider and type of endpoint.
 macro_rules! on_every_provider {
@@ -8,6 +11,12 @@ macro_rules! on_every_provider {
         mod $story {
             on_every_provider!(@ $story: tcp_msg "ofi+tcp", tcp_rdm "ofi+tcp+rdm", shm "ofi+shm",
                 sockets_msg "ofi+sockets", sockets_rdm "ofi+sockets+rdm");
+
+            #[test]
+            #[ignore = "ci/verbs.sh runs it"]
+            fn verbs() {
+                super::$story(&crate::VERBS.parse().unwrap());
+            }
         }
     )*};
     (@ $story:ident: $($name:ident $scheme:literal),*) => {$(

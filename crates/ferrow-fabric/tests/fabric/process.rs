@@ -30,7 +30,8 @@ const ROLE: &str = "FERROW_TEST_ROLE";
 /// This very test, in a new process that finds `role` in its environment.
 fn again(role: &str) -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
-    command.env(ROLE, role).args(["--exact", thread::current().name().unwrap(), "--nocapture"]);
+    command.env(ROLE, role).args(["--exact", thread::current().name().unwrap()]);
+    command.args(["--include-ignored", "--nocapture"]);
     command
 }
 
@@ -48,7 +49,7 @@ const MIB: usize = 1 << 20;
 /// Serves a region, and writes without end to the one whose handle it is sent.
 fn be_the_victim(address: &Address) {
     let mut stage = Stage::new(RealTime);
-    let own = stage.add(FabricBuilder::new().create().unwrap());
+    let own = stage.add(FabricBuilder::new().admit_anyone().create().unwrap());
     let region = Region::new(32 * MIB, Access::ReadWrite).unwrap();
     stage[own].transport.rma().unwrap().register(&region).unwrap();
     println!("\nat {}", stage[own].transport.listen(address).unwrap());
@@ -71,7 +72,7 @@ fn a_peer_killed_mid_transfer_is_noticed_and_every_buffer_comes_back(address: &A
     let theirs = lines.find_map(|line| line.unwrap().strip_prefix("at ")?.parse().ok()).unwrap();
     // With no keepalive and no resuming, only the provider or the lifeline can tell.
     let settings = Settings::default().keepalive(None).reconnect_timeout(Duration::ZERO);
-    let (mut stage, [own, other]) = pair(&FabricBuilder::new().settings(settings));
+    let (mut stage, [own, other]) = pair(&FabricBuilder::new().admit_anyone().settings(settings));
     let (bystander, _) = stage.join(other, own, address);
     let region = Region::new(4 * MIB, Access::Write).unwrap();
     stage[own].transport.rma().unwrap().register(&region).unwrap();
@@ -214,10 +215,26 @@ fn files_of_a_killed_process_with_the_same_id_do_not_keep_shm_from_connecting() 
 
 #[test]
 fn a_forked_child_leaves_tcp_and_shm_connections_alone_and_makes_its_own() {
-    alone(&[], || {
-        let addresses =
-            ["ofi+tcp", "ofi+shm"].map(|it| format!("{it}://127.0.0.1:0").parse().unwrap());
+    let addresses = ["ofi+tcp://127.0.0.1:0", "ofi+shm://127.0.0.1:0"];
+    a_forked_child_disturbs_nothing(addresses, |address| {
         let (mut stage, [client, server]) = pair(&FabricBuilder::new());
+        stage.join(client, server, address);
+    });
+}
+
+#[test]
+#[ignore = "ci/verbs.sh runs it"]
+fn a_forked_child_leaves_verbs_connections_alone_and_is_told_why_it_can_have_none() {
+    a_forked_child_disturbs_nothing([crate::VERBS], |address| {
+        let refusal = FabricBuilder::new().admit_anyone().build().unwrap().listen(address);
+        assert!(refusal.unwrap_err().to_string().contains("spawn this process instead"));
+    });
+}
+
+fn a_forked_child_disturbs_nothing<const N: usize>(addresses: [&str; N], in_child: fn(&Address)) {
+    alone(&[], || {
+        let addresses = addresses.map(|address| address.parse().unwrap());
+        let (mut stage, [client, server]) = pair(&FabricBuilder::new().admit_anyone());
         let ends = addresses.each_ref().map(|address| stage.join(client, server, address));
         // SAFETY: the child leaves by `_exit`, and the C library keeps its allocator usable in it.
         let child = unsafe { libc::fork() };
@@ -226,8 +243,7 @@ fn a_forked_child_leaves_tcp_and_shm_connections_alone_and_makes_its_own() {
                 let has_failed = |event: &Event| matches!(event, Event::EndpointFailed { .. });
                 stage.until("it fails", |stage| stage[client].events.iter().any(has_failed));
                 drop(stage);
-                let (mut stage, [client, server]) = pair(&FabricBuilder::new());
-                addresses.iter().for_each(|address| _ = stage.join(client, server, address));
+                addresses.iter().for_each(in_child);
             });
             // SAFETY: it only ends the process.
             unsafe { libc::_exit(std::panic::catch_unwind(story).is_err().into()) }

@@ -25,7 +25,7 @@ pub(crate) fn run(
 }
 
 fn transfers_go_by_the_provider_and_not_through_the_link(address: &Address) {
-    let (mut stage, [client, server]) = pair(&FabricBuilder::new());
+    let (mut stage, [client, server]) = pair(&FabricBuilder::new().admit_anyone());
     let (outgoing, incoming) = stage.join(client, server, address);
     let data = noise((3 << 20) + 5);
     let region = Region::new(data.len() + 3, Access::ReadWrite).unwrap();
@@ -75,11 +75,21 @@ fn on_tcp_a_resumed_connection_gets_a_new_window() {
     assert!(region.into_bytes().unwrap() == noise(1 << 20));
 }
 
-/// The transport never asks for these, so this asks its network.
 #[test]
 fn on_tcp_the_provider_itself_refuses_a_wrong_key_place_permission_or_connection() {
-    let mut network = FabricBuilder::new().network().unwrap();
-    let bound = network.listen(&"ofi+tcp://127.0.0.1:0".parse().unwrap()).unwrap();
+    the_provider_refuses_what_is_wrong("ofi+tcp://127.0.0.1:0");
+}
+
+#[test]
+#[ignore = "ci/verbs.sh runs it"]
+fn on_verbs_the_card_refuses_a_wrong_key_place_permission_or_connection() {
+    the_provider_refuses_what_is_wrong(crate::VERBS);
+}
+
+/// The transport never asks for these, so this asks its network.
+fn the_provider_refuses_what_is_wrong(address: &str) {
+    let mut network = FabricBuilder::new().admit_anyone().network().unwrap();
+    let bound = network.listen(&address.parse().unwrap()).unwrap();
     let deadline = Instant::now() + Duration::from_secs(60);
     let until = |network: &mut dyn Network, done: &mut dyn FnMut(StreamEvent) -> bool| loop {
         let mut events = Vec::new();
