@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Every check but the slow ones of ci/release.sh. It first installs what is missing, as root or with sudo.
+# Every check but those of ci/release.sh and ci/verbs.sh. It first installs what is missing, as root or with sudo.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source ci/steps.sh

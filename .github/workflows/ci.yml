@@ -28,6 +28,15 @@ jobs:
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: ci/test.sh
 
+  verbs:
+    runs-on: ubuntu-24.04
+    # The emulated machine boots Debian's kernel.
+    container: debian:12
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v5
+      - run: ci/verbs.sh
+
   release:
     runs-on: ubuntu-24.04
     timeout-minutes: 45
