@@ -75,7 +75,7 @@ torchrun() { python -c 'import torch.distributed.run as run; run.parse_args(None
 # This one would install and build first.
 ci/demo.sh() { test -x "$REPOSITORY/ci/demo.sh" && bash -n "$_" && ferrow demo "$@"; }
 
-# These run this very test.
-for script in test python-checks release; do
+# These run this very test, or take minutes.
+for script in test python-checks release verbs; do
     eval "ci/$script.sh() { test -x \"\$REPOSITORY/ci/$script.sh\"; bash -n \"\$_\"; }"
 done
