@@ -65,6 +65,7 @@ pub(crate) struct Provider {
     pub(crate) kind: Kind,
     pub(crate) uses_ip: bool,
     pub(crate) quirks: Quirks,
+    library_version: (u16, u16),
     /// Whether its queues go without descriptors, which the kernel would notify of each packet.
     spins: bool,
 }
@@ -111,6 +112,7 @@ impl Provider {
                 return Ok(Self {
                     scheme: scheme.into(),
                     quirks,
+                    library_version: raw::library()?.version(),
                     name,
                     kind,
                     uses_ip: info.uses_ip(),
@@ -134,7 +136,7 @@ impl Provider {
     }
 
     pub(crate) fn check_lending(&self) -> io::Result<()> {
-        self.quirks.check_lending(raw::library()?.version())
+        self.quirks.check_lending(self.library_version)
     }
 
     pub(crate) fn address(&self, place: SocketAddr) -> Address {
