@@ -30,12 +30,15 @@
 #![deny(unsafe_code)]
 
 mod backend;
+mod cards;
 mod channel;
+mod group;
 mod providers;
 mod quirks;
 #[allow(unsafe_code)]
 mod raw;
 mod reactor;
+mod watch;
 
 pub use backend::FabricBuilder;
 pub use ferrow_wire::Settings;

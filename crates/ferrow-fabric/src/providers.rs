@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
 use std::io;
-use std::net::SocketAddr;
-use std::sync::Arc;
+use std::net::{IpAddr, SocketAddr};
 
 use ferrow_core::{Address, Error};
 
-use crate::quirks::Quirks;
-use crate::raw::{self, Domain, Fabric, Info, Kind, Query};
+use crate::cards;
+use crate::quirks::{Fork, OLDEST_INTERFACE, Quirks, Version};
+use crate::raw::{self, Card, Info, Kind, Query, Queue};
 
 /// What every scheme of this crate starts with.
 pub const SCHEME_PREFIX: &str = "ofi+";
@@ -34,6 +34,8 @@ pub struct ProviderInfo {
     pub msg: bool,
     /// Whether it has connectionless ones, `FI_EP_RDM`.
     pub rdm: bool,
+    /// The cards that it drives, as `FERROW_FABRIC_CARD` names them. A software provider has none.
+    pub cards: Vec<String>,
 }
 
 /// Loads libfabric, and asks it what it has.
@@ -44,17 +46,39 @@ pub fn survey() -> io::Result<Survey> {
     let version = raw::library()?.version();
     let mut found = BTreeMap::new();
     for kind in [Kind::Connected, Kind::Connectionless] {
-        for name in anywhere(None, kind)?.iter().flat_map(Info::providers) {
-            let entry =
-                found.entry(name.clone()).or_insert(ProviderInfo { name, msg: false, rdm: false });
+        let Some(info) = Info::find(query(None, kind, OLDEST_INTERFACE))? else { continue };
+        for (name, card) in info.providers().zip(info.cards()) {
+            let is_card = Quirks::of(&name, version).card_class.is_some();
+            let new =
+                ProviderInfo { name: name.clone(), msg: false, rdm: false, cards: Vec::new() };
+            let entry = found.entry(name).or_insert(new);
             *(if kind == Kind::Connected { &mut entry.msg } else { &mut entry.rdm }) = true;
+            let card = cards::name(&card).to_owned();
+            if is_card && !entry.cards.contains(&card) {
+                entry.cards.push(card);
+            }
         }
     }
     Ok(Survey { version, providers: found.into_values().collect() })
 }
 
-fn anywhere(provider: Option<&CStr>, kind: Kind) -> io::Result<Option<Info>> {
-    Info::find(Query { provider, kind, source: None, destination: None })
+fn query(provider: Option<&CStr>, kind: Kind, interface: Version) -> Query<'_> {
+    Query {
+        provider,
+        kind,
+        source: None,
+        destination: None,
+        domain: None,
+        is_shared: false,
+        interface,
+    }
+}
+
+/// Where the endpoints of one queue are.
+pub(crate) struct Place {
+    ip: Option<IpAddr>,
+    domain: Option<CString>,
+    is_shared: bool,
 }
 
 /// A provider, and the type of endpoint to use on it.
@@ -65,7 +89,9 @@ pub(crate) struct Provider {
     pub(crate) kind: Kind,
     pub(crate) uses_ip: bool,
     pub(crate) quirks: Quirks,
-    library_version: (u16, u16),
+    can_share: bool,
+    /// Those that may be used.
+    cards: Vec<Card>,
     /// Whether its queues go without descriptors, which the kernel would notify of each packet.
     spins: bool,
 }
@@ -95,8 +121,8 @@ impl Provider {
                 return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
             }
         };
-        let quirks = Quirks::of(name);
-        if quirks.ends_at_fork && raw::library_is_inherited() {
+        let quirks = Quirks::of(name, raw::library()?.version());
+        if quirks.fork == Fork::RdmaCore && raw::library_is_inherited() {
             let problem = format!(
                 "{name} does not work in a process that was forked after its parent used libfabric; \
                  spawn this process instead, or fork it first"
@@ -108,11 +134,17 @@ impl Provider {
             // An empty name, or that of a utility provider, would match others.
             let is_it =
                 |info: &Info| info.providers().next().is_some_and(|it| name.to_str() == Ok(&it));
-            if let Some(info) = anywhere(Some(&name), kind)?.filter(is_it) {
+            let query = query(Some(&name), kind, quirks.interface);
+            if let Some(info) = Info::find(query)?.filter(is_it) {
+                raw::prepare_process(&quirks)?;
+                let shared = Query { is_shared: true, ..query };
                 return Ok(Self {
                     scheme: scheme.into(),
                     quirks,
-                    library_version: raw::library()?.version(),
+                    can_share: quirks.max_seats > 1 && Info::find(shared)?.is_some(),
+                    cards: quirks
+                        .card_class
+                        .map_or(Ok(Vec::new()), |_| cards::allowed(info.cards()))?,
                     name,
                     kind,
                     uses_ip: info.uses_ip(),
@@ -135,42 +167,55 @@ impl Provider {
         self.name.as_bytes()
     }
 
-    pub(crate) fn check_lending(&self) -> io::Result<()> {
-        self.quirks.check_lending(self.library_version)
-    }
-
     pub(crate) fn address(&self, place: SocketAddr) -> Address {
         Address::of_socket(&self.scheme, place)
     }
 
-    /// Describes an endpoint at `source`. Without one, a provider would take its first card.
-    pub(crate) fn info(
-        &self,
-        source: SocketAddr,
-        destination: Option<SocketAddr>,
-    ) -> io::Result<Info> {
-        let (provider, kind) = (Some(&*self.name), self.kind);
-        let find = |source| {
-            Info::find(Query {
-                provider,
-                kind,
-                source: self.uses_ip.then_some(source),
-                destination,
-            })
-        };
-        if let Some(info) = find(source)? {
-            return Ok(info);
-        }
-        // verbs binds the port just to answer, and finds nothing if it cannot.
-        if source.port() != 0 && find(SocketAddr::new(source.ip(), 0))?.is_some() {
-            return Err(io::ErrorKind::AddrInUse.into());
-        }
-        let problem = format!("{} has no interface for {}", self.scheme, source.ip());
-        Err(io::Error::new(io::ErrorKind::AddrNotAvailable, problem))
+    /// Whether a connection may share its queue. In software, only the close of its own endpoint
+    /// stops a peer's RMA, but an `encrypted` connection has none.
+    pub(crate) fn shares(&self, encrypted: bool) -> bool {
+        self.can_share
+            && (self.kind == Kind::Connected || self.quirks.close_ends_access || encrypted)
     }
 
-    pub(crate) fn domain(&self, fabric: Arc<Fabric>, info: &Info) -> io::Result<Domain> {
+    /// Where to put the endpoints of a connection whose TCP socket is at `own`.
+    pub(crate) fn place(&self, own: IpAddr, is_shared: bool) -> io::Result<Place> {
+        let Some(class) = self.quirks.card_class else {
+            return Ok(Place { ip: self.uses_ip.then_some(own), domain: None, is_shared });
+        };
+        let Card { domain, ip } =
+            cards::choose(&self.cards, own, |card| cards::is_near(class, card)).ok_or_else(
+                || {
+                    let problem = format!(
+                        "{} has no card with an address of the family of {own}",
+                        self.scheme
+                    );
+                    io::Error::new(io::ErrorKind::AddrNotAvailable, problem)
+                },
+            )?;
+        Ok(Place { ip: *ip, domain: Some(CString::new(domain.clone())?), is_shared })
+    }
+
+    /// Describes an endpoint at `place`, on a port that the provider chooses.
+    pub(crate) fn info(&self, place: &Place, destination: Option<SocketAddr>) -> io::Result<Info> {
+        let found = Info::find(Query {
+            source: place.ip.map(|ip| (ip, 0).into()),
+            destination,
+            domain: place.domain.as_deref(),
+            is_shared: place.is_shared,
+            ..query(Some(&self.name), self.kind, self.quirks.interface)
+        })?;
+        found.ok_or_else(|| {
+            let from = place.ip.map(|ip| format!(" at {ip}")).unwrap_or_default();
+            let to = destination.map(|to| format!(" that reaches {}", to.ip())).unwrap_or_default();
+            let problem = format!("{} has no interface{from}{to}", self.scheme);
+            io::Error::new(io::ErrorKind::AddrNotAvailable, problem)
+        })
+    }
+
+    pub(crate) fn open_queue<T: Copy>(&self, place: &Place) -> io::Result<Queue<T>> {
         let Quirks { shares_memory, must_be_polled, .. } = self.quirks;
-        Domain::open(fabric, info, !(self.spins || shares_memory || must_be_polled))
+        let sleeps = !(self.spins || shares_memory || must_be_polled);
+        Queue::open(self.info(place, None)?, self.quirks, place.is_shared, sleeps)
     }
 }

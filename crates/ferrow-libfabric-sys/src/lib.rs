@@ -15,9 +15,11 @@
 #[rustfmt::skip]
 #[allow(missing_docs, non_camel_case_types, non_upper_case_globals, clippy::missing_safety_doc, clippy::undocumented_unsafe_blocks)]
 mod bindings;
+mod extensions;
 mod library;
 
 pub use bindings::*;
+pub use extensions::*;
 pub use library::{Library, LoadError};
 
 /// The version of the interface that callers ask for: `FI_VERSION(1, 11)`.

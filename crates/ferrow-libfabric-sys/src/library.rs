@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use nix::libc;
 
-use crate::{API_VERSION, fi_fabric_attr, fi_info, fid_fabric};
+use crate::{API_VERSION, fi_fabric_attr, fi_info, fid, fid_fabric};
 
 /// Names the file to load in place of the system's.
 const PATH_VARIABLE: &str = "FERROW_LIBFABRIC";
@@ -43,8 +43,20 @@ pub struct Library {
     ) -> c_int,
     /// See fi_errno(3).
     pub fi_strerror: unsafe extern "C" fn(error: c_int) -> *const c_char,
+    /// See fi_provider(3). It came with 1.13.
+    pub fi_open: Option<OpenFunction>,
     fi_version: extern "C" fn() -> u32,
 }
+
+type OpenFunction = unsafe extern "C" fn(
+    version: u32,
+    name: *const c_char,
+    attr: *mut c_void,
+    attr_len: usize,
+    flags: u64,
+    fid: *mut *mut fid,
+    context: *mut c_void,
+) -> c_int;
 
 impl Library {
     /// Opens the file that `FERROW_LIBFABRIC` names, or else `libfabric.so.1`, once in the life of
@@ -77,6 +89,7 @@ impl Library {
                 fi_freeinfo: bind(handle, c"fi_freeinfo", c"FABRIC_1.3")?,
                 fi_fabric: bind(handle, c"fi_fabric", c"FABRIC_1.1")?,
                 fi_strerror: bind(handle, c"fi_strerror", c"FABRIC_1.0")?,
+                fi_open: bind(handle, c"fi_open", c"FABRIC_1.5").ok(),
                 fi_version: bind(handle, c"fi_version", c"FABRIC_1.0")?,
             }
         };

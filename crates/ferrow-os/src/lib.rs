@@ -45,7 +45,7 @@ pub use fork::{CloseOnFork, ForkDelay, ForkWatch, Process};
 pub use inherited_socket::inherited_socket;
 pub use memory::proportional_memory;
 pub use notifier::{Notifier, wait_readable};
-pub use numa::{numa_nodes, pin_thread};
+pub use numa::{is_near, numa_nodes, pin_thread};
 pub use parent_death::die_with_parent;
 pub use reap::{Reaped, reap};
 pub use resolver::{Answer, Lookup, Resolver, system_lookup};

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::{fs, io};
 
-use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
+use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 use nix::unistd::Pid;
 
 /// The CPUs that this thread may use, for each NUMA node that has some, as `sys` below `root`
@@ -22,6 +22,12 @@ pub fn pin_thread(cpus: &[u32]) -> io::Result<()> {
     let mut set = CpuSet::new();
     cpus.iter().for_each(|&cpu| _ = set.set(cpu as usize));
     Ok(sched_setaffinity(Pid::from_raw(0), &set)?)
+}
+
+/// Whether the `device`, a folder in sysfs, is on the same node as the CPU that runs this thread.
+pub fn is_near(device: &Path) -> bool {
+    let near = parse_list(&fs::read_to_string(device.join("local_cpulist")).unwrap_or_default());
+    sched_getcpu().is_ok_and(|cpu| near.contains(&(cpu as u32)))
 }
 
 fn nodes_of(root: &Path, allowed: Vec<u32>) -> Vec<Vec<u32>> {
@@ -57,6 +63,16 @@ mod tests {
         }
         fs::write(directory.join("online"), "0-1,10\n").unwrap();
         nodes_of(root.path(), allowed)
+    }
+
+    #[test]
+    fn a_device_is_near_if_it_lists_the_cpu_that_asks() {
+        let device = tempfile::tempdir().unwrap();
+        assert!(!is_near(device.path()));
+        for (cpus, expected) in [("0-4095\n", true), ("4096-4099\n", false)] {
+            fs::write(device.path().join("local_cpulist"), cpus).unwrap();
+            assert_eq!(is_near(device.path()), expected);
+        }
     }
 
     #[test]

@@ -48,6 +48,6 @@ pub use frame::LinkError;
 pub use link::{Context, Link};
 pub use network::{
     DirectAccess, DirectRequestId, Network, Origin, Packet, PacketChannel, ReadBuffers, Receipt,
-    RemoteKey, StreamEvent, StreamId, ZeroCopyPart, listen_on_first,
+    RemoteKey, StreamEvent, StreamId, listen_on_first,
 };
 pub use settings::Settings;

@@ -28,8 +28,8 @@ impl FabricBuilder {
         Self { settings, ..self }
     }
 
-    /// Makes both sides of every connection prove `secret`, and encrypts their traffic. The provider
-    /// handles a caller before the secret does, so strangers should not reach the port.
+    /// Makes both sides of every connection prove `secret`, and encrypts their traffic. A caller
+    /// comes near the provider only after that.
     pub fn secret(self, secret: Secret) -> Self {
         Self { secret: Some(secret), ..self.admit_anyone() }
     }

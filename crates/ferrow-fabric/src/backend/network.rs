@@ -1,23 +1,23 @@
-//! A reactor's channels as the byte streams of a transport.
+//! A reactor's channels as the network of a transport.
 
 use std::collections::BTreeMap;
 use std::io::{self, IoSlice};
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
-use bytes::BytesMut;
-use ferrow_core::{Address, Direction, Error, Region, Wait};
+use ferrow_core::{Address, Direction, Error, Loan, Region, Wait};
 use ferrow_os::Clock;
 use ferrow_wire::{
-    DirectAccess, DirectRequestId, Network, Origin, ReadBuffers, RemoteKey, StreamEvent, StreamId,
-    ZeroCopyPart,
+    DirectAccess, DirectRequestId, Network, Origin, PacketChannel, ReadBuffers, RemoteKey,
+    StreamEvent, StreamId,
 };
 use slotmap::{Key, KeyData};
 
-use crate::channel::{ChannelEvent, MAX_PACKET_BYTES, Next};
+use crate::channel::{Channel, ChannelEvent, Next, Queue};
+use crate::group::Group;
 use crate::raw::Exposure;
-use crate::raw::RegionPart;
-use crate::reactor::{ChannelId, EntryId, Reactor};
+use crate::reactor::{ChannelId, Reactor};
+use crate::watch::EntryId;
 
 /// The [`Network`] under a fabric transport.
 #[derive(Debug)]
@@ -49,7 +49,23 @@ fn stream_of(channel: EntryId) -> StreamId {
 impl FabricNetwork {
     pub(crate) fn new(beyond_loopback: bool) -> io::Result<Self> {
         let (clock, windows, withdrawn) = Default::default();
-        Ok(Self { reactor: Reactor::new()?, clock, beyond_loopback, windows, withdrawn })
+        Ok(Self { reactor: Reactor::with_gates(true)?, clock, beyond_loopback, windows, withdrawn })
+    }
+
+    #[inline]
+    fn selected(&mut self, stream: StreamId) -> Option<(&mut Channel, &mut Queue)> {
+        self.reactor.select(channel_of(stream)).map(Group::selected)
+    }
+
+    #[cold]
+    fn read_gate(&mut self, stream: StreamId, buffers: ReadBuffers<'_>) -> io::Result<usize> {
+        let (buffer, room) =
+            buffers.into_iter().find(|(_, room)| *room > 0).ok_or(io::ErrorKind::WouldBlock)?;
+        let mut bytes = [0; 4096];
+        let bytes = &mut bytes[..room.min(4096)];
+        let read = self.reactor.read_gate(channel_of(stream), bytes)?;
+        buffer.extend_from_slice(&bytes[..read]);
+        Ok(read)
     }
 
     fn settle(&mut self, ticket: DirectRequestId) {
@@ -60,7 +76,7 @@ impl FabricNetwork {
     }
 
     fn translate(&mut self, events: &mut Vec<StreamEvent>) {
-        let mut all = std::mem::take(&mut self.reactor.events);
+        let mut all = std::mem::take(&mut self.reactor.reports.events);
         for (channel, event) in all.drain(..) {
             let (stream, origin) = (stream_of(channel), Origin::Remote);
             events.push(match event {
@@ -80,7 +96,7 @@ impl FabricNetwork {
                 ChannelEvent::Sent { .. } | ChannelEvent::Gone(_) => continue,
             });
         }
-        self.reactor.events = all;
+        self.reactor.reports.events = all;
         events.extend(self.withdrawn.drain(..).map(StreamEvent::Withdrawn));
     }
 }
@@ -106,35 +122,28 @@ impl Network for FabricNetwork {
         buffers: ReadBuffers<'_>,
         _: &mut Vec<OwnedFd>,
     ) -> io::Result<usize> {
-        let (channel, mut total) = (self.reactor.channel(channel_of(stream))?, 0);
+        let Some((channel, queue)) = self.selected(stream) else {
+            return self.read_gate(stream, buffers);
+        };
+        let mut total = 0;
         for (buffer, mut room) in buffers {
             while room > 0
-                && let Next::Packet(bytes, _) = channel.peek()
+                && let Next::Written(bytes) = channel.peek(queue)
             {
                 let taken = bytes.len().min(room);
                 buffer.extend_from_slice(&bytes[..taken]);
-                channel.advance(taken);
+                channel.advance(queue, taken);
                 (room, total) = (room - taken, total + taken);
             }
         }
-        match channel.peek() {
+        match channel.peek(queue) {
             _ if total > 0 => Ok(total),
             Next::End => channel.fault().map_or(Ok(0), Err),
-            _ => Err(io::ErrorKind::WouldBlock.into()),
+            Next::Nothing | Next::Written(_) => Err(io::ErrorKind::WouldBlock.into()),
+            Next::Message(..) | Next::Signal(_) | Next::Pulled(_) => {
+                Err(channel.reject_next(queue))
+            }
         }
-    }
-
-    #[inline]
-    fn read_zero_copy(&mut self, stream: StreamId) -> Option<BytesMut> {
-        let channel = self.reactor.channel(channel_of(stream)).ok()?;
-        // Only a link asks, so the handshake is over. Its first offer comes behind a frame's
-        // header.
-        channel.allow_pulls();
-        Some(channel.take_pulled()?.0)
-    }
-
-    fn read_in_pieces(&mut self, stream: StreamId, bytes: usize) {
-        _ = self.reactor.channel(channel_of(stream)).map(|channel| channel.pull_apart(bytes));
     }
 
     #[inline]
@@ -144,28 +153,25 @@ impl Network for FabricNetwork {
         parts: &[IoSlice<'_>],
         _: &[OwnedFd],
     ) -> io::Result<usize> {
-        self.reactor.channel(channel_of(stream))?.send(parts, None, None)
+        match self.selected(stream) {
+            Some((channel, queue)) => channel.write_stream(queue, parts),
+            None => Ok(self.reactor.gate(channel_of(stream))?.write(parts)),
+        }
     }
 
-    fn write_zero_copy(
-        &mut self,
-        stream: StreamId,
-        parts: &[IoSlice<'_>],
-        held: ZeroCopyPart<'_>,
-    ) -> io::Result<usize> {
-        let channel = self.reactor.channel(channel_of(stream))?;
-        let (prefix, part) = (&parts[..held.index], &*parts[held.index]);
-        let prefix_bytes = prefix.iter().map(|part| part.len()).sum::<usize>();
-        if prefix_bytes > MAX_PACKET_BYTES {
-            return channel.send(prefix, None, None);
-        }
-        let following = held.whole.as_ptr_range().end.addr() - part.as_ptr_range().end.addr();
-        match channel.offer(prefix, held.whole.slice_ref(part), following, None, None) {
-            Ok(()) => Ok(prefix_bytes + part.len()),
-            Err(full) if full.kind() == io::ErrorKind::WouldBlock => Err(full),
-            // Memory that cannot be registered can still be copied. Any other error comes again.
-            Err(_) => channel.send(parts, None, None),
-        }
+    fn admit(&mut self, stream: StreamId, encrypted: bool) {
+        self.reactor.admit(channel_of(stream), encrypted);
+    }
+
+    #[inline]
+    fn channel(&mut self, stream: StreamId) -> Option<&mut dyn PacketChannel> {
+        let group = self.reactor.select(channel_of(stream))?;
+        group.selected().0.is_attached = true;
+        Some(group)
+    }
+
+    fn loan(&mut self, bytes: usize) -> Option<Loan> {
+        self.reactor.busiest_queue()?.loan(bytes)
     }
 
     fn close(&mut self, stream: StreamId) {
@@ -174,13 +180,13 @@ impl Network for FabricNetwork {
 
     #[inline]
     fn poll(&mut self, now: Instant, events: &mut Vec<StreamEvent>) -> io::Result<()> {
-        let start = events.len();
-        self.reactor.turn(now, |channel| events.push(StreamEvent::Readable(stream_of(channel))))?;
-        if !(self.reactor.events.is_empty() && self.withdrawn.is_empty()) {
-            // A stream must be announced before it is readable.
-            let readable = events.len() - start;
+        self.reactor.turn(now)?;
+        // A stream must be announced before it is readable.
+        if !(self.reactor.reports.events.is_empty() && self.withdrawn.is_empty()) {
             self.translate(events);
-            events[start..].rotate_left(readable);
+        }
+        for &channel in &self.reactor.reports.readable {
+            events.push(StreamEvent::Readable(stream_of(channel)));
         }
         Ok(())
     }
@@ -192,6 +198,10 @@ impl Network for FabricNetwork {
     fn direct_access(&mut self) -> Option<&mut dyn DirectAccess> {
         Some(self)
     }
+
+    fn has_direct_access(&mut self, stream: StreamId) -> bool {
+        self.selected(stream).is_some_and(|(_, queue)| queue.lending_refusal().is_none())
+    }
 }
 
 impl DirectAccess for FabricNetwork {
@@ -201,9 +211,9 @@ impl DirectAccess for FabricNetwork {
         region: &Region,
         ticket: DirectRequestId,
     ) -> Option<RemoteKey> {
-        let id = channel_of(stream);
-        let (exposure, window) = self.reactor.channel(id).ok()?.expose(region, ticket)?;
-        self.windows.entry(ticket).or_default().through.push((id, exposure));
+        let (channel, queue) = self.selected(stream)?;
+        let (exposure, window) = channel.expose(queue, region, ticket)?;
+        self.windows.entry(ticket).or_default().through.push((channel_of(stream), exposure));
         Some(window)
     }
 
@@ -212,7 +222,9 @@ impl DirectAccess for FabricNetwork {
         if let Some(exposed) = self.windows.get_mut(&ticket) {
             exposed.is_withdrawn = true;
             for &(id, exposure) in &exposed.through {
-                _ = self.reactor.channel(id).map(|channel| channel.withdraw(exposure));
+                if let Some((channel, queue)) = self.reactor.select(id).map(Group::selected) {
+                    channel.withdraw(queue, exposure);
+                }
             }
         }
         self.settle(ticket);
@@ -226,17 +238,8 @@ impl DirectAccess for FabricNetwork {
         direction: Direction,
         ticket: DirectRequestId,
     ) {
-        let Ok(channel) = self.reactor.channel(channel_of(stream)) else { return };
+        let Some((channel, queue)) = self.selected(stream) else { return };
         let place = RemoteKey { address: window.address.wrapping_add(offset), ..window };
-        match direction {
-            Direction::Read(bytes) => channel.read(place, bytes, ticket),
-            Direction::Write(parts) => channel.write(place, parts, ticket),
-            Direction::ReadInto(local, range) => {
-                channel.transfer_region(place, range, ticket, |it| RegionPart::sink(&local, it))
-            }
-            Direction::WriteFrom(local, range) => {
-                channel.transfer_region(place, range, ticket, |it| RegionPart::source(&local, it))
-            }
-        }
+        channel.transfer(queue, place, direction, ticket);
     }
 }

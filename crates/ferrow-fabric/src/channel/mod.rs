@@ -1,17 +1,18 @@
-//! A connection over one endpoint.
+//! A connection at one seat of a queue.
 //!
 //! ```text
-//! Opening --> Open --> Closing --> Stopped --> dropped, once the peer cannot touch its memory
+//! Opening --> Open --> Closing --> Stopped --> gone, once the peer cannot touch its memory
 //! ```
 //!
 //! Small things travel as packets, from a send buffer into a posted receive buffer. Large ones
 //! stay where they are: a packet offers them, and the receiver pulls them with an RMA read.
+//!
+//! A channel has no flow control of its own. Each packet carries its owner's latest receipt.
 
-mod connect;
 mod control;
-mod credits;
 mod header;
-mod pool;
+mod opening;
+mod pulls;
 mod receiver;
 mod revocations;
 mod sender;
@@ -19,43 +20,43 @@ mod transfers;
 
 use std::collections::VecDeque;
 use std::io;
-use std::net::SocketAddr;
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use ferrow_core::Address;
-use ferrow_wire::DirectRequestId;
+use ferrow_wire::{DirectRequestId, Receipt};
 
 pub(crate) use self::control::ControlSocket;
-use self::credits::Credits;
-use self::pool::ZeroedPool;
+use self::opening::Opening;
+pub(crate) use self::opening::{Call, OPEN_WITHIN, Reservation, new_token, seat_of};
 use self::receiver::Arrivals;
-pub(crate) use self::receiver::Next;
+pub(crate) use self::receiver::{Next, token_of};
 use self::revocations::Revocations;
-pub(crate) use self::sender::{MAX_OFFER_BYTES, MAX_PACKET_BYTES};
+pub(crate) use self::sender::{MAX_OFFER_BYTES, Piece};
+use self::sender::{Outgoing, Stall};
 use self::transfers::Transfers;
 use crate::providers::Provider;
-use crate::raw::{CompletionError, Endpoint, Exposure, SharedMemory};
+use crate::raw::{self, Exposure, Fault, Seat, SharedMemory};
+use crate::watch::EntryId;
 
 /// How long packets may still arrive after word that the peer is gone, which takes another path.
 const GRACE: Duration = Duration::from_millis(100);
 /// How long a closing channel waits for a peer that takes nothing.
 const LINGER: Duration = Duration::from_secs(2);
-/// No descriptor says when a provider that has turned something down is ready for it.
-const RETRY_AFTER: Duration = Duration::from_micros(100);
+
+pub(crate) type Queue = raw::Queue<Purpose>;
 
 /// What an operation was for.
 #[derive(Clone, Copy, Debug)]
-enum OperationContext {
+pub(crate) enum Purpose {
     /// A packet or an offer, with the user's key if there is one.
     Send(Option<u64>),
     /// The pull with this number.
     Pull(u64),
     /// The chunk with this index.
     Transfer(DirectRequestId, usize),
-    RemoteKey(DirectRequestId),
+    Window(DirectRequestId),
 }
 
 /// What a channel tells its reactor's owner.
@@ -63,7 +64,7 @@ enum OperationContext {
 pub(crate) enum ChannelEvent {
     Accepted(Address),
     Connected,
-    /// A dial failed. Nothing follows.
+    /// It did not open. Nothing follows.
     Failed(io::Error),
     Writable,
     Sent {
@@ -85,42 +86,46 @@ enum Phase {
         until: Instant,
         sent_goodbye: bool,
     },
-    /// The endpoint will never be used again.
-    Stopped,
+    /// It will never send or receive again.
+    Stopped {
+        /// Whether either side said goodbye.
+        orderly: bool,
+        /// Whether it had failed before its owner closed it.
+        had_failed: bool,
+    },
 }
 
-/// Whether a channel lets its owner sleep.
-pub(crate) enum Readiness {
-    Busy,
-    /// Its descriptors will signal.
-    Waitable,
-    /// It has to be looked at from time to time.
-    MustPoll,
-}
-
-/// The fields are in the order in which they must be dropped.
+/// It must [leave](Self::leave) its queue, or be dropped after that.
 pub(crate) struct Channel {
-    endpoint: Endpoint<OperationContext>,
+    pub(crate) id: EntryId,
+    seat: Seat,
+    /// Whether its group looks at it on each poll.
+    pub(crate) is_listed: bool,
+    /// Whether the owner knows of it, and waits to hear that it is gone.
+    is_known: bool,
+    phase: Phase,
+    opening: Option<Box<Opening>>,
     shared_memory: Option<SharedMemory>,
     control: Option<ControlSocket>,
     provider: Arc<Provider>,
-    phase: Phase,
-    /// Where the peer called from, unless this side dialled.
-    caller: Option<SocketAddr>,
     /// What packets carry on their way in, and on their way out.
-    tokens: [u32; 2],
-    credits: Credits,
-    arrivals: Arrivals,
+    tokens: [u64; 2],
+    /// What fits the buffers of both sides.
+    packet_bytes: usize,
+    /// Whether both sides can offer and pull.
+    lends: bool,
+    outgoing: Outgoing,
     /// What the peer has yet to pull, oldest first.
     offers: VecDeque<Exposure>,
+    arrivals: Arrivals,
+    peers_receipt: Receipt,
+    has_new_receipt: bool,
+    /// Whether its owner takes packets and receipts, and not just a stream of bytes.
+    pub(crate) is_attached: bool,
     transfers: Transfers,
-    pub(crate) buffers: ZeroedPool,
     revocations: Revocations,
-    /// Whether a connectionless peer has had this endpoint's name.
-    has_sent_name: bool,
     owes_writable: bool,
-    is_stalled: bool,
-    retry_at: Option<Instant>,
+    stall: Stall,
     /// Why the peer seems to be gone, and until when to listen all the same.
     suspected_loss: Option<(io::Error, Option<Instant>)>,
     /// Set once nothing more will arrive.
@@ -133,31 +138,14 @@ fn lost() -> io::Error {
 }
 
 impl Channel {
-    /// The descriptor that calls for [`handle_ready`](Self::handle_ready).
-    pub(crate) fn control_descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.control.as_ref().map(ControlSocket::descriptor).or(self.endpoint.event_descriptor())
-    }
-
-    pub(crate) fn completion_descriptor(&self) -> Option<BorrowedFd<'_>> {
-        self.endpoint.completion_descriptor()
-    }
-
-    pub(crate) fn has_control_socket(&self) -> bool {
-        self.control.is_some()
-    }
-
-    pub(crate) fn is_opening(&self) -> bool {
-        self.phase == Phase::Opening
-    }
-
     #[inline]
     pub(crate) fn is_stopped(&self) -> bool {
-        self.phase == Phase::Stopped
+        matches!(self.phase, Phase::Stopped { .. })
     }
 
     #[inline]
-    fn is_working(&self) -> bool {
-        matches!(self.phase, Phase::Open | Phase::Closing { .. }) && self.end.is_none()
+    pub(crate) fn is_working(&self) -> bool {
+        !self.is_stopped() && self.end.is_none()
     }
 
     /// Takes no more sends, and ends the channel once the [`GRACE`] is over.
@@ -165,178 +153,160 @@ impl Channel {
         self.suspected_loss.get_or_insert((cause, None));
     }
 
-    fn fail(&mut self, cause: io::Error) {
+    pub(crate) fn fail(&mut self, cause: io::Error) {
         self.end.get_or_insert(Err(cause));
     }
 
     #[cold]
-    fn handle_fault(&mut self, CompletionError { cause, on_receive }: CompletionError) {
+    pub(crate) fn handle_fault(&mut self, Fault { cause, is_final }: Fault) {
         self.suspect_peer(cause.unwrap_or_else(lost));
-        if let Some((cause, _)) = self.suspected_loss.take_if(|_| on_receive) {
+        if let Some((cause, _)) = self.suspected_loss.take_if(|_| is_final) {
             self.fail(cause);
         }
     }
 
-    /// Does a bounded amount of work.
-    #[inline]
-    pub(crate) fn progress(&mut self, now: Instant) {
-        if self.is_working() {
-            self.return_credits();
-            let progressed = self.endpoint.progress();
-            self.take_packets();
-            progressed.unwrap_or_else(|fault| self.handle_fault(fault));
-            if !self.endpoint.finished.is_empty() {
-                self.take_finished(now);
-            }
-            if self.arrivals.has_pulls() || !self.transfers.is_empty() {
-                self.start_reads_and_writes();
-            }
+    pub(crate) fn handle_finished(
+        &mut self,
+        purpose: Purpose,
+        data: Option<BytesMut>,
+        now: Instant,
+    ) {
+        if let Phase::Closing { until, .. } = &mut self.phase {
+            *until = now + LINGER;
         }
-        if self.owes_writable
-            || self.is_stalled
-            || self.suspected_loss.is_some()
-            || self.phase != Phase::Open
-        {
-            self.handle_timers(now);
+        match purpose {
+            Purpose::Send(key) => {
+                self.events.extend(key.map(|key| ChannelEvent::Sent { key, completed: true }))
+            }
+            Purpose::Pull(number) => self.arrivals.pulls.finish(number, data),
+            Purpose::Transfer(ticket, index) => {
+                self.events.extend(self.transfers.finish(ticket, index, data));
+            }
+            Purpose::Window(ticket) => self.events.push(ChannelEvent::Withdrawn(ticket)),
         }
     }
 
-    fn start_reads_and_writes(&mut self) {
-        if self.is_working() {
-            let started = self.start_pulls().and_then(|()| self.start_transfers());
+    /// Does what the queue's progress, or the time, has made due. Returns whether there may be more
+    /// on the next poll, with no further cause.
+    #[inline]
+    pub(crate) fn tend(&mut self, queue: &mut Queue, now: Instant) -> bool {
+        let has_rma = !(self.arrivals.pulls.is_empty() && self.transfers.is_empty());
+        if has_rma {
+            self.start_reads_and_writes(queue);
+        }
+        let is_timed = self.owes_writable
+            || self.stall.is_on()
+            || self.suspected_loss.is_some()
+            || self.phase != Phase::Open;
+        if is_timed {
+            self.handle_timers(queue, now);
+        }
+        has_rma || is_timed || self.owes_packet(queue) || self.revocations.is_busy()
+    }
+
+    fn start_reads_and_writes(&mut self, queue: &mut Queue) {
+        if self.is_working() && self.opening.is_none() {
+            let started = self.start_pulls(queue).and_then(|()| self.start_transfers(queue));
             started.unwrap_or_else(|cause| self.fail(cause));
         }
     }
 
-    fn take_finished(&mut self, now: Instant) {
-        if let Phase::Closing { until, .. } = &mut self.phase {
-            *until = now + LINGER;
-        }
-        while let Some((tag, data)) = self.endpoint.finished.pop_front() {
-            match tag {
-                OperationContext::Send(key) => {
-                    self.events.extend(key.map(|key| ChannelEvent::Sent { key, completed: true }))
-                }
-                OperationContext::Pull(number) => self.arrivals.finish_pull(number, data),
-                OperationContext::Transfer(ticket, index) => {
-                    self.events.extend(self.transfers.finish(ticket, index, data));
-                }
-                OperationContext::RemoteKey(ticket) => {
-                    self.events.push(ChannelEvent::Withdrawn(ticket))
-                }
-            }
-        }
-    }
-
-    fn handle_timers(&mut self, now: Instant) {
-        if self.is_stalled && *self.retry_at.get_or_insert(now + RETRY_AFTER) <= now {
-            (self.is_stalled, self.retry_at) = (false, None);
-        }
+    fn handle_timers(&mut self, queue: &mut Queue, now: Instant) {
+        self.stall.tick(now);
         let is_over = |(_, until): &mut (_, Option<_>)| *until.get_or_insert(now + GRACE) <= now;
         if let Some((cause, _)) = self.suspected_loss.take_if(is_over) {
             self.fail(cause);
         }
-        if self.owes_writable && !self.is_stalled && self.has_room() {
+        if self.owes_writable && !self.stall.is_on() && self.has_room(queue) {
             self.owes_writable = false;
             self.events.push(ChannelEvent::Writable);
         }
-        if let Phase::Closing { until, sent_goodbye } = self.phase {
+        match self.phase {
+            Phase::Opening => self.check_opening(now),
             // The peer hangs up first. If it sent to a closed endpoint, tcp could drop what it had
             // yet to read.
-            if until <= now || self.end.is_some() || self.suspected_loss.is_some() {
-                self.stop();
-            } else if !sent_goodbye && self.offers.is_empty() {
-                self.phase = Phase::Closing { until, sent_goodbye: self.send_goodbye() };
+            Phase::Closing { until, .. }
+                if until <= now || self.end.is_some() || self.suspected_loss.is_some() =>
+            {
+                self.stop()
             }
+            Phase::Closing { until, sent_goodbye: false } if self.offers.is_empty() => {
+                self.phase = Phase::Closing { until, sent_goodbye: self.send_goodbye(queue) };
+            }
+            _ => {}
         }
     }
 
     /// Whether it has closed, and all that it sent has left.
-    pub(crate) fn is_flushed(&self) -> bool {
+    pub(crate) fn is_flushed(&self, queue: &Queue) -> bool {
         matches!(self.phase, Phase::Closing { sent_goodbye: true, .. })
-            && !self.endpoint.is_sending()
+            && !queue.is_sending(self.seat)
     }
 
-    /// When [`progress`](Self::progress) is due even if no descriptor signals.
+    /// When [`tend`](Self::tend) is due even if no descriptor signals.
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        let closing =
-            if let Phase::Closing { until, .. } = self.phase { Some(until) } else { None };
+        let phase = match self.phase {
+            Phase::Closing { until, .. } => Some(until),
+            _ => self.opening.as_ref().map(|opening| opening.until),
+        };
         let grace = self.suspected_loss.as_ref().and_then(|(_, until)| *until);
-        let deadlines = [closing, grace, self.retry_at, self.buffers.clear_at];
-        deadlines.into_iter().flatten().min().filter(|_| !self.is_stopped())
-    }
-
-    /// Does what should not wait for the next wake-up, and says whether the owner may sleep.
-    pub(crate) fn prepare_wait(&mut self, now: Instant) -> Readiness {
-        self.progress(now);
-        if self.is_working() {
-            self.return_credits();
-            self.handle_timers(now);
-        }
-        self.buffers.shrink(now);
-        if !self.events.is_empty() || self.is_readable() {
-            return Readiness::Busy;
-        }
-        if !self.is_working() {
-            return Readiness::Waitable;
-        }
-        if self.completion_descriptor().is_none() || self.endpoint.has_unposted() {
-            return Readiness::MustPoll;
-        }
-        match self.endpoint.may_wait() {
-            Ok(true) => Readiness::Waitable,
-            Ok(false) => Readiness::Busy,
-            Err(_) => Readiness::MustPoll,
-        }
+        [phase, grace, self.stall.until].into_iter().flatten().min().filter(|_| !self.is_stopped())
     }
 
     /// Lets what has been sent arrive, if the peer takes it soon. A channel with RMA does not wait
-    /// for that, so that no write lands after this returns.
-    pub(crate) fn close(&mut self, now: Instant) {
+    /// for that, so that no write lands after it has left.
+    pub(crate) fn close(&mut self, queue: &mut Queue, now: Instant) {
         match self.phase {
-            Phase::Open if self.transfers.is_empty() => {
+            Phase::Open if self.transfers.is_empty() && self.end.is_none() => {
                 self.phase = Phase::Closing { until: now + LINGER, sent_goodbye: false };
                 self.owes_writable = false;
-                self.discard_arrivals();
-                self.handle_timers(now);
-                if self
-                    .endpoint
-                    .unfinished()
-                    .any(|tag| matches!(tag, OperationContext::RemoteKey(_)))
-                {
-                    self.progress(now);
+                self.arrivals.discard(queue);
+                self.handle_timers(queue, now);
+                if self.transfers.has_exposed && self.is_working() {
+                    queue.progress();
                     self.stop();
                 }
             }
             Phase::Opening | Phase::Open => self.stop(),
-            Phase::Closing { .. } | Phase::Stopped => {}
+            Phase::Closing { .. } | Phase::Stopped { .. } => {}
         }
     }
 
     pub(crate) fn stop(&mut self) {
-        self.phase = Phase::Stopped;
-        self.control.iter().for_each(ControlSocket::hang_up);
+        if !self.is_stopped() {
+            let said_goodbye = matches!(self.phase, Phase::Closing { sent_goodbye: true, .. });
+            let orderly = said_goodbye || matches!(self.end, Some(Ok(())));
+            let had_failed = self.phase == Phase::Open && matches!(self.end, Some(Err(_)));
+            (self.phase, self.opening) = (Phase::Stopped { orderly, had_failed }, None);
+            self.control.iter().for_each(ControlSocket::hang_up);
+        }
     }
 
-    /// Whether dropping the channel ends all use of its memory. On shm that takes the peer's word,
-    /// or its death: the peer copies to and from this process itself.
-    pub(crate) fn may_be_dropped(&mut self) -> bool {
+    /// Whether leaving ends all use of its memory. On shm that takes the peer's word, or its death:
+    /// the peer copies to and from this process itself.
+    #[inline]
+    pub(crate) fn may_leave(&mut self) -> bool {
         self.is_stopped()
-            && (!(self.provider.quirks.shares_memory && self.has_sent_name)
+            && (!self.provider.quirks.shares_memory
                 || self.control.as_mut().is_none_or(ControlSocket::has_ended))
     }
 
-    /// Drops the channel, and returns the last of its events: every key and window that it held.
-    pub(crate) fn into_events(mut self: Box<Self>) -> Vec<ChannelEvent> {
-        self.take_finished(Instant::now());
-        let held = self.endpoint.unfinished().filter_map(|tag| match *tag {
-            OperationContext::Send(key) => {
-                key.map(|key| ChannelEvent::Sent { key, completed: false })
-            }
-            OperationContext::RemoteKey(ticket) => Some(ChannelEvent::Withdrawn(ticket)),
-            OperationContext::Pull(_) | OperationContext::Transfer(..) => None,
-        });
-        self.events.extend(held);
-        std::mem::take(&mut self.events)
+    /// Frees its seat, and returns the last of its events: every key and window that it held.
+    pub(crate) fn leave(mut self: Box<Self>, queue: &mut Queue) -> Vec<ChannelEvent> {
+        self.arrivals.discard(queue);
+        self.arrivals.discard_early(queue);
+        self.outgoing.discard(queue);
+        let orderly = matches!(self.phase, Phase::Stopped { orderly: true, .. });
+        let held =
+            queue.leave(self.seat, orderly).into_iter().filter_map(|(purpose, completed)| {
+                match purpose {
+                    Purpose::Send(key) => key.map(|key| ChannelEvent::Sent { key, completed }),
+                    Purpose::Window(ticket) => Some(ChannelEvent::Withdrawn(ticket)),
+                    Purpose::Pull(_) | Purpose::Transfer(..) => None,
+                }
+            });
+        let had_failed = matches!(self.phase, Phase::Stopped { had_failed: true, .. });
+        let gone = self.is_known.then(|| ChannelEvent::Gone(self.fault().filter(|_| had_failed)));
+        self.events.drain(..).chain(held).chain(gone).collect()
     }
 }

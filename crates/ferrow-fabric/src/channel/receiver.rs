@@ -1,42 +1,45 @@
-//! What has arrived, in order, and pulling what the peer offers.
+//! What has arrived, in the order in which it was sent.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::io;
+use std::ops::Range;
 
-use bytes::{Bytes, BytesMut};
-use ferrow_wire::RemoteKey;
+use bytes::BytesMut;
+use ferrow_wire::Receipt;
 use zerocopy::FromBytes;
 
-use super::header::{BARE, DATA, ECHO, GOODBYE, Header, OFFER, Offer, PROBE, VERSION};
-use super::pool::cut;
-use super::sender::{MAX_OFFER_BYTES, MAX_OFFERS};
-use super::{Channel, OperationContext, Phase};
-use crate::raw::{Memory, Packet, Slot};
+use super::header::{
+    BARE, DATA, ECHO, GOODBYE, HEADER_BYTES, Header, MESSAGE, OFFER, Offer, PROBE, SIGNAL, VERSION,
+};
+use super::pulls::Pulls;
+use super::{Channel, Phase, Queue};
+use crate::raw::Packet;
 
-/// No further pull starts while this much has been started and not yet taken.
-const PULL_AHEAD_BYTES: usize = 2 << 20;
+/// The most that may wait to be taken. A peer that keeps to its credit stays far below.
+const MAX_WAITING_BYTES: usize = 256 << 20;
+/// What a packet that waits costs beside its bytes.
+const PACKET_COST: usize = 128;
 
 enum Arrival {
-    /// The bytes of a packet, from `start` on.
-    Packet { slot: Slot, start: usize, immediate: Option<u32> },
+    /// What is left of written bytes, or else the payload of a message with this tag.
+    Packet {
+        packet: Packet,
+        range: Range<usize>,
+        tag: Option<u64>,
+    },
+    Signal(u16),
     /// The oldest pull.
     Pull,
-}
-
-struct Pull {
-    offer: Offer,
-    immediate: Option<u32>,
-    /// Where it will land, if the provider has turned it down once.
-    sink: Memory,
-    data: Option<BytesMut>,
 }
 
 /// What comes next on a channel.
 pub(crate) enum Next<'a> {
     Nothing,
-    Packet(&'a [u8], Option<u32>),
-    /// [`Channel::take_pulled`] has it.
-    Pulled,
+    Written(&'a [u8]),
+    Message(u64, &'a [u8]),
+    Signal(u16),
+    /// [`Channel::take_pulled`] has this many bytes.
+    Pulled(usize),
     /// Nothing more will come.
     End,
 }
@@ -44,118 +47,92 @@ pub(crate) enum Next<'a> {
 #[derive(Default)]
 pub(super) struct Arrivals {
     order: VecDeque<Arrival>,
-    pulls: VecDeque<Pull>,
-    /// How many pulls have ever been taken, reported to the peer, finished in a row, and started.
-    taken: u64,
-    reported: u64,
-    finished: u64,
-    started: u64,
-    ahead_bytes: usize,
-    may_pull: bool,
-    /// What is left of a buffer that several offers fill.
-    landing: BytesMut,
-    /// How many of the bytes to pull next get a buffer for each offer instead.
-    apart_bytes: usize,
+    /// That of the next packet, and the later ones that have overtaken it.
+    sequence: u32,
+    early: BTreeMap<u32, Packet>,
+    waiting_bytes: usize,
+    pub(super) pulls: Pulls,
 }
 
 impl Arrivals {
     #[inline]
-    pub(super) fn has_pulls(&self) -> bool {
-        !self.pulls.is_empty()
-    }
-
-    pub(super) fn has_pull_to_start(&self) -> bool {
-        self.may_pull
-            && self.started < self.taken + self.pulls.len() as u64
-            && self.ahead_bytes < PULL_AHEAD_BYTES
-            && self.started - self.finished < MAX_OFFERS as u64 / 2
+    fn give_back(&mut self, queue: &mut Queue, packet: Packet) {
+        self.waiting_bytes -= queue.bytes(&packet).len() + PACKET_COST;
+        queue.give_back(packet);
     }
 
     #[inline]
-    pub(super) fn unreported(&self) -> u8 {
-        (self.finished - self.reported) as u8
-    }
-
-    #[inline]
-    pub(super) fn report(&mut self, pulls: u8) {
-        self.reported += u64::from(pulls);
-    }
-
-    fn pull(&mut self, number: u64) -> Option<&mut Pull> {
-        self.pulls.get_mut(number.checked_sub(self.taken)? as usize)
-    }
-
-    pub(super) fn finish_pull(&mut self, number: u64, data: Option<BytesMut>) {
-        if let Some(pull) = self.pull(number) {
-            pull.data = data;
+    fn pop(&mut self, queue: &mut Queue) {
+        match self.order.pop_front() {
+            Some(Arrival::Packet { packet, .. }) => self.give_back(queue, packet),
+            Some(Arrival::Signal(_)) => self.waiting_bytes -= PACKET_COST,
+            Some(Arrival::Pull) | None => {}
         }
-        while self.pull(self.finished).is_some_and(|pull| pull.data.is_some()) {
-            self.finished += 1;
+    }
+
+    pub(super) fn discard(&mut self, queue: &mut Queue) {
+        self.pulls.discard();
+        while !self.order.is_empty() {
+            self.pop(queue);
+        }
+    }
+
+    pub(super) fn discard_early(&mut self, queue: &mut Queue) {
+        while let Some((_, packet)) = self.early.pop_first() {
+            self.give_back(queue, packet);
         }
     }
 }
 
+/// What says whose `packet` is.
+#[inline]
+pub(crate) fn token_of(packet: &[u8]) -> Option<u64> {
+    Header::ref_from_prefix(packet).ok().map(|(header, _)| header.token.get())
+}
+
+#[cold]
 fn protocol_error(what: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, format!("the peer sent {what}"))
 }
 
 impl Channel {
+    /// Takes a packet that names this channel's seat. Anybody may have sent it.
     #[inline]
-    pub(super) fn take_packets(&mut self) {
-        while self.end.is_none()
-            && let Some(packet) = self.endpoint.next_packet()
+    pub(crate) fn handle_packet(&mut self, queue: &mut Queue, packet: Packet) {
+        let bytes = queue.bytes(&packet);
+        let header = Header::ref_from_prefix(bytes).ok().map(|(header, _)| header);
+        let Some(header) = header.filter(|it| it.token == self.tokens[0] && self.is_working())
+        else {
+            return queue.give_back(packet);
+        };
+        self.arrivals.waiting_bytes += bytes.len() + PACKET_COST;
+        if self.arrivals.waiting_bytes > MAX_WAITING_BYTES {
+            self.fail(protocol_error("more than it had credit for"));
+        }
+        let sequence = header.sequence.get();
+        if sequence != self.arrivals.sequence {
+            if let Some(earlier) = self.arrivals.early.insert(sequence, packet) {
+                self.arrivals.give_back(queue, earlier);
+                self.fail(protocol_error("a packet twice"));
+            }
+            return;
+        }
+        self.take_in_order(queue, packet);
+        while !self.arrivals.early.is_empty()
+            && self.end.is_none()
+            && let Some(packet) = self.arrivals.early.remove(&self.arrivals.sequence)
         {
-            self.take_packet(packet).unwrap_or_else(|cause| self.fail(cause));
+            self.take_in_order(queue, packet);
         }
     }
 
     #[inline]
-    fn take_packet(&mut self, Packet { slot, immediate }: Packet) -> io::Result<()> {
-        let bytes = self.endpoint.bytes(&slot);
-        let Some((header, rest)) = Header::read_from_prefix(bytes)
-            .ok()
-            .filter(|(header, _)| header.token == self.tokens[0])
-        else {
-            // A stranger can send to a connectionless endpoint.
-            self.endpoint.give_back(slot);
-            return if self.has_control_socket() {
-                Ok(())
-            } else {
-                Err(protocol_error("no header"))
-            };
-        };
-        let Header { version, kind, credits, pulled, .. } = header;
-        if version != VERSION {
-            return Err(protocol_error(&format!(
-                "a packet of version {version}, and not {VERSION}"
-            )));
-        }
-        if kind != GOODBYE && !self.credits.receive(credits, matches!(kind, DATA | OFFER)) {
-            return Err(protocol_error("more than it had credit for"));
-        }
-        let (offer, body) = match (kind, Offer::read_from_prefix(rest)) {
-            (DATA, _) => (None, Some(rest)),
-            (OFFER, Ok((offer, body))) => (Some(offer), Some(body).filter(|body| !body.is_empty())),
-            (BARE | GOODBYE, _) => (None, None),
-            (PROBE | ECHO, _) => {
-                self.revocations
-                    .receive(kind, rest)
-                    .ok_or_else(|| protocol_error("a wrong probe or echo"))?;
-                (None, None)
-            }
-            _ => return Err(protocol_error("a packet of no known kind")),
-        };
-        let is_wanted = self.phase == Phase::Open;
-        match body.map(|body| bytes.len() - body.len()).filter(|_| is_wanted) {
-            Some(start) => {
-                self.arrivals.order.push_back(Arrival::Packet { slot, start, immediate })
-            }
-            None => self.endpoint.give_back(slot),
-        }
-        for _ in 0..pulled {
-            let exposure =
-                self.offers.pop_front().ok_or_else(|| protocol_error("word of no offer"))?;
-            self.endpoint.withdraw(exposure);
+    fn take_in_order(&mut self, queue: &mut Queue, packet: Packet) {
+        self.arrivals.sequence = self.arrivals.sequence.wrapping_add(1);
+        let mut packet = Some(packet);
+        self.take_apart(queue, &mut packet).unwrap_or_else(|cause| self.fail(cause));
+        if let Some(packet) = packet {
+            self.arrivals.give_back(queue, packet);
         }
         if let Some((_, until)) = &mut self.suspected_loss {
             *until = None;
@@ -163,141 +140,142 @@ impl Channel {
         if let Some(files) = &mut self.shared_memory {
             files.unlink();
         }
-        if kind == GOODBYE {
-            self.end = Some(Ok(()));
+        if let Some(opening) = self.opening.as_mut().filter(|it| it.awaits_packet) {
+            opening.is_reached = true;
+            self.open_if_ready();
         }
-        offer.filter(|_| is_wanted).map_or(Ok(()), |offer| self.take_offer(offer, immediate))
     }
 
-    fn take_offer(&mut self, offer: Offer, immediate: Option<u32>) -> io::Result<()> {
-        let Arrivals { order, pulls, taken, reported, .. } = &mut self.arrivals;
-        if !(1..=MAX_OFFER_BYTES).contains(&(offer.bytes.get() as usize))
-            || *taken + pulls.len() as u64 - *reported >= MAX_OFFERS as u64
-        {
-            return Err(protocol_error("an offer beyond the limits"));
-        }
-        order.push_back(Arrival::Pull);
-        pulls.push_back(Pull { offer, immediate, sink: Memory::None, data: None });
-        Ok(())
-    }
-
-    /// Until this is called offers wait, so that a caller who has yet to prove itself costs no
-    /// memory.
+    /// Takes the `packet` if it has bytes for the owner.
     #[inline]
-    pub(crate) fn allow_pulls(&mut self) {
-        self.arrivals.may_pull = true;
-    }
-
-    /// Gives each offer among the next `bytes` a buffer of its own, whatever follows it.
-    pub(crate) fn pull_apart(&mut self, bytes: usize) {
-        let arrivals = &mut self.arrivals;
-        arrivals.apart_bytes = bytes.saturating_sub(arrivals.ahead_bytes);
-        if arrivals.apart_bytes > 0 {
-            arrivals.landing = BytesMut::new();
+    fn take_apart(&mut self, queue: &mut Queue, packet: &mut Option<Packet>) -> io::Result<()> {
+        let bytes = packet.as_ref().map_or(&[][..], |packet| queue.bytes(packet));
+        let Ok((header, body)) = Header::read_from_prefix(bytes) else { return Ok(()) };
+        if header.version != VERSION {
+            let version = header.version;
+            return Err(protocol_error(&format!(
+                "a packet of version {version}, and not {VERSION}"
+            )));
         }
-    }
-
-    pub(super) fn start_pulls(&mut self) -> io::Result<()> {
-        let arrivals = &mut self.arrivals;
-        while arrivals.has_pull_to_start() {
-            let pull = &mut arrivals.pulls[(arrivals.started - arrivals.taken) as usize];
-            let Offer { key, address, bytes, following } = pull.offer;
-            let bytes = bytes.get() as usize;
-            if matches!(pull.sink, Memory::None) {
-                if arrivals.landing.capacity() < bytes {
-                    let following = if arrivals.apart_bytes > 0 { 0 } else { following.get() };
-                    let whole = bytes + following as usize;
-                    arrivals.landing = self.buffers.take(whole.min(MAX_OFFER_BYTES))?;
-                }
-                arrivals.apart_bytes = arrivals.apart_bytes.saturating_sub(bytes);
-                pull.sink = Memory::Sink(cut(&mut arrivals.landing, bytes));
-                if arrivals.landing.capacity() == 0 {
-                    arrivals.landing = BytesMut::new();
-                }
+        let is_wanted = matches!(self.phase, Phase::Opening | Phase::Open);
+        let (mut range, mut tag, mut offer) = (HEADER_BYTES..bytes.len(), None, None);
+        match header.kind {
+            MESSAGE => {
+                let first =
+                    body.first_chunk().ok_or_else(|| protocol_error("a message with no tag"))?;
+                (tag, range.start) = (Some(u64::from_le_bytes(*first)), range.start + first.len());
             }
-            let place = RemoteKey { key: key.get(), address: address.get() };
-            if !self.endpoint.transfer(
-                &mut pull.sink,
-                place,
-                OperationContext::Pull(arrivals.started),
-            )? {
-                self.is_stalled = true;
-                break;
+            DATA => {}
+            OFFER => {
+                let (_, last) =
+                    Offer::read_from_suffix(body).map_err(|_| protocol_error("half an offer"))?;
+                (offer, range.end) = (Some(last), range.end - size_of::<Offer>());
             }
-            arrivals.started += 1;
-            arrivals.ahead_bytes += bytes;
+            kind => {
+                self.take_other(kind, body, is_wanted)?;
+                range = 0..0;
+            }
+        }
+        if let Some(packet) = packet.take_if(|_| is_wanted && (tag.is_some() || !range.is_empty()))
+        {
+            self.arrivals.order.push_back(Arrival::Packet { packet, range, tag });
+        }
+        if let Some(offer) = offer.filter(|_| is_wanted) {
+            if !(self.lends && self.arrivals.pulls.add(offer)) {
+                return Err(protocol_error("an offer beyond the limits"));
+            }
+            self.arrivals.order.push_back(Arrival::Pull);
+        }
+        let receipt =
+            Receipt { acknowledged: header.acknowledged.get(), credit: header.credit.get() };
+        self.has_new_receipt |= std::mem::replace(&mut self.peers_receipt, receipt) != receipt;
+        for _ in 0..header.pulled {
+            queue.withdraw(
+                self.offers.pop_front().ok_or_else(|| protocol_error("word of no offer"))?,
+            );
         }
         Ok(())
     }
 
+    fn take_other(&mut self, kind: u8, body: &[u8], is_wanted: bool) -> io::Result<()> {
+        match (kind, body) {
+            (BARE, _) => {}
+            (GOODBYE, _) => self.end = Some(Ok(())),
+            (SIGNAL, &[low, high]) if is_wanted => {
+                self.arrivals.waiting_bytes += PACKET_COST;
+                self.arrivals.order.push_back(Arrival::Signal(u16::from_le_bytes([low, high])));
+            }
+            (SIGNAL, [_, _]) => {}
+            (PROBE | ECHO, _) => self
+                .revocations
+                .receive(kind, body)
+                .ok_or_else(|| protocol_error("a wrong probe or echo"))?,
+            _ => return Err(protocol_error("a packet of no known kind")),
+        }
+        Ok(())
+    }
+
+    /// Whether the owner has something to take, or a receipt to look at.
     #[inline]
     pub(crate) fn is_readable(&self) -> bool {
-        !matches!(self.peek(), Next::Nothing)
+        self.phase == Phase::Open
+            && (self.end.is_some()
+                || self.has_new_receipt && self.is_attached
+                || self.arrivals.order.front().is_some_and(|next| {
+                    !(matches!(next, Arrival::Pull) && self.is_attached)
+                        || self.arrivals.pulls.peek().is_some()
+                }))
     }
 
     #[inline]
-    pub(crate) fn peek(&self) -> Next<'_> {
+    pub(crate) fn receipt(&mut self) -> Receipt {
+        self.has_new_receipt = false;
+        self.peers_receipt
+    }
+
+    #[inline]
+    pub(crate) fn peek<'a>(&'a self, queue: &'a Queue) -> Next<'a> {
+        let ended = if self.end.is_some() { Next::End } else { Next::Nothing };
         match self.arrivals.order.front() {
             _ if self.phase != Phase::Open => Next::Nothing,
-            Some(Arrival::Packet { slot, start, immediate }) => {
-                Next::Packet(&self.endpoint.bytes(slot)[*start..], *immediate)
+            Some(Arrival::Packet { packet, range, tag }) => {
+                let bytes = &queue.bytes(packet)[range.clone()];
+                tag.map_or(Next::Written(bytes), |tag| Next::Message(tag, bytes))
             }
-            Some(Arrival::Pull) if self.arrivals.finished > self.arrivals.taken => Next::Pulled,
-            _ if self.end.is_some() => Next::End,
-            _ => Next::Nothing,
+            Some(&Arrival::Signal(signal)) => Next::Signal(signal),
+            Some(Arrival::Pull) if !self.is_attached => Next::Pulled(0),
+            Some(Arrival::Pull) => self.arrivals.pulls.peek().map_or(ended, Next::Pulled),
+            None => ended,
         }
     }
 
-    /// Moves past `bytes` of the next packet, and gives its buffer back if that is all of it.
+    /// Moves past `bytes` of what is next, and past the packet or signal if that is all of it.
     #[inline]
-    pub(crate) fn advance(&mut self, bytes: usize) {
-        let is_used_up = |arrival: &mut Arrival| match arrival {
-            Arrival::Packet { slot, start, .. } => {
-                *start += bytes;
-                *start >= self.endpoint.bytes(slot).len()
-            }
-            Arrival::Pull => false,
-        };
-        if let Some(Arrival::Packet { slot, .. }) = self.arrivals.order.pop_front_if(is_used_up) {
-            self.endpoint.give_back(slot);
+    pub(crate) fn advance(&mut self, queue: &mut Queue, bytes: usize) {
+        match self.arrivals.order.front_mut() {
+            Some(Arrival::Packet { range, .. }) if bytes < range.len() => range.start += bytes,
+            Some(Arrival::Pull) | None => {}
+            Some(_) => self.arrivals.pop(queue),
         }
     }
 
-    /// Takes the next packet, whose buffer is posted again once its last view is dropped.
-    pub(crate) fn keep_packet(&mut self) -> Bytes {
-        match self.arrivals.order.pop_front_if(|next| matches!(next, Arrival::Packet { .. })) {
-            Some(Arrival::Packet { slot, start, .. }) => self.endpoint.keep(slot).slice(start..),
-            _ => Bytes::new(),
-        }
+    /// What was pulled, with its tag, if that comes next.
+    pub(crate) fn take_pulled(&mut self) -> Option<(BytesMut, u64)> {
+        let Arrivals { order, pulls, .. } = &mut self.arrivals;
+        order.pop_front_if(|next| matches!(next, Arrival::Pull) && pulls.peek().is_some())?;
+        pulls.take()
     }
 
-    /// What was pulled, with its immediate data, if that comes next.
-    #[inline]
-    pub(crate) fn take_pulled(&mut self) -> Option<(BytesMut, Option<u32>)> {
-        if !(self.arrivals.has_pulls() && matches!(self.peek(), Next::Pulled)) {
-            return None;
-        }
-        let arrivals = &mut self.arrivals;
-        arrivals.order.pop_front();
-        let Pull { data, immediate, .. } = arrivals.pulls.pop_front()?;
-        let data = data?;
-        arrivals.taken += 1;
-        arrivals.ahead_bytes -= data.len();
-        Some((data, immediate))
+    /// Ends the channel, since the owner has no use for what is next.
+    pub(crate) fn reject_next(&mut self, queue: &mut Queue) -> io::Error {
+        self.arrivals.discard(queue);
+        self.end = Some(Err(protocol_error("a packet of the wrong kind")));
+        protocol_error("a packet of the wrong kind")
     }
 
     /// Why nothing more will come, if that is a fault.
     pub(crate) fn fault(&self) -> Option<io::Error> {
         let cause = self.end.as_ref()?.as_ref().err()?;
         Some(io::Error::new(cause.kind(), cause.to_string()))
-    }
-
-    pub(super) fn discard_arrivals(&mut self) {
-        self.arrivals.pulls.clear();
-        for arrival in self.arrivals.order.drain(..) {
-            if let Arrival::Packet { slot, .. } = arrival {
-                self.endpoint.give_back(slot);
-            }
-        }
     }
 }

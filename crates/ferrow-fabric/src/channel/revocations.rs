@@ -6,8 +6,8 @@
 
 use std::mem;
 
-use super::Channel;
 use super::header::{ECHO, PROBE};
+use super::{Channel, Queue};
 use crate::raw::Exposure;
 
 type Nonce = [u8; 8];
@@ -40,31 +40,31 @@ impl Revocations {
 
 impl Channel {
     /// Starts to take a window back. On a channel that is not usable, its end does that.
-    pub(crate) fn withdraw(&mut self, exposure: Exposure) {
-        if self.is_usable() && self.endpoint.revoke(exposure) {
+    pub(crate) fn withdraw(&mut self, queue: &mut Queue, exposure: Exposure) {
+        if self.provider.quirks.close_ends_access {
+            queue.withdraw(exposure);
+        } else if self.is_usable() && queue.revoke(exposure) {
             self.revocations.unprobed.push(exposure);
         }
     }
 
-    pub(super) fn advance_revocations(&mut self) {
-        self.revocations.cleared.drain(..).for_each(|exposure| self.endpoint.withdraw(exposure));
+    pub(super) fn advance_revocations(&mut self, queue: &mut Queue) {
+        self.revocations.cleared.drain(..).for_each(|exposure| queue.withdraw(exposure));
         if let Some(nonce) = self.revocations.owed_echo
-            && self.send_nonce(ECHO, nonce)
+            && self.send_nonce(queue, ECHO, nonce)
         {
             self.revocations.owed_echo = None;
         }
         if self.revocations.probe.is_none()
             && !self.revocations.unprobed.is_empty()
             && let Ok(nonce) = getrandom::u64().map(u64::to_ne_bytes)
-            && self.send_nonce(PROBE, nonce)
+            && self.send_nonce(queue, PROBE, nonce)
         {
             self.revocations.probe = Some((nonce, mem::take(&mut self.revocations.unprobed)));
         }
     }
 
-    fn send_nonce(&mut self, kind: u8, nonce: Nonce) -> bool {
-        self.is_usable()
-            && self.credits.allow_bare()
-            && self.post(kind, &nonce, &[], None, None).is_ok()
+    fn send_nonce(&mut self, queue: &mut Queue, kind: u8, nonce: Nonce) -> bool {
+        self.is_usable() && self.post(queue, kind, [&nonce, &[]], None)
     }
 }

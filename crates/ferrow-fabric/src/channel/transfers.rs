@@ -5,24 +5,23 @@ use std::io;
 use std::ops::Range;
 
 use bytes::{Bytes, BytesMut};
-use ferrow_core::{Region, RmaError};
+use ferrow_core::{Direction, Region, RmaError};
 use ferrow_wire::{DirectRequestId, RemoteKey};
 
-use super::pool::{ZeroedPool, cut};
-use super::{Channel, ChannelEvent, OperationContext};
-use crate::raw::{Exposure, Memory, RegionPart};
+use super::{Channel, ChannelEvent, Purpose, Queue};
+use crate::raw::{Exposure, Memory, RegionPart, cut};
 
 /// Transfers go in chunks, of which only a few are under way, so that on a provider with one
 /// socket a heartbeat never waits behind a whole large one.
 const CHUNK_BYTES: usize = 1 << 20;
 const MAX_CHUNKS: usize = 8;
-/// A smaller part of a write is cheaper to copy than to send as a chunk of its own.
+/// A smaller part of a write is cheaper to copy than to send as a chunk of its own, or to register.
 const SMALL_PART_BYTES: usize = 32 << 10;
 
 struct Chunk {
     memory: Memory,
     place: RemoteKey,
-    tag: OperationContext,
+    tag: Purpose,
 }
 
 struct Job {
@@ -36,6 +35,8 @@ pub(super) struct Transfers {
     jobs: BTreeMap<DirectRequestId, Job>,
     queued: VecDeque<Chunk>,
     under_way: usize,
+    /// Whether the peer has ever had a window.
+    pub(super) has_exposed: bool,
 }
 
 impl Transfers {
@@ -47,11 +48,7 @@ impl Transfers {
     fn add(&mut self, ticket: DirectRequestId, mut place: RemoteKey, chunks: Vec<(Memory, usize)>) {
         self.jobs.insert(ticket, Job { chunks_left: chunks.len(), read: vec![None; chunks.len()] });
         for (index, (memory, bytes)) in chunks.into_iter().enumerate() {
-            self.queued.push_back(Chunk {
-                memory,
-                place,
-                tag: OperationContext::Transfer(ticket, index),
-            });
+            self.queued.push_back(Chunk { memory, place, tag: Purpose::Transfer(ticket, index) });
             place.address = place.address.wrapping_add(bytes as u64);
         }
     }
@@ -75,79 +72,55 @@ impl Transfers {
     }
 }
 
-/// Joins each run of small parts into one.
-fn coalesce(parts: Vec<Bytes>, buffers: &mut ZeroedPool) -> io::Result<Vec<Bytes>> {
-    let is_small = |part: &Bytes| part.len() < SMALL_PART_BYTES;
-    let join = |run: &[Bytes]| match run {
-        [only] => Ok(only.clone()),
-        _ => {
-            let mut joined = buffers.take(run.iter().map(Bytes::len).sum())?;
-            run.iter().for_each(|part| joined.extend_from_slice(part));
-            Ok(joined.freeze())
-        }
-    };
-    parts.chunk_by(|left, right| is_small(left) && is_small(right)).map(join).collect()
-}
-
 impl Channel {
+    /// An empty buffer with a capacity of `bytes`, which costs no registration when it is reused.
+    pub(crate) fn buffer(&self, queue: &mut Queue, bytes: usize) -> io::Result<BytesMut> {
+        queue.sink(self.seat, bytes)
+    }
+
+    /// Joins each run of small parts into one.
+    fn coalesce(&self, queue: &mut Queue, parts: Vec<Bytes>) -> io::Result<Vec<Bytes>> {
+        let is_small = |part: &Bytes| part.len() < SMALL_PART_BYTES;
+        let join = |run: &[Bytes]| match run {
+            [only] if !(is_small(only) && self.provider.quirks.card_class.is_some()) => {
+                Ok(only.clone())
+            }
+            _ => {
+                let mut joined = self.buffer(queue, run.iter().map(Bytes::len).sum())?;
+                run.iter().for_each(|part| joined.extend_from_slice(part));
+                Ok(joined.freeze())
+            }
+        };
+        parts.chunk_by(|left, right| is_small(left) && is_small(right)).map(join).collect()
+    }
+
     /// [`ChannelEvent::Withdrawn`] follows a [`withdraw`](Self::withdraw), or the channel's end.
     pub(crate) fn expose(
         &mut self,
+        queue: &mut Queue,
         region: &Region,
         ticket: DirectRequestId,
     ) -> Option<(Exposure, RemoteKey)> {
-        if !self.is_usable() || self.provider.check_lending().is_err() || region.size() == 0 {
+        if !(self.is_usable() && self.lends) || region.size() == 0 {
             return None;
         }
-        let exposed = self
-            .endpoint
-            .expose(Memory::Region(region.clone()), OperationContext::RemoteKey(ticket));
+        let exposed = queue.expose_region(self.seat, region, Purpose::Window(ticket));
+        self.transfers.has_exposed |= exposed.is_ok();
         exposed.inspect_err(|cause| tracing::warn!(%cause, "a region's RMA will be emulated")).ok()
     }
 
-    pub(crate) fn write(&mut self, place: RemoteKey, parts: Vec<Bytes>, ticket: DirectRequestId) {
-        let chunks = coalesce(parts, &mut self.buffers).map(|parts| {
-            let pieces =
-                parts.iter().flat_map(|part| part.chunks(CHUNK_BYTES).map(move |it| (part, it)));
-            pieces.map(|(part, it)| (Memory::Source(part.slice_ref(it)), it.len())).collect()
-        });
-        self.begin(ticket, place, chunks);
-    }
-
-    pub(crate) fn read(&mut self, place: RemoteKey, bytes: usize, ticket: DirectRequestId) {
-        let chunks = self.buffers.take(bytes).map(|mut buffer| {
-            let sizes = (0..bytes).step_by(CHUNK_BYTES).map(|start| CHUNK_BYTES.min(bytes - start));
-            sizes.map(|size| (Memory::Sink(cut(&mut buffer, size)), size)).collect()
-        });
-        self.begin(ticket, place, chunks);
-    }
-
-    /// Has the provider itself fill or read `range` of a region, in the chunks that `part` makes.
-    pub(crate) fn transfer_region(
+    /// Starts to read or write the peer's memory at `place`.
+    pub(crate) fn transfer(
         &mut self,
+        queue: &mut Queue,
         place: RemoteKey,
-        range: Range<usize>,
+        direction: Direction,
         ticket: DirectRequestId,
-        part: impl Fn(Range<usize>) -> Result<RegionPart, RmaError>,
     ) {
-        let chunk = |start: usize| {
-            let bytes = CHUNK_BYTES.min(range.end - start);
-            let part = part(start..start + bytes).map_err(io::Error::other)?;
-            Ok((Memory::Part(part), bytes))
-        };
-        self.begin(ticket, place, range.clone().step_by(CHUNK_BYTES).map(chunk).collect());
-    }
-
-    fn begin(
-        &mut self,
-        ticket: DirectRequestId,
-        place: RemoteKey,
-        chunks: io::Result<Vec<(Memory, usize)>>,
-    ) {
-        match chunks {
+        match self.chunks(queue, direction) {
             Ok(chunks) if !chunks.is_empty() => {
                 self.transfers.add(ticket, place, chunks);
-                self.start_reads_and_writes();
+                self.start_reads_and_writes(queue);
             }
             nothing => {
                 self.events.push(ChannelEvent::Transferred(ticket, nothing.map(|_| Bytes::new())))
@@ -155,13 +128,49 @@ impl Channel {
         }
     }
 
-    pub(super) fn start_transfers(&mut self) -> io::Result<()> {
+    /// The memory of a transfer in chunks, each with its length.
+    fn chunks(&self, queue: &mut Queue, direction: Direction) -> io::Result<Vec<(Memory, usize)>> {
+        let ranges = |whole: Range<usize>| {
+            whole
+                .clone()
+                .step_by(CHUNK_BYTES)
+                .map(move |start| start..whole.end.min(start + CHUNK_BYTES))
+        };
+        let parts = |whole, part: &dyn Fn(Range<usize>) -> Result<RegionPart, RmaError>| {
+            let chunk = |range: Range<usize>| {
+                Ok((Memory::Part(part(range.clone()).map_err(io::Error::other)?), range.len()))
+            };
+            ranges(whole).map(chunk).collect()
+        };
+        match direction {
+            Direction::Read(bytes) => {
+                let mut buffer = self.buffer(queue, bytes)?;
+                Ok(ranges(0..bytes)
+                    .map(|it| (Memory::Sink(cut(&mut buffer, it.len())), it.len()))
+                    .collect())
+            }
+            Direction::Write(parts) => {
+                let chunks = self.coalesce(queue, parts)?.into_iter().flat_map(|part| {
+                    ranges(0..part.len())
+                        .map(move |it| (Memory::Source(part.slice(it.clone())), it.len()))
+                });
+                Ok(chunks.collect())
+            }
+            Direction::ReadInto(local, range) => parts(range, &|it| RegionPart::sink(&local, it)),
+            Direction::WriteFrom(local, range) => {
+                parts(range, &|it| RegionPart::source(&local, it))
+            }
+        }
+    }
+
+    pub(super) fn start_transfers(&mut self, queue: &mut Queue) -> io::Result<()> {
         while self.transfers.under_way < MAX_CHUNKS
             && self.is_usable()
             && let Some(Chunk { memory, place, tag }) = self.transfers.queued.front_mut()
         {
-            if !self.endpoint.transfer(memory, *place, *tag)? {
-                self.is_stalled = true;
+            let is_taken = queue.transfer(self.seat, memory, *place, *tag)?;
+            self.stall.note(is_taken);
+            if !is_taken {
                 break;
             }
             self.transfers.queued.pop_front();

@@ -3,25 +3,23 @@
 //! A second one would double what a poll costs. On tcp it would also take a third of a megabyte,
 //! and be notified of every packet.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::{io, ptr};
 
 use libfabric_sys::*;
 
-use super::info::QUEUE_DEPTH;
 use super::object::{Fabric, Object, TRY_AGAIN, check, explain, text};
-use super::slab::{RECEIVES, Slab};
 
 /// The most completions in one read.
 const BATCH: usize = 32;
 
-/// An operation or a queue failed.
-#[derive(Debug)]
-pub(crate) struct CompletionError {
-    /// `None` when the operation was only cancelled, as all are once a connection is down.
-    pub(crate) cause: Option<io::Error>,
-    /// Whether nothing more will be received.
-    pub(crate) on_receive: bool,
+pub(super) enum CompletionError {
+    /// The cause is `None` when the operation was only cancelled.
+    Operation {
+        context: *mut c_void,
+        cause: Option<io::Error>,
+    },
+    Queue(io::Error),
 }
 
 pub(super) struct CompletionQueue {
@@ -41,10 +39,13 @@ impl CompletionQueue {
     ///
     /// # Safety
     /// `domain` must outlive the queue.
-    pub(super) unsafe fn open(domain: &Object<fid_domain>, wanted: bool) -> io::Result<Self> {
+    pub(super) unsafe fn open(
+        domain: &Object<fid_domain>,
+        size: usize,
+        wanted: bool,
+    ) -> io::Result<Self> {
         let open = |wait_obj| {
-            // verbs sets an entry aside for every receive, and sends only while others are left.
-            let (size, format) = (2 * QUEUE_DEPTH, FI_CQ_FORMAT_DATA);
+            let format = FI_CQ_FORMAT_DATA;
             let mut attributes = fi_cq_attr { size, format, wait_obj, ..Default::default() };
             // SAFETY: as the caller says.
             unsafe {
@@ -65,45 +66,38 @@ impl CompletionQueue {
         Ok(Self { object, batch: Box::default() })
     }
 
-    /// Makes the provider work, and hands one batch of completions to `handle`, each with the
-    /// number of its operation in `slab`.
+    /// Makes the provider work, and returns how many completions that gave.
     #[inline]
-    pub(super) fn read(
-        &mut self,
-        slab: &Slab,
-        mut handle: impl FnMut(usize, &fi_cq_data_entry),
-    ) -> Result<(), CompletionError> {
-        let batch = &mut self.batch.0;
+    pub(super) fn read(&mut self) -> Result<usize, CompletionError> {
+        let batch = self.batch.0.as_mut_ptr().cast();
         // SAFETY: the queue is open, and `batch` holds that many entries of its format.
-        match unsafe { call!(self.object.get(), ops.read(batch.as_mut_ptr().cast(), BATCH)) } {
-            TRY_AGAIN => Ok(()),
-            code @ ..0 => self.read_error(slab, code),
-            count => {
-                let _span = tracing::trace_span!("completions", count).entered();
-                for entry in &batch[..count as usize] {
-                    handle(slab.operation(entry.op_context), entry);
-                }
-                Ok(())
-            }
+        match unsafe { call!(self.object.get(), ops.read(batch, BATCH)) } {
+            TRY_AGAIN => Ok(0),
+            code @ ..0 => self.read_error(code),
+            count => Ok(count as usize),
         }
+    }
+
+    /// The context of a completion that was just read, and the length of what it received.
+    #[inline]
+    pub(super) fn entry(&self, position: usize) -> (*mut c_void, usize) {
+        (self.batch.0[position].op_context, self.batch.0[position].len)
     }
 
     /// An operation's error blocks the queue until it is read.
     #[cold]
-    fn read_error(&mut self, slab: &Slab, code: isize) -> Result<(), CompletionError> {
-        let broken = |cause| CompletionError { cause: Some(cause), on_receive: true };
+    fn read_error(&mut self, code: isize) -> Result<usize, CompletionError> {
         if code != -(FI_EAVAIL as isize) {
-            return check("fi_cq_read", code).map(drop).map_err(broken);
+            return check("fi_cq_read", code).map_err(CompletionError::Queue);
         }
         let (queue, mut entry) = (self.object.get(), fi_cq_err_entry::default());
         // SAFETY: the queue is open. With no buffer given, `err_data` comes back pointing to the
         // provider's own, which lasts until the next read.
         let code = unsafe { call!(queue, ops.readerr(&mut entry, 0)) };
-        check("fi_cq_readerr", code).map_err(broken)?;
-        let fi_cq_err_entry { op_context, err, prov_errno, err_data, .. } = entry;
-        let on_receive = slab.operation(op_context) < RECEIVES;
+        check("fi_cq_readerr", code).map_err(CompletionError::Queue)?;
+        let fi_cq_err_entry { op_context: context, flags, err, prov_errno, err_data, .. } = entry;
         if err.saturating_abs() == FI_ECANCELED as c_int {
-            return Err(CompletionError { cause: None, on_receive });
+            return Err(CompletionError::Operation { context, cause: None });
         }
         let mut room = [0; 256];
         // SAFETY: the arguments are from the entry just read. The text is in `room`, whose last
@@ -112,9 +106,10 @@ impl CompletionQueue {
             let describe = (*(*queue).ops).strerror.filter(|_| prov_errno != 0);
             describe.map(|say| text(say(queue, prov_errno, err_data, room.as_mut_ptr(), 255)))
         };
-        let subject = if on_receive { "a receive" } else { "a send or a transfer" };
+        let subject =
+            if flags & u64::from(FI_RECV) != 0 { "a receive" } else { "a send or a transfer" };
         let cause = explain(subject, err.saturating_abs(), &detail.unwrap_or_default());
-        Err(CompletionError { cause: Some(cause), on_receive })
+        Err(CompletionError::Operation { context, cause: Some(cause) })
     }
 
     /// Whether the descriptor will signal the next completion.
@@ -124,45 +119,5 @@ impl CompletionQueue {
     pub(super) unsafe fn may_wait(&self, fabric: &Fabric) -> io::Result<bool> {
         // SAFETY: as the caller says, and only a queue with `FI_WAIT_FD` has a descriptor.
         self.object.descriptor().map_or(Ok(false), |_| unsafe { fabric.may_wait(&self.object) })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::sync::Arc;
-    use std::time::{Duration, Instant};
-
-    use super::*;
-    use crate::providers::Provider;
-    use crate::raw::{BUFFER_BYTES, Endpoint};
-
-    #[test]
-    fn a_receive_error_is_known_as_one_and_has_the_providers_text() {
-        let provider = Provider::of(&"ofi+sockets+rdm://127.0.0.1:0".parse().unwrap()).unwrap();
-        let too_long = vec![0u8; BUFFER_BYTES + 1];
-        let [mut sender, mut receiver] = [(); 2].map(|()| {
-            let info = provider.info(([127, 0, 0, 1], 0).into(), None).unwrap();
-            let domain = provider.domain(Fabric::open(&info).unwrap(), &info).unwrap();
-            let notifier = Arc::new(ferrow_os::Notifier::new().unwrap());
-            Endpoint::<()>::open(domain, info, notifier, drop).unwrap()
-        });
-        sender.insert_peer(&receiver.name().unwrap()).unwrap();
-        let (start, length, none) = (too_long.as_ptr().cast(), too_long.len(), ptr::null_mut());
-        // SAFETY: the message outlives the endpoint, and this provider needs no registration.
-        let code =
-            unsafe { call!(sender.object.get(), msg.send(start, length, none, sender.peer, none)) };
-        assert_eq!(code, 0);
-
-        let deadline = Instant::now() + Duration::from_secs(60);
-        let fault = loop {
-            assert!(Instant::now() < deadline, "no error came");
-            _ = sender.progress();
-            if let Err(fault) = receiver.progress() {
-                break fault;
-            }
-        };
-        let text = fault.cause.unwrap().to_string();
-        assert!(fault.on_receive && text.starts_with("a receive: Truncation error"), "{text}");
-        assert!(receiver.progress().is_ok(), "the error still blocks its queue");
     }
 }

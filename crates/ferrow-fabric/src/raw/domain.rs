@@ -9,29 +9,32 @@ use libfabric_sys::*;
 
 use super::completions::CompletionQueue;
 use super::events::EventQueue;
-use super::object::Object;
-use super::{Fabric, Info, Kind};
+use super::object::{Fabric, Object, check};
+use super::{Info, Kind, precautions};
+use crate::quirks::Quirks;
 
-/// All that one endpoint stands on. No two share any of it, so a key is good on one connection
-/// only, and closing an endpoint leaves no completion behind in a queue that lives on.
-///
-/// The fields are in the order in which they close.
-pub(crate) struct Domain {
+/// All that the endpoints of one queue stand on. The fields are in the order in which they close.
+pub(super) struct Domain {
     pub(super) completions: CompletionQueue,
     /// Only for a connectionless endpoint.
     pub(super) addresses: Option<Object<fid_av>>,
     pub(super) object: Object<fid_domain>,
-    /// Only for a connected one.
+    /// Only for connected ones.
     pub(super) events: Option<EventQueue>,
     pub(super) fabric: Arc<Fabric>,
+    pub(super) lending_refusal: Option<String>,
     mode: u32,
     key_mask: u64,
 }
 
 pub(super) struct Registration {
     pub(super) object: Object<fid_mr>,
-    pub(super) window: RemoteKey,
+    /// What to take from an address in this process to have the peer's for it.
+    origin: usize,
 }
+
+// SAFETY: through a shared reference, only fields that never change are read.
+unsafe impl Sync for Registration {}
 
 impl Registration {
     #[inline]
@@ -39,32 +42,50 @@ impl Registration {
         // SAFETY: it is open.
         unsafe { (*self.object.get()).mem_desc }
     }
+
+    pub(super) fn key(&self) -> u64 {
+        // SAFETY: it is open, and has its key once it is enabled.
+        unsafe { (*self.object.get()).key }
+    }
+
+    /// How a peer reaches the byte at `place`.
+    pub(super) fn window(&self, place: *const u8) -> RemoteKey {
+        RemoteKey { key: self.key(), address: (place.addr() - self.origin) as u64 }
+    }
 }
 
 impl Domain {
-    /// `sleeps` asks for a completion queue with a descriptor.
-    pub(crate) fn open(fabric: Arc<Fabric>, info: &Info, sleeps: bool) -> io::Result<Self> {
-        let is_connected = info.kind() == Kind::Connected;
+    /// The completion queue has room for `entries`, and a descriptor if it `sleeps`.
+    pub(super) fn open(
+        info: &Info,
+        quirks: &Quirks,
+        entries: usize,
+        sleeps: bool,
+    ) -> io::Result<Self> {
+        let (fabric, is_connected) = (Fabric::open(info)?, info.kind() == Kind::Connected);
         let events = is_connected.then(|| EventQueue::open(fabric.clone())).transpose()?;
         let (mut table, none) = (fi_av_attr { count: 1, ..Default::default() }, ptr::null_mut());
         let key_bytes = info.domain().mr_key_size.clamp(1, 8);
         // SAFETY: each object is opened on one that is dropped after it, here and as a field.
-        unsafe {
+        let mut domain = unsafe {
             let object = Object::<fid_domain>::open("fi_domain", |domain| {
                 call!(fabric.0.get(), ops.domain(info.as_ptr(), domain, none))
             })?;
             let open_table = |av| call!(object.get(), ops.av_open(&mut table, av, none));
             let addresses = (!is_connected).then(|| Object::open("fi_av_open", open_table));
-            Ok(Self {
+            Self {
                 addresses: addresses.transpose()?,
-                completions: CompletionQueue::open(&object, sleeps)?,
+                completions: CompletionQueue::open(&object, entries, sleeps)?,
                 object,
                 events,
                 fabric,
+                lending_refusal: None,
                 mode: info.domain().mr_mode as u32,
                 key_mask: u64::MAX >> (64 - 8 * key_bytes),
-            })
-        }
+            }
+        };
+        domain.lending_refusal = precautions::lending_refusal(&domain, quirks);
+        Ok(domain)
     }
 
     /// Whether even memory that no peer reaches has to be registered.
@@ -72,18 +93,25 @@ impl Domain {
         self.mode & FI_MR_LOCAL != 0
     }
 
-    /// Registers `memory` for `endpoint`.
+    /// Whether a registration belongs to an endpoint.
+    pub(super) fn binds_registrations(&self) -> bool {
+        self.mode & FI_MR_ENDPOINT != 0
+    }
+
+    /// Registers `memory`, for `endpoint` if the provider asks for one.
     ///
     /// # Safety
-    /// The memory must allow `access`, and last until nothing can touch it. Closing the
-    /// registration is not enough for that: it stops no transfer that has begun.
+    /// The endpoint must be open. The memory must allow `access`, and last until nothing can touch
+    /// it. In software, closing the registration is not enough for that: it stops no transfer that
+    /// has begun.
     pub(super) unsafe fn register(
         &self,
-        endpoint: &Object<fid_ep>,
+        endpoint: Option<*mut fid>,
         memory: iovec,
         access: u32,
     ) -> io::Result<Registration> {
         let (iovec { iov_base: start, iov_len: length }, none) = (memory, ptr::null_mut());
+        let _span = tracing::trace_span!("register", length).entered();
         let domain = self.object.get();
         // With `FI_MR_PROV_KEY` the provider ignores this. All ones would mean "no key".
         let wanted = (getrandom::u64()? & self.key_mask) >> 1;
@@ -92,14 +120,19 @@ impl Domain {
             Object::<fid_mr>::open("fi_mr_reg", |mr| {
                 call!(domain, mr.reg(start, length, access.into(), 0, wanted, 0, mr, none))
             })
-        }?;
-        if self.mode & FI_MR_ENDPOINT != 0 {
-            object.bind(endpoint, 0)?;
+        }
+        .map_err(|cause| match cause.kind() {
+            kind @ io::ErrorKind::OutOfMemory => {
+                io::Error::new(kind, format!("{cause}; is `ulimit -l` too low?"))
+            }
+            _ => cause,
+        })?;
+        if let Some(endpoint) = endpoint.filter(|_| self.binds_registrations()) {
+            // SAFETY: both are open.
+            check("fi_mr_bind", unsafe { call!(object.fid(), ops.bind(endpoint, 0)) })?;
             object.enable()?;
         }
-        // SAFETY: it is open, and by now has its key.
-        let key = unsafe { (*object.get()).key };
-        let address = if self.mode & FI_MR_VIRT_ADDR != 0 { start as u64 } else { 0 };
-        Ok(Registration { object, window: RemoteKey { key, address } })
+        let origin = if self.mode & FI_MR_VIRT_ADDR != 0 { 0 } else { start.addr() };
+        Ok(Registration { object, origin })
     }
 }

@@ -1,7 +1,7 @@
 //! Asking which providers can do what this crate needs.
 
 use std::ffi::{CStr, c_int};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::{io, iter, ptr};
 
 use ferrow_os::ForkDelay;
@@ -9,10 +9,12 @@ use libfabric_sys::*;
 use socket2::SockAddr;
 
 use super::object::{check, library, text};
+use super::queue::{MAX_RECEIVES, PEER_OPERATIONS};
+use crate::quirks::Version;
 
-/// How many operations an endpoint's queues take. That is well above what a channel posts, since
-/// shm's also hold the peer's.
-pub(super) const QUEUE_DEPTH: usize = 128;
+/// How many operations the queues of an endpoint with one peer take. That is well above what is
+/// posted, since shm's also hold the peer's.
+const QUEUE_DEPTH: usize = 128;
 
 /// The type of an endpoint.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,9 +31,20 @@ pub(crate) struct Query<'a> {
     pub(crate) kind: Kind,
     pub(crate) source: Option<SocketAddr>,
     pub(crate) destination: Option<SocketAddr>,
+    pub(crate) domain: Option<&'a CStr>,
+    /// Whether many peers will use one queue.
+    pub(crate) is_shared: bool,
+    pub(crate) interface: Version,
 }
 
-/// A list of `fi_info`, best first. All but [`providers`](Self::providers) speaks of the first.
+/// A domain of a provider, with one of its addresses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Card {
+    pub(crate) domain: String,
+    pub(crate) ip: Option<IpAddr>,
+}
+
+/// A list of `fi_info`, best first. What gives one answer speaks of the first.
 pub(crate) struct Info(ptr::NonNull<fi_info>);
 
 // SAFETY: the list is plain data, with one owner.
@@ -41,12 +54,19 @@ impl Info {
     /// `None` when no provider fits.
     pub(crate) fn find(query: Query<'_>) -> io::Result<Option<Self>> {
         let msg_order = FI_ORDER_SAS.into();
-        let mut transmit = fi_tx_attr { msg_order, size: QUEUE_DEPTH, ..Default::default() };
-        let mut receive = fi_rx_attr { msg_order, size: QUEUE_DEPTH, ..Default::default() };
+        let (sends, receives, rx_ctx_cnt) = match query.kind {
+            _ if !query.is_shared => (QUEUE_DEPTH, QUEUE_DEPTH, 0),
+            Kind::Connected => (PEER_OPERATIONS, MAX_RECEIVES, FI_SHARED_CONTEXT),
+            // Zero asks for the provider's own sizes, which are meant for many peers.
+            Kind::Connectionless => (0, 0, 0),
+        };
+        let mut transmit = fi_tx_attr { msg_order, size: sends, ..Default::default() };
+        let mut receive = fi_rx_attr { msg_order, size: receives, ..Default::default() };
         let type_ = if query.kind == Kind::Connected { FI_EP_MSG } else { FI_EP_RDM };
-        let mut endpoint = fi_ep_attr { type_, ..Default::default() };
+        let mut endpoint = fi_ep_attr { type_, rx_ctx_cnt, ..Default::default() };
         let obeyed = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
         let mut domain = fi_domain_attr {
+            name: query.domain.map_or(ptr::null(), CStr::as_ptr).cast_mut(),
             threading: FI_THREAD_DOMAIN,
             data_progress: FI_PROGRESS_MANUAL,
             resource_mgmt: FI_RM_ENABLED,
@@ -83,8 +103,9 @@ impl Info {
         };
         let _delay = ForkDelay::begin();
         let (find, mut list) = (library()?.fi_getinfo, ptr::null_mut());
+        let version = u32::from(query.interface.0) << 16 | u32::from(query.interface.1);
         // SAFETY: the hints and all they point to outlive the call, which only reads them.
-        let code = unsafe { find(API_VERSION, ptr::null(), ptr::null(), 0, &hints, &mut list) };
+        let code = unsafe { find(version, ptr::null(), ptr::null(), 0, &hints, &mut list) };
         if code == -(FI_ENODATA as c_int) {
             return Ok(None);
         }
@@ -113,9 +134,15 @@ impl Info {
         unsafe { &*self.get().domain_attr }
     }
 
-    pub(super) fn inject_bytes(&self) -> usize {
+    pub(super) fn transmit(&self) -> &fi_tx_attr {
         // SAFETY: as above.
-        unsafe { (*self.get().tx_attr).inject_size }
+        unsafe { &*self.get().tx_attr }
+    }
+
+    /// Says whether an endpoint that is made from this will be bound to a shared receive context.
+    pub(super) fn share_receives(&mut self, shares: bool) {
+        // SAFETY: as above.
+        unsafe { (*self.get().ep_attr).rx_ctx_cnt = if shares { FI_SHARED_CONTEXT } else { 1 } }
     }
 
     pub(super) fn kind(&self) -> Kind {
@@ -129,21 +156,29 @@ impl Info {
         matches!(self.get().addr_format, FI_SOCKADDR | FI_SOCKADDR_IN | FI_SOCKADDR_IN6)
     }
 
-    /// Where a connection request came from.
-    pub(crate) fn destination(&self) -> Option<SocketAddr> {
-        let fi_info { dest_addr, dest_addrlen, .. } = *self.get();
-        // SAFETY: an address has the length given with it.
-        let bytes = || unsafe { std::slice::from_raw_parts(dest_addr.cast(), dest_addrlen) };
-        socket_address((!dest_addr.is_null()).then(bytes)?)
+    fn entries(&self) -> impl Iterator<Item = &fi_info> {
+        // SAFETY: each entry lives as long as the list.
+        iter::successors(Some(self.get()), |info| unsafe { info.next.as_ref() })
     }
 
     /// The core provider of each entry, without the utility providers that are layered on it.
     pub(crate) fn providers(&self) -> impl Iterator<Item = String> {
-        // SAFETY: each entry lives as long as the list.
-        iter::successors(Some(self.get()), |info| unsafe { info.next.as_ref() }).map(|info| {
+        self.entries().map(|info| {
             // SAFETY: each has fabric attributes, with a name that is null or a C string.
             let name = unsafe { text((*info.fabric_attr).prov_name) };
             name.split(';').next().unwrap_or_default().to_ascii_lowercase()
+        })
+    }
+
+    /// The card of each entry.
+    pub(crate) fn cards(&self) -> impl Iterator<Item = Card> {
+        self.entries().map(|&fi_info { domain_attr, src_addr, src_addrlen, .. }| {
+            // SAFETY: an address has the length given with it.
+            let bytes = || unsafe { std::slice::from_raw_parts(src_addr.cast(), src_addrlen) };
+            let address =
+                (self.uses_ip() && !src_addr.is_null()).then(bytes).and_then(socket_address);
+            // SAFETY: each has domain attributes, with a name that is null or a C string.
+            Card { domain: unsafe { text((*domain_attr).name) }, ip: address.map(|it| it.ip()) }
         })
     }
 }

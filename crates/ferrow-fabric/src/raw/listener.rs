@@ -1,15 +1,14 @@
 //! Passive endpoints, which take the requests of connected ones.
 
-use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::{io, ptr};
 
 use libfabric_sys::{call, fid_pep};
 
-use super::events::EventQueue;
-use super::object::{Object, check};
-use super::{ConnectionEvent, Fabric, Info, MAX_NAME_BYTES, socket_address};
+use super::events::{Event, EventQueue};
+use super::object::{Fabric, Object, check};
+use super::{ConnectionRequest, Info, MAX_NAME_BYTES, Name};
 
 pub(crate) struct PassiveEndpoint {
     object: Object<fid_pep>,
@@ -19,8 +18,8 @@ pub(crate) struct PassiveEndpoint {
 }
 
 impl PassiveEndpoint {
-    pub(crate) fn listen(info: Info) -> io::Result<Self> {
-        let events = EventQueue::open(Fabric::open(&info)?)?;
+    pub(super) fn listen(fabric: Arc<Fabric>, info: Info) -> io::Result<Self> {
+        let events = EventQueue::open(fabric)?;
         let fabric = events.fabric.0.get();
         // SAFETY: `info` describes this fabric, which `events` keeps open and outlives the object.
         let object = unsafe {
@@ -34,32 +33,28 @@ impl PassiveEndpoint {
         Ok(Self { object, events, _info: info })
     }
 
-    pub(crate) fn address(&self) -> io::Result<SocketAddr> {
+    pub(crate) fn name(&self) -> io::Result<Name> {
         let (mut name, mut length) = ([0u8; MAX_NAME_BYTES], MAX_NAME_BYTES);
         let place = name.as_mut_ptr().cast();
         // SAFETY: the endpoint is open, and `length` is the room at `place`.
         check("fi_getname", unsafe { call!(self.object.get(), cm.getname(place, &mut length)) })?;
-        socket_address(&name).ok_or_else(|| io::Error::other("the provider uses no IP addresses"))
-    }
-
-    pub(crate) fn fabric(&self) -> Arc<Fabric> {
-        self.events.fabric.clone()
+        Ok(name)
     }
 
     pub(crate) fn descriptor(&self) -> Option<BorrowedFd<'_>> {
         self.events.object.descriptor()
     }
 
-    /// The next request, which must be given to an endpoint or be [rejected](Self::reject).
-    pub(crate) fn next_request(&mut self) -> io::Result<Option<Info>> {
+    /// After `None`, the descriptor signals that it is time to ask again.
+    pub(crate) fn next_request(&mut self) -> io::Result<Option<ConnectionRequest>> {
         Ok(match self.events.next()? {
-            Some(ConnectionEvent::Requested(request)) => Some(request),
+            Some(Event::Requested(request)) => Some(request),
             _ => None,
         })
     }
 
-    pub(crate) fn reject(&mut self, request: Info) {
-        let handle = request.get().handle;
+    pub(crate) fn reject(&mut self, request: ConnectionRequest) {
+        let handle = request.info.get().handle;
         // SAFETY: an endpoint would have kept `request`, so its handle is still unused.
         _ = unsafe { call!(self.object.get(), cm.reject(handle, ptr::null(), 0)) };
     }

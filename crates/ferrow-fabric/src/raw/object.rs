@@ -15,6 +15,11 @@ use super::Info;
 
 pub(super) const TRY_AGAIN: isize = -(FI_EAGAIN as isize);
 
+/// The longest name of an endpoint, which is shm's.
+pub(crate) const MAX_NAME_BYTES: usize = 256;
+/// An endpoint's name, padded with zeroes.
+pub(crate) type Name = [u8; MAX_NAME_BYTES];
+
 static LOADER: OnceLock<Process> = OnceLock::new();
 
 pub(crate) fn library() -> io::Result<&'static Library> {
@@ -154,13 +159,13 @@ impl<T> Drop for Object<T> {
 }
 
 /// One provider's view of a network.
-pub(crate) struct Fabric(pub(super) Object<fid_fabric>);
+pub(super) struct Fabric(pub(super) Object<fid_fabric>);
 
 // SAFETY: fi_domain(3): calls on a fabric are thread safe whatever the threading model.
 unsafe impl Sync for Fabric {}
 
 impl Fabric {
-    pub(crate) fn open(info: &Info) -> io::Result<Arc<Self>> {
+    pub(super) fn open(info: &Info) -> io::Result<Arc<Self>> {
         let (open, attributes) = (library()?.fi_fabric, info.get().fabric_attr);
         // SAFETY: the attributes are as fi_getinfo returned them.
         let fabric = unsafe {

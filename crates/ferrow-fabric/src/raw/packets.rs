@@ -1,208 +1,203 @@
-//! Sending from the slab, and receiving into it.
+//! Sending from a queue's buffers, and receiving into them.
 
-use std::collections::VecDeque;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::{io, mem, ptr, slice};
+use std::{io, mem, slice};
 
-use bytes::Bytes;
 use libfabric_sys::*;
 
-use super::Endpoint;
-use super::domain::Registration;
+use super::buffers::Buffer;
 use super::object::taken;
-use super::slab::{BUFFER_BYTES, RECEIVES, Slab};
+use super::operations::{Operation, Outgoing};
+use super::queue::MAX_RECEIVES;
 use super::transfers::{Loan, Memory};
+use super::{Queue, Seat};
 
-/// A receive buffer that holds a packet. It is posted again once this is given back.
-#[derive(Debug)]
-pub(crate) struct Slot(usize);
+/// While this many packets wait and are being taken, no more are asked for.
+const ENOUGH_HELD: usize = 16;
+/// Past this many, a packet is copied out of its buffer, and so costs only its own length.
+const MAX_HELD: usize = 64;
+/// A provider may queue injected sends without limit, so one in this many has a completion.
+const MAX_INJECTED: usize = 64;
 
-#[derive(Debug)]
-pub(crate) struct Packet {
-    pub(crate) slot: Slot,
-    pub(crate) immediate: Option<u32>,
+/// What has arrived. It must be [given back](Queue::give_back).
+pub(crate) struct Packet(Place);
+
+enum Place {
+    Buffer(Buffer, usize),
+    Copied(Box<[u8]>),
 }
 
-#[derive(Clone, Copy)]
-enum State {
-    /// Posted, about to be, or kept.
-    Away,
-    Filled {
-        length: usize,
-        immediate: Option<u32>,
-    },
+/// A packet that is being filled. It must be sent or [discarded](Queue::discard).
+pub(crate) struct Draft {
+    buffer: Buffer,
+    pub(crate) length: usize,
 }
 
-pub(super) struct Receives {
-    states: [State; RECEIVES],
-    /// Packets take buffers in this order, though a large one may complete after a later one.
-    posted: VecDeque<usize>,
-    unposted: Vec<usize>,
-}
-
-impl Default for Receives {
-    fn default() -> Self {
-        let (posted, unposted) = (VecDeque::new(), (0..RECEIVES).collect());
-        Self { states: [State::Away; RECEIVES], posted, unposted }
-    }
-}
-
-impl Receives {
+impl<T: Copy> Queue<T> {
     #[inline]
-    pub(super) fn complete(&mut self, operation: usize, entry: &fi_cq_data_entry) {
-        let has_data = entry.flags & u64::from(FI_REMOTE_CQ_DATA) != 0;
-        let immediate = has_data.then_some(entry.data as u32);
-        self.states[operation] = State::Filled { length: entry.len.min(BUFFER_BYTES), immediate };
+    fn take_buffer(&mut self) -> io::Result<Buffer> {
+        self.lent.buffers.take().map_or_else(|| self.add_buffers(), Ok)
     }
 
-    /// Ends this endpoint's view of a buffer, and returns the length of its packet.
+    #[cold]
+    fn add_buffers(&mut self) -> io::Result<Buffer> {
+        let (endpoint, domain) = (self.receiver().map(|it| it.fid()), &self.domain);
+        self.lent.buffers.grow(|slab| {
+            // SAFETY: the slab is writable, and is kept until every endpoint has closed.
+            let register = || unsafe { domain.register(endpoint, slab, FI_SEND | FI_RECV) };
+            domain.registers_local_memory().then(register).transpose()
+        })
+    }
+
+    /// Whether more receives should be posted. Each peer may hold one with half a packet.
     #[inline]
-    fn vacate(&mut self, slot: &Slot) -> usize {
-        match mem::replace(&mut self.states[slot.0], State::Away) {
-            State::Filled { length, .. } => length,
-            State::Away => unreachable!("a slot is of another endpoint"),
-        }
-    }
-}
-
-/// A packet that stays in its buffer.
-struct RetainedPacket {
-    slab: Arc<Slab>,
-    operation: usize,
-    length: usize,
-}
-
-impl AsRef<[u8]> for RetainedPacket {
-    fn as_ref(&self) -> &[u8] {
-        // SAFETY: the buffer is not posted again before this is dropped.
-        unsafe { slice::from_raw_parts(self.slab.buffer(self.operation), self.length) }
-    }
-}
-
-impl Drop for RetainedPacket {
-    fn drop(&mut self) {
-        self.slab.released.fetch_or(1 << self.operation, Release);
-        self.slab.notifier.notify();
-    }
-}
-
-impl<T> Endpoint<T> {
-    #[inline]
-    fn slab_descriptor(&self) -> *mut std::ffi::c_void {
-        self.slab_registration.as_ref().map_or(ptr::null_mut(), Registration::descriptor)
-    }
-
-    /// Posts the buffers that have been given back, and returns how many those were.
-    #[inline]
-    pub(crate) fn post_receives(&mut self) -> io::Result<usize> {
-        if self.slab.released.load(Relaxed) != 0 {
-            let released = self.slab.released.swap(0, Acquire);
-            self.receives.unposted.extend((0..RECEIVES).filter(|bit| released >> bit & 1 == 1));
-        }
-        let before = self.receives.posted.len();
-        while let Some(&operation) = self.receives.unposted.last() {
-            let (buffer, context) = (self.slab.buffer(operation), self.slab.context(operation));
-            let (endpoint, descriptor) = (self.object.get(), self.slab_descriptor());
-            let from = FI_ADDR_UNSPEC;
-            // SAFETY: no view of an unposted buffer is left, and none is made before it completes.
-            let code = unsafe {
-                call!(endpoint, msg.recv(buffer.cast(), BUFFER_BYTES, descriptor, from, context))
-            };
-            if !taken("fi_recv", code)? {
-                break;
-            }
-            self.receives.posted.extend(self.receives.unposted.pop());
-        }
-        Ok(self.receives.posted.len() - before)
+    fn lacks_receives(&self) -> bool {
+        self.posted < MAX_RECEIVES.min(self.spare_receives + self.taken)
     }
 
     /// Whether the provider has turned down a receive for now.
     pub(crate) fn has_unposted(&self) -> bool {
-        !self.receives.unposted.is_empty()
+        self.lacks_receives() && self.receiver().is_some()
     }
 
-    /// The next packet, in the order in which they were sent.
+    pub(super) fn try_post_receives(&mut self) -> io::Result<()> {
+        while self.lacks_receives()
+            && let Some(endpoint) = self.receiver().map(|it| it.get())
+            && let Some(context) = self.lent.operations.next_context()
+        {
+            let (buffer, buffers) = (self.take_buffer()?, &self.lent.buffers);
+            let (start, descriptor) = (buffers.start(&buffer).cast(), buffers.descriptor(&buffer));
+            // SAFETY: no view of a free buffer is left, and none is made before it completes.
+            let code = unsafe {
+                call!(endpoint, msg.recv(start, buffers.bytes, descriptor, FI_ADDR_UNSPEC, context))
+            };
+            if code < 0 {
+                self.lent.buffers.give_back(buffer);
+                return taken("fi_recv", code).map(drop);
+            }
+            self.lent.operations.start(Operation::Receive(buffer));
+            self.posted += 1;
+        }
+        Ok(())
+    }
+
+    /// Posts receives, and says whether it is time to make [progress](Self::progress).
     #[inline]
-    pub(crate) fn next_packet(&mut self) -> Option<Packet> {
-        let operation = *self.receives.posted.front()?;
-        let State::Filled { immediate, .. } = self.receives.states[operation] else { return None };
-        self.receives.posted.pop_front();
-        Some(Packet { slot: Slot(operation), immediate })
+    pub(crate) fn prepare_progress(&mut self) -> bool {
+        if self.lacks_receives()
+            && let Err(cause) = self.try_post_receives()
+            && self.posted == 0
+        {
+            self.fail_all(&cause);
+        }
+        !(mem::take(&mut self.is_draining) && self.held >= ENOUGH_HELD)
     }
 
     #[inline]
-    pub(crate) fn bytes(&self, slot: &Slot) -> &[u8] {
-        let State::Filled { length, .. } = self.receives.states[slot.0] else { return &[] };
-        // SAFETY: the provider is done with a filled buffer, and only `&mut self` can post it.
-        unsafe { slice::from_raw_parts(self.slab.buffer(slot.0), length) }
+    pub(super) fn take_packet(&mut self, buffer: Buffer, length: usize) -> Packet {
+        (self.posted, self.held) = (self.posted - 1, self.held + 1);
+        let packet = Packet(Place::Buffer(buffer, length.min(self.lent.buffers.bytes)));
+        if self.held <= MAX_HELD {
+            return packet;
+        }
+        let copy = self.bytes(&packet).into();
+        self.give_back(packet);
+        self.is_draining = false;
+        Packet(Place::Copied(copy))
     }
 
     #[inline]
-    pub(crate) fn give_back(&mut self, slot: Slot) {
-        self.receives.vacate(&slot);
-        self.receives.unposted.push(slot.0);
-    }
-
-    /// The packet, whose buffer is given back when the last view of it is dropped.
-    pub(crate) fn keep(&mut self, slot: Slot) -> Bytes {
-        let length = self.receives.vacate(&slot);
-        Bytes::from_owner(RetainedPacket { slab: self.slab.clone(), operation: slot.0, length })
+    pub(crate) fn bytes<'a>(&'a self, packet: &'a Packet) -> &'a [u8] {
+        match &packet.0 {
+            // SAFETY: the provider is done with the buffer, which is not posted while it is held.
+            Place::Buffer(buffer, length) => unsafe {
+                slice::from_raw_parts(self.lent.buffers.start(buffer), *length)
+            },
+            Place::Copied(bytes) => bytes,
+        }
     }
 
     #[inline]
-    pub(crate) fn has_send_buffer(&self) -> bool {
-        !self.free_sends.is_empty()
+    pub(crate) fn give_back(&mut self, packet: Packet) {
+        self.is_draining = true;
+        if let Place::Buffer(buffer, _) = packet.0 {
+            self.lent.buffers.give_back(buffer);
+            self.held -= 1;
+        }
+    }
+
+    /// A packet whose first `length` bytes are yet to be filled in.
+    #[inline]
+    pub(crate) fn draft(&mut self, length: usize) -> io::Result<Draft> {
+        Ok(Draft { buffer: self.take_buffer()?, length })
+    }
+
+    /// The whole buffer of `draft`.
+    #[inline]
+    pub(crate) fn room<'a>(&'a self, draft: &'a mut Draft) -> &'a mut [u8] {
+        let buffers = &self.lent.buffers;
+        // SAFETY: only the draft has that buffer.
+        unsafe { slice::from_raw_parts_mut(buffers.start(&draft.buffer), buffers.bytes) }
+    }
+
+    pub(crate) fn discard(&mut self, draft: Draft) {
+        self.lent.buffers.give_back(draft.buffer);
+    }
+
+    #[inline]
+    pub(crate) fn may_send(&self, seat: Seat) -> bool {
+        self.peers[seat].as_ref().is_some_and(|peer| peer.sends < self.max_sends)
+    }
+
+    /// Whether a send or a transfer has yet to complete.
+    pub(crate) fn is_sending(&self, seat: Seat) -> bool {
+        self.peers[seat].as_ref().is_some_and(|peer| peer.sends + peer.transfers > 0)
     }
 
     /// Whether memory waits for a send before it can be given back.
     #[inline]
-    pub(crate) fn needs_send(&self) -> bool {
-        !self.retiring.is_empty()
+    pub(crate) fn needs_send(&self, seat: Seat) -> bool {
+        self.peers[seat].as_ref().is_some_and(|peer| !peer.retiring.is_empty())
     }
 
-    /// Sends what `fill` puts at the start of a buffer; it returns how much that is. Returns false
-    /// if the send has to be tried again later, and then `tag` does not come back.
+    /// Sends the `draft`, and takes it. If it is left, it has to be tried again later, and `tag`
+    /// does not come back.
     #[inline]
     pub(crate) fn send(
         &mut self,
-        fill: impl FnOnce(&mut [u8]) -> usize,
-        immediate: Option<u32>,
+        seat: Seat,
+        draft: &mut Option<Draft>,
         tag: Option<T>,
-    ) -> io::Result<bool> {
-        let Some(&operation) = self.free_sends.last() else { return Ok(false) };
-        if immediate.is_some() && !self.has_immediate_data {
-            let problem = "the provider carries no immediate data";
-            return Err(io::Error::new(io::ErrorKind::Unsupported, problem));
-        }
-        let buffer = self.slab.buffer(operation);
-        // SAFETY: the provider is done with a free buffer, and the view ends with the call.
-        let length = fill(unsafe { slice::from_raw_parts_mut(buffer, BUFFER_BYTES) });
-        assert!(length <= BUFFER_BYTES);
-        let _span = tracing::trace_span!("send", length).entered();
-        let (endpoint, start, peer) = (self.object.get(), buffer.cast_const().cast(), self.peer);
-        if length <= self.inject_bytes && tag.is_none() && immediate.is_none() && !self.needs_send()
-        {
-            // SAFETY: an injected buffer is free again when the call returns.
-            return taken("fi_inject", unsafe { call!(endpoint, msg.inject(start, length, peer)) });
-        }
-        let (descriptor, context) = (self.slab_descriptor(), self.slab.context(operation));
-        // SAFETY: the buffer and the context are not free again before the completion.
-        let code = unsafe {
-            match immediate.map(u64::from) {
-                None => call!(endpoint, msg.send(start, length, descriptor, peer, context)),
-                Some(data) => {
-                    call!(endpoint, msg.senddata(start, length, descriptor, data, peer, context))
-                }
-            }
+    ) -> io::Result<()> {
+        let (Some(Draft { buffer, length }), true) = (&*draft, self.may_send(seat)) else {
+            return Ok(());
         };
-        let is_taken = taken("fi_send", code)?;
-        if is_taken {
-            let mut loans = mem::take(&mut self.retiring);
-            loans.extend(tag.map(|tag| Loan { registration: None, memory: Memory::None, tag }));
-            self.under_way[operation] = Some(loans);
-            self.free_sends.pop();
+        let (length, (endpoint, address)) = (*length, self.route(seat)?);
+        assert!(length <= self.lent.buffers.bytes);
+        let _span = tracing::trace_span!("send", length).entered();
+        let start = self.lent.buffers.start(buffer).cast_const().cast();
+        let (may_inject, peer) = (length <= self.inject_bytes && tag.is_none(), self.peer(seat));
+        if may_inject && peer.retiring.is_empty() && peer.injected < MAX_INJECTED {
+            // SAFETY: an injected buffer is free again when the call returns.
+            if taken("fi_inject", unsafe { call!(endpoint, msg.inject(start, length, address)) })? {
+                peer.injected += 1;
+                draft.take().into_iter().for_each(|draft| self.discard(draft));
+            }
+            return Ok(());
         }
-        Ok(is_taken)
+        let Some(context) = self.lent.operations.next_context() else { return Ok(()) };
+        let descriptor = self.lent.buffers.descriptor(buffer);
+        // SAFETY: the buffer and the context are not free again before the completion.
+        let code =
+            unsafe { call!(endpoint, msg.send(start, length, descriptor, address, context)) };
+        if taken("fi_send", code)? {
+            let peer = self.peer(seat);
+            (peer.sends, peer.injected) = (peer.sends + 1, 0);
+            let mut loans = mem::take(&mut peer.retiring);
+            loans.extend(tag.map(|tag| Loan { registration: None, memory: Memory::None, tag }));
+            let buffer = draft.take().map(|draft| draft.buffer);
+            let outgoing = Outgoing { seat: Some(seat), buffer, loans, has_failed: false };
+            self.lent.operations.start(Operation::Outgoing(outgoing));
+        }
+        Ok(())
     }
 }

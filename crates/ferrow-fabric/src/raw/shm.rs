@@ -14,10 +14,7 @@ use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use socket2::Socket;
 
-use super::library;
-
-/// Version 1.17 guards each endpoint's memory with a spin lock, at this offset of its file.
-const LOCKING_VERSION: (u16, u16) = (1, 17);
+/// Some versions guard each endpoint's memory with a spin lock, at this offset of its file.
 const LOCK_OFFSET: usize = 24;
 const UNLOCK_EVERY: Duration = Duration::from_millis(5);
 
@@ -30,16 +27,20 @@ pub(crate) struct SharedMemory {
 
 impl SharedMemory {
     /// Checks that the endpoint named `peer` can be reached. `control` must get no more data, and
-    /// reach its end only once the peer has stopped using its endpoint for good.
+    /// reach its end only once the peer has stopped using its endpoint for good. A lock is
+    /// touched only in files that start with the `locked_layout`.
     pub(crate) fn watch(
         own: &[u8],
         peer: &[u8],
         control: Arc<CloseOnFork<Socket>>,
+        locked_layout: Option<u8>,
     ) -> io::Result<Self> {
         let own_file = file_of(own)?;
         let headers = [map_header(&own_file)?, map_header(&file_of(peer)?)?];
         let mut unlocker = None;
-        if library()?.version() == LOCKING_VERSION {
+        // SAFETY: the mapping has that byte, which is written before an endpoint has a name.
+        let layout_of = |header: &MmapRaw| unsafe { header.as_ptr().read_volatile() };
+        if headers.iter().all(|header| Some(layout_of(header)) == locked_layout) {
             let (stop, stopped) = mpsc::channel();
             let work = move || unlock_after_peer(&**control, &headers, &stopped);
             unlocker = Some((stop, thread::Builder::new().name("ferrow-shm".into()).spawn(work)?));

@@ -1,14 +1,17 @@
 //! What a reactor tells its owner.
 
 use std::ops::Deref;
+use std::sync::Arc;
 use std::time::Instant;
 use std::{fmt, io, mem};
 
 use bytes::Bytes;
 use ferrow_core::Address;
+use ferrow_os::Notifier;
 
-use super::{ChannelId, EntryId, Reactor};
-use crate::channel::{Channel, ChannelEvent, Next};
+use super::{ChannelId, Reactor, Window};
+use crate::channel::{ChannelEvent, Next};
+use crate::watch::EntryId;
 
 /// What has happened on a channel.
 #[derive(Debug)]
@@ -48,23 +51,24 @@ pub enum ReactorEvent<'a> {
     },
 }
 
-/// A message where it was received. Its buffer is posted again when this is dropped.
+/// A message where it was received. The sender gets its room back when this is dropped.
 pub struct Data<'a>(Place<'a>);
 
 enum Place<'a> {
-    /// The channel's next packet, until it is kept.
-    Packet(Option<&'a mut Channel>),
+    Packet { bytes: &'a [u8], window: &'a Window, notifier: &'a Arc<Notifier> },
     Pulled(Bytes),
 }
 
 impl Data<'_> {
-    /// Keeps the message in its buffer, which is posted again only once the last clone of the
-    /// result is dropped. A channel has 16 such buffers. Up to half may be kept for long; past
-    /// that the sender may have to wait.
-    pub fn keep(mut self) -> Bytes {
-        match &mut self.0 {
-            Place::Packet(channel) => channel.take().map(Channel::keep_packet).unwrap_or_default(),
-            Place::Pulled(bytes) => mem::take(bytes),
+    /// Keeps the message. If it came in a packet, the sender gets its room back only once the last
+    /// clone of the result is dropped. A channel has room for 16 messages. Up to half may be kept
+    /// for long; past that the sender may have to wait.
+    pub fn keep(self) -> Bytes {
+        match self.0 {
+            Place::Packet { bytes, window, notifier } => {
+                Bytes::from_owner(window.keep(bytes, notifier))
+            }
+            Place::Pulled(bytes) => bytes,
         }
     }
 }
@@ -74,20 +78,8 @@ impl Deref for Data<'_> {
 
     fn deref(&self) -> &[u8] {
         match &self.0 {
-            Place::Packet(channel) => match channel.as_deref().map(Channel::peek) {
-                Some(Next::Packet(bytes, _)) => bytes,
-                _ => &[],
-            },
+            Place::Packet { bytes, .. } => bytes,
             Place::Pulled(bytes) => bytes,
-        }
-    }
-}
-
-impl Drop for Data<'_> {
-    fn drop(&mut self) {
-        let length = self.len();
-        if let Place::Packet(Some(channel)) = &mut self.0 {
-            channel.advance(length);
         }
     }
 }
@@ -96,6 +88,15 @@ impl fmt::Debug for Data<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Data({} bytes)", self.len())
     }
+}
+
+/// Immediate data travels in a message's tag, under a bit that says that there is some.
+pub(super) fn tag_for(immediate: Option<u32>) -> u64 {
+    immediate.map_or(0, |data| 1 << 32 | u64::from(data))
+}
+
+fn immediate_in(tag: u64) -> Option<u32> {
+    (tag >> 32 != 0).then_some(tag as u32)
 }
 
 /// The most messages of one channel in one poll.
@@ -108,12 +109,14 @@ impl Reactor {
     /// # Errors
     /// Only when the whole reactor is unusable, as in a forked child.
     pub fn poll(&mut self, mut handle: impl FnMut(ChannelId, ReactorEvent<'_>)) -> io::Result<()> {
-        let mut readable = mem::take(&mut self.readable);
-        self.turn(Instant::now(), |id| readable.push(id))?;
-        let mut all = mem::take(&mut self.events);
+        self.turn(Instant::now())?;
+        let mut all = mem::take(&mut self.reports.events);
         for (id, event) in all.drain(..) {
-            if matches!(event, ChannelEvent::Accepted(_) | ChannelEvent::Connected) {
-                _ = self.channel(id).map(Channel::allow_pulls);
+            if matches!(event, ChannelEvent::Accepted(_) | ChannelEvent::Connected)
+                && let Some(group) = self.select(id)
+            {
+                group.selected().0.is_attached = true;
+                self.windows.insert(id, Window::default());
             }
             let event = match event {
                 ChannelEvent::Accepted(from) => ReactorEvent::Accepted { from },
@@ -126,30 +129,43 @@ impl Reactor {
             };
             handle(ChannelId(id), event);
         }
-        self.events = all;
-        for id in readable.drain(..) {
+        self.reports.events = all;
+        while let Some(id) = self.reports.readable.pop() {
             self.deliver(id, |event| handle(ChannelId(id), event));
+            self.settle_window(id);
         }
-        self.readable = readable;
         Ok(())
     }
 
     fn deliver(&mut self, id: EntryId, mut handle: impl FnMut(ReactorEvent<'_>)) {
+        let notifier = &self.notifier.clone();
         for _ in 0..MESSAGES_PER_POLL {
-            let Ok(channel) = self.channel(id) else { return };
-            let (place, immediate) = match channel.peek() {
-                Next::Nothing => return,
-                Next::Packet(_, immediate) => (Place::Packet(Some(channel)), immediate),
-                Next::Pulled => match channel.take_pulled() {
-                    Some((data, immediate)) => (Place::Pulled(data.freeze()), immediate),
-                    None => return,
-                },
-                Next::End => {
-                    self.entries[id].fault = channel.fault();
-                    return self.close(ChannelId(id));
-                }
+            let Some((window, group)) = self.window(id) else { return };
+            let (channel, queue) = group.selected();
+            let mut receive = |place: Place<'_>, tag| {
+                handle(ReactorEvent::Received { data: Data(place), immediate: immediate_in(tag) })
             };
-            handle(ReactorEvent::Received { data: Data(place), immediate });
+            match channel.peek(queue) {
+                Next::Nothing => return,
+                Next::Message(tag, bytes) => {
+                    window.count_delivery();
+                    receive(Place::Packet { bytes, window, notifier }, tag);
+                    channel.advance(queue, usize::MAX);
+                }
+                Next::Pulled(_) => {
+                    let Some((data, tag)) = channel.take_pulled() else { return };
+                    window.count_delivery();
+                    receive(Place::Pulled(data.freeze()), tag);
+                }
+                Next::Written(_) | Next::Signal(_) => drop(channel.reject_next(queue)),
+                Next::End => return self.close(ChannelId(id)),
+            }
+        }
+    }
+
+    pub(super) fn settle_window(&mut self, id: EntryId) {
+        if self.window(id).is_some_and(|(window, group)| window.settle(group.selected().0)) {
+            self.reports.events.push((id, ChannelEvent::Writable));
         }
     }
 }

@@ -4,59 +4,55 @@ mod connect;
 mod events;
 mod poller;
 mod shutdown;
+mod window;
 
-use std::collections::BTreeMap;
-use std::io::{self, IoSlice};
+use std::collections::{BTreeMap, VecDeque};
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Instant;
-use std::{fmt, vec};
+use std::{fmt, io, vec};
 
 use bytes::Bytes;
-use ferrow_core::support::Timers;
+use ferrow_core::support::{PollSchedule, Timers};
 use ferrow_core::{Address, Error};
 use ferrow_os::{CloseOnFork, Notifier, Process, Resolver};
-use slotmap::SlotMap;
+use slotmap::{SecondaryMap, SlotMap};
 use socket2::Socket;
 
 pub use self::events::{Data, ReactorEvent};
-use self::poller::Poller;
-use crate::channel::{Channel, ChannelEvent, ControlSocket, MAX_OFFER_BYTES, MAX_PACKET_BYTES};
+use self::window::Window;
+use crate::channel::{Channel, ControlSocket, MAX_OFFER_BYTES, Piece, Queue};
+use crate::group::{Attention, Group, Reports};
 use crate::providers::Provider;
-use crate::raw::PassiveEndpoint;
-
-slotmap::new_key_type! {
-    pub(crate) struct EntryId;
-}
+use crate::raw::{Seat, Watch};
+use crate::watch::{EntryId, GroupId, Signal, Watcher};
 
 /// A [`Reactor`]'s name for one connection. It is never used for another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ChannelId(pub(crate) EntryId);
 
-enum Resource {
-    Listener(PassiveEndpoint),
-    ControlListener(CloseOnFork<Socket>),
-    /// A dial that has yet to get an address.
-    Unresolved,
-    /// A control socket that has yet to get an endpoint.
-    Handshake(ControlSocket),
-    Channel(Box<Channel>),
+enum Entry {
+    Listener { _watch: Watch, socket: CloseOnFork<Socket>, provider: Arc<Provider> },
+    Pending(Box<Pending>),
+    Seated(GroupId, Seat),
 }
 
-struct Entry {
-    resource: Resource,
+/// A connection that has yet to come near the provider.
+struct Pending {
     provider: Arc<Provider>,
-    /// For a dial that has yet to open, the addresses that it has not tried.
+    /// None while a dial has no address.
+    control: Option<ControlSocket>,
+    /// For a dial, the addresses that it has not tried.
     untried: Option<vec::IntoIter<SocketAddr>>,
-    /// Whether the owner knows of it, and waits to hear that it is gone.
-    is_known: bool,
-    /// What to report then.
-    fault: Option<io::Error>,
-    /// Whether it is in `active`, and whether it has done anything since that was last pruned.
-    is_active: bool,
-    was_busy: bool,
-    /// Whether the descriptor of its completion queue is in the poller.
-    is_watched: bool,
+    /// This side's address and the peer's, once that has sent its preamble.
+    ends: Option<[SocketAddr; 2]>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Timer {
+    Entry(EntryId),
+    Group(GroupId),
 }
 
 /// Connections on libfabric, with nothing on top: no secret, no keepalive and no resuming. See the
@@ -66,14 +62,26 @@ struct Entry {
 /// Messages on a channel arrive whole and in order. In a forked child every call fails.
 pub struct Reactor {
     entries: SlotMap<EntryId, Entry>,
-    /// The channels that each poll looks at. The descriptors of the others will signal.
-    active: Vec<EntryId>,
-    readable: Vec<EntryId>,
-    pub(crate) events: Vec<(EntryId, ChannelEvent)>,
-    timers: Timers<EntryId>,
-    /// The incoming connections that have yet to open, oldest first.
+    groups: SlotMap<GroupId, Box<Group>>,
+    /// The groups that get attention always, and those that get it in turn.
+    active: Vec<GroupId>,
+    dormant: VecDeque<GroupId>,
+    pub(crate) reports: Reports,
+    /// Whether a peer that has greeted waits to be [admitted](Self::admit). Until then the owner
+    /// talks to it over the control socket.
+    is_gated: bool,
+    /// Those of them whose sockets may have something to read.
+    readable_gates: Vec<EntryId>,
+    /// Only without gates.
+    windows: SecondaryMap<EntryId, Window>,
+    /// The incoming connections that have yet to greet, oldest first.
     incoming: Vec<EntryId>,
-    poller: Poller,
+    timers: Timers<Timer>,
+    watcher: Watcher,
+    signals: Vec<Signal>,
+    /// When to ask the watcher.
+    schedule: PollSchedule,
+    _notifier_watch: Watch,
     notifier: Arc<Notifier>,
     resolver: Resolver<EntryId>,
     providers: BTreeMap<String, Arc<Provider>>,
@@ -89,16 +97,27 @@ impl Reactor {
     /// # Errors
     /// When the process is out of descriptors.
     pub fn new() -> io::Result<Self> {
-        let notifier = Arc::new(Notifier::new()?);
+        Self::with_gates(false)
+    }
+
+    pub(crate) fn with_gates(is_gated: bool) -> io::Result<Self> {
+        let (notifier, watcher) = (Arc::new(Notifier::new()?), Watcher::new()?);
         let waker = notifier.clone();
         Ok(Self {
             entries: SlotMap::with_key(),
+            groups: SlotMap::with_key(),
             active: Vec::new(),
-            readable: Vec::new(),
-            events: Vec::new(),
-            timers: Timers::default(),
+            dormant: VecDeque::new(),
+            reports: Reports::default(),
+            is_gated,
+            readable_gates: Vec::new(),
+            windows: SecondaryMap::new(),
             incoming: Vec::new(),
-            poller: Poller::new(&notifier)?,
+            timers: Timers::default(),
+            _notifier_watch: watcher.watch(notifier.as_fd(), Signal::Notifier)?,
+            watcher,
+            signals: Vec::new(),
+            schedule: PollSchedule::new(poller::WATCH_EVERY),
             notifier,
             resolver: Resolver::new(Arc::new(ferrow_os::system_lookup), move || waker.notify()),
             providers: BTreeMap::new(),
@@ -114,7 +133,7 @@ impl Reactor {
         self.add_listener(address, true)
     }
 
-    /// Starts a channel. [`ReactorEvent::Connected`] or `Closed` follows, within 10 s an address.
+    /// Starts a channel. [`ReactorEvent::Connected`] or `Closed` follows, within 20 s an address.
     ///
     /// # Errors
     /// When the library or the provider is missing.
@@ -126,8 +145,8 @@ impl Reactor {
     /// [`ReactorEvent::Sent`], and `immediate` arrives beside the message.
     ///
     /// # Errors
-    /// `WouldBlock` when the peer has no buffer posted; try again
-    /// after [`ReactorEvent::Writable`]. `NotConnected` when the channel is not open.
+    /// `WouldBlock` when the peer has yet to take 16 earlier messages, or the provider has no
+    /// room; try again after [`ReactorEvent::Writable`]. `NotConnected` when the channel is not open.
     pub fn send(
         &mut self,
         channel: ChannelId,
@@ -135,14 +154,15 @@ impl Reactor {
         key: u64,
         immediate: Option<u32>,
     ) -> io::Result<()> {
-        if message.len() <= MAX_PACKET_BYTES {
-            let channel = self.channel(channel.0)?;
-            return channel.send(&[IoSlice::new(message)], immediate, Some(key)).map(drop);
-        }
-        check_size(message)?;
-        let mut copy = self.channel(channel.0)?.buffers.take(message.len())?;
-        copy.extend_from_slice(message);
-        self.send_zero_copy(channel, &copy.freeze(), key, immediate)
+        let tag = events::tag_for(immediate);
+        self.send_with(channel, message.len(), |channel, queue| {
+            if message.len() <= channel.max_message_bytes() {
+                return channel.send(queue, tag, message, Some(key));
+            }
+            let mut copy = channel.buffer(queue, message.len())?;
+            copy.extend_from_slice(message);
+            channel.offer(queue, &copy.freeze(), Piece::Message { tag, key })
+        })
     }
 
     /// Like [`send`](Self::send), but registers `message` where it is, for the peer to read from
@@ -160,8 +180,26 @@ impl Reactor {
         if message.is_empty() {
             return self.send(channel, message, key, immediate);
         }
-        check_size(message)?;
-        self.channel(channel.0)?.offer(&[], message.clone(), 0, immediate, Some(key))
+        let piece = Piece::Message { tag: events::tag_for(immediate), key };
+        self.send_with(channel, message.len(), |channel, queue| {
+            channel.offer(queue, message, piece)
+        })
+    }
+
+    fn send_with(
+        &mut self,
+        ChannelId(id): ChannelId,
+        size: usize,
+        send: impl FnOnce(&mut Channel, &mut Queue) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let limit = Self::MAX_MESSAGE_BYTES;
+        if size > limit {
+            let problem = format!("a message of {size} bytes is over the limit of {limit}");
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, problem));
+        }
+        let (window, group) = self.window(id).ok_or(io::ErrorKind::NotConnected)?;
+        let (channel, queue) = group.selected();
+        window.send(channel, |channel| send(channel, queue))
     }
 
     /// Takes no more sends, and drops what arrives. Those made still go, unless the peer takes
@@ -172,28 +210,35 @@ impl Reactor {
         }
     }
 
-    /// The channel, which the next poll will look at.
+    /// The group of a channel, with that selected. The next poll will look at it.
     #[inline]
-    pub(crate) fn channel(&mut self, id: EntryId) -> io::Result<&mut Channel> {
-        match self.entries.get_mut(id) {
-            Some(Entry { resource: Resource::Channel(channel), is_active, was_busy, .. })
-                if self.process.is_current() =>
-            {
-                *was_busy = true;
-                if !std::mem::replace(is_active, true) {
-                    self.active.push(id);
-                }
-                Ok(channel)
-            }
-            _ => Err(io::ErrorKind::NotConnected.into()),
-        }
+    pub(crate) fn select(&mut self, id: EntryId) -> Option<&mut Group> {
+        let &Entry::Seated(group, seat) = self.entries.get(id)? else { return None };
+        let group = self.process.is_current().then(|| self.activate(group))??;
+        group.select(seat).then_some(group)
     }
-}
 
-fn check_size(message: &[u8]) -> io::Result<()> {
-    let (size, limit) = (message.len(), Reactor::MAX_MESSAGE_BYTES);
-    let problem = || format!("a message of {size} bytes is over the limit of {limit}");
-    if size <= limit { Ok(()) } else { Err(io::Error::new(io::ErrorKind::InvalidInput, problem())) }
+    #[inline]
+    fn activate(&mut self, id: GroupId) -> Option<&mut Group> {
+        let group = self.groups.get_mut(id)?;
+        if std::mem::replace(&mut group.attention, Attention::Always) != Attention::Always {
+            self.active.push(id);
+        }
+        Some(group)
+    }
+
+    /// That of an open channel, and its group.
+    fn window(&mut self, id: EntryId) -> Option<(&mut Window, &mut Group)> {
+        self.select(id)?;
+        let &Entry::Seated(group, _) = self.entries.get(id)? else { return None };
+        Some((self.windows.get_mut(id)?, self.groups.get_mut(group)?))
+    }
+
+    /// The queue that the next large send is likeliest to use.
+    pub(crate) fn busiest_queue(&mut self) -> Option<&mut Queue> {
+        let id = self.active.first().copied().or_else(|| self.groups.keys().next())?;
+        Some(self.process.is_current().then(|| self.activate(id))??.queue())
+    }
 }
 
 impl fmt::Debug for Reactor {

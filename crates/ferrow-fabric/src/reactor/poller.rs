@@ -1,259 +1,174 @@
 //! Making progress, and deciding when the owner may sleep.
 
-use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::time::{Duration, Instant};
+use std::{io, mem};
 
-use ferrow_core::support::{PollSchedule, earliest};
+use ferrow_core::support::earliest;
 use ferrow_core::{Error, Wait};
-use ferrow_os::Notifier;
-use nix::errno::Errno;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use slotmap::{Key, KeyData};
 
-use super::{Entry, EntryId, Reactor, Resource, shutdown};
-use crate::channel::{ChannelEvent, Readiness};
+use super::{Entry, Reactor, Timer};
+use crate::group::{Attention, Group, Readiness, Reports};
+use crate::watch::{EntryId, GroupId, Signal};
 
-/// While there are active channels, the rest go unseen for this long at most.
-const EPOLL_EVERY: Duration = Duration::from_micros(100);
-/// Channels that did nothing for this long are left to their descriptors.
-const DEMOTE_EVERY: Duration = Duration::from_millis(1);
+/// While there are active groups, the rest go unseen for this long at most.
+pub(super) const WATCH_EVERY: Duration = Duration::from_micros(100);
+/// With more groups than this, those that are idle and have no descriptor are polled in turn, for
+/// this long each time that the descriptors are.
+const FEW_GROUPS: usize = 4;
+const DORMANT_TURN: Duration = Duration::from_micros(3);
 
-/// A token is an id, which is never zero, with this bit for a completion queue.
-const COMPLETIONS: u64 = 1 << 31;
-const NOTIFIER: u64 = 0;
-
-pub(super) struct Poller {
-    epoll: Epoll,
-    ready: Vec<u64>,
-    /// When to ask epoll, and when to look for active channels that have become idle.
-    schedule: PollSchedule,
-    demotions: PollSchedule,
-}
-
-impl Resource {
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        match self {
-            Self::Listener(listener) => listener.descriptor(),
-            Self::ControlListener(listener) => Some(listener.as_fd()),
-            Self::Unresolved => None,
-            Self::Handshake(control) => Some(control.descriptor()),
-            Self::Channel(channel) => channel.control_descriptor(),
-        }
-    }
-}
-
-impl Poller {
-    pub(super) fn new(notifier: &Notifier) -> io::Result<Self> {
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        epoll.add(notifier, EpollEvent::new(EpollFlags::EPOLLIN, NOTIFIER))?;
-        let [schedule, demotions] = [EPOLL_EVERY, DEMOTE_EVERY].map(PollSchedule::new);
-        Ok(Self { epoll, ready: Vec::new(), schedule, demotions })
-    }
-
-    pub(super) fn watch(&mut self, id: EntryId, resource: &Resource) -> io::Result<()> {
-        self.schedule.reset();
-        // A control socket that has ended stays readable.
-        let is_queue = match resource {
-            Resource::Channel(channel) => !channel.has_control_socket(),
-            resource => matches!(resource, Resource::Listener(_)),
-        };
-        let edges =
-            if is_queue { EpollFlags::empty() } else { EpollFlags::EPOLLOUT | EpollFlags::EPOLLET };
-        let event = EpollEvent::new(EpollFlags::EPOLLIN | edges, id.data().as_ffi());
-        resource.descriptor().map_or(Ok(()), |it| Ok(self.epoll.add(it, event)?))
-    }
-
-    fn watch_completions(&self, id: EntryId, queue: Option<BorrowedFd<'_>>) -> io::Result<()> {
-        let event = EpollEvent::new(EpollFlags::EPOLLIN, id.data().as_ffi() | COMPLETIONS);
-        queue.map_or(Ok(()), |it| Ok(self.epoll.add(it, event)?))
-    }
-
-    /// Appends the tokens of some descriptors that are ready. Returns whether that was all.
-    fn collect_ready(&mut self) -> io::Result<bool> {
-        let mut events = [EpollEvent::empty(); 64];
-        let count = match self.epoll.wait(&mut events, EpollTimeout::ZERO) {
-            Err(Errno::EINTR) => return Ok(false),
-            count => count?,
-        };
-        self.ready.extend(events[..count].iter().map(EpollEvent::data));
-        Ok(count < events.len())
-    }
-
-    /// What it finds stays in `ready`, for the next poll.
-    fn has_ready(&mut self) -> bool {
-        self.collect_ready().is_err() || !self.ready.is_empty()
-    }
-
-    /// Closing would not be enough: a child process may have inherited the descriptors.
-    pub(super) fn unwatch(&self, resource: &Resource) {
-        let queue =
-            if let Resource::Channel(it) = resource { it.completion_descriptor() } else { None };
-        queue.into_iter().chain(resource.descriptor()).for_each(|it| _ = self.epoll.delete(it));
-    }
+/// Makes progress, and says whether the group could be left alone after that.
+fn settle(group: &mut Group, now: Instant, reports: &mut Reports) -> Readiness {
+    let before = reports.len();
+    group.progress(now, reports);
+    if reports.len() > before { Readiness::Busy } else { group.prepare_wait(now, reports) }
 }
 
 impl Reactor {
     /// Whether the owner has polled since it last asked to sleep, with channels in use.
     #[inline]
     pub(crate) fn is_spinning(&self) -> bool {
-        self.poller.schedule.has_polled() && !self.active.is_empty()
+        self.schedule.has_polled() && !self.active.is_empty()
     }
 
-    /// Does a bounded amount of work. What happened is then in `events`, and `readable` has been
-    /// called for each channel with something to take.
+    /// Does a bounded amount of work. What has happened is then in `reports`.
     #[inline]
-    pub(crate) fn turn(
-        &mut self,
-        now: Instant,
-        mut readable: impl FnMut(EntryId),
-    ) -> io::Result<()> {
+    pub(crate) fn turn(&mut self, now: Instant) -> io::Result<()> {
         if !self.process.is_current() {
             return Err(io::Error::other(Error::Forked));
         }
-        if self.poller.schedule.is_due(now, !self.active.is_empty()) {
-            if self.is_spinning() {
-                self.unwatch_active();
-            }
+        self.reports.readable.clear();
+        if self.schedule.is_due(now, !self.active.is_empty()) {
+            self.unwatch_hot(now);
             self.poll_descriptors(now)?;
-            self.demote_idle(now);
+            self.poll_dormant();
         }
-        self.visit_active(|id, entry| {
-            let Resource::Channel(channel) = &mut entry.resource else { return false };
-            channel.progress(now);
-            if channel.is_readable() {
-                readable(id);
+        // This keeps an owner that never sleeps from polling every group that it has ever used.
+        let (has_others, has_many) = (self.active.len() > 1, self.groups.len() > FEW_GROUPS);
+        self.visit_active(|group, reports| {
+            if !has_others || group.is_hot(now) {
+                group.progress(now, reports);
+                return Attention::Always;
             }
-            true
+            match settle(group, now, reports) {
+                Readiness::Waitable => Attention::OnSignal,
+                Readiness::MustPoll if has_many && !group.queue().has_exposures() => {
+                    Attention::InTurn
+                }
+                Readiness::MustPoll | Readiness::Busy => Attention::Always,
+            }
         });
+        if !self.readable_gates.is_empty() {
+            self.reports.readable.extend(&self.readable_gates);
+        }
         Ok(())
     }
 
-    /// Calls `visit` for each active channel, which stays so if it returns true.
+    /// Calls `visit` for each active group, which then gets the attention that it returns.
     #[inline]
-    fn visit_active(&mut self, mut visit: impl FnMut(EntryId, &mut Entry) -> bool) {
-        let mut index = 0;
-        while let Some(&id) = self.active.get(index) {
-            let mut stays = false;
-            if let Some(entry) = self.entries.get_mut(id) {
-                stays = visit(id, entry);
-                if let Resource::Channel(channel) = &mut entry.resource {
-                    if !channel.events.is_empty() {
-                        self.events.extend(channel.events.drain(..).map(|event| (id, event)));
-                    }
-                    if !stays && !entry.is_watched && !channel.is_opening() {
-                        let queue = channel.completion_descriptor();
-                        entry.is_watched = self.poller.watch_completions(id, queue).is_ok();
-                        stays = !entry.is_watched;
-                    }
-                    entry.is_active = stays;
-                    if !stays && let Some(due) = channel.deadline() {
-                        self.timers.set(id, due);
-                    }
-                    if channel.is_stopped() && channel.may_be_dropped() {
-                        self.remove(id);
-                        stays = false;
-                    }
+    fn visit_active(&mut self, mut visit: impl FnMut(&mut Group, &mut Reports) -> Attention) {
+        self.active.retain(|&id| {
+            let Some(group) = self.groups.get_mut(id) else { return false };
+            group.attention = visit(group, &mut self.reports);
+            if group.attention == Attention::Always {
+                return true;
+            }
+            match group.deadline() {
+                Some(due) => self.timers.set(Timer::Group(id), due),
+                None => _ = self.timers.cancel(Timer::Group(id)),
+            }
+            if group.attention == Attention::InTurn && !mem::replace(&mut group.has_turn, true) {
+                self.dormant.push_back(id);
+            }
+            false
+        });
+        while let Some(id) = self.reports.ended.pop() {
+            self.unseat(id);
+        }
+    }
+
+    fn poll_dormant(&mut self) {
+        let until = (!self.dormant.is_empty()).then(|| Instant::now() + DORMANT_TURN);
+        for _ in 0..self.dormant.len() {
+            let Some(id) = self.dormant.pop_front() else { break };
+            let Some(group) = self.groups.get_mut(id) else { continue };
+            group.has_turn = group.attention == Attention::InTurn;
+            if group.has_turn {
+                self.dormant.push_back(id);
+                if group.look() {
+                    self.activate(id);
                 }
             }
-            if stays {
-                index += 1;
-            } else {
-                self.active.swap_remove(index);
+            if Some(Instant::now()) >= until {
+                break;
             }
         }
     }
 
-    #[cold]
-    pub(super) fn remove(&mut self, id: EntryId) {
-        if !self.entries.contains_key(id) {
-            return;
+    fn unwatch_hot(&mut self, now: Instant) {
+        for id in self.active.iter().filter(|_| self.schedule.has_polled()) {
+            if let Some(group) = self.groups.get_mut(*id).filter(|group| group.is_hot(now)) {
+                group.unwatch_completions();
+            }
         }
-        if let Resource::Channel(channel) = self.uninstall(id) {
-            self.events.extend(channel.into_events().into_iter().map(|event| (id, event)));
-        }
-        self.timers.cancel(id);
-        if let Some(Entry { is_known: true, fault, .. }) = self.entries.remove(id) {
-            self.events.push((id, ChannelEvent::Gone(fault)));
-        }
-        shutdown::sweep();
     }
 
     /// Returns whether every descriptor that was ready has been seen to.
     fn poll_descriptors(&mut self, now: Instant) -> io::Result<bool> {
-        self.poller.schedule.polled(now);
-        let was_all = self.poller.collect_ready()?;
-        let mut ready = std::mem::take(&mut self.poller.ready);
-        for token in ready.drain(..) {
-            let id = KeyData::from_ffi(token & !COMPLETIONS).into();
-            match token {
-                NOTIFIER => self.handle_notification()?,
-                _ if token & COMPLETIONS != 0 => _ = self.channel(id),
-                _ => self.handle_ready(id, now),
+        self.schedule.polled(now);
+        let mut signals = mem::take(&mut self.signals);
+        let was_all = self.watcher.collect(&mut signals)?;
+        for signal in signals.drain(..) {
+            match signal {
+                Signal::Notifier => self.handle_notification()?,
+                Signal::Socket(id) => self.handle_socket(id, now),
+                Signal::Completions(id) => self.wake(id),
+                Signal::Events(id) => self.activate(id).into_iter().for_each(Group::handle_events),
             }
         }
-        self.poller.ready = ready;
+        self.signals = signals;
         // A listener with more calls waiting is due again at once, which is for the next poll.
-        for id in Vec::from_iter(std::iter::from_fn(|| self.timers.pop_due(now))) {
-            match self.entries.get(id).map(|entry| &entry.resource) {
-                Some(Resource::Channel(channel)) if !channel.is_opening() => _ = self.channel(id),
-                Some(Resource::Listener(_) | Resource::ControlListener(_)) => {
-                    self.handle_listener(id, now)
+        for timer in Vec::from_iter(std::iter::from_fn(|| self.timers.pop_due(now))) {
+            match timer {
+                Timer::Group(id) => _ = self.activate(id),
+                Timer::Entry(id) if matches!(self.entries.get(id), Some(Entry::Pending(_))) => {
+                    self.fail_greeting(id, io::ErrorKind::TimedOut.into())
                 }
-                _ => self.fail_connect(id, io::ErrorKind::TimedOut.into()),
+                Timer::Entry(id) => self.handle_listener(id, now),
             }
         }
         Ok(was_all)
     }
 
-    fn handle_ready(&mut self, id: EntryId, now: Instant) {
-        let tended = match self.entries.get(id).map(|entry| &entry.resource) {
-            Some(Resource::Listener(_) | Resource::ControlListener(_)) => {
-                return self.handle_listener(id, now);
-            }
-            Some(Resource::Handshake(_)) => self.handle_handshake(id),
-            Some(Resource::Channel(_)) => self.handle_channel(id),
-            Some(Resource::Unresolved) | None => return,
-        };
-        tended.unwrap_or_else(|cause| self.fail_connect(id, cause));
+    /// A signal counts as a use, since a peer's RMA shows in no other way.
+    fn wake(&mut self, id: GroupId) {
+        if let Some(group) = self.activate(id) {
+            group.was_used = true;
+        }
     }
 
-    /// A name has been looked up, or a kept buffer of some channel has been released.
+    fn handle_socket(&mut self, id: EntryId, now: Instant) {
+        match self.entries.get(id) {
+            Some(Entry::Listener { .. }) => self.handle_listener(id, now),
+            Some(Entry::Pending(_)) => {
+                self.handle_pending(id).unwrap_or_else(|cause| self.fail_greeting(id, cause))
+            }
+            Some(&Entry::Seated(group, seat)) => {
+                self.activate(group).into_iter().for_each(|group| group.handle_control(seat))
+            }
+            None => {}
+        }
+    }
+
+    /// A name has been looked up, or a message that was kept has been let go.
     fn handle_notification(&mut self) -> io::Result<()> {
         self.notifier.wait(None, Some(Instant::now()))?;
         while let Some((dials, answer)) = self.resolver.next_answer() {
             dials.into_iter().for_each(|id| self.begin_dial(id, answer.clone()));
         }
-        self.entries.keys().collect::<Vec<_>>().into_iter().for_each(|id| _ = self.channel(id));
+        let keepers = self.windows.iter().filter(|(_, window)| window.has_unshown());
+        Vec::from_iter(keepers.map(|(id, _)| id)).into_iter().for_each(|id| self.settle_window(id));
         Ok(())
-    }
-
-    /// Takes the queues that are polled anyway out of the set, so that the kernel has nobody to
-    /// notify of each packet.
-    fn unwatch_active(&mut self) {
-        for id in &self.active {
-            if let Some(Entry { resource: Resource::Channel(channel), is_watched, .. }) =
-                self.entries.get_mut(*id)
-                && std::mem::take(is_watched)
-                && let Some(queue) = channel.completion_descriptor()
-            {
-                _ = self.poller.epoll.delete(queue);
-            }
-        }
-    }
-
-    /// Keeps an owner that never sleeps from polling every channel that it has ever used.
-    fn demote_idle(&mut self, now: Instant) {
-        if self.active.len() > 1 && self.poller.demotions.is_due(now, true) {
-            self.poller.demotions.polled(now);
-            self.visit_active(|_, Entry { resource, was_busy, .. }| match resource {
-                Resource::Channel(channel) => {
-                    std::mem::take(was_busy)
-                        || !matches!(channel.prepare_wait(now), Readiness::Waitable)
-                }
-                _ => false,
-            });
-        }
     }
 
     /// Says whether the owner may sleep, which is only once `fi_trywait` has agreed for every
@@ -261,27 +176,33 @@ impl Reactor {
     pub fn prepare_wait(&mut self) -> Wait {
         let now = Instant::now();
         if !self.process.is_current()
-            || !self.events.is_empty()
+            || !self.reports.events.is_empty()
             || !self.poll_descriptors(now).unwrap_or(false)
         {
             return Wait::PollAgain;
         }
-        let (mut is_busy, mut soonest) = (false, None);
-        self.visit_active(|_, entry| {
-            let Resource::Channel(channel) = &mut entry.resource else { return false };
-            let readiness = channel.prepare_wait(now);
-            is_busy |= matches!(readiness, Readiness::Busy);
-            soonest = earliest(soonest, channel.deadline());
-            !matches!(readiness, Readiness::Waitable)
+        for id in mem::take(&mut self.dormant) {
+            self.activate(id).into_iter().for_each(|group| group.has_turn = false);
+        }
+        let (mut is_busy, mut soonest) = (!self.readable_gates.is_empty(), None);
+        self.visit_active(|group, reports| {
+            let readiness = settle(group, now, reports);
+            is_busy |= readiness == Readiness::Busy;
+            soonest = earliest(soonest, group.deadline());
+            if readiness == Readiness::Waitable { Attention::OnSignal } else { Attention::Always }
         });
-        self.poller.schedule.reset();
+        self.schedule.reset();
         let deadline = earliest(self.timers.next(), soonest);
         // `fi_trywait` may leave a descriptor readable, as tcp does between two RMA writes, and an
-        // owner with an edge-triggered loop is not woken for that.
-        if is_busy || !self.events.is_empty() || self.poller.has_ready() {
+        // owner with an edge-triggered loop is not woken for that. What is found stays for the poll.
+        if is_busy
+            || !self.reports.events.is_empty()
+            || self.watcher.collect(&mut self.signals).is_err()
+            || !self.signals.is_empty()
+        {
             Wait::PollAgain
         } else if self.active.is_empty() {
-            Wait::Sleep { descriptor: self.poller.epoll.0.as_raw_fd(), deadline }
+            Wait::Sleep { descriptor: self.watcher.descriptor(), deadline }
         } else {
             Wait::NoDescriptor { deadline }
         }

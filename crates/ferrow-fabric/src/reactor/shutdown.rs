@@ -6,23 +6,28 @@ use std::{mem, thread};
 
 use ferrow_os::ForkDelay;
 
-use super::{Reactor, Resource};
-use crate::channel::Channel;
+use super::Reactor;
+use crate::channel::{Channel, Queue};
+use crate::group::Group;
 
 /// How long a drop waits for what has been sent to leave, and for the peers to hang up.
 const FLUSH_TIMEOUT: Duration = Duration::from_millis(100);
 const HANG_UP_TIMEOUT: Duration = Duration::from_millis(10);
 const POLL_EVERY: Duration = Duration::from_micros(200);
 
-/// Channels of dropped reactors whose peers could still touch their memory.
+/// Groups of dropped reactors whose peers could still touch their memory.
 #[expect(clippy::vec_box, reason = "they come boxed")]
-static PENDING_CLOSE: Mutex<Vec<Box<Channel>>> = Mutex::new(Vec::new());
+static PENDING_CLOSE: Mutex<Vec<Box<Group>>> = Mutex::new(Vec::new());
 
-/// Drops the channels whose peers have let go since.
+fn may_be_dropped(group: &mut Group) -> bool {
+    group.channels().all(|(channel, _)| channel.may_leave())
+}
+
+/// Drops the groups whose peers have let go since.
 pub(super) fn sweep() {
     let _delay = ForkDelay::begin();
     if let Ok(mut pending) = PENDING_CLOSE.try_lock() {
-        pending.retain_mut(|channel| !channel.may_be_dropped());
+        pending.retain_mut(|group| !may_be_dropped(group));
     }
 }
 
@@ -33,24 +38,20 @@ impl Drop for Reactor {
         }
         let start = Instant::now();
         self.entries.keys().collect::<Vec<_>>().into_iter().for_each(|id| self.end(id, start));
-        let is_closing = |resource: &Resource| match resource {
-            Resource::Channel(channel) if !channel.is_stopped() => {
-                start.elapsed() < if channel.is_flushed() { HANG_UP_TIMEOUT } else { FLUSH_TIMEOUT }
-            }
-            _ => false,
+        let is_closing = |(channel, queue): (&mut Channel, &Queue)| {
+            let timeout = if channel.is_flushed(queue) { HANG_UP_TIMEOUT } else { FLUSH_TIMEOUT };
+            !channel.is_stopped() && start.elapsed() < timeout
         };
-        while self.turn(Instant::now(), drop).is_ok()
-            && self.entries.values().any(|entry| is_closing(&entry.resource))
+        while self.turn(Instant::now()).is_ok()
+            && self.groups.values_mut().any(|group| group.channels().any(is_closing))
         {
             thread::sleep(POLL_EVERY);
         }
-        for (_, entry) in mem::take(&mut self.entries) {
-            if let Resource::Channel(mut channel) = entry.resource {
-                channel.stop();
-                if !channel.may_be_dropped() {
-                    let _delay = ForkDelay::begin();
-                    PENDING_CLOSE.lock().unwrap_or_else(PoisonError::into_inner).push(channel);
-                }
+        for (_, mut group) in mem::take(&mut self.groups) {
+            group.channels().for_each(|(channel, _)| channel.stop());
+            if !may_be_dropped(&mut group) {
+                let _delay = ForkDelay::begin();
+                PENDING_CLOSE.lock().unwrap_or_else(PoisonError::into_inner).push(group);
             }
         }
         sweep();

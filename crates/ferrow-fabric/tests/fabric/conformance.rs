@@ -48,7 +48,7 @@ fn shm_conforms() {
 }
 
 #[test]
-#[ignore = "ci/verbs.sh runs it"]
+#[ignore = "cargo xtask verbs runs it"]
 fn verbs_conforms() {
     let builder = FabricBuilder::new().admit_anyone();
     check_conformance(&builder, || crate::VERBS.parse().unwrap(), RealTime);

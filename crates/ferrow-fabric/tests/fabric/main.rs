@@ -1,7 +1,7 @@
 //! The reactor and the transport, on real providers.
 //!
 //! With `FERROW_LIBFABRIC` they run on another library. The tests of tcp have `tcp` in their names.
-//! Those of verbs need an RDMA card at [`VERBS`], which `ci/verbs.sh` gives them.
+//! Those of verbs need an RDMA card at [`VERBS`], which `cargo xtask verbs` gives them.
 
 const VERBS: &str = "ofi+verbs://10.77.0.1:0";
 
@@ -13,7 +13,7 @@ macro_rules! on_every_provider {
                 sockets_msg "ofi+sockets", sockets_rdm "ofi+sockets+rdm");
 
             #[test]
-            #[ignore = "ci/verbs.sh runs it"]
+            #[ignore = "cargo xtask verbs runs it"]
             fn verbs() {
                 super::$story(&crate::VERBS.parse().unwrap());
             }
@@ -29,9 +29,12 @@ macro_rules! on_every_provider {
 
 mod addresses;
 mod conformance;
+mod counts;
+mod cuts;
 mod process;
 mod reactor;
 mod rma;
+mod sharing;
 
 /// Bytes that no other size gives.
 fn noise(bytes: usize) -> bytes::Bytes {

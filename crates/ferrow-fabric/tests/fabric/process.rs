@@ -36,8 +36,15 @@ fn again(role: &str) -> Command {
 }
 
 /// Runs `story` where no other test disturbs it.
-fn alone(environment: &[(&str, &str)], story: impl FnOnce()) {
+pub(crate) fn alone(environment: &[(&str, &str)], story: impl FnOnce()) {
     if env::var_os(ROLE).is_some() {
+        // The providers' sockets of the other tests come along.
+        let open = fs::read_dir("/proc/self/fd").unwrap().map(|it| it.unwrap().file_name());
+        for descriptor in Vec::from_iter(open.map(|it| it.to_str().unwrap().parse().unwrap())) {
+            if descriptor > 2 {
+                _ = nix::unistd::close::<i32>(descriptor);
+            }
+        }
         return story();
     }
     let output = again("alone").envs(environment.iter().copied()).stderr(Stdio::inherit()).output();
@@ -108,7 +115,7 @@ fn a_peer_killed_mid_transfer_is_noticed_and_every_buffer_comes_back(address: &A
 }
 
 /// Descriptors, threads, mappings, and the bytes that malloc has handed out.
-fn holdings() -> [usize; 4] {
+pub(crate) fn holdings() -> [usize; 4] {
     let count = |folder| fs::read_dir(folder).unwrap().count();
     let mappings = fs::read_to_string("/proc/self/maps").unwrap().lines().count();
     // SAFETY: it has no preconditions.
@@ -156,15 +163,15 @@ fn on_tcp_a_call_for_which_there_is_no_memory_is_refused_and_leaves_nothing() {
         let pages = fs::read_to_string("/proc/self/statm").unwrap();
         let pages: u64 = pages.split(' ').next().unwrap().parse().unwrap();
         let page_bytes = sysconf(SysconfVar::PAGE_SIZE).unwrap().unwrap() as u64;
-        // An endpoint's buffers take twice as much as this leaves.
+        // A queue's buffers take more than this leaves.
         let (soft, hard) = getrlimit(Resource::RLIMIT_AS).unwrap();
         setrlimit(Resource::RLIMIT_AS, pages * page_bytes + MIB as u64, hard).unwrap();
         until(&mut sides, |sides| sides[0].closed.is_some());
         setrlimit(Resource::RLIMIT_AS, soft, hard).unwrap();
 
         let fault = sides[0].closed.take().flatten().unwrap();
-        assert_eq!(fault.kind(), std::io::ErrorKind::ConnectionRefused, "{fault}");
-        assert_eq!(holdings()[0], descriptors);
+        assert!(fault.to_string().contains("memory"), "{fault}");
+        until(&mut sides, |_| holdings()[0] == descriptors);
     });
 }
 
@@ -223,7 +230,7 @@ fn a_forked_child_leaves_tcp_and_shm_connections_alone_and_makes_its_own() {
 }
 
 #[test]
-#[ignore = "ci/verbs.sh runs it"]
+#[ignore = "cargo xtask verbs runs it"]
 fn a_forked_child_leaves_verbs_connections_alone_and_is_told_why_it_can_have_none() {
     a_forked_child_disturbs_nothing([crate::VERBS], |address| {
         let refusal = FabricBuilder::new().admit_anyone().build().unwrap().listen(address);

@@ -107,7 +107,7 @@ fn connected(address: &Address) -> [Side; 2] {
 
 fn both_senders_carry_every_size_in_order_and_each_key_comes_back_once(address: &Address) {
     let mut sides = connected(address);
-    let sizes = [0, 1, 120, 4097, 81_888, 81_889, 7, 3 << 20, 20_000].into_iter().cycle();
+    let sizes = [0, 1, 120, 4097, 81_880, 81_881, 7, 3 << 20, 20_000].into_iter().cycle();
     let messages: Vec<_> = (sizes.zip(0..54))
         .map(|(size, number)| (noise(size), (number % 5 < 2).then_some(u32::MAX - number)))
         .collect();
@@ -135,7 +135,7 @@ fn kept_buffers_hold_the_sender_back_until_they_are_let_go(address: &Address) {
         }
         sides[1].received.len() >= wanted
     };
-    until(&mut sides, |sides| send_more(sides, 15));
+    until(&mut sides, |sides| send_more(sides, 16));
     for _ in 0..1000 {
         until(&mut sides, |sides| send_more(sides, 0));
     }
@@ -190,8 +190,8 @@ fn on_tcp_a_listener_of_another_version_is_named_as_that() {
     let mut sides = [Side::new()];
     sides[0].reactor.connect(&address.parse().unwrap()).unwrap();
     let (mut socket, _) = listener.accept().unwrap();
-    io::Write::write_all(&mut socket, b"\x02\x00FRWOFI").unwrap();
+    io::Write::write_all(&mut socket, b"\x01\x00FRWOFI").unwrap();
     until(&mut sides, |sides| sides[0].closed.is_some());
     let fault = sides[0].closed.take().flatten().unwrap();
-    assert!(fault.to_string().contains("version 2"), "{fault}");
+    assert!(fault.to_string().contains("version 1"), "{fault}");
 }

@@ -2,11 +2,9 @@
 
 use std::time::{Duration, Instant};
 
-use ferrow_core::{
-    Access, Address, Bytes, ConnectOptions, ConnectionId, Region, RmaError, Token, Transfer,
-};
+use ferrow_core::{Access, Address, Bytes, ConnectionId, Region, RmaError, Token, Transfer};
 use ferrow_fabric::FabricBuilder;
-use ferrow_testkit::{Cut, NodeId, Proxy, Stage};
+use ferrow_testkit::{NodeId, Stage};
 use ferrow_wire::{DirectRequestId, Network, RemoteKey, StreamEvent};
 
 use crate::{noise, pair};
@@ -52,37 +50,13 @@ fn transfers_go_by_the_provider_and_not_through_the_link(address: &Address) {
 }
 
 #[test]
-fn on_tcp_a_resumed_connection_gets_a_new_window() {
-    let (mut stage, [client, server]) = pair(&FabricBuilder::new());
-    let bound = stage[server].transport.listen(&"ofi+tcp://127.0.0.1:0".parse().unwrap()).unwrap();
-    let plain = bound.to_string().replace("ofi+", "").parse().unwrap();
-    let mut cuts = [Cut::after(300_000, u64::MAX)].into_iter();
-    let proxy = Proxy::start(&plain, move || cuts.next().unwrap_or(Cut::NEVER)).unwrap();
-    let through = format!("ofi+{}", proxy.address()).parse().unwrap();
-    let (outgoing, incoming) = stage.connect(client, server, &through, &ConnectOptions::default());
-    let region = Region::new(1 << 20, Access::Write).unwrap();
-    stage[server].transport.rma().unwrap().register(&region).unwrap();
-    let write = Transfer::write(region.handle(), 0, noise(1 << 20));
-
-    let cut_short = run(&mut stage, (client, outgoing), &write);
-    assert!(matches!(cut_short, Err(RmaError::Interrupted(_))), "{cut_short:?}");
-    run(&mut stage, (client, outgoing), &write).unwrap();
-    let link = stage[server].transport.counters(incoming).unwrap();
-    assert!(link.reconnects == 1 && link.bytes_received < 1000, "{link:?}");
-
-    stage[server].transport.rma().unwrap().deregister(region.handle()).unwrap();
-    stage.until("the region is free", |stage| stage[server].has_deregistered(region.handle()));
-    assert!(region.into_bytes().unwrap() == noise(1 << 20));
-}
-
-#[test]
-fn on_tcp_the_provider_itself_refuses_a_wrong_key_place_permission_or_connection() {
+fn on_tcp_the_provider_itself_refuses_a_wrong_key_place_permission_or_old_window() {
     the_provider_refuses_what_is_wrong("ofi+tcp://127.0.0.1:0");
 }
 
 #[test]
-#[ignore = "ci/verbs.sh runs it"]
-fn on_verbs_the_card_refuses_a_wrong_key_place_permission_or_connection() {
+#[ignore = "cargo xtask verbs runs it"]
+fn on_verbs_the_card_refuses_a_wrong_key_place_permission_or_old_window() {
     the_provider_refuses_what_is_wrong(crate::VERBS);
 }
 
@@ -102,7 +76,7 @@ fn the_provider_refuses_what_is_wrong(address: &str) {
     };
     let [writable, readable] = [Access::Write, Access::Read].map(|it| Region::new(64, it).unwrap());
     let mut earlier = None;
-    for case in ["key", "place", "permission", "connection", "nothing"] {
+    for case in ["key", "place", "permission", "closed", "nothing"] {
         let (outgoing, mut incoming, mut is_open) = (network.dial(&bound).unwrap(), None, false);
         until(&mut network, &mut |event| {
             match event {
@@ -111,13 +85,19 @@ fn the_provider_refuses_what_is_wrong(address: &str) {
             }
             is_open && incoming.is_some()
         });
+        [outgoing, incoming.unwrap()].into_iter().for_each(|stream| network.admit(stream, false));
+        let mut opened = 0;
+        until(&mut network, &mut |event| {
+            opened += usize::from(matches!(event, StreamEvent::Writable(_)));
+            opened == 2
+        });
         let region = if case == "permission" { &readable } else { &writable };
         let direct = network.direct_access().unwrap();
         let window = direct.expose(incoming.unwrap(), region, DirectRequestId(1)).unwrap();
         let (aim, offset) = match case {
             "key" => (RemoteKey { key: window.key ^ 1, ..window }, 0),
             "place" => (window, 60),
-            "connection" => (earlier.unwrap(), 0),
+            "closed" => (earlier.unwrap(), 0),
             _ => (window, 0),
         };
         earlier.get_or_insert(window);
@@ -137,5 +117,6 @@ fn the_provider_refuses_what_is_wrong(address: &str) {
         let mut content = [0; 64];
         region.read(0, &mut content).unwrap();
         assert_eq!([has_landed, content != [0; 64]], [case == "nothing"; 2], "wrong {case}");
+        [outgoing, incoming.unwrap()].into_iter().for_each(|stream| network.close(stream));
     }
 }

@@ -5,12 +5,9 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use bytes::BytesMut;
 use ferrow_core::support::{Activity, PollSchedule};
 use ferrow_core::{Address, Error, Loan, Wait};
-use ferrow_wire::{
-    DirectAccess, Network, PacketChannel, ReadBuffers, StreamEvent, StreamId, ZeroCopyPart,
-};
+use ferrow_wire::{DirectAccess, Network, PacketChannel, ReadBuffers, StreamEvent, StreamId};
 use mio::Interest;
 
 use super::Sockets;
@@ -138,15 +135,6 @@ impl Network for SocketsAndGuest {
     }
 
     #[inline]
-    fn read_zero_copy(&mut self, stream: StreamId) -> Option<BytesMut> {
-        on_its_network!(self.read_zero_copy(stream))
-    }
-
-    fn read_in_pieces(&mut self, stream: StreamId, bytes: usize) {
-        on_its_network!(self.read_in_pieces(stream, bytes))
-    }
-
-    #[inline]
     fn write(
         &mut self,
         stream: StreamId,
@@ -156,13 +144,8 @@ impl Network for SocketsAndGuest {
         on_its_network!(self.write(stream, parts, descriptors))
     }
 
-    fn write_zero_copy(
-        &mut self,
-        stream: StreamId,
-        parts: &[IoSlice<'_>],
-        held: ZeroCopyPart<'_>,
-    ) -> io::Result<usize> {
-        on_its_network!(self.write_zero_copy(stream, parts, held))
+    fn admit(&mut self, stream: StreamId, encrypted: bool) {
+        on_its_network!(self.admit(stream, encrypted))
     }
 
     #[inline(always)]
@@ -176,7 +159,8 @@ impl Network for SocketsAndGuest {
     }
 
     fn loan(&mut self, bytes: usize) -> Option<Loan> {
-        self.sockets.loan(bytes)
+        let registered = self.guest.as_mut().and_then(|guest| guest.network.loan(bytes));
+        registered.or_else(|| self.sockets.loan(bytes))
     }
 
     fn close(&mut self, stream: StreamId) {

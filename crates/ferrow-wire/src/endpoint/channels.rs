@@ -88,8 +88,8 @@ impl<N: Network> StreamTransport<N> {
             return;
         };
         let received = connection.link.receive_on(&mut self.context, channel);
-        let (has_rma_input, is_due) =
-            (connection.has_rma_input(), connection.link.is_receipt_due());
+        let has_rma_input = connection.has_rma_input();
+        let is_due = connection.link.is_on_remote_channel() || connection.link.is_receipt_due();
         if matches!(received, Ok(Ok(true))) {
             self.mark_busy(id);
         }

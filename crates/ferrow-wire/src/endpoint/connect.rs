@@ -61,8 +61,14 @@ impl<N: Network> StreamTransport<N> {
     }
 
     pub(super) fn handle_failed_dial(&mut self, stream: StreamId, cause: &io::Error) {
-        let Some(&id) = self.dials.get(&stream) else { return };
-        let Some(connection) = self.connections.get(id) else { return };
+        let id = match self.handshakes.get(&stream).map(|pending| &pending.role) {
+            None => self.dials.get(&stream).copied(),
+            Some(&Role::Dialled(id)) => Some(id),
+            Some(_) => return self.fail_handshake(stream, EndReason::PeerLost(cause.to_string())),
+        };
+        let Some((id, connection)) = id.and_then(|id| Some((id, self.connections.get(id)?))) else {
+            return;
+        };
         let text = format!("cannot connect to {}: {cause}", connection.info.address);
         let reason = match cause.kind() {
             io::ErrorKind::ConnectionReset | io::ErrorKind::WouldBlock => EndReason::PeerLost(text),
@@ -144,6 +150,7 @@ impl<N: Network> StreamTransport<N> {
             parameters: pending.parameters,
             payload: payload.unwrap_or_default(),
         });
+        pending.is_asking = true;
         if intent != Intent::Resume {
             (connection.peer, connection.last_error) = (Some(peer), EndReason::TimedOut);
         }

@@ -110,6 +110,12 @@ impl Connection {
         matches!(self.phase, Phase::Attached(_) | Phase::Loopback)
     }
 
+    /// Whether writing needs the time. On a local channel it does not.
+    #[inline]
+    pub(super) fn needs_clock(&self) -> bool {
+        self.channel.is_none() || self.link.is_on_remote_channel()
+    }
+
     pub(super) fn next_timeout(&self, context: &Context) -> Option<Instant> {
         let retry_at = self.dialler.as_ref().and_then(|dialler| dialler.retry_at);
         let own =

@@ -35,6 +35,8 @@ pub(super) struct PendingStream {
     pub(super) peer: Option<Incarnation>,
     /// A new request up to this attempt may be one that its dialler has given up.
     pub(super) stale_up_to: Option<u64>,
+    /// Whether the request has yet to be written, after which the network may admit the peer.
+    pub(super) is_asking: bool,
     /// Its place among the anonymous, which outlasts a timer that has fired.
     deadline: Option<Instant>,
 }
@@ -58,6 +60,7 @@ impl<N: Network> StreamTransport<N> {
             parameters,
             peer: None,
             stale_up_to: None,
+            is_asking: false,
             deadline: None,
         };
         self.handshakes.insert(stream, pending);
@@ -123,10 +126,18 @@ impl<N: Network> StreamTransport<N> {
             output.drain(..written);
         }
         match pending.role {
+            Role::Dialled(_) if std::mem::take(&mut pending.is_asking) => self.admit(stream),
             Role::Accepted(id) => self.attach_stream(id, stream),
             Role::Refused => self.close_pending(stream),
             _ => {}
         }
+    }
+
+    /// Tells the network that the peer has proved the secret: a listener by its hello, and a
+    /// dialler by its request.
+    fn admit(&mut self, stream: StreamId) {
+        let protection = self.handshakes.get(&stream).map(|it| it.handshake.protection());
+        self.network.admit(stream, protection == Some(Protection::Encrypted));
     }
 
     pub(super) fn read_handshake(&mut self, stream: StreamId) {
@@ -155,6 +166,7 @@ impl<N: Network> StreamTransport<N> {
                 }
             }
             (Ok(Some(Received::Request(request))), Role::Anonymous(from)) => {
+                self.admit(stream);
                 self.handle_request(stream, from, request)
             }
             (Ok(Some(Received::Verdict(verdict))), Role::Dialled(id)) => {

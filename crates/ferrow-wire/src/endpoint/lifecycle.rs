@@ -12,7 +12,7 @@ use super::connection::{Connection, Phase};
 use super::timers::Timer;
 use crate::frame::Abort;
 use crate::handshake::Verdict;
-use crate::network::{Network, StreamId};
+use crate::network::{Network, Origin, StreamId};
 
 /// The most that a listener allows for the dialler to notice a break, whatever its keepalive.
 const LONGEST_UNNOTICED: Duration = Duration::from_secs(600);
@@ -20,16 +20,20 @@ const LONGEST_UNNOTICED: Duration = Duration::from_secs(600);
 impl<N: Network> StreamTransport<N> {
     /// Hands a stream whose handshake is over to its connection.
     pub(super) fn attach_stream(&mut self, id: ConnectionId, stream: StreamId) {
-        let ciphers = self.handshakes.get_mut(&stream).and_then(|it| it.handshake.take_ciphers());
+        let Some(pending) = self.handshakes.get_mut(&stream) else { return };
+        let (ciphers, is_remote) =
+            (pending.handshake.take_ciphers(), pending.origin == Origin::Remote);
         self.forget_pending(stream);
         let Some(connection) = self.connections.get_mut(id) else { return };
         connection.phase = Phase::Attached(stream);
         connection.candidate = None;
         connection.blocked = false;
         connection.streams_attached += 1;
+        let has_channel = ciphers.is_none() && self.network.channel(stream).is_some();
         connection.link.attach_with(&self.context, ciphers);
-        connection.channel = self.network.channel(stream).map(|_| stream);
-        self.channels.extend(connection.channel.map(|stream| (id, stream)));
+        connection.channel = has_channel.then_some(stream);
+        connection.link.reset_pace(has_channel && is_remote);
+        self.channels.extend((has_channel && !is_remote).then_some((id, stream)));
         self.attached.insert(stream, id);
         if connection.rma.is_some() {
             self.with_rma(id, |_, _, _| ());
@@ -117,7 +121,7 @@ impl<N: Network> StreamTransport<N> {
         if let Some(connection) = self.connections.get_mut(id)
             && let Phase::Attached(stream) = connection.phase
         {
-            if let Some(channel) = self.network.channel(stream) {
+            if let Some(channel) = connection.channel.and_then(|it| self.network.channel(it)) {
                 connection.link.abort_on(channel, why);
             } else if let Some(frame) = connection.link.abort_frame(why) {
                 _ = self.network.write(stream, &[IoSlice::new(&frame)], &[]);

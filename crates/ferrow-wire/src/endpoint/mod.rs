@@ -64,7 +64,7 @@ pub struct StreamTransport<N: Network> {
     dials: BTreeMap<StreamId, ConnectionId>,
     handshakes: BTreeMap<StreamId, PendingStream>,
     attached: BTreeMap<StreamId, ConnectionId>,
-    /// The attached streams from which a channel has taken over, in the order of their turns.
+    /// The attached streams from which a local channel has taken over, in the order of their turns.
     channels: Vec<(ConnectionId, StreamId)>,
     channel_activity: Activity,
     /// Whether the last poll handed over a channel's messages without looking at the clock.
@@ -323,8 +323,10 @@ impl<N: Network> Transport for StreamTransport<N> {
         let found = self.connections.get_mut(self.resolve(connection));
         let found = found.ok_or(Error::UnknownConnection(connection))?;
         let missing = found.link.receive_into(&mut self.context, buffer)?;
-        if let (Phase::Attached(stream), false) = (found.phase, missing.is_empty()) {
-            self.network.read_in_pieces(stream, missing.len());
+        if !missing.is_empty()
+            && let Some(channel) = found.channel.and_then(|it| self.network.channel(it))
+        {
+            channel.pull_apart(missing.len());
         }
         Ok(missing)
     }

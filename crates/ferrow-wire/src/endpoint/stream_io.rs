@@ -9,7 +9,7 @@ use super::connection::{Connection, Phase};
 use crate::crypto::RECORD_OVERHEAD_BYTES;
 use crate::frame::{Abort, FRAME_HEADER_BYTES, LinkError};
 use crate::link::Context;
-use crate::network::{Network, PacketChannel, StreamId, ZeroCopyPart};
+use crate::network::{Network, PacketChannel, StreamId};
 
 /// With this much queued, waiting for more would save nothing.
 pub(super) const WRITE_AT_BYTES: u64 = 64 << 10;
@@ -65,11 +65,12 @@ impl<N: Network> StreamTransport<N> {
         self.mark_busy(id);
         let Some(connection) = self.connections.get(id) else { return };
         if connection.link.queue_end() >= connection.write_at {
-            if connection.channel.is_none() {
+            if connection.needs_clock() {
                 self.context.now = self.network.now();
             }
             // Room may have come since the last poll, and the peer should not starve till the next.
             self.unblock(id);
+            self.connections.get_mut(id).into_iter().for_each(|it| it.link.continue_burst());
         }
     }
 
@@ -94,7 +95,7 @@ impl<N: Network> StreamTransport<N> {
         }
     }
 
-    /// Unless it `knows_time`, this reads the clock for the first connection that is on a stream.
+    /// Unless it `knows_time`, this reads the clock for the first connection that needs it.
     #[inline(never)]
     pub(super) fn write_dirty(&mut self, mut knows_time: bool) {
         for _ in 0..self.dirty.len() {
@@ -102,7 +103,7 @@ impl<N: Network> StreamTransport<N> {
                 && let Some(connection) = self.connections.get_mut(id)
             {
                 connection.dirty = false;
-                if connection.channel.is_some() {
+                if !connection.needs_clock() {
                     self.write_channel(id);
                     continue;
                 }
@@ -121,13 +122,8 @@ impl<N: Network> StreamTransport<N> {
             Phase::Attached(_) if connection.channel.is_some() => return self.write_channel(id),
             Phase::Attached(stream) => {
                 while !connection.blocked {
-                    let write = |parts: &[io::IoSlice<'_>],
-                                 descriptors: &_,
-                                 held: Option<ZeroCopyPart<'_>>| {
-                        match held {
-                            Some(held) => self.network.write_zero_copy(stream, parts, held),
-                            None => self.network.write(stream, parts, descriptors),
-                        }
+                    let write = |parts: &[io::IoSlice<'_>], descriptors: &_| {
+                        self.network.write(stream, parts, descriptors)
                     };
                     match connection.link.transmit(&mut self.context, write) {
                         Ok(true) => {}
@@ -179,14 +175,9 @@ impl<N: Network> StreamTransport<N> {
 
     fn read_once(&mut self, id: ConnectionId, stream: StreamId) -> Option<usize> {
         let connection = self.connections.get_mut(id)?;
-        // A peer that seals all that it writes has nothing to send from where it lies.
-        let held = (!connection.info.encrypted).then(|| self.network.read_zero_copy(stream));
-        let received = match held.flatten() {
-            Some(held) => connection.link.receive_zero_copy(&mut self.context, held).map(Ok),
-            None => connection.link.receive(&mut self.context, |buffers, descriptors| {
-                self.network.read(stream, buffers, descriptors)
-            }),
-        };
+        let received = connection.link.receive(&mut self.context, |buffers, descriptors| {
+            self.network.read(stream, buffers, descriptors)
+        });
         let has_rma_input = connection.has_rma_input();
         let heartbeat_bytes =
             FRAME_HEADER_BYTES + if connection.info.encrypted { RECORD_OVERHEAD_BYTES } else { 0 };

@@ -38,10 +38,6 @@ impl PacketChannel for Scripted {
         Ok(())
     }
 
-    fn lend(&mut self, _: &Bytes) -> io::Result<bool> {
-        Ok(false)
-    }
-
     fn signal(&mut self, _: u16) -> io::Result<()> {
         Ok(())
     }

@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
 
-use bytes::{Buf, Bytes, BytesMut};
+use bytes::{Buf, Bytes};
 use ferrow_core::support::BufferPool;
 use ferrow_core::{Error, Message, Outcome};
 
@@ -27,7 +27,7 @@ pub(super) struct Reader {
     /// The bytes of all the whole headers so far.
     header_bytes: u64,
     /// Whether the next frame says from where to go on writing.
-    awaits_resume: bool,
+    pub(super) awaits_resume: bool,
     /// Where reads land, unless they go straight into a large message.
     pub(super) pooled: PooledBuffer,
     /// The size of the next read buffer. It grows while reads fill what they are offered.
@@ -136,23 +136,6 @@ impl Link {
             return Err(LinkError::DescriptorMismatch);
         }
         Ok(Ok(count))
-    }
-
-    /// Takes the next bytes of the stream, which have a buffer of their own. Returns their number.
-    pub(crate) fn receive_zero_copy(
-        &mut self,
-        context: &mut Context,
-        held: BytesMut,
-    ) -> Result<usize, LinkError> {
-        let count = held.len();
-        match &mut self.stream {
-            Some(stream) if count <= stream.reader.body_left && self.inbox.can_adopt(&held) => {
-                stream.heartbeat.last_heard = context.now;
-                self.take_body(count, |link| link.inbox.adopt(context, held))?;
-            }
-            _ => self.handle_input(context, held.freeze())?,
-        }
-        Ok(count)
     }
 
     /// As [`Transport::receive_into`](ferrow_core::Transport::receive_into).

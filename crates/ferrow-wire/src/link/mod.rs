@@ -4,7 +4,7 @@
 //! received, so a later stream starts with one frame each way and then goes on from the exact byte
 //! at which the old one broke. Nothing is received twice, so there are no duplicates to filter.
 //!
-//! On a path that cannot resume, `packets` carries the same sequence with no frames.
+//! On a path that has packets of its own, `packets` carries the same sequence with no frames.
 
 mod assembly;
 mod buffer;

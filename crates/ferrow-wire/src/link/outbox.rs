@@ -6,7 +6,7 @@ use ferrow_core::{Message, MessageRef, Outcome, Outcomes, Token};
 
 use super::Unacknowledged;
 use super::replay::ReplayBuffer;
-use crate::frame::{Head, MessageKind};
+use crate::frame::{Head, MESSAGE_HEADER_BYTES, MessageKind};
 
 /// A smaller payload is cheaper to copy than to write as a part of its own.
 pub(crate) const ZERO_COPY_BYTES: usize = 16 << 10;
@@ -78,6 +78,15 @@ impl Outbox {
             self.finish_message(None);
         }
         fits
+    }
+
+    /// Queues a message that went as one packet, and so without padding. There must be room.
+    #[inline]
+    pub(super) fn push_sent(&mut self, tag: u64, payload: &[u8]) {
+        let message = MessageRef::new(payload).with_tag(tag);
+        let unpadded =
+            (MESSAGE_HEADER_BYTES as u64).wrapping_neg() % Message::LARGE_ALIGNMENT as u64;
+        self.bytes.copy_plain(Head::new(MessageKind::Send, message, 0, unpadded), payload);
     }
 
     #[inline]

@@ -9,7 +9,6 @@ use ferrow_core::Message;
 use super::sealed::Sealer;
 use super::{Context, Link};
 use crate::frame::{Abort, FRAME_HEADER_BYTES, FrameHeader, FrameKind, MAX_FRAME_BYTES};
-use crate::network::ZeroCopyPart;
 
 /// The most slices in one write.
 const MAX_PARTS: usize = 16;
@@ -55,7 +54,7 @@ impl Link {
     /// before those of a later call.
     pub fn poll_output(&mut self, context: &mut Context) -> Option<Bytes> {
         let mut output = BytesMut::new();
-        _ = self.transmit(context, |parts, _, _| {
+        _ = self.transmit(context, |parts, _| {
             output.reserve(parts.iter().map(|part| part.len()).sum());
             parts.iter().for_each(|part| output.extend_from_slice(part));
             Ok(output.len())
@@ -82,11 +81,11 @@ impl Link {
     pub(crate) fn transmit(
         &mut self,
         context: &mut Context,
-        write: impl FnOnce(&[IoSlice<'_>], &[OwnedFd], Option<ZeroCopyPart<'_>>) -> io::Result<usize>,
+        write: impl FnOnce(&[IoSlice<'_>], &[OwnedFd]) -> io::Result<usize>,
     ) -> io::Result<bool> {
         let sealer = self.stream.as_mut().and_then(|stream| stream.writer.sealer.as_mut());
         if let Some(sealer) = sealer.filter(|sealer| sealer.has_pending()) {
-            let write = |records: &[u8]| write(&[IoSlice::new(records)], &[], None);
+            let write = |records: &[u8]| write(&[IoSlice::new(records)], &[]);
             return sealer.write(&mut context.sealing, write).map(|()| true);
         }
         if let Some(kind) = self.next_frame() {
@@ -104,20 +103,20 @@ impl Link {
         let attached = self.outbox.with_descriptors.front().filter(|(at, _)| body.contains(at));
         let descriptors = attached.map_or(&[][..], |(_, message)| message.descriptors());
         let (few, mut many);
-        let (parts, held) = match self.outbox.bytes.in_tail(body.clone()) {
+        let parts = match self.outbox.bytes.in_tail(body.clone()) {
             Some(bytes) => {
                 few = [header, IoSlice::new(bytes)];
-                (&few[..], None)
+                &few[..]
             }
             None => {
                 many = [header; MAX_PARTS];
-                let (used, held) = self.outbox.bytes.gather(body, &mut many[1..]);
-                (&many[..1 + used], held.map(|held| ZeroCopyPart { index: 1 + held.index, ..held }))
+                let used = self.outbox.bytes.gather(body, &mut many[1..]);
+                &many[..1 + used]
             }
         };
         let taken = match &mut writer.sealer {
             Some(sealer) => sealer.seal(&mut context.sealing, parts),
-            None => write(parts, descriptors, held.filter(|_| attached.is_none()))?,
+            None => write(parts, descriptors)?,
         };
 
         let of_body = taken.saturating_sub(writer.header_left);
@@ -161,11 +160,11 @@ impl Link {
         if length > MAX_FRAME_BYTES {
             length = self.long_frame_bytes(writer.cursor);
         }
-        let owes_credit = self.credit_to_grant() - self.granted > self.window_bytes / 4;
         if self.is_flushed() && !writer.end_started {
             Some(FrameKind::End)
         } else {
-            (length > 0 || writer.owes_frame || owes_credit).then_some(FrameKind::Data(length))
+            (length > 0 || writer.owes_frame || self.owes_credit())
+                .then_some(FrameKind::Data(length))
         }
     }
 
@@ -180,6 +179,12 @@ impl Link {
     #[inline]
     pub(super) fn credit_to_grant(&self) -> u64 {
         if self.paused { self.granted } else { self.received.saturating_add(self.window_bytes) }
+    }
+
+    /// Whether the peer should get more credit even if nothing else goes to it.
+    #[inline]
+    pub(super) fn owes_credit(&self) -> bool {
+        self.credit_to_grant() - self.granted > self.window_bytes / 4
     }
 
     fn begin_frame(&mut self, kind: FrameKind) {

@@ -7,17 +7,21 @@ use ferrow_core::support::{BufferPool, append};
 
 use super::buffer::{LARGE_BUFFER_BYTES, PooledBuffer, SMALL_BUFFER_BYTES};
 use crate::frame::{Head, MESSAGE_HEADER_BYTES};
-use crate::network::ZeroCopyPart;
 
-/// From this size on, a piece is worth a network's effort to send it without a copy.
-const ZERO_COPY_PART_BYTES: usize = 128 << 10;
+#[derive(Debug)]
+struct Piece {
+    /// The offset at which it ends.
+    end: u64,
+    bytes: Bytes,
+    /// Whether it is a payload that the sender handed over, and not a buffer of copies.
+    is_payload: bool,
+}
 
 /// The outgoing bytes that may still have to be written, addressed by their offset in the
 /// link's sequence.
 #[derive(Debug, Default)]
 pub(super) struct ReplayBuffer {
-    /// Finished pieces, each with the offset at which it ends.
-    pieces: VecDeque<(u64, Bytes)>,
+    pieces: VecDeque<Piece>,
     /// The bytes after the last piece, to which copies are appended.
     tail: PooledBuffer,
     end: u64,
@@ -56,19 +60,24 @@ impl ReplayBuffer {
         true
     }
 
+    #[inline]
+    pub(super) fn room(&self) -> usize {
+        self.tail.buffer.capacity() - self.tail.buffer.len()
+    }
+
     /// Counts `bytes` that were written without being queued. All before them must be released.
     #[inline]
     pub(super) fn skip(&mut self, bytes: usize) {
         self.end += bytes as u64;
     }
 
-    /// The bytes from `offset` to the end of its piece, and that piece if they are all of it. The
-    /// pieces before it must be released.
+    /// The bytes from `offset` to the end of its piece, and that piece if it is a payload.
     pub(super) fn piece_at(&self, offset: u64) -> (&[u8], Option<&Bytes>) {
-        let first = self.pieces.front();
-        let (end, bytes) = first.map_or((self.end, &self.tail.buffer[..]), |(end, it)| (*end, it));
+        let piece = self.pieces.get(self.pieces.partition_point(|piece| piece.end <= offset));
+        let (end, bytes) =
+            piece.map_or((self.end, &self.tail.buffer[..]), |it| (it.end, &it.bytes));
         let rest = &bytes[bytes.len() - (end - offset) as usize..];
-        (rest, first.map(|(_, piece)| piece).filter(|piece| piece.len() == rest.len()))
+        (rest, piece.filter(|piece| piece.is_payload).map(|piece| &piece.bytes))
     }
 
     #[cold]
@@ -89,12 +98,13 @@ impl ReplayBuffer {
     pub(super) fn hold(&mut self, bytes: Bytes) {
         self.finish_tail();
         self.end += bytes.len() as u64;
-        self.pieces.push_back((self.end, bytes));
+        self.pieces.push_back(Piece { end: self.end, bytes, is_payload: true });
     }
 
     fn finish_tail(&mut self) {
         if !self.tail.buffer.is_empty() {
-            self.pieces.push_back((self.end, self.tail.buffer.split().freeze()));
+            let bytes = self.tail.buffer.split().freeze();
+            self.pieces.push_back(Piece { end: self.end, bytes, is_payload: false });
         }
     }
 
@@ -105,15 +115,10 @@ impl ReplayBuffer {
         self.tail.buffer.get(start..start + (range.end - range.start) as usize)
     }
 
-    /// Fills `parts` with the start of `range`. Returns how many it used, and the first of those
-    /// that lies in a large piece.
-    pub(super) fn gather<'a>(
-        &'a self,
-        range: Range<u64>,
-        parts: &mut [IoSlice<'a>],
-    ) -> (usize, Option<ZeroCopyPart<'a>>) {
-        let first = self.pieces.partition_point(|(end, _)| *end <= range.start);
-        let pieces = self.pieces.range(first..).map(|(end, bytes)| (*end, &bytes[..]));
+    /// Fills `parts` with the start of `range`. Returns how many it used.
+    pub(super) fn gather<'a>(&'a self, range: Range<u64>, parts: &mut [IoSlice<'a>]) -> usize {
+        let first = self.pieces.partition_point(|piece| piece.end <= range.start);
+        let pieces = self.pieces.range(first..).map(|piece| (piece.end, &piece.bytes[..]));
         let (mut used, mut at) = (0, range.start);
         for ((end, bytes), part) in pieces.chain([(self.end, &self.tail.buffer[..])]).zip(parts) {
             if at == range.end {
@@ -123,15 +128,13 @@ impl ReplayBuffer {
             *part = IoSlice::new(&bytes[bytes.len() - (end - at) as usize..][..wanted]);
             (used, at) = (used + 1, at + wanted as u64);
         }
-        let mut finished = self.pieces.range(first..).take(used).enumerate();
-        let large = finished.find(|(_, (_, piece))| piece.len() >= ZERO_COPY_PART_BYTES);
-        (used, large.map(|(index, (_, whole))| ZeroCopyPart { index, whole }))
+        used
     }
 
     /// Lets go of the pieces that end at or before `offset`.
     #[inline]
     pub(super) fn release(&mut self, offset: u64) {
-        while self.pieces.front().is_some_and(|(end, _)| *end <= offset) {
+        while self.pieces.front().is_some_and(|piece| piece.end <= offset) {
             self.pieces.pop_front();
         }
         if offset == self.end {
@@ -143,7 +146,7 @@ impl ReplayBuffer {
     pub(super) fn append(&mut self, mut other: Self, offset: u64) {
         other.finish_tail();
         other.release(offset);
-        for (end, bytes) in other.pieces {
+        for Piece { end, bytes, .. } in other.pieces {
             let kept = bytes.len().min((end - offset) as usize);
             self.hold(bytes.slice(bytes.len() - kept..));
         }

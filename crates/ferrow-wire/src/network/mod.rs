@@ -30,15 +30,6 @@ impl StreamId {
     }
 }
 
-/// A part of a write that lies in a large buffer, which a network may hold in place of a copy.
-#[derive(Clone, Copy, Debug)]
-pub struct ZeroCopyPart<'a> {
-    /// Which part.
-    pub index: usize,
-    /// The buffer. Whatever follows the part in it comes in the next writes.
-    pub whole: &'a Bytes,
-}
-
 /// Where a read puts its bytes: appended to each buffer in turn, up to the number given with it.
 /// Each buffer has the capacity for that.
 pub type ReadBuffers<'a> = [(&'a mut BytesMut, usize); 2];
@@ -79,7 +70,7 @@ pub enum StreamEvent {
         /// Who is there.
         origin: Origin,
     },
-    /// A dial failed. `ConnectionReset`, `TimedOut` and `WouldBlock` invite another try.
+    /// A dial failed, or what [`Network::admit`] began. `ConnectionReset`, `TimedOut` and `WouldBlock` invite another try.
     Failed {
         /// The stream, which still has to be closed.
         stream: StreamId,
@@ -147,32 +138,12 @@ pub trait Network: Send {
         descriptors: &[OwnedFd],
     ) -> io::Result<usize>;
 
-    /// As [`write`](Self::write), for a network that can send without a copy.
+    /// Says that the peer has proved the secret, or that none is asked for. Each side has then read
+    /// all that the other wrote before its own call, so a network may carry the rest on a path that
+    /// it keeps from strangers. If that does not open, [`StreamEvent::Failed`] follows.
     ///
-    /// # Errors
-    /// As for `write`.
-    #[inline]
-    fn write_zero_copy(
-        &mut self,
-        stream: StreamId,
-        parts: &[IoSlice<'_>],
-        _held: ZeroCopyPart<'_>,
-    ) -> io::Result<usize> {
-        self.write(stream, parts, &[])
-    }
-
-    /// The next bytes, if they were written as [`ZeroCopyPart`] and have arrived in a buffer of
-    /// their own. [`read`](Self::read) never goes past such bytes. A payload is not copied again if
-    /// its pieces are adjacent parts of one buffer.
-    #[inline]
-    fn read_zero_copy(&mut self, _stream: StreamId) -> Option<BytesMut> {
-        None
-    }
-
-    /// Says that the next `bytes` will be copied away as they come. So
-    /// [`read_zero_copy`](Self::read_zero_copy) should give them in small buffers that are reused,
-    /// and not side by side in a large one.
-    fn read_in_pieces(&mut self, _stream: StreamId, _bytes: usize) {}
+    /// The connection of an `encrypted` stream will use neither a channel nor direct access.
+    fn admit(&mut self, _stream: StreamId, _encrypted: bool) {}
 
     /// What is mixed into the keys of each handshake. Only a simulation should give none.
     fn fresh_randomness(&self) -> Option<ferrow_core::Secret> {
@@ -185,7 +156,7 @@ pub trait Network: Send {
     }
 
     /// The channel that takes over from `stream` once its handshake is done, if it has one. It must
-    /// be there by then, and only for a stream that is not [remote](Origin::Remote).
+    /// be there by then, on both sides.
     #[inline]
     fn channel(&mut self, _stream: StreamId) -> Option<&mut dyn PacketChannel> {
         None

@@ -1,4 +1,5 @@
 use std::io;
+use std::ops::Range;
 
 use bytes::{Bytes, BytesMut};
 
@@ -20,24 +21,29 @@ pub enum Packet {
     Written(usize),
     /// This many bytes are left of what was [lent](PacketChannel::lend).
     Lent(usize),
+    /// This many bytes that were [offered](PacketChannel::offer) have arrived.
+    Pulled(usize),
     /// A [signal](PacketChannel::signal), which is taken by being reported.
     Signal(u16),
 }
 
-/// A path that delivers packets whole and in order, and that ends for good when it breaks.
+/// A path that delivers packets whole and in order.
 ///
-/// Once its stream's handshake is over, a connection uses this in place of the stream's bytes. It
-/// then needs no frames and no replay. Most messages are a packet each. A burst of small ones, a
+/// Once its stream's handshake is over, a connection that is not encrypted uses this in place of the
+/// stream's bytes. It then needs no frames, and its receipts are the only credit. Most messages are a packet each. A burst of small ones, a
 /// part of a long one and whatever has metadata are written as the bytes that a stream would carry.
-/// Every poll looks at every channel, so looking has to be cheap.
+///
+/// Every poll looks at every local channel, so looking has to be cheap. A [remote](crate::Origin::Remote)
+/// one is looked at when its stream is reported as readable, for a packet or a receipt, or as writable.
+/// When it breaks, the connection resumes on another.
 ///
 /// `WouldBlock` says that there is no room, and that nothing was sent. Any other error is final,
 /// and [`peek`](Self::peek) reports it once it has given all that had arrived.
 pub trait PacketChannel {
-    /// Sends a message with a payload of at most 32 KiB. Returns false if it cannot just now.
+    /// Sends a message with a payload of at most 8 KiB. Returns false if it cannot just now.
     fn send(&mut self, tag: u64, payload: &[u8]) -> bool;
 
-    /// Sends `bytes`, at most 32 KiB, as one packet.
+    /// Sends `bytes`, at most 8 KiB. Until the next flush it may wait for more to share its packet.
     ///
     /// # Errors
     /// As above.
@@ -47,7 +53,18 @@ pub trait PacketChannel {
     ///
     /// # Errors
     /// As above.
-    fn lend(&mut self, payload: &Bytes) -> io::Result<bool>;
+    fn lend(&mut self, _payload: &Bytes) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    /// Lets the peer pull the first bytes of `range` from where they lie in `payload`, if it can.
+    /// Returns how many that is. The rest of the payload comes next.
+    ///
+    /// # Errors
+    /// As above.
+    fn offer(&mut self, _payload: &Bytes, _range: Range<usize>) -> io::Result<usize> {
+        Ok(0)
+    }
 
     /// Sends a number, in order with the other packets.
     ///
@@ -55,8 +72,10 @@ pub trait PacketChannel {
     /// As above.
     fn signal(&mut self, signal: u16) -> io::Result<()>;
 
-    /// Whether [`peek`](Self::peek) would have nothing to do. This is what a poll spins on.
-    fn is_idle(&self) -> bool;
+    /// Whether [`peek`](Self::peek) would have nothing to do. A poll of a local channel spins on this.
+    fn is_idle(&self) -> bool {
+        false
+    }
 
     /// If the oldest packet is a message whose payload is shorter than `below`, this takes it,
     /// appends the payload to `buffer` and returns the tag.
@@ -72,21 +91,35 @@ pub trait PacketChannel {
     fn read(&mut self, buffer: &mut BytesMut, bytes: usize);
 
     /// Takes the whole of a [lent](Packet::Lent) packet where it lies, in the peer's memory.
-    fn read_in_place(&mut self) -> Option<Bytes>;
+    fn read_in_place(&mut self) -> Option<Bytes> {
+        None
+    }
+
+    /// Takes a [pulled](Packet::Pulled) packet. A payload is not copied again if its pieces are
+    /// adjacent parts of one buffer.
+    fn take_pulled(&mut self) -> Option<BytesMut> {
+        None
+    }
+
+    /// Says that the next `bytes` will be copied away as they come. So they should be pulled into
+    /// small buffers that are reused, and not side by side into a large one.
+    fn pull_apart(&mut self, _bytes: usize) {}
 
     /// Shows the peer `receipt`, before any later packet, and makes room for more.
     fn acknowledge(&mut self, receipt: Receipt);
 
-    /// The peer's latest receipt. Asking may slow the peer down, so it is done only when needed.
+    /// The peer's latest receipt, or the default until one has come. Asking may slow the peer down, so it is done only when needed.
     ///
     /// # Errors
     /// `InvalidData` when the peer is at fault.
     fn receipt(&mut self) -> io::Result<Receipt>;
 
-    /// Wakes the peer, if it sleeps and what was sent or acknowledged concerns it.
+    /// Sees to it that the peer hears of all that was sent or acknowledged.
     fn flush(&mut self);
 
     /// Has the network's descriptor signal the next packet and, with `awaits_receipt`, the next
-    /// receipt. Returns false if one has come already.
-    fn may_sleep(&mut self, awaits_receipt: bool) -> bool;
+    /// receipt. Returns false if one has come already. Only a local channel is asked.
+    fn may_sleep(&mut self, _awaits_receipt: bool) -> bool {
+        false
+    }
 }

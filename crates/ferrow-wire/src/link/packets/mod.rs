@@ -1,5 +1,6 @@
 //! A link on a [`PacketChannel`]. The sequence of messages is the same as on a stream, but a send
-//! goes straight into the channel, and the outbox holds only what has to wait.
+//! goes straight into the channel, and the outbox holds only what has to wait or may have to be
+//! sent again.
 
 mod landing;
 mod receive;
@@ -24,6 +25,12 @@ const ABORT: u16 = 0x100;
 /// What a link remembers between its turns on a channel.
 #[derive(Debug, Default)]
 pub(super) struct Pace {
+    /// On a remote channel each packet has a price, so a burst is gathered and receipts are few.
+    is_remote: bool,
+    /// How much of what was written has yet to be written again, after a resume.
+    behind: u64,
+    /// How many messages had been delivered when a receipt was last shown.
+    shown_messages: u64,
     /// Whether a message was sent since the last flush.
     in_burst: bool,
     polls_since_send: u8,
@@ -36,8 +43,31 @@ pub(super) struct Pace {
 }
 
 impl Link {
+    /// Starts afresh for a stream that was just attached, and that may be a remote channel.
+    pub(crate) fn reset_pace(&mut self, is_remote: bool) {
+        self.pace =
+            Pace { is_remote, landing: std::mem::take(&mut self.pace.landing), ..Pace::default() };
+    }
+
+    #[inline]
+    pub(crate) fn is_on_remote_channel(&self) -> bool {
+        self.pace.is_remote
+    }
+
+    /// Part of a message is worth no packet of its own: it settles no send.
+    #[inline]
+    fn owes_receipt(&self) -> bool {
+        self.inbox.delivered != self.pace.shown_messages
+            || self.owes_credit()
+            || self.stream.as_ref().is_some_and(|stream| stream.writer.owes_frame)
+    }
+
     #[inline]
     fn acknowledge(&mut self, channel: &mut dyn PacketChannel) {
+        if self.pace.is_remote && !self.owes_receipt() {
+            return;
+        }
+        self.pace.shown_messages = self.inbox.delivered;
         self.granted = self.credit_to_grant();
         let receipt = Receipt { acknowledged: self.received, credit: self.granted };
         if std::mem::replace(&mut self.pace.shown, receipt) != receipt {
@@ -71,12 +101,16 @@ impl Link {
     ) -> Result<bool, LinkError> {
         let receipt = channel.receipt().map_err(|_| LinkError::AcknowledgedUnsent)?;
         let Some(stream) = &mut self.stream else { return Ok(false) };
-        stream.writer.cursor = self.written;
+        if stream.reader.awaits_resume && receipt == Receipt::default() {
+            return Ok(false);
+        }
+        stream.writer.cursor = self.written - self.pace.behind;
         if receipt.acknowledged > self.outbox.settled {
             stream.heartbeat.last_heard = context.now;
         }
         self.handle_receipt(context, receipt)?;
-        Ok(self.pace.is_stalled || self.closing)
+        self.pace.behind = self.stream.as_ref().map_or(0, |it| self.written - it.writer.cursor);
+        Ok(self.pace.is_stalled || self.closing || self.pace.behind > 0)
     }
 
     pub(super) fn shrink_landing(&mut self, context: &mut Context) {

@@ -86,6 +86,22 @@ impl Link {
         context: &mut Context,
         channel: &mut dyn PacketChannel,
     ) -> Result<io::Result<bool>, LinkError> {
+        let before = self.received;
+        let result = self.read_packets(context, channel);
+        self.progressed |= self.received > before;
+        if self.pace.is_remote {
+            // It rides on the reply, if there is one before the next flush.
+            self.acknowledge(channel);
+        }
+        result
+    }
+
+    #[inline]
+    fn read_packets(
+        &mut self,
+        context: &mut Context,
+        channel: &mut dyn PacketChannel,
+    ) -> Result<io::Result<bool>, LinkError> {
         let ends_at = (self.inbox.delivered + TURN_MESSAGES, self.received + TURN_BYTES);
         for packets in 0..TURN_MESSAGES {
             let packet = match channel.peek() {
@@ -103,6 +119,7 @@ impl Link {
                     self.read_packet(context, channel, bytes)?
                 }
                 Packet::Lent(bytes) => self.read_lent(context, channel, bytes)?,
+                Packet::Pulled(bytes) => self.read_pulled(context, channel, bytes)?,
                 Packet::Signal(signal) => self.handle_signal(channel, signal)?,
             }
             if self.inbox.delivered >= ends_at.0 || self.received >= ends_at.1 {
@@ -131,7 +148,7 @@ impl Link {
         let Some(Stream { reader, .. }) = &mut self.stream else { return Ok(()) };
         while left > 0 {
             let bytes;
-            if self.inbox.is_assembling() {
+            if self.inbox.is_assembling() && !self.inbox.is_adopting() {
                 bytes = self.inbox.make_room()?.min(left);
                 channel.read(self.inbox.assembly_buffer(), bytes);
                 self.inbox.finish_assembly(context)?;
@@ -173,6 +190,26 @@ impl Link {
         let part = bytes.min(TURN_BYTES as usize);
         self.pace.is_copying_loan = part < bytes;
         self.read_packet(context, channel, part)
+    }
+
+    fn read_pulled(
+        &mut self,
+        context: &mut Context,
+        channel: &mut dyn PacketChannel,
+        bytes: usize,
+    ) -> Result<(), LinkError> {
+        self.check_data(bytes)?;
+        let pulled = channel.take_pulled().ok_or(LinkError::Malformed)?;
+        if self.inbox.can_adopt(&pulled) {
+            self.inbox.adopt(context, pulled)?;
+        } else {
+            let pulled = pulled.freeze();
+            self.inbox.handle(context, &pulled, &pulled)?;
+        }
+        self.inbox.overhead.credit_payload(bytes);
+        self.received += bytes as u64;
+        self.bytes_received += bytes as u64;
+        Ok(())
     }
 
     #[cold]

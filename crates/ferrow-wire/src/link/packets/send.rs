@@ -16,7 +16,17 @@ impl Link {
     /// Whether a plain message of `bytes` should be a packet of its own, and not wait for others.
     #[inline]
     pub(crate) fn sends_at_once(&self, bytes: usize) -> bool {
-        !self.pace.in_burst || bytes >= SHARED_BELOW_BYTES
+        !(self.pace.in_burst && self.shares_packets(bytes))
+    }
+
+    #[inline]
+    fn shares_packets(&self, bytes: usize) -> bool {
+        bytes < SHARED_BELOW_BYTES || self.pace.is_remote
+    }
+
+    /// Says that the last transmission was no flush, but fell into a burst.
+    pub(crate) fn continue_burst(&mut self) {
+        self.pace.in_burst |= self.pace.is_remote;
     }
 
     /// Sends a message that [has room](Self::has_room_for) as one packet, if nothing is in its way.
@@ -30,9 +40,14 @@ impl Link {
         let bytes = MESSAGE_HEADER_BYTES + payload.len();
         let is_sent = payload.len() <= PACKET_BYTES
             && self.may_pass_outbox(bytes)
+            && (!self.replays || bytes <= self.outbox.bytes.room())
             && channel.send(tag, payload);
         if is_sent {
-            self.pass_outbox(bytes);
+            match self.replays {
+                true => self.outbox.push_sent(tag, payload),
+                false => self.outbox.bytes.skip(bytes),
+            }
+            self.count_written(bytes);
             self.outbox.finish_message(None);
             self.pace.in_burst = true;
         }
@@ -48,7 +63,7 @@ impl Link {
         token: Option<Token>,
     ) -> Result<(), SendError> {
         let MessageRef { payload, .. } = message;
-        if payload.len() < SHARED_BELOW_BYTES {
+        if self.shares_packets(payload.len()) {
             self.send(context, message, token)?;
             if !std::mem::replace(&mut self.pace.in_burst, true) {
                 self.pace.is_stalled = self.write_queued(channel).is_err();
@@ -63,7 +78,8 @@ impl Link {
                 && self.may_pass_outbox(piece.len())
                 && channel.write(piece).is_ok()
             {
-                self.pass_outbox(piece.len());
+                self.outbox.bytes.skip(piece.len());
+                self.count_written(piece.len());
                 rest = &rest[piece.len()..];
             }
             self.outbox.bytes.copy(&mut context.pool, rest);
@@ -91,45 +107,55 @@ impl Link {
     /// Whether the next `bytes` of the sequence may be written without being queued.
     #[inline]
     fn may_pass_outbox(&self, bytes: usize) -> bool {
-        self.written == self.outbox.bytes.end() && bytes as u64 <= self.credit_left()
+        self.cursor() == self.outbox.bytes.end() && bytes as u64 <= self.credit_left()
     }
 
+    /// The offset of the next byte to write.
     #[inline]
-    fn pass_outbox(&mut self, bytes: usize) {
-        self.outbox.bytes.skip(bytes);
-        self.count_written(bytes);
+    fn cursor(&self) -> u64 {
+        self.written - self.pace.behind
     }
 
     #[inline]
     fn credit_left(&self) -> u64 {
-        self.stream.as_ref().map_or(0, |stream| stream.writer.credit.saturating_sub(self.written))
+        self.stream.as_ref().map_or(0, |stream| stream.writer.credit.saturating_sub(self.cursor()))
     }
 
     #[inline]
     fn count_written(&mut self, bytes: usize) {
-        self.written += bytes as u64;
-        self.bytes_sent += bytes as u64;
+        let new = (bytes as u64).saturating_sub(self.pace.behind);
+        self.pace.behind -= bytes as u64 - new;
+        self.written += new;
+        self.bytes_sent += new;
         self.pace.polls_since_send = 0;
     }
 
     /// Writes what the outbox holds. An error says that some of it is left.
     #[inline(never)]
     fn write_queued(&mut self, channel: &mut dyn PacketChannel) -> io::Result<()> {
-        while self.written < self.outbox.bytes.end() {
+        while self.cursor() < self.outbox.bytes.end() {
             // The peer takes an answer of RMA only once the request is acknowledged.
             self.acknowledge(channel);
-            let (bytes, whole) = self.outbox.bytes.piece_at(self.written);
-            let allowed = bytes.len().min(PACKET_BYTES).min(self.credit_left() as usize);
-            if allowed == 0 {
+            let credit = self.credit_left() as usize;
+            if credit == 0 {
                 return Err(io::ErrorKind::WouldBlock.into());
             }
-            // What is lent cannot be cut, so it may pass the credit.
-            let written = match whole.filter(|whole| whole.len() >= ZERO_COPY_BYTES) {
-                Some(whole) if channel.lend(whole)? => whole.len(),
-                _ => channel.write(&bytes[..allowed]).map(|()| allowed)?,
+            let (rest, payload) = self.outbox.bytes.piece_at(self.cursor());
+            let allowed = &rest[..rest.len().min(credit)];
+            let mut written = match payload.map(|it| (it, it.len() - rest.len())) {
+                // What is lent cannot be cut, so it may pass the credit.
+                Some((payload, 0)) if channel.lend(payload)? => payload.len(),
+                Some((payload, start)) => channel.offer(payload, start..start + allowed.len())?,
+                None => 0,
             };
+            if written == 0 {
+                written = allowed.len().min(PACKET_BYTES);
+                channel.write(&allowed[..written])?;
+            }
             self.count_written(written);
-            self.outbox.bytes.release(self.written);
+            if !self.replays {
+                self.outbox.bytes.release(self.written);
+            }
         }
         Ok(())
     }
@@ -138,7 +164,7 @@ impl Link {
     #[inline]
     pub(crate) fn transmit_on(&mut self, context: &mut Context, channel: &mut dyn PacketChannel) {
         self.acknowledge(channel);
-        let has_more = self.written < self.outbox.bytes.end()
+        let has_more = self.cursor() < self.outbox.bytes.end()
             || self.closing
             || self.stream.as_ref().is_some_and(|stream| stream.writer.owes_frame);
         // Heartbeats need no credit, and go on while the data waits for it.
@@ -147,6 +173,10 @@ impl Link {
         self.pace.in_burst = false;
         channel.flush();
         self.prepare_landing(&mut context.pool);
+        if self.pace.is_remote && self.round_trip.wants_sample(context.now) {
+            let sent = self.outbox.last_end_before(self.written);
+            self.round_trip.timing = sent.map(|end| (end, context.now));
+        }
     }
 
     #[inline(never)]
