@@ -3,6 +3,7 @@
 //! Everything spins, and no process is pinned.
 
 pub(super) mod bare;
+mod crowd;
 mod pingpong;
 mod rma;
 
@@ -15,6 +16,8 @@ pub(crate) const SUITE: Suite = Suite { name: "fabric", works, roles: ROLES };
 const ROLES: &[Role] = &[
     ("perf", ours::perf),
     ("idle", idle::side),
+    ("echo", crowd::echo),
+    ("caller", crowd::caller),
     ("target", rma::target),
     ("initiator", rma::initiator),
 ];
@@ -25,7 +28,8 @@ const BARE: &str = "bare libfabric";
 const PINGPONG: &str = "fi_pingpong";
 /// All that `fi_pingpong` reports.
 const MEAN: Metric = Metric::new("mean µs");
-const IDLE_CONNECTIONS: usize = 100;
+const CROWDED: &str = "Ferrow, among 1,000";
+const ALONE: &str = "Ferrow, alone";
 
 #[derive(Clone, Copy, PartialEq)]
 enum Operation {
@@ -37,9 +41,9 @@ enum Operation {
 fn works(effort: Effort) -> Vec<Work> {
     let [round_trip, small, large] = Job::all(effort);
     let mut works = vec![
-        round_trips(Provider::Tcp, round_trip, 1.1),
-        round_trips(Provider::TcpRdm, round_trip, 1.1),
-        round_trips(Provider::Shm, round_trip, 1.3),
+        round_trips(Provider::Tcp, round_trip, 1.15),
+        round_trips(Provider::TcpRdm, round_trip, 1.15),
+        round_trips(Provider::Shm, round_trip, 1.2),
         stream("Stream, 64 B", Provider::Tcp, Operation::Send, small)
             .note("the bare loop injects each message")
             .target(Target::at_least(Metric::MESSAGES, FERROW, 10.0).times(BARE)),
@@ -54,15 +58,26 @@ fn works(effort: Effort) -> Vec<Work> {
                 .note(
                     "the bare loop receives into one buffer again and again; Ferrow hands each out",
                 )
-                .target(Target::at_least(Metric::BYTES, FERROW, 0.9).times(BARE))
+                .target(Target::at_least(Metric::BYTES, FERROW, 0.95).times(BARE))
         }));
     }
-    let idle = Work::new(format!("{IDLE_CONNECTIONS} idle connections, tcp"))
-        .contender(FERROW, || idle::turn(&Provider::Tcp.address(), IDLE_CONNECTIONS))
+    let tcp = || Provider::Tcp.address();
+    let idle = Work::new("1,000 idle connections, tcp")
+        .contender(FERROW, move || idle::turn(&tcp(), idle::CONNECTIONS))
         .note("each has carried a message both ways, and then 10 s of default heartbeats")
+        .note("memory is the growth of the resident set, with the loading of libfabric")
         .at_most_rounds(2);
+    let limits = [(idle::CPU, 1.0), (idle::MEMORY, 64.0 * 1024.0), (idle::DESCRIPTORS, 2.0)];
+    let targets = limits
+        .into_iter()
+        .flat_map(|(sides, most)| sides.map(|it| Target::at_most(it, FERROW, most)));
+    works.push(targets.fold(idle, Work::target));
     works.push(
-        idle::CPU.map(|cpu| Target::at_most(cpu, FERROW, 1.0)).into_iter().fold(idle, Work::target),
+        Work::new("Round trip among idle connections, 64 B, tcp")
+            .contender(CROWDED, move || crowd::turn(&tcp(), idle::CONNECTIONS))
+            .contender(ALONE, move || crowd::turn(&tcp(), 0))
+            .target(Target::at_most(MEAN, CROWDED, 1.1).times(ALONE))
+            .at_most_rounds(3),
     );
     works
 }
@@ -85,7 +100,7 @@ fn round_trips(provider: Provider, job: Job, bound: f64) -> Work {
     }
     work.contender(SPINNING, ours(Link::SpinningFabric(provider)))
         .note("with +spin Ferrow's queues have no descriptors to sleep on, as fi_pingpong's have none")
-        .target(Target::at_most(MEAN, SPINNING, bound).times(PINGPONG))
+        .target(Target::at_most(MEAN, SPINNING, 1.05).times(PINGPONG))
 }
 
 fn stream(name: &str, provider: Provider, operation: Operation, job: Job) -> Work {

@@ -10,7 +10,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::{Child, Metric, Sample, Target, Work, cpu_time, hear, tell};
 
-const CONNECTIONS: usize = 1000;
+pub(crate) const CONNECTIONS: usize = 1000;
 /// Three heartbeats on each connection, with the default keepalive.
 const WINDOW: Duration = Duration::from_secs(10);
 const MESSAGE: [u8; 64] = [7; 64];
@@ -18,7 +18,10 @@ const MESSAGE: [u8; 64] = [7; 64];
 /// The listener's metric, and the connector's.
 pub(crate) const CPU: [Metric; 2] =
     [Metric::new("% CPU, listener"), Metric::new("% CPU, connector")];
-const MEMORY: [Metric; 2] = [Metric::new("B each, listener"), Metric::new("B each, connector")];
+pub(crate) const MEMORY: [Metric; 2] =
+    [Metric::new("B each, listener"), Metric::new("B each, connector")];
+pub(crate) const DESCRIPTORS: [Metric; 2] =
+    [Metric::new("descriptors each, listener"), Metric::new("descriptors each, connector")];
 
 /// The work, with a listener at `address`.
 pub(crate) fn work(address: &str) -> Work {
@@ -37,8 +40,9 @@ pub(crate) fn turn(address: &str, connections: usize) -> Result<Sample> {
     let connector = Child::role("idle", &(1, listener.hear::<String>()?, connections))?;
     let (mut sides, mut sample) = ([listener, connector], Sample::new());
     for (side, child) in sides.iter_mut().enumerate() {
-        let (cpu, memory) = child.hear()?;
+        let (cpu, memory, descriptors) = child.hear()?;
         sample = sample.with(CPU[side].clone(), cpu).with(MEMORY[side].clone(), memory);
+        sample = sample.with(DESCRIPTORS[side].clone(), descriptors);
     }
     Ok(sample)
 }
@@ -47,8 +51,7 @@ pub(crate) fn turn(address: &str, connections: usize) -> Result<Sample> {
 pub(crate) fn side() -> Result<()> {
     let (side, address, count): (usize, String, usize) = hear()?;
     let address: Address = address.parse()?;
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most, most)?;
+    raise_descriptor_limit()?;
     let endpoint = Transports::new().endpoint()?;
     let empty = resident_bytes()?;
     if side == 0 {
@@ -66,14 +69,20 @@ pub(crate) fn side() -> Result<()> {
     thread::sleep(WINDOW);
     let share = 100.0 * (cpu_time() - cpu).div_duration_f64(start.elapsed());
     let each = (resident_bytes()? - empty) / count as f64;
+    let descriptors = fs::read_dir("/proc/self/fd")?.count() as f64 / count as f64;
 
     for connection in &connections {
         exchange(connection)?;
         ensure!(connection.counters()?.reconnects == 0, "an idle connection broke");
     }
-    tell(&(share, each))?;
+    tell(&(share, each, descriptors))?;
     // The other side may still be checking. The contender ends both.
     hear()
+}
+
+pub(crate) fn raise_descriptor_limit() -> Result<()> {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    Ok(setrlimit(Resource::RLIMIT_NOFILE, most, most)?)
 }
 
 fn exchange(connection: &Connection) -> Result<()> {
