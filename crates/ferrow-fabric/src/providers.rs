@@ -36,6 +36,8 @@ pub struct ProviderInfo {
     pub rdm: bool,
     /// The cards that it drives, as `FERROW_FABRIC_CARD` names them. A software provider has none.
     pub cards: Vec<String>,
+    /// The setting or version that it lacks, if a connection in plaintext has no direct RMA.
+    pub direct_rma_needs: Option<String>,
 }
 
 /// Loads libfabric, and asks it what it has.
@@ -48,13 +50,18 @@ pub fn survey() -> io::Result<Survey> {
     for kind in [Kind::Connected, Kind::Connectionless] {
         let Some(info) = Info::find(query(None, kind, OLDEST_INTERFACE))? else { continue };
         for (name, card) in info.providers().zip(info.cards()) {
-            let is_card = Quirks::of(&name, version).card_class.is_some();
-            let new =
-                ProviderInfo { name: name.clone(), msg: false, rdm: false, cards: Vec::new() };
+            let quirks = Quirks::of(&name, version);
+            let new = ProviderInfo {
+                name: name.clone(),
+                msg: false,
+                rdm: false,
+                cards: Vec::new(),
+                direct_rma_needs: quirks.lending.condition(),
+            };
             let entry = found.entry(name).or_insert(new);
             *(if kind == Kind::Connected { &mut entry.msg } else { &mut entry.rdm }) = true;
             let card = cards::name(&card).to_owned();
-            if is_card && !entry.cards.contains(&card) {
+            if quirks.card_class.is_some() && !entry.cards.contains(&card) {
                 entry.cards.push(card);
             }
         }

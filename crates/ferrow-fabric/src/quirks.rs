@@ -24,8 +24,20 @@ pub(crate) struct Quirks {
     pub(crate) hides_shm: bool,
     /// The version of the interface to ask for.
     pub(crate) interface: Version,
+    pub(crate) drain: Drain,
     pub(crate) fork: Fork,
     pub(crate) lending: Lending,
+}
+
+/// What must be over before an endpoint closes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Drain {
+    Needless,
+    /// A close may take the endpoint's unread completions with it, and so receives that all share.
+    AfterShutdown,
+    /// A close or `fi_shutdown` frees a read that has half arrived twice, which corrupts its
+    /// queue. Only a socket that ends has it freed once.
+    ReadsByCuttingSocket,
 }
 
 /// What keeps a fork from moving pages that a card is using.
@@ -50,6 +62,18 @@ pub(crate) enum Lending {
     NotBefore(Version),
 }
 
+impl Lending {
+    /// What the user has to provide, if Ferrow cannot see to it.
+    pub(crate) fn condition(self) -> Option<String> {
+        match self {
+            Self::Always => None,
+            Self::WithoutCache => Some("FI_MR_CACHE_MAX_COUNT=0".into()),
+            Self::WithMatchEvents => Some("FI_CXI_MR_MATCH_EVENTS=1".into()),
+            Self::NotBefore((major, minor)) => Some(format!("libfabric {major}.{minor} or later")),
+        }
+    }
+}
+
 impl Quirks {
     pub(crate) fn of(provider: &str, version: Version) -> Self {
         let software = Self {
@@ -61,13 +85,17 @@ impl Quirks {
             must_be_polled: false,
             hides_shm: false,
             interface: OLDEST_INTERFACE,
+            drain: Drain::Needless,
             fork: Fork::Harmless,
             lending: Lending::Always,
         };
         let card = Self { card_class: Some("infiniband"), ..software };
         match provider {
             // Without a descriptor, each read of the queue passes all its sockets to poll(2).
-            "tcp" if version < (1, 18) => Self { max_seats: 32, ..software },
+            "tcp" if version < (1, 18) => {
+                Self { max_seats: 32, drain: Drain::ReadsByCuttingSocket, ..software }
+            }
+            "net" if version < (1, 18) => Self { drain: Drain::ReadsByCuttingSocket, ..software },
             "tcp" | "net" => software,
             "udp" | "sm2" => Self { max_seats: 1, ..software },
             "sockets" => Self { max_seats: 1, must_be_polled: true, ..software },
@@ -85,6 +113,7 @@ impl Quirks {
             },
             "verbs" => Self {
                 close_ends_access: true,
+                drain: Drain::AfterShutdown,
                 fork: Fork::RdmaCore,
                 lending: Lending::WithoutCache,
                 ..card

@@ -133,7 +133,7 @@ impl Channel {
     pub(crate) fn handle_control(&mut self, queue: &mut Queue, place: &Place) {
         let Some(control) = &mut self.control else { return };
         control.flush();
-        if self.opening.as_ref().is_some_and(|opening| !opening.has_hello) {
+        if self.end.is_none() && self.opening.as_ref().is_some_and(|opening| !opening.has_hello) {
             match control.receive_hello() {
                 Ok(None) => return,
                 Ok(Some(hello)) => self.meet(queue, place, &hello),

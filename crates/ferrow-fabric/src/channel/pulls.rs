@@ -34,6 +34,8 @@ pub(super) struct Pulls {
     landing: BytesMut,
     /// How many of the bytes to pull next get a buffer for each offer instead.
     apart_bytes: usize,
+    /// Whether the peer has announced offers that did not follow, and so is no longer believed.
+    is_erratic: bool,
 }
 
 impl Pulls {
@@ -91,6 +93,15 @@ impl Pulls {
         Some((data?, offer.tag.get()))
     }
 
+    /// The size of a new buffer for an offer of `bytes`, unless it goes on filling the last.
+    fn plan_landing(&mut self, bytes: usize, following: usize) -> Option<usize> {
+        let (left, announced) = (self.landing.capacity(), (bytes + following).min(MAX_OFFER_BYTES));
+        self.is_erratic |= left > 0 && !(bytes..=announced).contains(&left);
+        let whole = if self.is_erratic || self.apart_bytes > 0 { bytes } else { announced };
+        self.apart_bytes = self.apart_bytes.saturating_sub(bytes);
+        (!(bytes..=whole).contains(&left)).then_some(whole)
+    }
+
     pub(super) fn discard(&mut self) {
         self.untaken.clear();
         self.landing = BytesMut::new();
@@ -112,24 +123,25 @@ impl Channel {
             && pulls.ahead_bytes < PULL_AHEAD_BYTES
             && pulls.started - pulls.finished < MAX_OFFERS as u64 / 2
         {
-            let pull = &mut pulls.untaken[(pulls.started - pulls.taken) as usize];
-            let Offer { key, address, bytes, following, .. } = pull.offer;
+            let index = (pulls.started - pulls.taken) as usize;
+            let Offer { key, address, bytes, following, .. } = pulls.untaken[index].offer;
             let bytes = bytes.get() as usize;
-            if matches!(pull.sink, Memory::None) {
-                let following = if pulls.apart_bytes > 0 { 0 } else { following.get() as usize };
-                let whole = (bytes + following).min(MAX_OFFER_BYTES);
-                if !(bytes..=whole).contains(&pulls.landing.capacity()) {
+            if matches!(pulls.untaken[index].sink, Memory::None) {
+                if let Some(whole) = pulls.plan_landing(bytes, following.get() as usize) {
                     pulls.landing = queue.sink(self.seat, whole)?;
                 }
-                pulls.apart_bytes = pulls.apart_bytes.saturating_sub(bytes);
-                pull.sink = Memory::Sink(cut(&mut pulls.landing, bytes));
+                pulls.untaken[index].sink = Memory::Sink(cut(&mut pulls.landing, bytes));
                 if pulls.landing.capacity() == 0 {
                     pulls.landing = BytesMut::new();
                 }
             }
             let place = RemoteKey { key: key.get(), address: address.get() };
-            let is_taken =
-                queue.transfer(self.seat, &mut pull.sink, place, Purpose::Pull(pulls.started))?;
+            let is_taken = queue.transfer(
+                self.seat,
+                &mut pulls.untaken[index].sink,
+                place,
+                Purpose::Pull(pulls.started),
+            )?;
             self.stall.note(is_taken);
             if !is_taken {
                 break;
@@ -138,5 +150,29 @@ impl Channel {
             pulls.ahead_bytes += bytes;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The sizes of the buffers that `offers` get, each with its bytes and what it says will follow.
+    fn buffers(offers: &[(usize, usize)]) -> Vec<usize> {
+        let (mut pulls, mut sizes) = (Pulls::default(), Vec::new());
+        for &(bytes, following) in offers {
+            if let Some(size) = pulls.plan_landing(bytes, following) {
+                pulls.landing = BytesMut::with_capacity(size);
+                sizes.push(size);
+            }
+            cut(&mut pulls.landing, bytes);
+        }
+        sizes
+    }
+
+    #[test]
+    fn the_pieces_of_a_payload_share_a_buffer_until_an_announcement_is_false() {
+        assert_eq!(buffers(&[(4, 5), (4, 1), (1, 0), (2, 2), (2, 0)]), [9, 4]);
+        assert_eq!(buffers(&[(1, 999), (1, 0), (1, 999), (1, 0)]), [1000, 1, 1, 1]);
     }
 }

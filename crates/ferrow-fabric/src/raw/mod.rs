@@ -6,6 +6,7 @@
 mod buffers;
 mod completions;
 mod domain;
+mod drain;
 mod events;
 mod info;
 mod listener;

@@ -101,6 +101,11 @@ impl<T> Object<T> {
         self.pointer
     }
 
+    /// Whether it belongs to the process from which this one was forked.
+    pub(super) fn is_inherited(&self) -> bool {
+        !self.process.is_current()
+    }
+
     pub(super) fn fid(&self) -> *mut fid {
         self.pointer.cast()
     }
@@ -144,7 +149,7 @@ impl<T> Object<T> {
         let _delay = ForkDelay::begin();
         // SAFETY: a pointer that is not null is open, in the process that opened it.
         let close = || unsafe { call!(self.fid(), ops.close()) };
-        if !self.pointer.is_null() && self.process.is_current() && close() == 0 {
+        if !self.pointer.is_null() && !self.is_inherited() && close() == 0 {
             self.pointer = ptr::null_mut();
         }
         self.pointer.is_null()

@@ -66,6 +66,13 @@ impl<T> Operations<T> {
         (!matches!(self.all.get(index)?, Operation::None)).then_some(index)
     }
 
+    /// Whether a transfer of `seat` has neither completed nor failed.
+    pub(super) fn awaits_transfer(&self, seat: Seat) -> bool {
+        self.all.iter().any(|operation| {
+            matches!(operation, Operation::Outgoing(it) if it.seat == Some(seat) && it.buffer.is_none() && !it.has_failed)
+        })
+    }
+
     /// Ends one that has completed.
     #[inline]
     pub(super) fn finish(&mut self, index: usize) -> Operation<T> {

@@ -241,6 +241,7 @@ impl<T: Copy> Queue<T> {
     /// Frees `seat`, and returns the tags that have yet to come back, each with whether it had
     /// finished. An end that is not `orderly` may have cost a card buffers that it never reports.
     pub(crate) fn leave(&mut self, seat: Seat, orderly: bool) -> Vec<(T, bool)> {
+        self.drain(seat);
         let Some(peer) = &mut self.peers[seat] else { return Vec::new() };
         let (endpoint, mut tags) = (peer.endpoint.take(), Vec::new());
         let is_closed = endpoint.is_some_and(|endpoint| self.close_endpoint(endpoint));

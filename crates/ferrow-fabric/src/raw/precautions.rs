@@ -93,14 +93,13 @@ fn turn_cache_off() -> io::Result<()> {
 
 /// Prepares a new domain for lending memory to peers, or says what keeps it from that.
 pub(super) fn lending_refusal(domain: &Domain, quirks: &Quirks) -> Option<String> {
-    let condition = match quirks.lending {
-        Lending::WithoutCache if has_cache(domain) => "FI_MR_CACHE_MAX_COUNT=0".into(),
-        Lending::WithMatchEvents if !count_match_events(domain) => {
-            "FI_CXI_MR_MATCH_EVENTS=1".into()
-        }
-        Lending::NotBefore((major, minor)) => format!("libfabric {major}.{minor} or later"),
-        _ => return None,
+    let is_safe = match quirks.lending {
+        Lending::Always => true,
+        Lending::WithoutCache => !has_cache(domain),
+        Lending::WithMatchEvents => count_match_events(domain),
+        Lending::NotBefore(_) => false,
     };
+    let condition = quirks.lending.condition().filter(|_| !is_safe)?;
     Some(format!("this provider lends memory to a peer safely only with {condition}"))
 }
 

@@ -158,6 +158,11 @@ impl<T: Copy> Queue<T> {
         self.shared.is_some()
     }
 
+    /// Whether a peer's leaving ends the operations that are under way with it.
+    pub(crate) fn has_endpoint_each(&self) -> bool {
+        self.info.kind() == Kind::Connected || !self.is_shared()
+    }
+
     /// The size of each buffer.
     pub(crate) fn packet_bytes(&self) -> usize {
         self.lent.buffers.bytes
@@ -183,11 +188,14 @@ impl<T: Copy> Queue<T> {
         unsafe { self.domain.completions.may_wait(&self.domain.fabric) }
     }
 
-    /// Makes the provider work, and adds a batch to `completed`.
+    /// Makes the provider work, and adds a batch to `completed`. Returns whether there may be more.
     #[inline]
-    pub(crate) fn progress(&mut self) {
+    pub(crate) fn progress(&mut self) -> bool {
         match self.domain.completions.read() {
-            Ok(0) => self.lent.operations.reuse_discarded(),
+            Ok(0) => {
+                self.lent.operations.reuse_discarded();
+                return false;
+            }
             Ok(count) => {
                 let _span = tracing::trace_span!("completions", count).entered();
                 for position in 0..count {
@@ -199,6 +207,7 @@ impl<T: Copy> Queue<T> {
             }
             Err(error) => self.handle_error(error),
         }
+        true
     }
 
     #[inline]

@@ -14,7 +14,7 @@ use libfabric_sys::*;
 
 use super::domain::Registration;
 use super::pool::Pool;
-use super::{Kind, Queue, Seat};
+use super::{Queue, Seat};
 
 const MAX_KNOWN: usize = 4096;
 const MAX_LINGERING: usize = 256;
@@ -178,7 +178,8 @@ impl<T: Copy> Queue<T> {
         // SAFETY: as the caller says. A part of a pool's block keeps all of it alive, and the
         // peers of a card may read what any loan held.
         let register = |span, access| unsafe { domain.register(endpoint, span, access) };
-        let is_card = self.quirks.close_ends_access;
+        let (is_card, has_endpoint_each) =
+            (self.quirks.close_ends_access, self.has_endpoint_each());
         let Registrations { sinks, loans, .. } = &mut self.registrations;
         let sinks = self.peers[seat].as_mut().filter(|_| !is_card).map_or(sinks, |it| &mut it.pool);
         for (pool, allowed) in [(sinks, FI_READ | FI_WRITE), (loans, FI_REMOTE_READ | FI_WRITE)] {
@@ -190,7 +191,6 @@ impl<T: Copy> Queue<T> {
             }
         }
         // Where its key is all that shuts a writer out, each peer needs its own.
-        let has_endpoint_each = self.info.kind() == Kind::Connected || self.shared.is_none();
         if is_card && (has_endpoint_each || access & FI_REMOTE_WRITE == 0) {
             let key = (span.iov_base.addr(), span.iov_len, access);
             return self.registrations.share(key, keeper, || register(span, access));

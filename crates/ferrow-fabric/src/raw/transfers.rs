@@ -31,6 +31,8 @@ pub(crate) enum Memory {
     Region(Region),
     /// To be filled or read by a transfer of this side.
     Part(RegionPart),
+    /// A sink that is copied to the part once it is full.
+    SinkFor(BytesMut, RegionPart),
 }
 
 /// A range that lies within its region. It is a sink only if that region may be written.
@@ -57,7 +59,7 @@ impl Memory {
         let (start, iov_len) = match self {
             Self::None => (ptr::null_mut(), 0),
             Self::Source(bytes) => (bytes.as_ptr().cast_mut(), bytes.len()),
-            Self::Sink(buffer) => {
+            Self::Sink(buffer) | Self::SinkFor(buffer, _) => {
                 buffer.clear();
                 (buffer.spare_capacity_mut().as_mut_ptr().cast(), buffer.capacity())
             }
@@ -95,10 +97,16 @@ impl<T> Loan<T> {
     /// Only for a loan whose operation has completed without an error.
     pub(super) fn end(mut self) -> (T, Option<BytesMut>) {
         self.registration = None;
-        let Memory::Sink(mut buffer) = self.memory else { return (self.tag, None) };
+        let (mut buffer, part) = match self.memory {
+            Memory::Sink(buffer) => (buffer, None),
+            Memory::SinkFor(buffer, part) => (buffer, Some(part)),
+            _ => return (self.tag, None),
+        };
         // SAFETY: a sink's capacity was initialized before it was lent, whatever the read brought.
         unsafe { buffer.set_len(buffer.capacity()) };
-        (self.tag, Some(buffer))
+        let Some(RegionPart { region, range, .. }) = part else { return (self.tag, Some(buffer)) };
+        region.write(range.start, &buffer).expect("a part is checked when it is made");
+        (self.tag, None)
     }
 }
 
@@ -185,6 +193,19 @@ impl<T: Copy> Queue<T> {
         self.lent.exposed.remove(exposure);
     }
 
+    /// Puts a buffer of the queue's in the place of a part of a region. That is for a transfer
+    /// that may go on after its peer has left, when the region is its owner's again.
+    fn stand_in(&mut self, seat: Seat, memory: Memory) -> io::Result<Memory> {
+        let Memory::Part(part) = memory else { return Ok(memory) };
+        let mut buffer = self.sink(seat, part.range.len())?;
+        if part.is_sink {
+            return Ok(Memory::SinkFor(buffer, part));
+        }
+        buffer.resize(part.range.len(), 0);
+        part.region.read(part.range.start, &mut buffer).map_err(io::Error::other)?;
+        Ok(Memory::Source(buffer.freeze()))
+    }
+
     /// Fills a sink from the peer's memory at `place`, or writes a source there; a write finishes
     /// once it is in that memory. `memory` is taken, unless this has to be tried again later.
     pub(crate) fn transfer(
@@ -198,9 +219,14 @@ impl<T: Copy> Queue<T> {
         let Some(context) = self.lent.operations.next_context().filter(|_| has_room) else {
             return Ok(false);
         };
+        if !self.has_endpoint_each() {
+            *memory = self.stand_in(seat, mem::replace(memory, Memory::None))?;
+        }
         let (span, (endpoint, address)) = (memory.span(), self.route(seat)?);
-        let reads =
-            matches!(memory, Memory::Sink(_) | Memory::Part(RegionPart { is_sink: true, .. }));
+        let reads = matches!(
+            memory,
+            Memory::Sink(_) | Memory::SinkFor(..) | Memory::Part(RegionPart { is_sink: true, .. })
+        );
         let _span = tracing::trace_span!("transfer", reads, length = span.iov_len).entered();
         let access = if reads { FI_READ } else { FI_WRITE };
         let keeper = if let Memory::Source(bytes) = &*memory { Some(bytes) } else { None };

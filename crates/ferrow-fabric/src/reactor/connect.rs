@@ -282,6 +282,9 @@ impl Reactor {
             let events = self.groups[group].remove(seat);
             self.reports.events.extend(events.into_iter().map(|event| (id, event)));
             self.windows.remove(id);
+            if !self.groups[group].queue().completed.is_empty() {
+                self.activate(group);
+            }
             self.drop_if_empty(group);
         }
     }

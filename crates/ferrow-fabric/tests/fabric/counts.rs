@@ -1,10 +1,10 @@
 //! What a card is asked to do, counted by its spans, since times on an emulated one mean nothing.
 
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use ferrow_core::{ConnectionId, Event, Message, Token, Transport};
 use ferrow_fabric::FabricBuilder;
-use ferrow_testkit::Stage;
 use tracing::field::{Field, Visit};
 use tracing::span::{Attributes, Id};
 use tracing::subscriber::DefaultGuard;
@@ -71,20 +71,23 @@ fn stream_costs_no_copy_and_no_registration(
     let (mut stage, [client, server]) = pair(&FabricBuilder::new().admit_anyone());
     let (outgoing, _): (ConnectionId, _) =
         stage.join(client, server, &crate::VERBS.parse().unwrap());
-    let mut send = |stage: &mut Stage, number: u8| {
-        let message = next(&mut *stage[client].transport, number);
-        stage[client].transport.send_owned(outgoing, &message, Some(Token(0))).unwrap();
-        stage.until("it arrives", |stage| {
-            stage[client].events.iter().any(|event| matches!(event, Event::Completed { .. }))
-                && stage[server].events.iter().any(|event| {
-                    matches!(event, Event::Message { message: got, .. } if got.payload() == message.payload())
-                })
-        });
-        [client, server].into_iter().for_each(|node| stage[node].events.clear());
+    let mut transports = [client, server].map(|node| stage.remove(node).transport);
+    let deadline = Instant::now() + Duration::from_secs(120);
+    let mut send = |number: u8| {
+        let (message, mut events) = (next(&mut *transports[0], number), Vec::new());
+        transports[0].send_owned(outgoing, &message, Some(Token(0))).unwrap();
+        while events.len() < 2 {
+            assert!(Instant::now() < deadline, "{events:?}");
+            transports.iter_mut().for_each(|transport| _ = transport.poll(&mut events));
+        }
+        let [Event::Message { message: got, .. }, Event::Completed { .. }] = &events[..] else {
+            panic!("{events:?}");
+        };
+        assert!(got.payload() == message.payload());
     };
-    (0..5).for_each(|number| send(&mut stage, number));
+    (0..5).for_each(&mut send);
     let spans = Spans::count();
-    (5..25).for_each(|number| send(&mut stage, number));
+    (5..25).for_each(send);
 
     assert_eq!(spans.of("register"), 0);
     assert_eq!(

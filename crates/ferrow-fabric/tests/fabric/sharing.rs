@@ -2,9 +2,11 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
+use std::time::Duration;
 
 use ferrow_core::{
-    Access, Address, ConnectOptions, Event, Message, Region, Secret, Transfer, TransportFactory,
+    Access, Address, ConnectOptions, Event, Message, Region, Secret, Token, Transfer,
+    TransportFactory,
 };
 use ferrow_fabric::{FabricBuilder, Settings};
 
@@ -14,7 +16,8 @@ use crate::{noise, pair};
 
 on_every_provider![
     a_peer_that_has_stopped_holds_up_no_other,
-    a_stranger_has_nothing_of_the_providers_opened
+    a_stranger_has_nothing_of_the_providers_opened,
+    a_close_in_the_middle_of_a_read_harms_no_other_connection
 ];
 
 fn with_secret() -> FabricBuilder {
@@ -53,6 +56,26 @@ fn a_peer_that_has_stopped_holds_up_no_other(address: &Address) {
             });
             assert!(stage[client].received(outgoing)[count - 1].borrowed() == message.borrowed());
         }
+    }
+}
+
+fn a_close_in_the_middle_of_a_read_harms_no_other_connection(address: &Address) {
+    let (mut stage, [reader, owner]) = pair(&with_secret().plaintext(true));
+    let bound = stage[owner].transport.listen(address).unwrap();
+    let bytes = noise(8 << 20);
+    let region = Region::read_only(bytes.clone()).unwrap();
+    stage[owner].transport.rma().unwrap().register(&region).unwrap();
+    let (kept, _) = stage.connect(reader, owner, &bound, &ConnectOptions::default());
+    let read = Transfer::read(region.handle(), 0, bytes.len());
+    for polls in 1..=4 {
+        let (closed, _) = stage.connect(reader, owner, &bound, &ConnectOptions::default());
+        run(&mut stage, (reader, closed), &Transfer::read(region.handle(), 0, 1)).unwrap();
+        stage[reader].transport.rma().unwrap().transfer(closed, &read, Token(u64::MAX)).unwrap();
+        for node in [reader, owner].repeat(polls).into_iter().chain([reader]) {
+            stage[node].transport.poll(&mut Vec::new());
+        }
+        _ = stage[reader].transport.close(closed, Duration::ZERO);
+        assert!(run(&mut stage, (reader, kept), &read).unwrap() == bytes);
     }
 }
 
@@ -129,5 +152,32 @@ fn many_connections_share(address: &str, encrypted: bool, count: usize) {
         assert!(
             region.into_bytes().unwrap()[..count].iter().copied().eq((0..count).map(|it| it as u8))
         );
+    });
+}
+
+#[test]
+#[ignore = "cargo xtask verbs runs it"]
+fn on_a_shared_endpoint_of_verbs_a_transfer_leaves_the_local_region_to_its_owner_at_a_close() {
+    alone(&[("FI_UNIVERSE_SIZE", "2")], || {
+        let (mut stage, [client, server]) = pair(&with_secret().plaintext(true));
+        let address = crate::VERBS.replace("://", "+rdm://").parse().unwrap();
+        let (outgoing, _) = stage.join(client, server, &address);
+        assert!(stage[client].transport.peer_info(outgoing).unwrap().direct_rma);
+        let (bytes, size) = (noise(3 << 20), 3 << 20);
+        let [remote, source, sink] =
+            [(); 3].map(|()| Region::new(size, Access::ReadWrite).unwrap());
+        source.write(0, &bytes).unwrap();
+        stage[server].transport.rma().unwrap().register(&remote).unwrap();
+        let write = Transfer::write_from(remote.handle(), 0, &source, 0..size);
+        run(&mut stage, (client, outgoing), &write).unwrap();
+        let read = Transfer::read_into(remote.handle(), 0, &sink, 0..size);
+        run(&mut stage, (client, outgoing), &read).unwrap();
+
+        stage[client].transport.rma().unwrap().transfer(outgoing, &read, Token(u64::MAX)).unwrap();
+        stage[client].transport.flush();
+        stage[client].transport.close(outgoing, Duration::ZERO).unwrap();
+        stage.end_of(client, outgoing);
+        drop(read);
+        assert!(sink.into_bytes().unwrap() == bytes);
     });
 }

@@ -159,8 +159,9 @@ impl Network for SocketsAndGuest {
     }
 
     fn loan(&mut self, bytes: usize) -> Option<Loan> {
-        let registered = self.guest.as_mut().and_then(|guest| guest.network.loan(bytes));
-        registered.or_else(|| self.sockets.loan(bytes))
+        // A peer on shared memory reads only the sockets' loans in place.
+        let guest = self.guest.as_mut().filter(|_| self.sockets.with_rings.is_empty());
+        guest.and_then(|guest| guest.network.loan(bytes)).or_else(|| self.sockets.loan(bytes))
     }
 
     fn close(&mut self, stream: StreamId) {
