@@ -50,6 +50,12 @@ enum Task {
     /// Run mixed load and faults, and fail if memory, descriptors or threads keep growing
     #[command(disable_help_flag = true)]
     Soak(Forwarded),
+    /// Test verbs on a software RoCE card, in an emulated machine
+    Verbs {
+        /// Run only the command and a few scenarios
+        #[arg(long)]
+        short: bool,
+    },
 }
 
 /// Arguments that another program reads.
@@ -74,6 +80,11 @@ fn main() -> Result<()> {
         Task::Outside(outside) => outside.run(),
         Task::Scenarios(Forwarded { arguments }) => trial("scenarios", arguments),
         Task::Soak(Forwarded { arguments }) => trial("soak", arguments),
+        Task::Verbs { short } => {
+            let script = shell()?.current_dir().join("ci/verbs.sh");
+            Err(Command::new(script).args(short.then_some("--short")).exec())
+                .context("cannot run ci/verbs.sh")
+        }
         Task::Check => {
             let workspace = workspace::Workspace::read()?;
             let mut breaches = rules::breaches(&workspace);

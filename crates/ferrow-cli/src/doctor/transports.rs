@@ -5,11 +5,17 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use ferrow::fabric::{self, ProviderInfo, Survey};
 use ferrow::socket::plaintext_from_environment;
-use ferrow::{Address, ConnectOptions, PeerInfo, Secret, Transports};
+use ferrow::{Address, ConnectOptions, Message, PeerInfo, Secret, Transports};
 
 use super::{Finding, State};
 
 const TIMEOUT: Duration = Duration::from_secs(10);
+/// Large enough that a provider moves it by RMA, and so has to register it.
+const MESSAGE_BYTES: usize = 1 << 20;
+const GOT_THROUGH: &str = "a message got through";
+const LOG_HELP: &str = "run with FI_LOG_LEVEL=warn to hear libfabric's side";
+const CARD_HELP: &str = "check that the card's port is up and has an address, raise ulimit -l, \
+    name another card with FERROW_FABRIC_CARD, or run with FI_LOG_LEVEL=warn";
 /// The providers that need no card, and so can be tried on loopback.
 const SOFTWARE: [&str; 3] = ["tcp", "sockets", "shm"];
 /// The providers for cards, each with what it takes.
@@ -78,17 +84,28 @@ fn provider(found: &ProviderInfo) -> Finding {
     let scheme = scheme(&found.name);
     let kinds = [("msg", found.msg), ("rdm", found.rdm)].into_iter().filter(|(_, has)| *has);
     let kinds = kinds.map(|(kind, _)| kind).collect::<Vec<_>>().join(" and ") + " endpoints";
-    if !SOFTWARE.contains(&&*found.name) {
+    let is_hardware = !found.cards.is_empty();
+    if !(is_hardware || SOFTWARE.contains(&&*found.name)) {
         let finding = Finding::new(&scheme, State::Found, format!("{kinds}; not tried"));
-        return finding.help("try it between two machines with `ferrow perf`");
+        return finding.help("try it with `ferrow perf`");
     }
-    let tried = || send_test_message(&format!("{scheme}://127.0.0.1:0").parse()?);
-    let result = tried().map(|detail| format!("{detail}; {kinds}"));
-    Finding::of(&scheme, result, "run with FI_LOG_LEVEL=warn to hear libfabric's side")
+    let cards = if is_hardware { format!(" on {}", found.cards.join(", ")) } else { String::new() };
+    // Only the greeting goes over loopback. The rest goes through a card, if there is one.
+    let tried = || try_out(&Transports::new(), &format!("{scheme}://127.0.0.1:0").parse()?);
+    match (tried(), &found.direct_rma_needs) {
+        (Ok(PeerInfo { direct_rma: false, .. }), Some(needs)) => {
+            let detail = format!("it works, but copies what the card could move; {kinds}{cards}");
+            Finding::new(&scheme, State::Low, detail).help(format!("it needs {needs}"))
+        }
+        (tried, _) => {
+            let tried = tried.map(|_| format!("{GOT_THROUGH}; {kinds}{cards}"));
+            Finding::of(&scheme, tried, if is_hardware { CARD_HELP } else { LOG_HELP })
+        }
+    }
 }
 
 fn send_test_message(address: &Address) -> Result<&'static str> {
-    try_out(&Transports::new(), address).map(|_| "a message got through")
+    try_out(&Transports::new(), address).map(|_| GOT_THROUGH)
 }
 
 fn try_out(transports: &Transports, address: &Address) -> Result<PeerInfo> {
@@ -96,7 +113,9 @@ fn try_out(transports: &Transports, address: &Address) -> Result<PeerInfo> {
     let address = server.listen(address)?;
     server.accept_all()?;
     let connection = client.connect(&address, &ConnectOptions::default().with_timeout(TIMEOUT))?;
-    connection.send("doctor")?;
-    ensure!(server.recv_timeout(TIMEOUT)?.1.payload() == "doctor", "the message was changed");
+    let message = Message::new(Vec::from_iter((0..=250).cycle().take(MESSAGE_BYTES)));
+    connection.send(&message)?;
+    let received = server.recv_timeout(TIMEOUT)?.1;
+    ensure!(received.payload() == message.payload(), "the message was changed");
     Ok(connection.peer_info()?)
 }
