@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Every check but those of ci/release.sh and ci/verbs.sh. It first installs what is missing, as root or with sudo.
+# Every check but those of ci/release.sh and the long part of ci/verbs.sh. It first installs what is missing, as root or with sudo.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source ci/steps.sh
@@ -16,6 +16,8 @@ step env RUSTDOCFLAGS="-D warnings" cargo doc --locked --workspace --lib --all-f
 step cargo xtask api
 step cargo test --locked --workspace
 step ci/libfabric-2.sh
+# The emulated machine boots Debian's kernel. On Ubuntu, a job of its own has a container for that.
+[[ ${CI_WITHOUT_VERBS-} ]] || step ci/verbs.sh --short
 # Link-time optimisation would repeat most of the build for the program and again for the wheel.
 export CARGO_PROFILE_RELEASE_LTO=off
 # Naming both packages gives the libraries the wheel's features, so that they are built once.

@@ -27,6 +27,9 @@ jobs:
       # Some tests make network namespaces, which Ubuntu allows only to root.
       - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: ci/test.sh
+        env:
+          # The next job runs them all.
+          CI_WITHOUT_VERBS: "1"
 
   verbs:
     runs-on: ubuntu-24.04

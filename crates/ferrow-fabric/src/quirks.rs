@@ -93,10 +93,11 @@ impl Quirks {
         match provider {
             // Without a descriptor, each read of the queue passes all its sockets to poll(2).
             "tcp" if version < (1, 18) => {
-                Self { max_seats: 32, drain: Drain::ReadsByCuttingSocket, ..software }
+                Self { max_seats: 64, drain: Drain::ReadsByCuttingSocket, ..software }
             }
             "net" if version < (1, 18) => Self { drain: Drain::ReadsByCuttingSocket, ..software },
-            "tcp" | "net" => software,
+            // Each domain clears 17 MB.
+            "tcp" | "net" => Self { max_seats: 1024, ..software },
             "udp" | "sm2" => Self { max_seats: 1, ..software },
             "sockets" => Self { max_seats: 1, must_be_polled: true, ..software },
             "shm" => Self {

@@ -41,6 +41,7 @@ cargo() {
             src/main.rs -o "target/debug/${PWD##*/}"
         ;;
     "xtask scenarios "*) "$BUILT/ferrow-trials" "${@:2}" ;;
+    "xtask verbs") bash -n "$REPOSITORY/ci/verbs.sh" ;;
     "xtask bench"*) parse "$BUILT/ferrow-bench" "${@:3}" ;;
     "build --release "*)
         parse cargo "$@"
@@ -76,6 +77,6 @@ torchrun() { python -c 'import torch.distributed.run as run; run.parse_args(None
 ci/demo.sh() { test -x "$REPOSITORY/ci/demo.sh" && bash -n "$_" && ferrow demo "$@"; }
 
 # These run this very test, or take minutes.
-for script in test python-checks release verbs; do
+for script in test python-checks release; do
     eval "ci/$script.sh() { test -x \"\$REPOSITORY/ci/$script.sh\"; bash -n \"\$_\"; }"
 done

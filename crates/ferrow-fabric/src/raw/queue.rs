@@ -28,8 +28,10 @@ const LARGEST_PACKET_BYTES: usize = 80 << 10;
 /// The most sends and transfers that one peer has under way.
 pub(super) const PEER_OPERATIONS: usize = 48;
 pub(super) const MAX_TRANSFERS: usize = 16;
-/// The most receives that are posted.
-pub(super) const MAX_RECEIVES: usize = 512;
+/// The most receives that are posted: one for each seat of the largest queue, and its spares.
+pub(super) const MAX_RECEIVES: usize = 1024 + 64;
+/// What a completion queue in software starts with.
+const SOFTWARE_ENTRIES: usize = 512;
 
 /// What a queue has to tell. Whatever is asked of it has a tag `T`, which comes back once.
 pub(crate) enum Completion<T> {
@@ -111,7 +113,7 @@ impl<T: Copy> Queue<T> {
         };
         // A card's queue must hold every completion. One in software grows.
         let most = seats * PEER_OPERATIONS + MAX_RECEIVES;
-        let entries = if quirks.card_class.is_some() { most } else { MAX_RECEIVES };
+        let entries = if quirks.card_class.is_some() { most } else { SOFTWARE_ENTRIES };
         // No completion would show how much of a shared endpoint a peer's injected sends hold.
         let injects = !(quirks.must_be_polled || is_one_endpoint);
         let mut queue = Self {
