@@ -12,11 +12,13 @@ declare -A proofs=(
 )
 [[ ${1-} == --build ]] && shift || proofs+=(
     [bzip2]=bzip2
+    [cmake]=cmake
     [dataset-fashion-mnist]=/usr/share/datasets/fashion-mnist/train-images-idx3-ubyte.gz
     [iproute2]=/bin/ip
     [libfabric-bin]=fi_pingpong
     [libfabric-dev]=/usr/include/rdma/fabric.h
     [mpich]=mpiexec.hydra
+    [nasm]=nasm
     [nftables]=/usr/sbin/nft
     [python3-numpy]=/usr/lib/python3/dist-packages/numpy
 )

@@ -8,7 +8,7 @@ cd "$(dirname "$0")/.."
 base=$(ci/conda.sh python python=3.12 pip pytorch-cpu torchvision pillow pandas h5py)
 environment=$(realpath -m "${CARGO_TARGET_DIR:-target}/python")
 # Libraries whose data sets, rows and settings the tests put behind the cache.
-tried=(datasets lightning lmdb ml_dtypes monai nibabel omegaconf pydantic torch_geometric transformers)
+tried=(accelerate datasets lightning lmdb ml_dtypes monai nibabel omegaconf pydantic torch_geometric transformers)
 pip=("$environment/bin/python" -m pip --quiet --disable-pip-version-check)
 {
     "$base/bin/python" -m venv --system-site-packages --without-pip "$environment"

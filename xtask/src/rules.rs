@@ -14,9 +14,10 @@ const EDGES: &[(&str, &[&str])] = &[
     ("fabric", &["core", "wire", "os", "libfabric-sys"]),
     ("runtime", &["core", "os"]),
     ("cache", &["core", "wire", "os", "shm", "runtime"]),
+    ("loader", &["core", "os", "cache"]),
     ("ferrow", BELOW_THE_FACADE),
     ("cli", &["ferrow", "os"]),
-    ("python", &["ferrow", "cli", "os"]),
+    ("python", &["ferrow", "cli", "loader", "os"]),
     ("testkit", &["core", "wire", "os", "runtime"]),
 ];
 const BELOW_THE_FACADE: &[&str] = &[
@@ -35,7 +36,7 @@ const BELOW_THE_FACADE: &[&str] = &[
 
 /// Unpublished crates that test and measure the others.
 const EXEMPT: &[&str] = &["benches", "examples", "trials", "xtask"];
-const MAY_BE_UNSAFE: &[&str] = &["os", "shm", "libfabric-sys", "fabric", "python"];
+const MAY_BE_UNSAFE: &[&str] = &["os", "shm", "libfabric-sys", "fabric", "loader", "python"];
 /// bincode is unmaintained, so those who want only a transport must not get it.
 const WITHOUT_BINCODE: &[&str] = &["core", "wire", "socket", "fabric"];
 const ASYNC_RUNTIMES: &[&str] =

@@ -1,6 +1,7 @@
-//! NumPy arrays and tensors as bytes. All of this crate's `unsafe` is here.
+//! NumPy arrays and tensors as bytes.
 
 use std::ffi::c_int;
+use std::sync::Arc;
 use std::{ptr, slice};
 
 use ferrow::cache::{ElementType, Row};
@@ -33,10 +34,55 @@ impl Block {
         Dense::empty(py, ElementType::U8, &[bytes]).map(|dense| Self(dense.array.unbind()))
     }
 
+    /// `array`, which is new, and must be of so many writable bytes.
+    pub(crate) fn of(array: &Bound<'_, PyAny>, bytes: u64) -> PyResult<Self> {
+        Dense::of_destination(array, ElementType::U8, &[bytes]).map(|it| Self(it.array.unbind()))
+    }
+
+    pub(crate) fn clone_ref(&self, py: Python<'_>) -> Self {
+        Self(self.0.clone_ref(py))
+    }
+
     /// Every array, tensor or buffer on it holds a reference to it, directly or through another.
     pub(crate) fn is_unused(&self, _: Python<'_>) -> bool {
         // SAFETY: it is a live object, and the GIL is held.
         unsafe { pyo3::ffi::Py_REFCNT(self.0.as_ptr()) == 1 }
+    }
+
+    /// All of its memory, for other threads to write.
+    ///
+    /// # Safety
+    /// Nothing else may read or write it until every part of the result has been dropped.
+    pub(crate) unsafe fn lend(&self, py: Python<'_>) -> Lent {
+        let whole = Dense { array: self.0.bind(py).clone(), element: ElementType::U8 };
+        Lent { start: whole.data(), length: whole.size(), block: self.clone_ref(py).into() }
+    }
+}
+
+/// A part of a [`Block`] that only its holder may touch. It counts as a use of the block.
+pub(crate) struct Lent {
+    start: *mut u8,
+    length: usize,
+    block: Arc<Block>,
+}
+
+// SAFETY: it stands for a `&mut [u8]`, and a `Block` may be sent and shared.
+unsafe impl Send for Lent {}
+
+impl Lent {
+    /// Takes off its first `length` bytes.
+    pub(crate) fn split_to(&mut self, length: usize) -> Self {
+        let head = Self { start: self.start, length, block: self.block.clone() };
+        self.length = self.length.checked_sub(length).expect("the block is large enough");
+        self.start = self.start.wrapping_add(length);
+        head
+    }
+}
+
+impl AsMut<[u8]> for Lent {
+    fn as_mut(&mut self) -> &mut [u8] {
+        // SAFETY: `block` keeps the memory alive, and no two parts overlap.
+        unsafe { slice::from_raw_parts_mut(self.start, self.length) }
     }
 }
 
@@ -47,17 +93,18 @@ impl<'py> Dense<'py> {
         unsafe { Self::over(py, element, shape, (ptr::null(), 0)) }
     }
 
-    /// Likewise, at the start of `block`, which is large enough.
+    /// Likewise, at `offset` in `block`, which is large enough.
     pub(crate) fn within(
         py: Python<'py>,
-        block: &Block,
+        (block, offset): (&Block, usize),
         element: ElementType,
         shape: &[u64],
     ) -> PyResult<Self> {
         let whole = Self { array: block.0.bind(py).clone(), element: ElementType::U8 };
+        let data = whole.data().wrapping_add(offset);
         // SAFETY: the array is given the owner of that memory, and is not used if it overruns it.
-        let part = unsafe { Self::over(py, element, shape, (whole.data(), NPY_ARRAY_WRITEABLE)) }?;
-        if part.size() > whole.size() {
+        let part = unsafe { Self::over(py, element, shape, (data, NPY_ARRAY_WRITEABLE)) }?;
+        if offset + part.size() > whole.size() {
             return Err(PyValueError::new_err("the base of an earlier array has been changed"));
         }
         part.holding(whole.into_array())

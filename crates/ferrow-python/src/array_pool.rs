@@ -21,7 +21,7 @@ const MAX_BLOCKS: usize = 1024;
 static POOL: Mutex<Pool> = Mutex::new(Pool { blocks: VecDeque::new(), bytes: 0 });
 
 #[derive(Default)]
-struct Pool {
+pub(crate) struct Pool {
     /// Those of the latest arrays, oldest first, each with its size.
     blocks: VecDeque<(u64, Block)>,
     bytes: u64,
@@ -42,8 +42,8 @@ pub(crate) fn array<'py>(
         Some(spare) => spare,
         None => (bytes, Block::new(py, bytes)?),
     };
-    let array = Dense::within(py, &block, element, shape)?;
-    let _oldest = POOL.lock().keep(size, block);
+    let array = Dense::within(py, (&block, 0), element, shape)?;
+    let _oldest = POOL.lock().keep((size, block), (MAX_BLOCKS, MAX_BYTES));
     Ok(array)
 }
 
@@ -54,7 +54,7 @@ pub(crate) fn clear(_: Python<'_>) {
 
 impl Pool {
     /// The newest that fits, so that a loop touches no more memory than it holds at once.
-    fn take(&mut self, py: Python<'_>, bytes: u64) -> Option<(u64, Block)> {
+    pub(crate) fn take(&mut self, py: Python<'_>, bytes: u64) -> Option<(u64, Block)> {
         let fits =
             |(size, block): &(u64, Block)| (bytes..2 * bytes).contains(size) && block.is_unused(py);
         let spare = self.blocks.remove(self.blocks.iter().rposition(fits)?)?;
@@ -63,11 +63,15 @@ impl Pool {
     }
 
     /// Returns those that are then past the limits, to be dropped outside the lock.
-    fn keep(&mut self, size: u64, block: Block) -> Vec<Block> {
+    pub(crate) fn keep(
+        &mut self,
+        (size, block): (u64, Block),
+        (most_blocks, most_bytes): (usize, u64),
+    ) -> Vec<Block> {
         self.blocks.push_back((size, block));
         self.bytes += size;
         let mut oldest = Vec::new();
-        while (self.blocks.len() > MAX_BLOCKS || self.bytes > MAX_BYTES)
+        while (self.blocks.len() > most_blocks || self.bytes > most_bytes)
             && let Some((size, block)) = self.blocks.pop_front()
         {
             self.bytes -= size;

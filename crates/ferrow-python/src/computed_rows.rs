@@ -3,18 +3,18 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use ferrow::cache::{Claim, Row};
+use ferrow::cache::{Claim, Column, Error, Layout, Row};
 use pyo3::prelude::*;
-use pyo3::types::PyList;
+use pyo3::types::{PyBytes, PyList, PyTuple};
 
 use crate::cache::Cache;
 use crate::capture::capture;
-use crate::errors::UnsupportedRow;
+use crate::errors::{UnsupportedRow, exception};
 use crate::restore::{Mode, restore};
 
 /// A copy of a row, as the cache stores it.
 #[pyclass(frozen, module = "ferrow._native")]
-pub(crate) struct PackedRow(Row);
+pub(crate) struct PackedRow(pub(crate) Row);
 
 #[pymethods]
 impl PackedRow {
@@ -27,6 +27,29 @@ impl PackedRow {
     fn unpack<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         restore(py, &self.0, Mode::Move)
     }
+
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
+        let columns = self.0.columns().map(|(it, bytes)| {
+            (it.name(), it.element().to_string(), it.shape(), PyBytes::new(py, bytes))
+        });
+        let unpickle = py.import("ferrow._native")?.getattr("unpickle_row")?;
+        (unpickle, (Vec::from_iter(columns),)).into_pyobject(py)
+    }
+}
+
+/// A packed row, from the name, the type, the shape and the bytes of each column.
+#[pyfunction]
+pub(crate) fn unpickle_row(
+    columns: Vec<(String, String, Vec<u64>, Bound<'_, PyBytes>)>,
+) -> PyResult<PackedRow> {
+    let make = || -> Result<Row, Error> {
+        let layout = columns
+            .iter()
+            .map(|(name, element, shape, _)| Ok(Column::new(name, element.parse()?, &shape[..])));
+        let layout = Layout::new(layout.collect::<Result<Vec<_>, Error>>()?)?;
+        Row::new(&layout, &Vec::from_iter(columns.iter().map(|it| it.3.as_bytes())))
+    };
+    make().map(PackedRow).map_err(|error| exception(&error))
 }
 
 /// A private copy of each row, and the positions of those that are missing and left `None`.
@@ -72,7 +95,7 @@ pub(crate) fn release_rows(py: Python<'_>, cache: &Cache, ids: Vec<u64>) -> PyRe
     cache.call(py, |cache| cache.release(&ids))
 }
 
-/// Stores rows that took `seconds` to compute.
+/// Stores rows that took `seconds` to compute, and returns their ids.
 #[pyfunction]
 pub(crate) fn store_rows(
     py: Python<'_>,
@@ -80,7 +103,7 @@ pub(crate) fn store_rows(
     ids: Vec<u64>,
     rows: Vec<Py<PackedRow>>,
     seconds: f64,
-) -> PyResult<()> {
+) -> PyResult<Vec<u64>> {
     let rows: Vec<_> =
         ids.iter().zip(&rows).map(|(&id, row)| (id, row.get().0.borrowed())).collect();
     let stored = cache.call(py, |cache| {
@@ -88,7 +111,7 @@ pub(crate) fn store_rows(
         cache.report_compute_time(rows.len() as u64, time);
         cache.put_batch(&rows)
     })?;
-    cache.check(stored)
+    cache.check(stored).map(|()| ids)
 }
 
 /// Tells `ferrow cache list` that this program fills the cache, and how many rows it can get.

@@ -8,7 +8,7 @@
 use std::borrow::Cow;
 
 use bytes::{Buf, BufMut};
-use ferrow::cache::{Column, ElementType, Layout, Row};
+use ferrow::cache::{Column, ElementType, Layout, RowRef};
 use pyo3::{PyErr, PyResult};
 
 use crate::errors::CacheError;
@@ -73,7 +73,7 @@ impl Flavour {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) struct Elements<'a> {
     pub(crate) flavour: Flavour,
     pub(crate) element: ElementType,
@@ -81,7 +81,7 @@ pub(crate) struct Elements<'a> {
     pub(crate) bytes: &'a [u8],
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(crate) enum Token<'a> {
     None,
     Bool(bool),
@@ -96,6 +96,18 @@ pub(crate) enum Token<'a> {
     Dict(usize),
     /// The kind, the details and the contents of a value that `_rows/kinds.py` took apart follow.
     Adapted,
+}
+
+impl Token<'_> {
+    /// How many values follow that are part of this one.
+    pub(crate) fn values_inside(&self) -> usize {
+        match *self {
+            Self::Tuple(length) | Self::List(length) => length,
+            Self::Dict(length) => 2 * length,
+            Self::Adapted => 3,
+            _ => 0,
+        }
+    }
 }
 
 /// Makes the columns and the outline of one row.
@@ -185,7 +197,7 @@ pub(crate) fn only_column(layout: &Layout) -> Option<&Column> {
 /// Yields the tokens of one row. It trusts nothing in it.
 #[derive(Clone)]
 pub(crate) struct Reader<'a> {
-    pub(crate) row: &'a Row,
+    row: RowRef<'a>,
     next_column: usize,
     source: Source<'a>,
 }
@@ -199,7 +211,7 @@ enum Source<'a> {
 }
 
 impl<'a> Reader<'a> {
-    pub(crate) fn new(row: &'a Row) -> PyResult<Self> {
+    pub(crate) fn new(row: RowRef<'a>) -> PyResult<Self> {
         let source = match row.columns().last() {
             Some((last, outline)) if last.name() == OUTLINE => Source::Outline(outline),
             Some((last, _)) if last.name().starts_with(ANY_OUTLINE) => {
@@ -263,7 +275,7 @@ fn elements<'a>(column: &'a Column, bytes: &'a [u8], flavour: Option<Flavour>) -
 
 /// Another program's row: a dict by name, or its one column. Of the rows that `ferrow cache load`
 /// makes, a file's path becomes text, and a record gets its fields.
-fn tokens_of_columns(row: &Row) -> Vec<Token<'_>> {
+fn tokens_of_columns(row: RowRef<'_>) -> Vec<Token<'_>> {
     let piece = |name| {
         let (place, text) = str::strip_prefix(name, FIELDS)?.split_once(':')?;
         Some((place.split_once('-')?.0.parse::<usize>().ok()?, text))

@@ -24,6 +24,7 @@ mod handles;
 mod ids;
 mod imports;
 mod inputs;
+mod loader;
 mod location;
 mod restore;
 mod secrets;
@@ -51,12 +52,15 @@ mod _native {
     use super::{
         cache::{Cache, reopen},
         caches::Caches,
-        computed_rows::{PackedRow, claim_rows, describe, read_rows, release_rows, store_rows},
+        computed_rows::{
+            PackedRow, claim_rows, describe, read_rows, release_rows, store_rows, unpickle_row,
+        },
         digest::{row_bytes, row_digest},
         errors::{CacheDropped, CacheError, CacheFull, RowConflict, ServerGone, UnsupportedRow},
         inputs::{
             InputLog, Recorder, is_observed, note_file, note_uncheckable, note_variable, unobserved,
         },
+        loader::{Buffers, Gathering, Ring, Schedule, usable_cores},
         location::share_server,
         main,
         secrets::{open_secret, public_key, random_secret, seal_secret},

@@ -20,7 +20,8 @@ pub(crate) enum Mode {
 }
 
 pub(crate) fn restore<'py>(py: Python<'py>, row: &Row, mode: Mode) -> PyResult<Bound<'py, PyAny>> {
-    next_value(py, &mut Reader::new(row)?, mode, 0)
+    let reader = &mut Reader::new(row.borrowed())?;
+    Decoder { py, reader, row: Some(row), enclosing: Vec::new() }.next(mode, 0)
 }
 
 pub(crate) fn next_value<'py>(
@@ -29,7 +30,7 @@ pub(crate) fn next_value<'py>(
     mode: Mode,
     depth: usize,
 ) -> PyResult<Bound<'py, PyAny>> {
-    Decoder { py, reader, enclosing: Vec::new() }.next(mode, depth)
+    Decoder { py, reader, row: None, enclosing: Vec::new() }.next(mode, depth)
 }
 
 /// The value that starts with `token`, and goes on in `reader`.
@@ -39,12 +40,14 @@ pub(crate) fn value_from<'py>(
     mode: Mode,
     depth: usize,
 ) -> PyResult<Bound<'py, PyAny>> {
-    Decoder { py, reader, enclosing: Vec::new() }.value(token, mode, depth)
+    Decoder { py, reader, row: None, enclosing: Vec::new() }.value(token, mode, depth)
 }
 
 struct Decoder<'a, 'row, 'py> {
     py: Python<'py>,
     reader: &'a mut Reader<'row>,
+    /// What a view keeps alive.
+    row: Option<&'a Row>,
     /// The objects that are being read, outermost first. Each is made before its attributes.
     enclosing: Vec<Option<Bound<'py, PyAny>>>,
 }
@@ -56,7 +59,7 @@ impl<'py> Decoder<'_, '_, 'py> {
     }
 
     fn value(&mut self, token: Token<'_>, mode: Mode, depth: usize) -> PyResult<Bound<'py, PyAny>> {
-        let (py, row) = (self.py, self.reader.row);
+        let (py, row) = (self.py, self.row);
         let mut next = |mode| self.next(mode, depth + 1);
         let mut items = |length| (0..length).map(|_| next(mode)).collect::<PyResult<Vec<_>>>();
         match token {
@@ -65,8 +68,10 @@ impl<'py> Decoder<'_, '_, 'py> {
             Token::Int(value) => value.into_bound_py_any(py),
             Token::Float(value) => value.into_bound_py_any(py),
             Token::Text(text) => text.into_bound_py_any(py),
-            Token::Elements(elements) if mode == Mode::View => view(py, row, &elements),
-            Token::Elements(elements) => copy(py, &elements, mode),
+            Token::Elements(elements) => match row.filter(|_| mode == Mode::View) {
+                Some(row) => view(py, row, &elements),
+                None => copy(py, &elements, mode),
+            },
             Token::Tuple(length) => Ok(PyTuple::new(py, items(length)?)?.into_any()),
             Token::List(length) => Ok(PyList::new(py, items(length)?)?.into_any()),
             Token::Dict(length) => {

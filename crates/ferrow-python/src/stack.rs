@@ -20,7 +20,7 @@ pub(crate) fn stack<'py>(
     (ids, rows): (&[u64], &[Row]),
     out: Option<&Bound<'py, PyAny>>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let readers = rows.iter().map(Reader::new).collect::<PyResult<_>>()?;
+    let readers = rows.iter().map(|row| Reader::new(row.borrowed())).collect::<PyResult<_>>()?;
     Stack { py, ids, readers, path: Vec::new() }.field(out, 0)
 }
 

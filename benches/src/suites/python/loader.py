@@ -1,148 +1,95 @@
-"""Runs epochs of a DataLoader over JPEG files, or over Fashion-MNIST."""
+"""Runs epochs of `ferrow.Loader`, of a `DataLoader`, or of bare calls of `get_batch`."""
 
-import gzip
-import multiprocessing
-import os
 import tempfile
 import time
-from contextlib import ExitStack
-from itertools import cycle
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from harness import hear, private_server, tell
-from PIL import Image
-from torch.utils.data import DataLoader, Dataset
-from torchvision import datasets, transforms
+from photos import BATCH, CORES, SIDE, files_in, serve
+from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
+from torchvision.io import decode_image, read_file
+from torchvision.transforms import v2
 
 import ferrow
 
-Row = tuple[torch.Tensor, int]
+CROP = [v2.RandomCrop(SIDE), v2.RandomHorizontalFlip()]
+FLOATS = [*CROP, v2.ToDtype(torch.float32, scale=True)]
+JPEG = [decode_image, v2.RandomResizedCrop(SIDE), v2.RandomHorizontalFlip()]
+STEPS = {"crop": CROP, "floats": FLOATS, "jpeg": JPEG}
 
 
-class Photos(Dataset[Row]):
-    """JPEG files, decoded to 3 x 224 x 224 bytes."""
-
-    def __init__(self, files: list[str]) -> None:
-        self.files = files
-        self.decode = transforms.Compose([transforms.Resize((224, 224)), transforms.PILToTensor()])
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, index: int) -> Row:
-        with Image.open(self.files[index]) as image:
-            return self.decode(image.convert("RGB")), index
+def decoding(side: int) -> list[Any]:
+    return [v2.Resize(side), v2.CenterCrop(side), v2.PILToTensor()]
 
 
-def photos_in(folders: list[str], rows: int, scratch: Path) -> Photos:
-    """The files are used again and again until there are `rows`, each time under a new name."""
-    files = sorted(path for folder in folders for path in Path(folder).rglob("*.jp*g"))
-    assert files, f"there are no JPEG files in {folders}"
-    links = [scratch / f"{index}.jpg" for index in range(rows)]
-    for link, file in zip(links, cycle(files)):
-        link.symlink_to(file.absolute())
-    return Photos(list(map(str, links)))
+def original(work: str, root: Path, rows: int) -> Any:
+    if work == "small":
+        pixels = np.random.default_rng(0).integers(0, 256, (rows, 784), np.uint8)
+        return list(zip(pixels, range(rows), strict=True))
+    if work == "jpeg":
+        return ImageFolder(root, loader=read_file)
+    return ImageFolder(root, v2.Compose(decoding(SIDE if work == "plain" else 256)))
 
 
-def fashion_in(folders: list[str], rows: int, scratch: Path) -> Any:
-    (raw := scratch / "FashionMNIST/raw").mkdir(parents=True)
-    for file in Path(*folders).glob("*.gz"):
-        (raw / file.stem).write_bytes(gzip.decompress(file.read_bytes()))
-    fashion = datasets.FashionMNIST(scratch, transform=transforms.ToTensor())
-    assert len(fashion) == rows
-    return fashion
+def arrays_of(dataset: Any) -> ferrow.Cache:
+    cache = ferrow.Cache("arrays")
+    for id in range(len(dataset)):
+        cache.put(id, np.asarray(dataset[id][0]))
+    return cache
 
 
-def load(rows: Any, settings: dict[str, Any]) -> DataLoader[Row]:
-    workers = settings["workers"]
-    return DataLoader(
-        rows, settings["batch"], shuffle=True, num_workers=workers, persistent_workers=workers > 0
+def warm(contender: str, work: str, dataset: Any, seconds: float) -> None:
+    rows = len(dataset)
+    if contender == "get_batch":
+        cache, order = arrays_of(dataset), np.random.default_rng(0).permutation(rows)
+        batches = np.split(order, range(BATCH, rows, BATCH))
+        return serve(lambda: (len(cache.get_batch(ids)) for ids in batches), rows, seconds)
+    if (work, contender) == ("small", "Ferrow"):
+        alone = ferrow.Loader(arrays_of(dataset), BATCH, shuffle=True)
+        return serve(lambda: (it.shape[0] for it in alone), rows, seconds)
+    train: Any = ferrow.cached(
+        dataset, transform=v2.Compose(STEPS[work]) if work in STEPS else None
     )
+    loader = (
+        DataLoader(train, BATCH, shuffle=True, num_workers=CORES, persistent_workers=True)
+        if contender == "DataLoader"
+        else ferrow.Loader(train, BATCH, shuffle=True)
+    )
+    serve(lambda: (labels.shape[0] for _, labels in loader), rows, seconds)
 
 
-def epoch(loader: DataLoader[Row]) -> int:
-    return sum(len(labels) for _, labels in loader)
-
-
-def check(rows: Any, original: Any) -> None:
-    for index in range(0, len(original), 61):
-        (image, label), expected = rows[index], original[index]
-        assert torch.equal(image, expected[0]) and label == expected[1], "a row has the wrong bytes"
-
-
-def warm(photos: Photos, settings: dict[str, Any]) -> None:
-    """Answers each request with the rows a second of the epochs that fit the time."""
-    rows = ferrow.cached(photos) if settings["cached"] else [photos[i] for i in range(len(photos))]
-    loader = load(rows, settings)
-    for _ in range(3):
-        epoch(loader)
-    check(rows, photos)
+def first(contender: str, root: Path) -> None:
+    """Answers each request with the seconds from the folder to the end of its first epoch."""
     tell("ready")
     while hear():
-        start, count = time.perf_counter(), 0
-        while time.perf_counter() - start < settings["seconds"]:
-            count += epoch(loader)
-        tell(count / (time.perf_counter() - start))
-
-
-def first(original: Any, settings: dict[str, Any]) -> None:
-    """Answers each request with the seconds from the data set to the end of its first epoch."""
-    for index in range(min(len(original), 1024)):
-        original[index]
-    tell("ready")
-    while hear():
-        start = time.perf_counter()
-        rows: Any = ferrow.cached(original) if settings["cached"] else original
-        loader = load(rows, settings)
-        epoch(loader)
+        start, cache = time.perf_counter(), None
+        if contender == "Ferrow":
+            train = ferrow.cached(original("first", root, 0), transform=v2.Compose(CROP))
+            cache, loader = train.cache, iter(ferrow.Loader(train, BATCH, shuffle=True))
+        else:
+            train = ImageFolder(root, v2.Compose(decoding(256) + CROP))
+            loader = iter(DataLoader[Any](train, BATCH, shuffle=True, num_workers=CORES))  # type: ignore[arg-type]
+        assert sum(len(labels) for _, labels in loader) == len(train)
         seconds = time.perf_counter() - start
-        if settings["cached"]:
-            assert len(rows.cache) == len(original), "the cache is short"
-            check(rows, original)
-            rows.cache.drop()
-        del loader, rows
+        if cache is not None:
+            assert len(cache) == len(train), "the cache is short"
+            cache.drop()
         tell(seconds)
 
 
-def job(photos: Photos, settings: dict[str, Any], report: Any, measured: Any) -> None:
-    rows: Any = ferrow.cached(photos)
-    loader = load(rows, settings)
-    for _ in range(2):
-        epoch(loader)
-    workers = [worker.pid for worker in multiprocessing.active_children()]
-    report.put([os.getpid(), *workers, rows.cache.stats()["servers"][0]["pid"]])
-    measured.wait()
-
-
-def jobs(photos: Photos, settings: dict[str, Any]) -> None:
-    """Names the processes of four jobs and their server after two epochs, and keeps them."""
-    fork = multiprocessing.get_context("fork")
-    report, measured = fork.Queue(), fork.Event()
-    started = [
-        fork.Process(target=job, args=(photos, settings, report, measured)) for _ in range(4)
-    ]
-    for process in started:
-        process.start()
-    try:
-        tell([os.getpid(), *{process for _ in started for process in report.get(timeout=110)}])
-        hear()
-    finally:
-        measured.set()
-        for process in started:
-            process.join()
-
-
 def main() -> None:
-    work, folders, settings = hear()
-    with ExitStack() as cleanup:
-        if settings["cached"]:
-            cleanup.enter_context(private_server())
-        scratch = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        make = {"Photos": photos_in, "Fashion": fashion_in}[settings["data"]]
-        original = make(folders, settings["rows"], scratch)
-        {"warm": warm, "first": first, "jobs": jobs}[work](original, settings)
+    contender, folders, settings = hear()
+    work, rows = settings["work"], settings["rows"]
+    with private_server(), tempfile.TemporaryDirectory() as scratch:
+        if work != "small":
+            files_in(Path(scratch), folders, rows)
+        if work == "first":
+            return first(contender, Path(scratch))
+        warm(contender, work, original(work, Path(scratch), rows), settings["seconds"])
 
 
 if __name__ == "__main__":

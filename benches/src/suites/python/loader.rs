@@ -1,133 +1,119 @@
-//! `ferrow.cached` under a `DataLoader`, on real JPEG files and on Fashion-MNIST.
+//! `ferrow.Loader` against FFCV, SPDL, DALI and PyTorch's `DataLoader`, and on a GPU.
 
-use std::env;
-use std::path::{Path, PathBuf};
+use std::ffi::OsString;
+use std::process::Command;
+use std::sync::OnceLock;
 
 use anyhow::Result;
 use serde::Serialize;
 
-use super::{Kept, SECONDS, script};
-use crate::suites::cache::LARGE_ROW;
+use super::dataloader::jpeg_folders;
+use super::{Kept, SECONDS, installed, interpreter, require, script_in};
 use crate::{Child, Effort, Metric, Missing, Sample, Target, Work};
 
 const FERROW: &str = "Ferrow";
-const LIST: &str = "a list of tensors";
-const UNCACHED: &str = "no cache";
-/// Where Debian's packages put about 950 of them.
-const JPEG_FOLDERS: [&str; 2] = ["/usr/share/doc/opencv-doc", "/usr/share/gimp"];
-const FASHION_FOLDER: &str = "/usr/share/datasets/fashion-mnist";
-
-#[derive(Clone, Copy, Serialize)]
-enum Data {
-    Photos,
-    Fashion,
-}
+const GET_BATCH: &str = "get_batch";
+const DATA_LOADER: &str = "DataLoader";
+const PEERS: [&str; 3] = ["FFCV", "SPDL", "DALI"];
+const FFCV: &str = PEERS[0];
 
 #[derive(Clone, Copy, Serialize)]
 struct Settings {
-    data: Data,
-    cached: bool,
+    work: &'static str,
     rows: usize,
-    batch: usize,
-    workers: usize,
-    /// How long a warm turn lasts at least.
+    /// How long a turn lasts at least. It is of whole epochs.
     seconds: f64,
 }
 
 pub(super) fn works(effort: Effort) -> Vec<Work> {
-    let (rows, seconds) = (effort.pick(512, 2048), effort.pick(0.2, 0.5));
-    let with =
-        |workers| Settings { data: Data::Photos, cached: true, rows, batch: 256, workers, seconds };
-    // An epoch of over 20 s, as users have them.
-    let long = |workers: usize| Settings {
-        rows: effort.pick(512, 4096 * workers.max(1)),
-        ..with(workers)
+    let of =
+        |work| Settings { work, rows: effort.pick(1024, 4096), seconds: effort.pick(0.2, 1.0) };
+    let times = |bound, peer| Target::at_least(Metric::ROWS, FERROW, bound).times(peer);
+    let host = |name: &str, settings, others: &[&'static str]| {
+        contest(format!("Loader, {name}"), "loader.py", settings, others)
     };
-    let cheap = |workers| Settings { data: Data::Fashion, rows: 60_000, ..with(workers) };
-    // A small batch, since what workers have in flight is no part of the cache.
-    let shared = Settings { batch: 16, rows: 2 * rows, ..with(2) };
+    let gpu = |name: &str, work, other| {
+        contest(format!("Loader on a GPU, {name}"), "loader_gpu.py", of(work), &[other])
+    };
+    let small = Settings { rows: 60_000, ..of("small") };
     vec![
-        warm(with(0)),
-        warm(with(2)),
-        first("JPEGs", long(0), 1.1),
-        first("JPEGs", long(2), 1.1),
-        first("Fashion-MNIST", cheap(0), 1.3),
-        first("Fashion-MNIST", cheap(2), 1.3),
-        four_jobs(shared),
+        host("no transform, 147 KiB rows", of("plain"), &[GET_BATCH, FFCV])
+            .target(times(0.9, GET_BATCH))
+            .target(times(1.5, FFCV)),
+        host("no transform, 784 B rows", small, &[GET_BATCH, "Ferrow, with labels"])
+            .target(times(0.9, GET_BATCH)),
+        host("crop of 224 from 256, and flip", of("crop"), &[GET_BATCH, FFCV])
+            .note("get_batch copies the whole rows.")
+            .target(times(0.7, GET_BATCH))
+            .target(times(4.0, FFCV)),
+        host("crop, flip and floats", of("floats"), &[DATA_LOADER]).target(times(8.0, DATA_LOADER)),
+        host(
+            "JPEG bytes, random resized crop and flip",
+            of("jpeg"),
+            &[&PEERS[..], &[DATA_LOADER]].concat(),
+        )
+        .note("The peers give interleaved channels, as suits them, and FFCV a less exact DCT.")
+        .target(Target::at_least(Metric::ROWS, FERROW, 1.1).times_best(PEERS))
+        .target(times(3.0, DATA_LOADER)),
+        host("the first epoch, against no cache", of("first"), &[DATA_LOADER])
+            .note("The fingerprint and the probes are timed too.")
+            .target(Target::at_most(SECONDS, FERROW, 1.1).times(DATA_LOADER)),
+        gpu("crop, flip and floats", "copy", "one pinned batch")
+            .target(times(0.8, "one pinned batch")),
+        gpu("ResNet-18", "resnet18", "a batch that stays")
+            .target(times(0.95, "a batch that stays")),
+        gpu("ResNet-50", "resnet50", "a batch that stays")
+            .target(times(0.95, "a batch that stays")),
+        gpu("12 threads read the cache", "threads", "private arrays")
+            .target(times(0.9, "private arrays")),
     ]
 }
 
-fn warm(ours: Settings) -> Work {
-    Work::new(format!("A warm DataLoader epoch, {} workers", ours.workers))
-        .note(describe(ours))
-        .contender(FERROW, turns("warm", ours, Metric::ROWS))
-        .contender(LIST, turns("warm", Settings { cached: false, ..ours }, Metric::ROWS))
-        .target(Target::at_least(Metric::ROWS, FERROW, 0.8).times(LIST))
+fn contest(
+    name: String,
+    script: &'static str,
+    settings: Settings,
+    others: &[&'static str],
+) -> Work {
+    let work = Work::new(name).note(format!("{} rows, 256 a batch, shuffled.", settings.rows));
+    [FERROW].iter().chain(others).fold(work, |work, &contender| {
+        let mut kept = Kept::default();
+        let metric = if settings.work == "first" { SECONDS } else { Metric::ROWS };
+        work.contender(contender, move || {
+            let measured = kept.ask("measure", || start(script, contender, settings))?;
+            Ok(Sample::new().with(metric.clone(), measured))
+        })
+    })
 }
 
-fn first(data: &str, ours: Settings, bound: f64) -> Work {
-    Work::new(format!("The first DataLoader epoch on {data}, {} workers", ours.workers))
-        .note(describe(ours))
-        .note("The fingerprint and the probes are timed too. The files are in the page cache.")
-        .contender(FERROW, turns("first", ours, SECONDS))
-        .contender(UNCACHED, turns("first", Settings { cached: false, ..ours }, SECONDS))
-        .target(Target::at_most(SECONDS, FERROW, bound).times(UNCACHED))
-}
-
-fn four_jobs(settings: Settings) -> Work {
-    const COPIES: Metric = Metric::new("copies of the rows");
-    let held = move |rows| -> Result<f64> {
-        let mut child = start("jobs", Settings { rows, ..settings })?;
-        let processes = child.hear::<Vec<u32>>()?.into_iter();
-        let bytes: Result<u64, _> = processes.map(ferrow_os::proportional_memory).sum();
-        child.finish().and(Ok(bytes? as f64))
+fn start(script: &str, contender: &str, settings: Settings) -> Result<Child> {
+    let folders = jpeg_folders()?;
+    let (python, script) = match contender {
+        "FFCV" => (peer("ffcv")?, "loader_peers.py"),
+        "SPDL" => (peer("spdl")?, "loader_peers.py"),
+        "DALI" => (peer("nvidia.dali")?, "loader_peers.py"),
+        _ if script == "loader_gpu.py" => (with_gpu()?, script),
+        _ => (interpreter()?, script),
     };
-    let measure = move || {
-        let fewer = settings.rows / 4;
-        let (whole, base) = (held(fewer + settings.rows)?, held(fewer)?);
-        let copies = (whole - base) / (settings.rows * LARGE_ROW) as f64;
-        Ok(Sample::new().with(Metric::MEMORY, whole).with(COPIES, copies))
-    };
-    Work::new("Summed PSS of the server and four jobs with two workers each")
-        .note(describe(settings))
-        .note("Copies are what those rows add to a quarter as many, which leaves out PyTorch.")
-        .contender(FERROW, measure)
-        .target(Target::at_most(COPIES, FERROW, 1.1))
-        .at_most_rounds(1)
+    script_in(python, script, &(contender, folders, settings))
 }
 
-fn describe(Settings { data, rows, batch, .. }: Settings) -> String {
-    let what = match data {
-        Data::Photos => "JPEGs decoded to 3×224×224 bytes",
-        Data::Fashion => "rows of torchvision's FashionMNIST with ToTensor",
-    };
-    format!("{rows} {what}, {batch} a batch, shuffled.")
+fn peer(module: &str) -> Result<&'static OsString> {
+    static FOUND: OnceLock<Result<OsString, String>> = OnceLock::new();
+    let python = installed(&FOUND, "FERROW_PEERS_PYTHON", "loader-peers.sh", &[])?;
+    require(python, module, "ci/loader-peers.sh").map(|()| python)
 }
 
-fn turns(work: &str, settings: Settings, metric: Metric) -> impl FnMut() -> Result<Sample> {
-    let mut kept = Kept::default();
-    move || Ok(Sample::new().with(metric.clone(), kept.ask("measure", || start(work, settings))?))
-}
-
-fn start(work: &str, settings: Settings) -> Result<Child> {
-    let folders = match settings.data {
-        Data::Photos => jpeg_folders()?,
-        Data::Fashion if Path::new(FASHION_FOLDER).is_dir() => vec![FASHION_FOLDER.into()],
-        Data::Fashion => Err(Missing {
-            what: "Fashion-MNIST".into(),
-            install: "apt-get install dataset-fashion-mnist".into(),
-        })?,
-    };
-    script("loader.py", &(work, folders, settings))
-}
-
-/// `FERROW_JPEGS`, or else Debian's.
-fn jpeg_folders() -> Result<Vec<PathBuf>, Missing> {
-    let chosen = env::var_os("FERROW_JPEGS").map(|folder| vec![folder.into()]);
-    let folders = chosen.unwrap_or_else(|| JPEG_FOLDERS.map(PathBuf::from).into());
-    let missing = folders.iter().find(|folder| !folder.is_dir()).map(|folder| Missing {
-        what: format!("{folder:?}, or another folder of JPEG files in FERROW_JPEGS,"),
-        install: "apt-get install opencv-doc gimp-help-en".into(),
-    });
-    missing.map_or(Ok(folders), Err)
+fn with_gpu() -> Result<&'static OsString> {
+    const INSTALL: &str = "export FERROW_PYTHON=... # a Python with Ferrow and PyTorch for CUDA";
+    static HAS_GPU: OnceLock<bool> = OnceLock::new();
+    let python = interpreter()?;
+    let probe = "import sys, torch; sys.exit(not torch.cuda.is_available())";
+    let ask = || Command::new(python).args(["-c", probe]).status().is_ok_and(|it| it.success());
+    match HAS_GPU.get_or_init(ask) {
+        true => Ok(python),
+        false => {
+            Err(Missing { what: "a GPU that PyTorch can use".into(), install: INSTALL.into() })?
+        }
+    }
 }

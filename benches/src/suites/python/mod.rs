@@ -1,8 +1,9 @@
-//! The Python package against NumPy, LMDB, Redis and MindSpore's cache.
+//! The Python package against NumPy, LMDB, Redis, MindSpore's cache, FFCV, SPDL and DALI.
 //!
 //! The contenders are the scripts beside this file, which `harness.py` connects to a [`Child`].
 
 mod batches;
+mod dataloader;
 mod loader;
 mod warm_start;
 
@@ -25,7 +26,7 @@ const REDIS_CLIENT: &str = "redis[hiredis]";
 const SECONDS: Metric = Metric::new("seconds");
 
 fn works(effort: Effort) -> Vec<Work> {
-    [batches::works, loader::works, warm_start::works]
+    [batches::works, dataloader::works, loader::works, warm_start::works]
         .into_iter()
         .flat_map(|works| works(effort))
         .collect()
@@ -71,13 +72,25 @@ fn script_in(interpreter: &OsString, name: &str, settings: &impl Serialize) -> R
 /// `FERROW_PYTHON`, or else an environment into which this checkout has just been installed.
 fn interpreter() -> Result<&'static OsString> {
     static FOUND: OnceLock<Result<OsString, String>> = OnceLock::new();
+    installed(&FOUND, "FERROW_PYTHON", "python.sh", &[REDIS_CLIENT])
+}
+
+/// The interpreter that `variable` names, or else the one that `script` in `ci/` installs.
+fn installed(
+    found: &'static OnceLock<Result<OsString, String>>,
+    variable: &str,
+    script: &str,
+    arguments: &[&str],
+) -> Result<&'static OsString> {
     let install = || {
-        let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/../ci/python.sh"));
-        let output = command.arg(REDIS_CLIENT).stderr(Stdio::inherit()).output();
-        let output = output.ok().filter(|it| it.status.success()).ok_or("ci/python.sh failed")?;
+        let mut command =
+            Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../ci").join(script));
+        let output = command.args(arguments).stderr(Stdio::inherit()).output();
+        let output =
+            output.ok().filter(|it| it.status.success()).ok_or(format!("ci/{script} failed"))?;
         Ok(format!("{}/bin/python", String::from_utf8_lossy(&output.stdout).trim_end()).into())
     };
-    let found = FOUND.get_or_init(|| env::var_os("FERROW_PYTHON").map_or_else(install, Ok));
+    let found = found.get_or_init(|| env::var_os(variable).map_or_else(install, Ok));
     found.as_ref().map_err(|cause| anyhow!("there is no Python to run it with: {cause}"))
 }
 

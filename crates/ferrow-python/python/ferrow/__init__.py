@@ -2,6 +2,7 @@
 
 from ferrow._dataset.notices import CacheWarning
 from ferrow._dataset.wrapper import CachedDataset, cached
+from ferrow._loader.loader import Loader
 from ferrow._native import (
     Cache,
     CacheDropped,
@@ -12,7 +13,7 @@ from ferrow._native import (
     UnsupportedRow,
     __version__,
 )
-from ferrow._stats import ServerStats, Stats
+from ferrow._stats import LoaderStats, ServerStats, Stats
 
 __all__ = [
     "Cache",
@@ -21,6 +22,8 @@ __all__ = [
     "CacheFull",
     "CacheWarning",
     "CachedDataset",
+    "Loader",
+    "LoaderStats",
     "RowConflict",
     "ServerGone",
     "ServerStats",

@@ -4,6 +4,7 @@ from typing import Any, SupportsIndex, TypeAlias, TypeVar, final
 
 from numpy.typing import NDArray
 
+from ferrow._loader.recognise import Augmentation
 from ferrow._stats import Stats
 
 _T = TypeVar("_T")
@@ -118,6 +119,7 @@ class PackedRow:
     def unpack(self) -> Any:
         """The row as a reader of the cache would get it."""
 
+def unpickle_row(columns: Sequence[tuple[str, str, Sequence[int], bytes]]) -> PackedRow: ...
 def read_rows(
     cache: Cache, ids: Sequence[int], *, without_server: bool = False
 ) -> tuple[list[Any], list[int]]:
@@ -132,8 +134,10 @@ def claim_rows(cache: Cache, ids: Sequence[int]) -> list[list[int]]:
 def release_rows(cache: Cache, ids: Sequence[int]) -> None:
     """Lets others take over rows that the caller has claimed."""
 
-def store_rows(cache: Cache, ids: Sequence[int], rows: Sequence[PackedRow], seconds: float) -> None:
-    """Stores rows that took `seconds` to compute."""
+def store_rows(
+    cache: Cache, ids: Sequence[int], rows: Sequence[PackedRow], seconds: float
+) -> list[int]:
+    """Stores rows that took `seconds` to compute, and returns their ids."""
 
 def describe(cache: Cache, total_rows: int) -> None:
     """Tells `ferrow cache list` that this program fills the cache, and how many rows it can get."""
@@ -189,6 +193,72 @@ class InputLog:
 
         With a `description` the record must be the first.
         """
+
+@final
+class Schedule:
+    """One rank's rows, from the position `start` of the order that all ranks share."""
+
+    def __new__(
+        cls, rows: int, shuffle: bool, seed: int, epoch: int, start: int, rank: int, ranks: int
+    ) -> Schedule: ...
+    def rows(self, first: int, end: int) -> list[int]:
+        """The rows of the turns from `first` to before `end`."""
+
+    def seeds(self, first: int, end: int) -> list[int]:
+        """The seeds of their augmentations."""
+
+@final
+class Buffers:
+    """The memory of a loader's batches. `allocate` gives a new array of so many bytes."""
+
+    def __new__(cls, allocate: Callable[[int], NDArray[Any]]) -> Buffers: ...
+
+@final
+class Ring:
+    """The threads of one epoch, for rows that are like `sample`. Raises `UnsupportedRow`."""
+
+    def __new__(
+        cls,
+        cache: Cache,
+        schedule: Schedule,
+        *,
+        ids: NDArray[Any] | None,
+        sample: PackedRow,
+        is_split: bool,
+        image: Augmentation | None,
+        batch_size: int,
+        threads: int,
+        buffers: Buffers,
+        as_tensors: bool,
+    ) -> Ring: ...
+    @property
+    def task_rows(self) -> int:
+        """About how many rows make one thread's task."""
+
+    def submit(self, first: int, end: int, supplied: dict[int, PackedRow]) -> Gathering:
+        """Starts to gather the turns from `first` to before `end`."""
+
+    def close(self) -> None: ...
+
+@final
+class Gathering:
+    """Rows that are being gathered. Its attributes hold once it is done."""
+
+    def is_done(self) -> bool: ...
+    def wait(self) -> None: ...
+    @property
+    def is_whole(self) -> bool: ...
+    @property
+    def missing(self) -> list[int] | None: ...
+    @property
+    def problem(self) -> tuple[int, str, bool] | None:
+        """The first turn whose row was refused, why, and whether it is broken."""
+
+    def ids(self) -> NDArray[Any]: ...
+    def batches(self) -> list[Any]: ...
+
+def usable_cores() -> int:
+    """How many cores this process may use, within its affinity and its control group's quota."""
 
 def share_server(at: str, secret: str) -> tuple[str, str]:
     """Has the local server take clients at `at` too, and returns that as bound, with its secret.

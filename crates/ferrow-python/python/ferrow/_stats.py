@@ -1,4 +1,4 @@
-"""What `Cache.stats` returns."""
+"""What `Cache.stats` and `Loader.stats` return."""
 
 from typing import TypedDict
 
@@ -35,3 +35,15 @@ class Stats(TypedDict):
     declined_rows: int
     damaged_rows: int
     servers: list[ServerStats]
+
+
+class LoaderStats(TypedDict):
+    """One epoch of a loader, on this rank."""
+
+    batches: int
+    #: How many of them Python made, and not the native threads.
+    python_batches: int
+    seconds: float
+    #: The part of those that the loop spent waiting for a batch, and that as a share from 0 to 1.
+    waiting_seconds: float
+    waiting_share: float

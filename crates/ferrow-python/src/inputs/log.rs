@@ -18,6 +18,7 @@ use super::input::{Input, Kind, Stamp};
 use super::recorder::Recorder;
 use crate::cache::Cache;
 use crate::errors::{CacheError, exception};
+use crate::ids::{self, Purpose};
 
 const VERSION: u8 = 1;
 pub(super) const ENCODING: Configuration<LittleEndian, Varint, Limit<{ 1 << 30 }>> =
@@ -145,8 +146,8 @@ impl InputLog {
     }
 
     /// Whether this process may use the rows `ids`, which it has just read.
-    fn admits(&self, py: Python<'_>, ids: Vec<u64>) -> PyResult<bool> {
-        self.lists(py, ids)?;
+    fn admits(&self, ids: &Bound<'_, PyAny>) -> PyResult<bool> {
+        self.lists(ids.py(), ids::many(ids, Purpose::Reading)?)?;
         Ok(self.changed_conditions().is_empty())
     }
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from ferrow import _native, _rows
 from ferrow._dataset import fingerprint
@@ -17,12 +17,14 @@ from ferrow._dataset.probes import Fault, Findings, Problem, probe, probe_ids
 from ferrow._dataset.request import Request
 from ferrow._dataset.run import next_run
 from ferrow._dataset.split import Split
-from ferrow._native import Cache, CacheError, CacheFull
+from ferrow._native import Cache, CacheError, CacheFull, PackedRow
 
 #: Each change starts a cache. A data set that changes with every batch would never use one.
 _MOST_CHANGES_IN_A_ROW = 16
 #: Each round of probes finds one more kind of random step.
 _MOST_SPLITS = 8
+
+T = TypeVar("T")
 
 
 class Computed:
@@ -89,10 +91,26 @@ class Computed:
         return list(map(split.finish, rows)) if rows and split else rows
 
     def stored_rows(self, ids: Sequence[int]) -> list[Any] | None:
+        return self._with_filler(Filler.rows, ids)
+
+    def fill(self, ids: Sequence[int]) -> dict[int, PackedRow] | None:
+        return self._with_filler(Filler.fill, ids)
+
+    def filler(self) -> Filler | None:
+        """After as close a look at the data set as a new worker would take."""
+        return self._current(thorough=True)
+
+    @property
+    def split(self) -> Split | None:
+        return self._pipeline.split
+
+    def _with_filler(
+        self, read: Callable[[Filler, Sequence[int]], T | None], ids: Sequence[int]
+    ) -> T | None:
         rows, changes = None, self._changes_in_a_row
         try:
             while rows is None and (filler := self._current()):
-                rows = filler.rows(ids)
+                rows = read(filler, ids)
         except Exception:
             # The whole data set shows whether the error is its own, or comes of the split.
             if not self._pipeline.split:

@@ -59,18 +59,14 @@ class Filler:
     def rows(self, ids: Sequence[int]) -> list[Any] | None:
         """As they are stored. `None` if the pipeline must move to another cache."""
         rows, missing = self._read(ids)
-        if not self._admits(ids):
+        if not self.admits(ids):
             return None
         if not missing:
             return rows
-        if self.log and self.pipeline.fails_audit():
-            # Rows may have been stored since the change.
-            with self.pipeline.recorder:
-                _native.note_uncheckable("data that was changed in place")
-            self._ask(self.log.append, self.pipeline.recorder, [])
+        if self._fails_audit():
             return None
         last_places = {ids[at]: at for at in missing}
-        made = self._fill(list(last_places))
+        made, _ = self._fill(list(last_places))
         given = set[int]()
         for at in missing:
             if (id := ids[at]) in given and id in self._random_ids:
@@ -80,9 +76,23 @@ class Filler:
             is_packed = type(row) is PackedRow
             rows[at] = row.unpack() if is_packed else private_copy(row) if id in given else row
             given.add(id)
-        if time.monotonic() >= self._next_member_check:
-            self._check_members()
         return rows
+
+    def fill(self, ids: Sequence[int]) -> dict[int, PackedRow] | None:
+        """Computes missing rows for another reader, and returns those that the cache lacks still."""
+        if not self.admits([]) or self._fails_audit():
+            return None
+        made, held = self._fill(list(ids))
+        return {id: row for id, row in made.items() if id not in held and type(row) is PackedRow}
+
+    def _fails_audit(self) -> bool:
+        if not (self.log and self.pipeline.fails_audit()):
+            return False
+        # Rows may have been stored since the change.
+        with self.pipeline.recorder:
+            _native.note_uncheckable("data that was changed in place")
+        self._ask(self.log.append, self.pipeline.recorder, [])
+        return True
 
     def _read(self, ids: Sequence[int]) -> tuple[list[Any], list[int]]:
         if found := self._ask(_native.read_rows, self.cache, ids):
@@ -91,7 +101,8 @@ class Filler:
             return _native.read_rows(self.cache, ids, without_server=True)
         return [None] * len(ids), list(range(len(ids)))
 
-    def _admits(self, ids: Sequence[int]) -> bool:
+    def admits(self, ids: Sequence[int]) -> bool:
+        """Whether this process may use the rows `ids`, which it has just read."""
         if self.log is None:
             return True
         admits = self._ask(self.log.admits, ids)
@@ -99,27 +110,34 @@ class Filler:
             self.pipeline.is_outdated = True
         return not self.pipeline.is_outdated
 
-    def _fill(self, ids: list[int]) -> dict[int, Any]:
-        """It finishes its own rows before it waits for others', so no two wait on each other."""
-        made: dict[int, Any] = {}
+    def _fill(self, ids: list[int]) -> tuple[dict[int, Any], set[int]]:
+        """Gives the rows, and the ids of those that are in the cache now.
+
+        It finishes its own rows before it waits for others', so no two wait on each other.
+        """
+        made, held = dict[int, Any](), set[int]()
         wanted = [id for id in ids if id not in self._random_ids] if self._random_ids else ids
         while wanted:
             claim = self._ask(_native.claim_rows, self.cache, wanted)
             mine, wanted, present = claim or (wanted, [], [])
             try:
-                self._compute(mine, made, stores=claim is not None)
+                held.update(self._compute(mine, made, stores=claim is not None))
             except BaseException:
                 self._ask(_native.release_rows, self.cache, mine)
                 raise
             if present:
                 rows, missing = self._read(present)
-                unread = set(missing) if self._admits(present) else range(len(present))
+                unread = set(missing) if self.admits(present) else range(len(present))
                 made.update((present[at], it) for at, it in enumerate(rows) if at not in unread)
+                held.update(id for id in present if id in made)
         self._compute([id for id in ids if id not in made], made, stores=False)
-        return made
+        if time.monotonic() >= self._next_member_check:
+            self._check_members()
+        return made, held
 
-    def _compute(self, ids: list[int], made: dict[int, Any], *, stores: bool) -> None:
-        """Adds the rows to `made`: packed, or else as copies."""
+    def _compute(self, ids: list[int], made: dict[int, Any], *, stores: bool) -> list[int]:
+        """Adds the rows to `made`: packed, or else as copies. Returns the ids that were stored."""
+        stored: list[int] = []
         pipeline, is_checked = self.pipeline, stores and not self._request.allow_random
         while ids:
             before = pipeline.random_state() if is_checked else None
@@ -136,9 +154,10 @@ class Filler:
                     self._find_random(done, before)
             made.update(zip(done, rows, strict=True))
             if stores and not (is_random and error):
-                self._store(done, rows, seconds)
+                stored += self._store(done, rows, seconds)
             if error:
                 raise error
+        return stored
 
     def _compute_some(self, ids: list[int], rows: list[Any], deadline: float) -> None:
         if self.pipeline.has_batches:
@@ -184,7 +203,7 @@ class Filler:
         cause = f"{user} {draw}. {ON_RANDOM}"
         self._notices.warn("random", f"has random rows, which are not cached: {cause}")
 
-    def _store(self, ids: list[int], rows: list[Any], seconds: float) -> None:
+    def _store(self, ids: list[int], rows: list[Any], seconds: float) -> list[int]:
         pairs = zip(ids, rows, strict=True)
         kept = {
             id: row for id, row in pairs if type(row) is PackedRow and id not in self._random_ids
@@ -195,11 +214,15 @@ class Filler:
             is_logged = self._ask(self.log.append, self.pipeline.recorder, list(kept))
             self.pipeline.is_outdated |= is_logged is False
             kept = kept if is_logged else {}
+        stored = None
         if kept:
             share = seconds * len(kept) / len(ids)
-            self._ask(_native.store_rows, self.cache, list(kept), list(kept.values()), share)
+            stored = self._ask(
+                _native.store_rows, self.cache, list(kept), list(kept.values()), share
+            )
         if len(kept) < len(ids):
             self._ask(_native.release_rows, self.cache, [id for id in ids if id not in kept])
+        return stored or []
 
     def _ask(self, call: Callable[..., T], *arguments: Any) -> T | None:
         """`None` if the server fails, or did a short while ago."""

@@ -26,7 +26,7 @@ def next_run(name: str) -> str:
 
 def _job() -> str:
     distributed, variables = sys.modules.get("torch.distributed"), os.environ
-    is_worker = "torch" in sys.modules and sys.modules["torch"].utils.data.get_worker_info()
+    is_worker = (torch := sys.modules.get("torch")) and torch.utils.data.get_worker_info()
     if (
         distributed
         and distributed.is_available()

@@ -39,7 +39,8 @@ class Selected:
         self._fingerprints = dataset._fingerprint, whole.dataset._fingerprint
         positions = np.zeros(whole.dataset.data.num_rows, np.int64)
         positions[_table_rows(whole.dataset)] = np.arange(len(whole))
-        self._ids: NDArray[Any] | None = positions[_table_rows(dataset)]
+        #: Where each row is in the source. `None` once it has a cache of its own.
+        self.positions: NDArray[Any] | None = positions[_table_rows(dataset)]
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -47,9 +48,9 @@ class Selected:
     @property
     def source(self) -> Computed:
         now = self.dataset._fingerprint, self._source.dataset._fingerprint
-        if self._ids is not None and now != self._fingerprints:
+        if self.positions is not None and now != self._fingerprints:
             request = self._source.request.derived(self.dataset._fingerprint)
-            self._source, self._ids = Computed(self.dataset, request, None), None
+            self._source, self.positions = Computed(self.dataset, request, None), None
         return self._source
 
     @property
@@ -72,7 +73,7 @@ class Selected:
         return source.stored_rows(self.ids_in_cache(ids))
 
     def ids_in_cache(self, ids: Sequence[int]) -> Sequence[int]:
-        return ids if self._ids is None else self._ids[list(ids)].tolist()
+        return ids if self.positions is None else self.positions[list(ids)].tolist()
 
     def uncached(self, compute: Callable[[], Any]) -> Any:
         return self.source.uncached(compute)

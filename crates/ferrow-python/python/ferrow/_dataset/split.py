@@ -66,7 +66,8 @@ class Split:
         self.places: list[str] = []
         self._given_cuts, self._random_kinds = iter(cuts), random_kinds
         self._steps: dict[int, int] = {}
-        self._tails: list[Any] = []
+        #: The steps after each cut, the path of their `Compose`, and the number of the first.
+        self.tails: list[tuple[Any, str, int]] = []
         self._copies: dict[int, Any] = {}
         self.head = self._rebuild(dataset, "dataset")
 
@@ -110,16 +111,16 @@ class Split:
         self.places.append(f"{name} (step {cut + 1} of {path})")
         self.originals.append(Holder(path, vars(compose)))
         self.originals += [Holder(f"{path}.transforms", steps)] if type(steps) is list else []
-        self._tails.append(_with(compose, transforms=steps[cut:]))
-        return _Deferring(_with(compose, transforms=steps[:cut]), len(self._tails) - 1)
+        self.tails.append((_with(compose, transforms=steps[cut:]), path, cut + 1))
+        return _Deferring(_with(compose, transforms=steps[:cut]), len(self.tails) - 1)
 
     def finish(self, stored: tuple[Any, Calls]) -> Any:
         """The data set's own row, from what `unfinished` gave."""
         row, calls = stored
         for number, has_several, places in calls:
-            results = self._tails[number](*(_get(row, place) for place in places))
+            results = self.tails[number][0](*(value_at(row, place) for place in places))
             for place, result in zip(places, results if has_several else [results], strict=True):
-                row = _put(row, place, result)
+                row = with_value(row, place, result)
         return row
 
 
@@ -130,7 +131,7 @@ def unfinished(row: Any) -> tuple[Any, Calls]:
         value, call, position = deferred.get()
         if calls[call].setdefault(position, place) != place:
             deferred._refuse()
-        row = _put(row, place, value)
+        row = with_value(row, place, value)
     return row, [
         (number, has_several, [places[position] for position in range(len(places))])
         for (_, number, has_several), places in sorted(calls.items())
@@ -145,15 +146,15 @@ def _deferred_in(value: Any, place: tuple[Any, ...]) -> Iterator[tuple[tuple[Any
             yield from _deferred_in(item, (*place, key))
 
 
-def _get(row: Any, place: tuple[Any, ...]) -> Any:
-    return _get(row[place[0]], place[1:]) if place else row
+def value_at(row: Any, place: tuple[Any, ...]) -> Any:
+    return value_at(row[place[0]], place[1:]) if place else row
 
 
-def _put(row: Any, place: tuple[Any, ...], value: Any) -> Any:
+def with_value(row: Any, place: tuple[Any, ...], value: Any) -> Any:
     if not place:
         return value
     items = list(row) if isinstance(row, tuple) else row.copy()
-    items[place[0]] = _put(row[place[0]], place[1:], value)
+    items[place[0]] = with_value(row[place[0]], place[1:], value)
     return getattr(row, "_make", tuple)(items) if isinstance(row, tuple) else items
 
 

@@ -1,7 +1,7 @@
 """Applies the `transform` that runs after the cache."""
 
-import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ferrow._inputs.parts import is_a
@@ -17,14 +17,14 @@ def apply(transform: Transform, rows: list[Any]) -> list[Any]:
     moves_targets = is_a(transform, "torchvision.transforms.v2", "Transform")
     return [
         getattr(row, "_make", type(row))([transform(row[0]), *row[1:]])
-        if isinstance(row, tuple | list) and not (moves_targets and _has_target(row[1:]))
+        if isinstance(row, tuple | list) and not (moves_targets and has_target(row[1:]))
         else transform(row)
         for row in rows
     ]
 
 
-def _has_target(value: object) -> bool:
+def has_target(value: object) -> bool:
     if isinstance(value, dict | list | tuple):
-        return any(map(_has_target, value.values() if isinstance(value, dict) else value))
-    kinds = sys.modules["torchvision.tv_tensors"]
-    return isinstance(value, kinds.TVTensor) and not isinstance(value, kinds.Image | kinds.Video)
+        return any(map(has_target, value.values() if isinstance(value, dict) else value))
+    is_any = partial(is_a, value, "torchvision.tv_tensors")
+    return is_any("TVTensor") and not (is_any("Image") or is_any("Video"))

@@ -76,7 +76,7 @@ def cached(
 def _wrap(
     source: Source, transform: Transform | None, row_transform: Transform | None
 ) -> "CachedDataset":
-    if "torch" not in sys.modules:
+    if not sys.modules.get("torch"):
         return CachedDataset(source, transform, row_transform)
     from ferrow._dataset import in_torch
 

@@ -1,0 +1,156 @@
+//! Which rows a rank reads in an epoch, and in which order.
+//!
+//! All ranks share one order. Of its *positions*, each rank takes every `ranks`-th. Checkpoints
+//! hold a position, so the order of a seed and an epoch must never change.
+
+use std::ops::Range;
+
+const ROUNDS: usize = 6;
+/// A Feistel network on fewer bits than twice this favours some orders.
+const MIN_HALF_BITS: u32 = 4;
+
+/// One rank's rows, from some position to the end of an epoch.
+#[derive(Clone, Copy, Debug)]
+pub struct Schedule {
+    /// How many rows there are.
+    pub rows: u64,
+    /// Whether their order is random.
+    pub shuffle: bool,
+    /// With the epoch, it decides the order and the augmentations.
+    pub seed: u64,
+    /// The number of the epoch.
+    pub epoch: u64,
+    /// How many positions all ranks together have left behind.
+    pub start: u64,
+    /// This rank, from 0.
+    pub rank: u64,
+    /// How many ranks there are.
+    pub ranks: u64,
+}
+
+impl Schedule {
+    /// The row that this rank reads at each of `turns`. Past its end the order starts again.
+    pub fn rows(&self, turns: Range<u64>) -> impl Iterator<Item = u64> {
+        let shuffle = self.shuffle.then(|| Permutation::new(self.rows, self.key(0)));
+        turns.map(move |turn| {
+            let position = self.position(turn);
+            let position = if position < self.rows { position } else { position % self.rows };
+            shuffle.as_ref().map_or(position, |shuffle| shuffle.at(position))
+        })
+    }
+
+    /// The seed of the augmentations at `turn`. It is the same for whichever rank has the position.
+    pub fn seed_at(&self, turn: u64) -> u64 {
+        mix(self.key(1).wrapping_add(self.position(turn)))
+    }
+
+    fn position(&self, turn: u64) -> u64 {
+        self.start + turn * self.ranks + self.rank
+    }
+
+    fn key(&self, purpose: u64) -> u64 {
+        mix(mix(mix(self.seed) ^ self.epoch) ^ purpose)
+    }
+}
+
+/// A Feistel network on the next power of two, applied again until its result is in range.
+struct Permutation {
+    length: u64,
+    low_bits: u32,
+    high_bits: u32,
+    keys: [u64; ROUNDS],
+}
+
+impl Permutation {
+    fn new(length: u64, key: u64) -> Self {
+        let bits = (u64::BITS - length.saturating_sub(1).leading_zeros()).max(2 * MIN_HALF_BITS);
+        let keys = std::array::from_fn(|round| mix(key.wrapping_add(round as u64)));
+        Self { length, low_bits: bits / 2, high_bits: bits - bits / 2, keys }
+    }
+
+    fn at(&self, mut value: u64) -> u64 {
+        let hash = |half: u64, key: u64, bits: u32| {
+            let product = (half ^ key).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+            (product ^ product >> 32).wrapping_mul(0x94d0_49bb_1331_11eb) >> (u64::BITS - bits)
+        };
+        loop {
+            let (mut high, mut low) = (value >> self.low_bits, value & ((1 << self.low_bits) - 1));
+            for &[first, second] in self.keys.as_chunks().0 {
+                high ^= hash(low, first, self.high_bits);
+                low ^= hash(high, second, self.low_bits);
+            }
+            value = high << self.low_bits | low;
+            if value < self.length {
+                return value;
+            }
+        }
+    }
+}
+
+/// One step of SplitMix64.
+fn mix(value: u64) -> u64 {
+    let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
+    let value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    let value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+    value ^ value >> 31
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use super::*;
+
+    fn shuffled(rows: u64, epoch: u64) -> Schedule {
+        Schedule { rows, shuffle: true, seed: 7, epoch, start: 0, rank: 0, ranks: 1 }
+    }
+
+    fn order(rows: u64, epoch: u64) -> Vec<u64> {
+        shuffled(rows, epoch).rows(0..rows).collect()
+    }
+
+    #[test]
+    fn every_row_comes_once() {
+        for rows in (0..300).chain([1023, 1024, 1025, 60_000]) {
+            let mut order = order(rows, rows);
+            order.sort_unstable();
+            assert!(order.into_iter().eq(0..rows), "{rows} rows");
+        }
+    }
+
+    #[test]
+    fn the_order_that_checkpoints_refer_to_stays() {
+        assert_eq!(order(10, 3), [0]);
+        assert_eq!(Vec::from_iter(shuffled(1 << 40, 0).rows(0..2)), [0]);
+    }
+
+    #[test]
+    fn all_orders_of_four_rows_are_about_as_likely() {
+        let mut counts = HashMap::<_, u32>::new();
+        (0..12_000).for_each(|epoch| *counts.entry(order(4, epoch)).or_default() += 1);
+        assert_eq!(counts.len(), 24);
+        assert!(counts.values().all(|count| (410..590).contains(count)), "{counts:?}");
+    }
+
+    #[test]
+    fn a_batch_of_a_data_set_sorted_by_class_is_as_mixed_as_chance_makes_it() {
+        let order = order(100_000, 0);
+        let chi_squared = |batch: &[u64; 250]| {
+            let mut counts = [0.0_f64; 10];
+            batch.iter().for_each(|row| counts[*row as usize / 10_000] += 1.0);
+            counts.iter().map(|count| (count - 25.0).powi(2) / 25.0).sum::<f64>()
+        };
+        let mean = order.as_chunks().0.iter().map(chi_squared).sum::<f64>() / 400.0;
+        assert!((8.3..9.7).contains(&mean), "{mean}, with nine degrees of freedom");
+    }
+
+    #[test]
+    fn ranks_share_the_order_and_its_draws_and_pad_from_its_start() {
+        let whole = shuffled(10, 0);
+        let last = Schedule { start: 3, rank: 2, ranks: 3, ..whole };
+        let order = order(10, 0);
+        assert_eq!(Vec::from_iter(last.rows(0..3)), [order[5], order[8], order[1]]);
+        assert_eq!(last.seed_at(1), whole.seed_at(8));
+        assert_ne!(last.seed_at(2), whole.seed_at(1));
+    }
+}
