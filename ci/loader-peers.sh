@@ -12,7 +12,9 @@ pip=(python -m pip --quiet --disable-pip-version-check install 'numpy<2')
     # FFCV asks for a second OpenCV, which would replace the one that it is linked to.
     "${pip[@]}" assertpy fastargs psutil pytorch-pfn-extras terminaltables tqdm &&
         "${pip[@]}" --no-build-isolation --no-deps ffcv || true
-    "${pip[@]}" spdl || true
+    # SPDL uses the FFmpeg that came with OpenCV, and looks for it beside its own libraries.
+    "${pip[@]}" spdl &&
+        ln -sf "$prefix"/lib/lib{av,sw}*.so.* "$prefix"/lib/python3.11/site-packages/spdl/io/lib || true
     "${pip[@]}" nvidia-dali-cuda120 || true
 } >&2
 echo "$prefix"

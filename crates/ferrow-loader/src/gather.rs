@@ -103,11 +103,10 @@ impl<F: Format> Gatherer<F> {
 
     pub(crate) fn run<M: AsMut<[u8]>>(&mut self, mut task: Task<M>) -> Outcome {
         let Self { cache, plan, augmenter } = self;
-        let rows = plan.schedule.rows(task.turns.clone());
-        let ids: Vec<u64> = match &plan.ids {
-            Some(ids) => rows.map(|row| ids[row as usize]).collect(),
-            None => rows.collect(),
-        };
+        let mut ids = plan.schedule.rows(task.turns.clone());
+        if let Some(in_cache) = &plan.ids {
+            ids.iter_mut().for_each(|id| *id = in_cache[*id as usize]);
+        }
         if let (Some(layout), [out]) = (plan.format.whole(), &mut task.outputs[..])
             && task.supplied.is_empty()
             && cache.gather_rows(&ids, layout, out.as_mut()).is_ok()

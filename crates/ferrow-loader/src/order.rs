@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 const ROUNDS: usize = 6;
+const LANES: usize = 8;
 /// A Feistel network on fewer bits than twice this favours some orders.
 const MIN_HALF_BITS: u32 = 4;
 
@@ -30,13 +31,13 @@ pub struct Schedule {
 
 impl Schedule {
     /// The row that this rank reads at each of `turns`. Past its end the order starts again.
-    pub fn rows(&self, turns: Range<u64>) -> impl Iterator<Item = u64> {
-        let shuffle = self.shuffle.then(|| Permutation::new(self.rows, self.key(0)));
-        turns.map(move |turn| {
-            let position = self.position(turn);
-            let position = if position < self.rows { position } else { position % self.rows };
-            shuffle.as_ref().map_or(position, |shuffle| shuffle.at(position))
-        })
+    pub fn rows(&self, turns: Range<u64>) -> Vec<u64> {
+        let wrapped = |it| if it < self.rows { it } else { it % self.rows };
+        let mut rows = Vec::from_iter(turns.map(|turn| wrapped(self.position(turn))));
+        if self.shuffle {
+            Permutation::new(self.rows, self.key(0)).apply(&mut rows);
+        }
+        rows
     }
 
     /// The seed of the augmentations at `turn`. It is the same for whichever rank has the position.
@@ -68,22 +69,32 @@ impl Permutation {
         Self { length, low_bits: bits / 2, high_bits: bits - bits / 2, keys }
     }
 
-    fn at(&self, mut value: u64) -> u64 {
+    /// The values go through the network side by side, so that their multiplications overlap.
+    fn apply(&self, values: &mut [u64]) {
+        let mut outside = Vec::from_iter(0..values.len());
+        while !outside.is_empty() {
+            for group in outside.chunks(LANES) {
+                let mut lanes = [0; LANES];
+                lanes.iter_mut().zip(group).for_each(|(lane, &at)| *lane = values[at]);
+                group.iter().zip(self.network(lanes)).for_each(|(&at, lane)| values[at] = lane);
+            }
+            outside.retain(|&at| values[at] >= self.length);
+        }
+    }
+
+    fn network(&self, mut lanes: [u64; LANES]) -> [u64; LANES] {
         let hash = |half: u64, key: u64, bits: u32| {
             let product = (half ^ key).wrapping_mul(0xbf58_476d_1ce4_e5b9);
             (product ^ product >> 32).wrapping_mul(0x94d0_49bb_1331_11eb) >> (u64::BITS - bits)
         };
-        loop {
-            let (mut high, mut low) = (value >> self.low_bits, value & ((1 << self.low_bits) - 1));
-            for &[first, second] in self.keys.as_chunks().0 {
-                high ^= hash(low, first, self.high_bits);
-                low ^= hash(high, second, self.low_bits);
-            }
-            value = high << self.low_bits | low;
-            if value < self.length {
-                return value;
+        let Self { low_bits, high_bits, .. } = *self;
+        for &[first, second] in self.keys.as_chunks().0 {
+            for lane in &mut lanes {
+                *lane ^= hash(*lane & ((1 << low_bits) - 1), first, high_bits) << low_bits;
+                *lane ^= hash(*lane >> low_bits, second, low_bits);
             }
         }
+        lanes
     }
 }
 
@@ -106,7 +117,7 @@ mod tests {
     }
 
     fn order(rows: u64, epoch: u64) -> Vec<u64> {
-        shuffled(rows, epoch).rows(0..rows).collect()
+        shuffled(rows, epoch).rows(0..rows)
     }
 
     #[test]
@@ -120,8 +131,8 @@ mod tests {
 
     #[test]
     fn the_order_that_checkpoints_refer_to_stays() {
-        assert_eq!(order(10, 3), [0]);
-        assert_eq!(Vec::from_iter(shuffled(1 << 40, 0).rows(0..2)), [0]);
+        assert_eq!(order(10, 3), [6, 3, 9, 1, 4, 8, 2, 0, 7, 5]);
+        assert_eq!(shuffled(1 << 40, 0).rows(0..2), [255737369735, 785640210787]);
     }
 
     #[test]
@@ -149,7 +160,7 @@ mod tests {
         let whole = shuffled(10, 0);
         let last = Schedule { start: 3, rank: 2, ranks: 3, ..whole };
         let order = order(10, 0);
-        assert_eq!(Vec::from_iter(last.rows(0..3)), [order[5], order[8], order[1]]);
+        assert_eq!(last.rows(0..3), [order[5], order[8], order[1]]);
         assert_eq!(last.seed_at(1), whole.seed_at(8));
         assert_ne!(last.seed_at(2), whole.seed_at(1));
     }

@@ -8,7 +8,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 use std::{io, mem};
 
-use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, TryRecvError, bounded, unbounded};
 use ferrow_cache::{Cache, interruptible};
 use ferrow_os::Process;
 
@@ -81,6 +81,13 @@ pub struct Pending(Receiver<Outcome>);
 impl Pending {
     /// Its outcome, once. By then the task has let go of its memory. `None` after `timeout`.
     pub fn wait(&self, timeout: Duration) -> Option<Outcome> {
+        // Even with no time to wait, the channel would first yield the core a few times.
+        if timeout.is_zero() {
+            return match self.0.try_recv() {
+                Err(TryRecvError::Disconnected) => Some(Outcome::Unreadable),
+                received => received.ok(),
+            };
+        }
         match self.0.recv_timeout(timeout) {
             Ok(outcome) => Some(outcome),
             Err(RecvTimeoutError::Timeout) => None,

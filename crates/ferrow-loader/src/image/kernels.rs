@@ -94,12 +94,16 @@ fn mirror(source: &[u8], unit: usize, out: &mut [u8]) {
 /// In whole vectors, of which the last overlaps the one before it.
 #[inline(always)]
 fn mirror_bytes(source: &[u8], out: &mut [u8]) {
-    let mirrored = |from: &[u8; 32]| std::array::from_fn::<_, 32, _>(|at| from[31 - at]);
+    #[inline(always)]
+    fn vector(mut bytes: [u8; 32]) -> [u8; 32] {
+        bytes.reverse();
+        bytes
+    }
     for (to, from) in out.as_chunks_mut().0.iter_mut().zip(source.as_rchunks().1.iter().rev()) {
-        *to = mirrored(from);
+        *to = vector(*from);
     }
     if let (Some(to), Some(from)) = (out.last_chunk_mut(), source.first_chunk()) {
-        *to = mirrored(from);
+        *to = vector(*from);
     }
 }
 

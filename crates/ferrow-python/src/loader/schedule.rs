@@ -23,7 +23,7 @@ impl Schedule {
 
     /// The rows of the turns from `first` to before `end`.
     fn rows(&self, first: u64, end: u64) -> Vec<u64> {
-        self.0.rows(first..end).collect()
+        self.0.rows(first..end)
     }
 
     /// The seeds of their augmentations.

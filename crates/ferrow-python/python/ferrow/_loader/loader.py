@@ -156,7 +156,7 @@ class Loader:
             self._progress = _Progress(self._progress.epoch + 1)
         progress, source = self._progress, Source(self.dataset, self._collate)
         progress.is_taken, self._stats = True, (stats := _no_stats())
-        rows, (rank, ranks) = len(source), self._rank()
+        rows, (rank, ranks) = source.length, self._rank()
         order = self._shuffle, self._own_seed(ranks), progress.epoch, progress.position
         step = self.batch_size * ranks
         if turns := self._turns(rows - progress.position, ranks):

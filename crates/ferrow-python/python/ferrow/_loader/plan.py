@@ -32,7 +32,7 @@ def start_ring(
 
 
 def _samples(source: Source) -> Iterator[Any]:
-    for position in probe_ids(len(source)):
+    for position in probe_ids(source.length):
         try:
             yield source.sample(position)
         except Exception:

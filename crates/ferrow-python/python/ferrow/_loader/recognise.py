@@ -43,7 +43,7 @@ def _flattened(step: Any) -> Iterator[Any]:
             yield from _flattened(inner)
     elif name == "Lambda" and _decoder_options(step.lambd) is not None:
         yield step.lambd
-    elif step is not None and not _is(type(step), "torch.nn", "Identity"):
+    elif step is not None and name != "Identity" and not _is(type(step), "torch.nn", "Identity"):
         yield step
 
 

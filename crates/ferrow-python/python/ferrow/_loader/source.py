@@ -50,9 +50,7 @@ class Source:
                 f"and this is a {type(rows).__name__}"
             )
         self.rows, self._collate = rows, collate
-
-    def __len__(self) -> int:
-        return len(self.rows if self.indices is None else self.indices)
+        self.length = len(rows if self.indices is None else self.indices)
 
     @property
     def name(self) -> str:
