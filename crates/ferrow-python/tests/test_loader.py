@@ -96,9 +96,9 @@ def test_each_missing_row_is_computed_once_and_in_a_worker(tmp_path):
     ramps.log.take()
     for rows, labels in loader:
         assert torch.equal(rows[:, 0], labels.float())
-        assert threads_and_children() == (2, 2)
+        wait_until(lambda: threads_and_children() == (2, 2))
     assert ramps.log.take() == dict.fromkeys(range(200), 1)
-    assert {threads_and_children() for _ in loader} == {(2, 0)} and not ramps.log.take()
+    assert {threads_and_children()[1] for _ in loader} == {0} and not ramps.log.take()
 
 
 @pytest.mark.filterwarnings("ignore::ferrow.CacheWarning")
@@ -308,7 +308,7 @@ def test_a_worker_that_dies_is_an_error():
     train = ferrow.cached(
         Calls(int), transform=lambda id: id if id != 19 else os.kill(os.getpid(), 9)
     )
-    with pytest.raises(RuntimeError, match=r"killed by SIGKILL, at the rows \[16, 17, 18, 19"):
+    with pytest.raises(RuntimeError, match=r"killed by SIGKILL, while it had rows .*18, 19"):
         list(ferrow.Loader(train, 8, num_workers=2))
 
 

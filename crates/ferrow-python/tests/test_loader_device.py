@@ -1,4 +1,4 @@
-"""The loader's way to a GPU: against a stand-in for CUDA's streams, and a real one if there is one."""
+"""The loader's way to a GPU: against a stand-in for CUDA's streams, and any real one."""
 
 import contextlib
 import weakref

@@ -72,7 +72,7 @@ def first(contender: str, root: Path) -> None:
             cache, loader = train.cache, iter(ferrow.Loader(train, BATCH, shuffle=True))
         else:
             train = ImageFolder(root, v2.Compose(decoding(256) + CROP))
-            loader = iter(DataLoader[Any](train, BATCH, shuffle=True, num_workers=CORES))  # type: ignore[arg-type]
+            loader = iter(DataLoader[Any](train, BATCH, shuffle=True, num_workers=CORES))
         assert sum(len(labels) for _, labels in loader) == len(train)
         seconds = time.perf_counter() - start
         if cache is not None:

@@ -79,7 +79,7 @@ class Filler:
         return rows
 
     def fill(self, ids: Sequence[int]) -> dict[int, PackedRow] | None:
-        """Computes missing rows for another reader, and returns those that the cache lacks still."""
+        """Computes missing rows for another reader, and returns those that were not stored."""
         if not self.admits([]) or self._fails_audit():
             return None
         made, held = self._fill(list(ids))

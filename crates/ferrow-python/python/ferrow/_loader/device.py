@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ def channels_last(batch: Any) -> Any:
     return map_tensors(change, batch)
 
 
-def moved(batches: Iterator[Any], device: torch.device) -> Iterator[Any]:
+def moved(batches: Iterator[Any], device: torch.device) -> Generator[Any, None, None]:
     if device.type != "cuda":
         return (map_tensors(lambda it: it.to(device), batch) for batch in batches)
     return _Copier(device).one_ahead(batches)
@@ -50,10 +50,10 @@ class _Copier:
     def __init__(self, device: torch.device) -> None:
         cuda: Any = torch.cuda
         self._cuda, self._device, self._stream = cuda, device, cuda.Stream(device)
-        #: Each copy's event, and the batch that it reads. While that is held, it is not overwritten.
+        #: Each copy's event, and the batch that it reads, which is not overwritten while held.
         self._copies = deque[tuple[Any, Any]]()
 
-    def one_ahead(self, batches: Iterator[Any]) -> Iterator[Any]:
+    def one_ahead(self, batches: Iterator[Any]) -> Generator[Any, None, None]:
         ahead = deque[tuple[Any, Any]]()
         try:
             while True:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from time import perf_counter
 from typing import Any
 
@@ -204,7 +204,7 @@ class Loader:
                 )
             self._told.add(topic)
 
-        threads = self._workers or _share_of_cores()
+        threads = self._workers or _share_of_cores(os.getpid())
         may_start = not multiprocessing.current_process().daemon
         return Settings(
             batch_size=min(self.batch_size, turns),
@@ -260,7 +260,9 @@ def _draw_seed() -> int:
     return int(torch.randint(2**62, (), device="cpu") if torch else np.random.randint(2**62))
 
 
-def _share_of_cores() -> int:
+@cache
+def _share_of_cores(_process: int) -> int:
+    """It reads several files, so each process does that once."""
     given = (os.environ.get(name, "") for name in _RANKS_ON_NODE)
     ranks = next((int(it) for it in given if it.isdecimal()), 1)
     share = (os.cpu_count() or 1) // max(ranks, 1)

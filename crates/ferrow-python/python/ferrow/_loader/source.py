@@ -16,6 +16,7 @@ from ferrow._dataset.wrapper import CachedDataset
 from ferrow._native import Cache, PackedRow
 
 Collate = Callable[[list[Any]], Any]
+_MOST_NAMED = 512
 
 
 class RowFailed(Exception):
@@ -70,7 +71,7 @@ class Source:
         if (computed := self._computed) is None:
             return Stored(self.rows if isinstance(self.rows, Cache) else self._inner.cache)
         filler = computed.filler()
-        return filler and Stored(filler.cache, filler.admits, filler.pipeline.split)
+        return Stored(filler.cache, filler.admits, filler.pipeline.split) if filler else None
 
     def ids(self, positions: Sequence[int]) -> Sequence[int]:
         """What `rows` calls the rows at these positions."""
@@ -143,8 +144,12 @@ def _blaming(ids: Sequence[int], alone: Callable[[int], object] | None = None) -
         for id in ids if alone and len(ids) > 1 else ():
             with _blaming([id]):
                 alone and alone(id)
-        listed = ", ".join(map(str, ids[:512])) + (", ..." if len(ids) > 512 else "")
-        raise RowFailed(f"rows {listed}" if len(ids) > 1 else f"row {listed}") from error
+        raise RowFailed(name_rows(ids)) from error
+
+
+def name_rows(ids: Sequence[int]) -> str:
+    listed = ", ".join(map(str, ids[:_MOST_NAMED])) + (", ..." if len(ids) > _MOST_NAMED else "")
+    return f"rows {listed}" if len(ids) > 1 else f"row {listed}"
 
 
 def _seed(seed: int) -> None:

@@ -18,7 +18,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
 from ferrow._inputs.randomness import State
-from ferrow._loader.source import RowFailed, Source
+from ferrow._loader.source import RowFailed, Source, name_rows
 
 #: How long a worker gets to clean up before it is killed.
 _GRACE_SECONDS = 2
@@ -120,7 +120,8 @@ def _death_of(worker: _Worker, error: Exception) -> RuntimeError:
     code = worker.process.exitcode
     how = f"cannot be heard ({error})" if code is None else f"exited with status {code}"
     how = f"was killed by {signal.Signals(-code).name}" if code and code < 0 else how
-    return RuntimeError(f"a worker of the Loader {how}, at the rows {worker.calls[0].request[1]}")
+    rows = name_rows([id for call in worker.calls for id in call.request[1]])
+    return RuntimeError(f"a worker of the Loader {how}, while it had {rows}")
 
 
 def _named(rows: str, error: Any) -> BaseException:
@@ -179,7 +180,7 @@ def _serve(connection: Connection, source: Source, number: int, count: int, seed
         except RowFailed as failed:
             answer = ForkingPickler.dumps((None, _Failure.of(str(failed), failed.__cause__)))
         except Exception as error:
-            answer = ForkingPickler.dumps((None, _Failure.of(f"rows {ids}", error)))
+            answer = ForkingPickler.dumps((None, _Failure.of(name_rows(ids), error)))
         connection.send_bytes(answer)
 
 
