@@ -304,6 +304,15 @@ def test_an_exception_comes_in_its_turn_with_its_row(workers, where, error, rais
     assert "in picky" in str(cause.__cause__) if workers else cause is error
 
 
+def test_a_loop_that_catches_an_exception_goes_on_with_the_next_batch():
+    rows = ferrow.cached(Calls(lambda id: id + 0 // (id - 19)), "rows", version=1)
+    batches = iter(ferrow.Loader(rows, 8, num_workers=1))
+    seen = [next(batches), next(batches)]
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert order([*seen, *batches]) == [*range(16), *range(24, 40)]
+
+
 def test_a_worker_that_dies_is_an_error():
     train = ferrow.cached(
         Calls(int), transform=lambda id: id if id != 19 else os.kill(os.getpid(), 9)

@@ -1,5 +1,6 @@
 """The loader's way to a GPU: against a stand-in for CUDA's streams, and any real one."""
 
+import collections
 import contextlib
 import weakref
 
@@ -88,7 +89,7 @@ def side(monkeypatch):
             return plain_to(tensor, target)
         return side.copy(tensor) if non_blocking else tensor
 
-    def pinned(size):
+    def pinned(_, size):
         # A view keeps the memory from being freed, and does not count as a use of the block.
         blocks.append(torch.empty(size, dtype=torch.uint8))
         return blocks[-1].numpy()
@@ -96,6 +97,7 @@ def side(monkeypatch):
     monkeypatch.setattr(device, "pinned", pinned)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "Stream", lambda _: side)
+    monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: StepStream())
     monkeypatch.setattr(torch.Tensor, "to", to)
@@ -134,6 +136,8 @@ def test_the_batch_before_an_error_arrives_and_no_copy_is_left_running(side):
 def test_any_other_device_gets_its_tensors(train):
     images, labels = next(iter(ferrow.Loader(train, 8, device="meta", num_workers=0)))
     assert images.is_meta and labels.is_meta and images.dtype == torch.float32
+    rows = ferrow.cached([collections.UserDict(x=torch.ones(2))] * 4)
+    assert next(iter(ferrow.Loader(rows, 4, device="meta", num_workers=0)))["x"].is_meta
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

@@ -168,7 +168,9 @@ def test_the_random_steps_of_a_data_sets_own_compose_are_native_too(photos):
 
 
 def test_a_v2_transform_finds_the_image_of_a_dict():
-    rows = [{"label": it, "image": Image.fromarray(noise(it)), "name": "a"} for it in range(3)]
+    rows = [
+        {"id": it, "image": Image.fromarray(noise(it)), "y": torch.tensor(it)} for it in range(3)
+    ]
     train = ferrow.cached(rows, transform=v2.Compose([v2.CenterCrop(8), v2.ToImage()]))
     loader = ferrow.Loader(train, 3, num_workers=0)
     (ours,), (theirs,) = loader, DataLoader(train, 3)
@@ -187,6 +189,7 @@ class Darker(v2.CenterCrop):
             [v2.CenterCrop(8), v2.RandomInvert(1)],
             "RandomInvert (step 2 of transform) has no native",
         ),
+        ([v2.ToDtype(torch.float32), v2.Resize(8)], "floats that were scaled"),
         ([Darker(8)], "Darker (step 1"),
         ([v2.Resize(8, v2.InterpolationMode.NEAREST)], "no native version for nearest"),
         ([v2.ToDtype(torch.float32), v2.Normalize(MEAN, STD), v2.Pad(1)], "after normalising"),
@@ -251,6 +254,15 @@ def test_files_are_resized_within_one_level_and_grey_ones_stay_grey(photos):
     assert torch.equal(native(grey), next(iter(DataLoader(grey, 3)))[0])
 
 
+@pytest.mark.parametrize("decode", [decode_image, partial(decode_jpeg, mode="RGB")])
+def test_a_batch_with_a_file_that_is_not_decoded_natively_is_what_pillow_gives_too(decode):
+    Image.fromarray(np.full((97, 131), 77, np.uint16)).save(deep := io.BytesIO(), "PNG")
+    files = [saved(), saved("L"), saved(kind="WEBP"), deep.getvalue(), saved(kind="PNG")]
+    train = cached(list(map(as_tensor, files)), [decode, v2.RandomVerticalFlip(1)])
+    ((ours, _),) = ferrow.Loader(train, 5, num_workers=1)
+    assert torch.equal(ours.flip(-2), torch.stack(list(map(by_pillow, files))))
+
+
 def huge():
     file = saved()
     frame = file.index(b"\xff\xc0") + 5
@@ -273,13 +285,13 @@ def with_a_fatal_error_after_a_warning():
         (with_a_fatal_error_after_a_warning(), "JPEG file is broken: Invalid component"),
         (saved(kind="PNG")[:-500], "PNG file is broken"),
         (huge(), "60000 x 60000 has more than the limit"),
-        (b"<html>not found</html>", "Unsupported image file"),
+        (b"<html>not found</html>", "cannot identify image"),
     ],
     ids=lambda it: it if isinstance(it, str) else "",
 )
 def test_a_broken_file_is_an_error_that_names_its_row(file, said, row):
     files = [as_tensor(file if it == row else saved()) for it in range(12)]
-    with pytest.raises((ValueError, RuntimeError), match=f"^row {row}: .*{said}"):
+    with pytest.raises((ValueError, OSError), match=f"^row {row}: .*{said}"):
         native(cached(files, [decode_image, v2.CenterCrop(8)]), 4)
 
 
@@ -293,7 +305,7 @@ def test_damaged_files_never_crash_the_decoder():
     for row in range(1, len(train)):
         try:
             list(ferrow.Loader(torch.utils.data.Subset(train, [0, row]), 2, num_workers=0))
-        except (ValueError, RuntimeError) as error:
+        except Exception as error:
             assert str(error).startswith(f"row {row}: ")
             refused += 1
     assert 50 < refused < 280

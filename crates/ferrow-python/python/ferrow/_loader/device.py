@@ -1,8 +1,9 @@
 """Gets batches to a device. On CUDA, each is copied during the step before its own."""
 
 import copy
+import dataclasses
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, MutableMapping
 from typing import Any
 
 import torch
@@ -14,15 +15,22 @@ from ferrow._dataset.split import value_at, with_value
 _MOST_COPIES = 2
 
 
-def pinned(size: int) -> NDArray[Any]:
-    return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+def pinned(device: torch.device, size: int) -> NDArray[Any]:
+    # Or else this would set up the first GPU too.
+    with torch.cuda.device(device):
+        return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
 
 
 def map_tensors(change: Callable[[Any], Any], batch: Any) -> Any:
     """`batch` with each tensor changed. An object that has a `to` of its own counts as one."""
     if callable(getattr(batch, "to", None)):
         return change(batch)
-    if isinstance(batch, dict):
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        fields = (it.name for it in dataclasses.fields(batch) if it.init)
+        return dataclasses.replace(
+            batch, **{it: map_tensors(change, getattr(batch, it)) for it in fields}
+        )
+    if isinstance(batch, MutableMapping):
         changed = copy.copy(batch)
         changed.update((key, map_tensors(change, it)) for key, it in batch.items())
         return changed
@@ -79,7 +87,7 @@ class _Copier:
             # It is the same tensor if it is pinned already, and PyTorch guards any other.
             return it.pin_memory().to(self._device, non_blocking=True) if it.is_cpu else it
 
-        with self._cuda.stream(self._stream):
+        with self._cuda.device(self._device), self._cuda.stream(self._stream):
             copied = map_tensors(start, batch)
             event = self._stream.record_event()
         self._copies.append((event, batch))

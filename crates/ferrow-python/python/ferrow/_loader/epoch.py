@@ -111,6 +111,7 @@ class Epoch:
                 as_tensors=settings.as_tensors,
             )
             self.conversion = conversion
+            source.file_steps = (image.place, image.in_python) if image and image.is_file else None
             return ring
 
         self._stored = stored

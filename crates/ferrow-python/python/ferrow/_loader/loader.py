@@ -151,14 +151,21 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         """Nothing starts before the first batch is asked for, so `set_epoch` may still follow."""
-        started = asked = perf_counter()
+        return _Loop(self)
+
+    def _take_epoch(self) -> _Progress:
         if self._progress.is_taken:
             self._progress = _Progress(self._progress.epoch + 1)
-        progress, source = self._progress, Source(self.dataset, self._collate)
-        progress.is_taken, self._stats = True, (stats := _no_stats())
+        self._progress.is_taken, self._stats = True, _no_stats()
+        return self._progress
+
+    def _batches(self, progress: _Progress, *, skips_one: bool) -> Iterator[Any]:
+        asked, stats = perf_counter(), self._stats
+        started, source = asked - stats["seconds"], Source(self.dataset, self._collate)
         rows, (rank, ranks) = source.length, self._rank()
-        order = self._shuffle, self._own_seed(ranks), progress.epoch, progress.position
         step = self.batch_size * ranks
+        progress.position = min(progress.position + step * skips_one, rows)
+        order = self._shuffle, self._own_seed(ranks), progress.epoch, progress.position
         if turns := self._turns(rows - progress.position, ranks):
             settings = self._settings(source, rank, turns)
             epoch = Epoch(source, Schedule(rows, *order, rank, ranks), turns, settings)
@@ -194,7 +201,9 @@ class Loader:
         if self._buffers is None:
             allocate: Any = partial(np.empty, dtype=np.uint8)
             if self._device is not None and self._device.type == "cuda":
-                from ferrow._loader.device import pinned as allocate
+                from ferrow._loader.device import pinned
+
+                allocate = partial(pinned, self._device)
             self._buffers = Buffers(allocate)
 
         def tell(topic: str, message: str) -> None:
@@ -232,6 +241,33 @@ class Loader:
         """How many of `rows` each rank reads, with the padding."""
         turns = -(-max(rows, 0) // ranks)
         return turns - turns % self.batch_size if self._drop_last else turns
+
+
+class _Loop:
+    """One epoch. As with a `DataLoader`, it goes on behind a batch that has raised an exception."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader, self._has_failed = loader, False
+        self._progress: _Progress | None = None
+        self._batches: Iterator[Any] | None = None
+
+    def __iter__(self) -> "_Loop":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __next__(self) -> Any:
+        if self._batches is None:
+            self._progress = self._progress or self._loader._take_epoch()
+            self._batches = self._loader._batches(self._progress, skips_one=self._has_failed)
+        try:
+            return next(self._batches)
+        except StopIteration:
+            raise
+        except BaseException as error:
+            self._batches, self._has_failed = None, isinstance(error, Exception)
+            raise
 
 
 def _torch() -> Any:

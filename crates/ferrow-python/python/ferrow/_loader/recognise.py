@@ -78,6 +78,10 @@ def place_of_image(row: Any, transform: Any) -> Place:
     if type(row) is not dict:
         return ()
     keys = [key for key, it in row.items() if not isinstance(it, int | float | str | np.generic)]
+    # Of the plain tensors, v2 changes only the first.
+    keys[1:] = [
+        it for it in keys[1:] if not (is_a(row[it], "torch", "Tensor") and row[it].ndim < 2)
+    ]
     if len(keys) != 1 or not is_v2:
         raise NotNative("the transform gets a dict, and it is not plain which entry it changes")
     return (keys[0],)
@@ -92,6 +96,8 @@ class Augmentation:
         self.is_file = self.channels_last = False
         self.fill = 0
         self.table: Any = None
+        #: The steps for a batch that Python makes, if they start with decoding a file.
+        self.in_python: list[Any] = []
         self._is_padded = False
         image = next(images())
         self._is_bytes = str(getattr(image, "dtype", "uint8")).endswith("uint8")
@@ -113,6 +119,7 @@ class Augmentation:
             if (options := _decoder_options(step)) is not None:
                 return self._decode(options)
             _METHODS[type(step).__name__](self, step)
+            self.in_python += [step] if self.in_python else []
         except NotNative as cause:
             raise NotNative(f"{label} {cause}") from None
 
@@ -131,12 +138,14 @@ class Augmentation:
         mode = str(getattr(mode, "name", mode)).lower()
         if options.get("apply_exif_orientation") or str(options.get("device", "cpu")) != "cpu":
             raise NotNative("has no native version with these options")
+        target = {"gray": "L"}.get(mode)
         if mode == "unchanged":
             # A mix is what users mean to be RGB, where a DataLoader could not stack it.
             modes = set(filter(None, map(_mode_of_file, self._images())))
             mode = modes.pop() if len(modes) == 1 else "rgb"
         if mode not in ("gray", "l", "rgb"):
             raise NotNative(f"has no native version for images of mode {mode.upper()}")
+        self.in_python = [partial(_decode_with_pillow, mode="RGB" if mode == "rgb" else target)]
         self._kind, self.is_file, self.channels = "tensor", True, (3 if mode == "rgb" else 1,)
 
     def _to_tensor(self, step: Any) -> None:
@@ -229,11 +238,14 @@ class Augmentation:
             mode = "aliased" if mode == "bilinear" else f"{mode} without antialiasing"
         if mode not in ("bilinear", "aliased") and not (mode == "bicubic" and is_in_bytes):
             raise NotNative(f"has no native version for {mode} here")
-        is_linear = self.table is None or self.table.is_floating_point()
-        if not (self._is_bytes and is_linear) or (
+        # Rounding to bytes would show where the values are counts, and were not scaled.
+        is_fine = self.table is None or (self.table.is_floating_point() and self.table.max() < 255)
+        if not (self._is_bytes and is_fine) or (
             self._is_interleaved and self.channels[0] not in (1, 3)
         ):
-            raise NotNative("has a native version only for images that are cached as bytes")
+            raise NotNative(
+                "has a native version only for bytes, or for floats that were scaled from them"
+            )
         size, most = np.ravel(step.size or []).tolist(), getattr(step, "max_size", None)
         if len(size) == 2 and most is None:
             self._move("resize", size, mode)
@@ -259,6 +271,14 @@ _METHODS: dict[str, Callable[[Augmentation, Any], None]] = {
     "ToPureTensor": Augmentation._keep,
     "ToTensor": Augmentation._to_tensor,
 }
+
+
+def _decode_with_pillow(file: Any, mode: str | None) -> Any:
+    from PIL import Image
+    from torchvision.transforms.functional import pil_to_tensor
+
+    image = Image.open(io.BytesIO(np.asarray(file).tobytes()))
+    return pil_to_tensor(image.convert(mode) if mode else image)
 
 
 def _mode_of_file(file: Any) -> str | None:

@@ -4,6 +4,7 @@ import random
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from ferrow._dataset.computed import Computed
 from ferrow._dataset.selected import Selected
-from ferrow._dataset.split import Split
+from ferrow._dataset.split import Split, value_at, with_value
 from ferrow._dataset.wrapper import CachedDataset
 from ferrow._native import Cache, PackedRow
 
@@ -51,6 +52,8 @@ class Source:
                 f"and this is a {type(rows).__name__}"
             )
         self.rows, self._collate = rows, collate
+        #: The place of a file, and steps that make of it what the native threads would.
+        self.file_steps: tuple[tuple[Any, ...], list[Any]] | None = None
         self.length = len(rows if self.indices is None else self.indices)
 
     @property
@@ -123,7 +126,17 @@ class Source:
         if stored is None:
             has_batches = hasattr(type(rows.dataset), "__getitems__")
             return (rows.__getitems__(ids), None) if has_batches else (ids, rows.__getitem__)
-        if split := computed and computed.split:
+        split = computed and computed.split
+        if self.file_steps:
+            place, steps = self.file_steps
+
+            def finish(row: Any) -> Any:
+                row = row[0] if split else row
+                image = reduce(lambda it, step: step(it), steps, value_at(row, place))
+                return with_value(row, place, image)
+
+            return stored, finish
+        if split:
             return stored, lambda row: rows._transformed([split.finish(row)])[0]
         is_final = rows.transform is None and rows.row_transform is None
         return stored, None if is_final else lambda row: rows._transformed([row])[0]
