@@ -90,7 +90,10 @@ fn parse(text: &str) -> Result<Address, &'static str> {
         .ok_or("it has no scheme; write tcp://HOST:PORT or unix:///PATH")?;
     let scheme = scheme.to_ascii_lowercase();
     let place = match (scheme.as_str(), rest.starts_with('/')) {
-        ("unix" | "shm", false) => return Err("the path must be absolute, as in unix:///run/name"),
+        ("unix", false) => return Err("the path must be absolute, as in unix:///run/name"),
+        ("shm", false) => {
+            return Err("it takes the absolute path of a socket, as in shm:///tmp/name");
+        }
         ("tcp", true) => return Err("tcp takes a host and a port, as in tcp://127.0.0.1:7000"),
         (_, true) => Place::Path(rest.into()),
         (_, false) => parse_host(rest.trim_end_matches('/'))?,

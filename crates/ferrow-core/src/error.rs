@@ -12,7 +12,7 @@ use crate::rma::RmaError;
 #[non_exhaustive]
 pub enum Error {
     /// The connection is over, or never opened. What it received stays readable.
-    #[error("{reason}")]
+    #[error("{reason}{}", losses(reason, outcomes))]
     Ended {
         /// Why.
         reason: EndReason,
@@ -28,6 +28,9 @@ pub enum Error {
     /// A region or a transfer was refused, or a transfer failed. It is never [`RmaError::Full`].
     #[error(transparent)]
     Rma(#[from] RmaError),
+    /// The server answered a call with a failure, for the reason given.
+    #[error("the server failed the call: {0}")]
+    Failed(String),
     /// The next message does not fit the buffer that was given for it. Nothing of it is lost.
     #[error("the message's payload has {needed} bytes, and the buffer holds only {given}")]
     BufferTooSmall {
@@ -48,7 +51,9 @@ pub enum Error {
     #[error("cannot listen on {0}: the address is in use; another server is already running there")]
     AddressInUse(Address),
     /// Listening there would let in anyone who can reach this machine.
-    #[error("cannot listen on {0} without a shared secret: other machines can reach it")]
+    #[error(
+        "cannot listen on {0} without a shared secret: other machines can reach it; give both sides one, which `ferrow secret` makes, or listen on 127.0.0.1"
+    )]
     SecretRequired(Address),
     /// The connection has ended, or never was.
     #[error("connection {0} does not exist, or has ended")]
@@ -71,6 +76,16 @@ pub enum Error {
         #[source]
         cause: io::Error,
     },
+}
+
+/// An end in good order says nothing of the sends that were dropped before it.
+fn losses(reason: &EndReason, outcomes: &Outcomes) -> String {
+    match reason {
+        EndReason::Closed | EndReason::PeerClosed if !outcomes.all_acknowledged() => {
+            format!(", and not every send arrived: {outcomes}")
+        }
+        _ => String::new(),
+    }
 }
 
 impl Error {

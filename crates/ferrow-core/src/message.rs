@@ -21,12 +21,15 @@ pub struct Message {
     /// A thin pointer, since a stream of small messages pays for every word of this struct.
     descriptors: Option<Arc<Vec<OwnedFd>>>,
     pub(crate) in_place: bool,
+    is_urgent: bool,
     payload_offset: u32,
 }
 
 impl Message {
     /// The longest metadata, in bytes.
     pub const MAX_METADATA_BYTES: usize = u16::MAX as usize;
+    /// The most bytes of payload and metadata together in an [urgent](Self::urgent) message.
+    pub const MAX_URGENT_BYTES: usize = 2 << 10;
     /// The most descriptors on one message.
     pub const MAX_DESCRIPTORS: usize = 64;
     /// The [`alignment`](Self::alignment) of a payload of 4 KiB or more.
@@ -48,6 +51,7 @@ impl Message {
             payload: payload.into(),
             descriptors: None,
             in_place: false,
+            is_urgent: false,
             payload_offset: 0,
         }
     }
@@ -69,6 +73,22 @@ impl Message {
     pub fn with_metadata(mut self, metadata: impl Into<Bytes>) -> Self {
         self.metadata = Some(metadata.into());
         self
+    }
+
+    /// Lets the message overtake those that were sent before it, even through a full queue or a
+    /// paused connection. Urgent messages keep their order among themselves, and arrive once.
+    ///
+    /// It has at most [`MAX_URGENT_BYTES`](Self::MAX_URGENT_BYTES), and no descriptors. On an
+    /// unreliable connection, or a transport without such a lane, it is an ordinary message.
+    pub fn urgent(mut self) -> Self {
+        self.is_urgent = true;
+        self
+    }
+
+    /// Whether it is [urgent](Self::urgent).
+    #[inline]
+    pub fn is_urgent(&self) -> bool {
+        self.is_urgent
     }
 
     /// Replaces the payload.
@@ -139,7 +159,8 @@ impl Message {
     /// Borrows the tag, metadata and payload.
     #[inline]
     pub fn borrowed(&self) -> MessageRef<'_> {
-        MessageRef { tag: self.tag, metadata: self.metadata(), payload: &self.payload }
+        let (tag, is_urgent) = (self.tag, self.is_urgent);
+        MessageRef { tag, metadata: self.metadata(), payload: &self.payload, is_urgent }
     }
 }
 
@@ -153,13 +174,15 @@ pub struct MessageRef<'a> {
     pub metadata: &'a [u8],
     /// The payload.
     pub payload: &'a [u8],
+    /// Whether it is [urgent](Message::urgent).
+    pub is_urgent: bool,
 }
 
 impl<'a> MessageRef<'a> {
     /// A message with tag 0 and no metadata.
     #[inline]
     pub fn new(payload: &'a [u8]) -> Self {
-        Self { tag: 0, metadata: &[], payload }
+        Self { tag: 0, metadata: &[], payload, is_urgent: false }
     }
 
     /// Sets the tag.
@@ -172,6 +195,11 @@ impl<'a> MessageRef<'a> {
     #[inline]
     pub fn with_metadata(self, metadata: &'a [u8]) -> Self {
         Self { metadata, ..self }
+    }
+
+    /// Makes it [urgent](Message::urgent).
+    pub fn urgent(self) -> Self {
+        Self { is_urgent: true, ..self }
     }
 }
 
@@ -228,7 +256,7 @@ pub enum SendError {
         limit: usize,
     },
     /// The message carries descriptors, which this connection cannot pass.
-    #[error("this connection cannot pass descriptors")]
+    #[error("descriptors travel only over unix:// addresses, and not in urgent messages")]
     CannotPassDescriptors,
     /// The connection is closing, has ended, or never was.
     #[error("the connection is closed")]

@@ -35,5 +35,8 @@ mod router;
 
 pub use driver::Sleeper;
 pub use ferrow_core::Error;
-pub use handles::{Completion, Connection, Endpoint, EndpointBuilder, Request};
+pub use handles::{
+    Call, CallError, Completion, Connection, Endpoint, EndpointBuilder, Incoming, PendingCall,
+    Publisher, Redial, Request, Sample, Subscriber, Subscription,
+};
 pub use router::{Path, Paths, Route, Router};

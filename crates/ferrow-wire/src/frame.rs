@@ -15,6 +15,9 @@ pub(crate) const MESSAGE_HEADER_BYTES: usize = 16;
 /// A payload of 1 MiB fits with its header and any metadata.
 pub(crate) const MAX_FRAME_BYTES: usize = (1 << 20) + (128 << 10);
 
+/// The longest copy of an urgent message, with its header and its padding.
+pub(crate) const MAX_COPY_BYTES: usize = Message::MAX_URGENT_BYTES + Message::LARGE_ALIGNMENT;
+
 /// The most data in one RMA request or answer. It is copied again while still in the cache.
 pub(crate) const PIECE_BYTES: usize = 256 << 10;
 
@@ -72,6 +75,8 @@ pub(crate) enum Abort {
 pub(crate) enum FrameKind {
     /// This many bytes follow. With none it is an acknowledgement or a heartbeat.
     Data(usize),
+    /// The copy of an urgent message follows, in this many bytes that are no part of the sequence.
+    Copy(usize),
     /// All that the sender sent has been acknowledged, and it will send no more.
     End,
     Abort(u8),
@@ -102,6 +107,7 @@ impl FrameHeader {
     pub(crate) fn encode(self) -> [u8; FRAME_HEADER_BYTES] {
         let (kind, code, length) = match self.kind {
             FrameKind::Data(length) => (1, 0, length as u32),
+            FrameKind::Copy(length) => (4, 0, length as u32),
             FrameKind::End => (2, 0, 0),
             FrameKind::Abort(code) => (3, code, 0),
         };
@@ -126,6 +132,9 @@ impl FrameHeader {
             (1, 0, 0, length) => return Err(LinkError::FrameTooLarge(length)),
             (2, 0, 0, 0) => FrameKind::End,
             (3, code, 0, 0) => FrameKind::Abort(code),
+            (4, 0, 0, length @ 1..) if length as usize <= MAX_COPY_BYTES => {
+                FrameKind::Copy(length as usize)
+            }
             _ => return Err(LinkError::Malformed),
         };
         Ok(Self { kind, acknowledged: raw.acknowledged.get(), credit: raw.credit.get() })
@@ -154,6 +163,8 @@ pub(crate) enum MessageKind {
     Record = 1,
     /// The message that follows a transfer.
     Notice = 2,
+    /// A send of which a copy may have run ahead.
+    Urgent = 3,
 }
 
 /// Two words, which stay in registers. Written to memory field by field and then read whole, a
@@ -222,6 +233,7 @@ impl MessageHeader {
         let max_payload_bytes = match (header.shape >> 56 & 3, header.descriptors()) {
             (0, ..=Message::MAX_DESCRIPTORS) | (2, 0) => max_payload_bytes,
             (1, 0) => PIECE_BYTES,
+            (3, 0) => max_payload_bytes.min(Message::MAX_URGENT_BYTES),
             _ => return Err(LinkError::Malformed),
         };
         if header.payload_bytes() > max_payload_bytes {
@@ -291,7 +303,8 @@ impl MessageHeader {
         match self.shape >> 56 & 3 {
             0 => MessageKind::Send,
             1 => MessageKind::Record,
-            _ => MessageKind::Notice,
+            2 => MessageKind::Notice,
+            _ => MessageKind::Urgent,
         }
     }
 }

@@ -11,6 +11,7 @@ pub struct Settings {
     pub(crate) keepalive: Option<Duration>,
     pub(crate) local_keepalive: Option<Duration>,
     pub(crate) reconnect_timeout: Duration,
+    pub(crate) refusal_timeout: Duration,
     pub(crate) handshake_timeout: Duration,
     pub(crate) max_handshakes: usize,
     pub(crate) max_connections: usize,
@@ -28,6 +29,7 @@ impl Default for Settings {
             keepalive: Some(Duration::from_secs(10)),
             local_keepalive: None,
             reconnect_timeout: Duration::from_secs(15),
+            refusal_timeout: Duration::from_secs(1),
             handshake_timeout: Duration::from_secs(5),
             max_handshakes: 256,
             max_connections: 65_536,
@@ -70,6 +72,12 @@ impl Settings {
     /// the peer may take that long to notice the break.
     pub fn reconnect_timeout(self, timeout: Duration) -> Self {
         Self { reconnect_timeout: timeout, ..self }
+    }
+
+    /// How much of that is left once the peer's machine has refused a redial: 1 s by default. Raise
+    /// it if a tunnel or a proxy in between may take longer to come back.
+    pub fn refusal_timeout(self, timeout: Duration) -> Self {
+        Self { refusal_timeout: timeout, ..self }
     }
 
     /// How long a new stream has to introduce itself: 5 s by default.

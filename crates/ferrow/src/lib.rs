@@ -47,7 +47,8 @@ pub use ferrow_job::{self as job, Job, JobError};
 pub use ferrow_oob as oob;
 #[cfg(feature = "runtime")]
 pub use ferrow_runtime::{
-    self as runtime, Completion, Connection, Endpoint, EndpointBuilder, Request, Route, Router,
+    self as runtime, Call, CallError, Completion, Connection, Endpoint, EndpointBuilder, Incoming,
+    PendingCall, Publisher, Redial, Request, Route, Router, Sample, Subscriber, Subscription,
 };
 #[cfg(feature = "socket")]
 pub use ferrow_socket::{self as socket, Settings};

@@ -164,11 +164,33 @@ impl Job {
         loop {
             let (from, message) =
                 self.0.endpoint.recv_timeout(timeout).map_err(self.root_cause(None))?;
-            // The user's other programs can dial this process's sockets, but they are not ranks.
-            if let Some(rank) = self.0.channel.job().rank_at(&from.peer_info()?.address) {
+            if let Some(rank) = self.rank_of(&from) {
                 return Ok((rank, message));
             }
         }
+    }
+
+    /// [`recv`](Self::recv), as a future. It is cancel-safe.
+    pub async fn recv_async(&self) -> Result<(u32, Message), JobError> {
+        loop {
+            let (from, message) =
+                self.0.endpoint.recv_async().await.map_err(self.root_cause(None))?;
+            if let Some(rank) = self.rank_of(&from) {
+                return Ok((rank, message));
+            }
+        }
+    }
+
+    /// The rank at the other end of `connection`. The user's other programs can dial this process's
+    /// sockets, but they are not ranks.
+    pub fn rank_of(&self, connection: &Connection) -> Option<u32> {
+        self.0.channel.job().rank_at(&connection.peer_info().ok()?.address)
+    }
+
+    /// The endpoint of the job's connections, to [register](Endpoint::register) regions and to
+    /// [serve calls](Endpoint::recv_call).
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.0.endpoint
     }
 
     /// Waits until every rank has called this, as [`Channel::fence`] does.

@@ -134,6 +134,43 @@ impl Connection {
         self.private(self.block_async(self.try_recv()).await)
     }
 
+    /// Waits for the next message that has `tag`. Others stay queued, in their order.
+    ///
+    /// # Errors
+    /// As [`recv_timeout`](Self::recv_timeout), and [`Error::Limit`] when others fill the mailbox, so
+    /// that it could never come.
+    pub fn recv_tagged(&self, tag: u64, timeout: Duration) -> Result<Message, Error> {
+        self.private(self.block(timeout, self.try_recv_tagged(tag)))
+    }
+
+    /// [`recv_tagged`](Self::recv_tagged), as a future. It is cancel-safe.
+    pub async fn recv_tagged_async(&self, tag: u64) -> Result<Message, Error> {
+        self.private(self.block_async(self.try_recv_tagged(tag)).await)
+    }
+
+    fn try_recv_tagged(&self, tag: u64) -> impl Attempt<Message> {
+        let mut receiver = Receiver::new(self);
+        move |state: &mut State| {
+            let mailbox = state.mailboxes.get_mut(&self.id)?;
+            let outcome = match mailbox.bring_forward(tag) {
+                true => self.take_message(state),
+                false if mailbox.is_paused() && !mailbox.is_over() => {
+                    Some(Err(Error::Limit(format!(
+                        "unread messages with other tags than {tag} fill the mailbox; receive those first"
+                    ))))
+                }
+                false => self.end(state).map(Err),
+            };
+            receiver.after(state, outcome)
+        }
+    }
+
+    /// The error of a connection that is closing, once it has ended.
+    pub(super) fn wait_for_end(&self) -> Error {
+        let ended = self.block(FOREVER, |state: &mut State| self.end(state).map(Ok));
+        ended.unwrap_or_else(|error| error)
+    }
+
     #[inline(always)]
     fn private(&self, mut received: Result<Message, Error>) -> Result<Message, Error> {
         if let Ok(message) = &mut received

@@ -6,7 +6,6 @@ use std::{fmt, io};
 
 use ferrow_core::{Address, ConnectOptions, ConnectionId, Error, Message, Transport};
 
-use super::mailbox::Status;
 use super::state::{Attempt, FOREVER, State};
 use super::{Connection, Request};
 use crate::driver::Driver;
@@ -182,8 +181,18 @@ impl Endpoint {
         }
     }
 
+    /// [`accept`](Self::accept), as a future. It is cancel-safe.
+    pub async fn accept_async(&self) -> Result<Connection, Error> {
+        loop {
+            if let Ok(connection) = self.request_async().await?.accept() {
+                return Ok(connection);
+            }
+        }
+    }
+
     /// Accepts every request from now on, and keeps those connections open without a handle.
-    /// Their messages come from [`recv`](Self::recv).
+    /// Their messages come from [`recv`](Self::recv), and [`incoming`](Self::incoming) also tells
+    /// who comes and goes.
     ///
     /// # Errors
     /// [`Error::Forked`].
@@ -255,10 +264,7 @@ impl Endpoint {
         start: impl FnOnce(&mut dyn Transport) -> Result<ConnectionId, Error>,
     ) -> Result<Connection, Error> {
         let mut locked = self.0.driver.lock()?;
-        let id = start(&mut *locked.transport)?;
-        locked.waiters.unflushed = true;
-        locked.open_mailbox(id, Status::Connecting);
-        locked.mailboxes.entry(id).and_modify(|it| it.is_call = !it.info.shared);
+        let id = locked.dial(start)?;
         Ok(Connection::new(&self.0, &mut locked, id))
     }
 

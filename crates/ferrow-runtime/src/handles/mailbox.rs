@@ -3,6 +3,9 @@ use std::collections::VecDeque;
 use ferrow_core::{ConnectionId, EndReason, Error, Event, Message, Outcomes, PeerInfo};
 use nix::sys::resource::{Resource, getrlimit};
 
+use super::envelope::is_enveloped;
+use super::subscriber::{MAX_QUEUE_BYTES, Subscribed};
+
 /// With this much unread, a connection is paused. It goes on at half.
 const PAUSE_AT_BYTES: usize = 4 << 20;
 
@@ -37,6 +40,15 @@ pub(super) struct Mailbox {
     /// Whether a transfer was interrupted, since the close began if it has.
     pub(super) interrupted: bool,
     pub(super) reads_in_place: bool,
+    /// Whether `accept_all` accepted it.
+    pub(super) is_client: bool,
+    /// Whether it serves a topic, and so is nothing to the endpoint's own receives.
+    pub(super) is_hidden: bool,
+    pub(super) subscribed: Option<Box<Subscribed>>,
+    /// How many of its calls are in the endpoint's queue. They count as unread.
+    pub(super) queued_calls: usize,
+    /// The latest cancellations of calls that were not known.
+    pub(super) early_cancels: VecDeque<u64>,
     paused: bool,
     /// Every one is an [`Event::Message`]. As events, a poll's messages can come without a move.
     messages: VecDeque<Event>,
@@ -62,6 +74,11 @@ impl Mailbox {
             sends: (0, 0),
             interrupted: false,
             reads_in_place: false,
+            is_client: false,
+            is_hidden: false,
+            subscribed: None,
+            queued_calls: 0,
+            early_cancels: VecDeque::new(),
             paused: false,
             messages: VecDeque::new(),
             unread_bytes: 0,
@@ -93,7 +110,9 @@ impl Mailbox {
     /// Whether it is plain that it need be neither paused nor given up.
     #[inline]
     pub(super) fn has_room(&self) -> bool {
-        self.unread_bytes < PAUSE_AT_BYTES && self.unread_descriptors == 0
+        self.unread_bytes < PAUSE_AT_BYTES
+            && self.unread_descriptors == 0
+            && self.subscribed.is_none()
     }
 
     /// Whether there is a next message that takes no more than a [`pop`](Self::pop) to receive.
@@ -112,12 +131,15 @@ impl Mailbox {
     /// but messages for it, which is connection `id`. Returns whether it did.
     pub(super) fn take_over(&mut self, id: ConnectionId, events: &mut Vec<Event>) -> bool {
         let add = |(bytes, descriptors), event: &Event| match event {
-            Event::Message { connection, message } if *connection == id => {
+            Event::Message { connection, message }
+                if *connection == id && !(message.is_urgent() || is_enveloped(message)) =>
+            {
                 Some((bytes + message.footprint(), descriptors + message.descriptors().len()))
             }
             _ => None,
         };
-        let Some(unread) = self.is_empty().then(|| events.iter().try_fold((0, 0), add)).flatten()
+        let unread = (self.unread_bytes, self.unread_descriptors);
+        let Some(unread) = self.is_empty().then(|| events.iter().try_fold(unread, add)).flatten()
         else {
             return false;
         };
@@ -131,6 +153,56 @@ impl Mailbox {
         self.unread_bytes += message.footprint();
         self.unread_descriptors += message.descriptors().len();
         self.messages.push_back(Event::Message { connection, message });
+    }
+
+    /// Puts `message` before all but the urgent ones that came earlier.
+    #[cold]
+    pub(super) fn push_urgent(&mut self, connection: ConnectionId, message: Message) {
+        let is_urgent =
+            |it: &&Event| matches!(it, Event::Message { message, .. } if message.is_urgent());
+        let place = self.messages.iter().take_while(is_urgent).count();
+        self.push(connection, message);
+        self.move_to(self.messages.len() - 1, place);
+    }
+
+    /// Makes the first message with `tag` the next one. Returns whether there is one.
+    pub(super) fn bring_forward(&mut self, tag: u64) -> bool {
+        let has_tag =
+            |it: &Event| matches!(it, Event::Message { message, .. } if message.tag() == tag);
+        self.messages.iter().position(has_tag).inspect(|&at| self.move_to(at, 0)).is_some()
+    }
+
+    fn move_to(&mut self, from: usize, to: usize) {
+        if let Some(event) = self.messages.remove(from) {
+            self.messages.insert(to, event);
+        }
+    }
+
+    pub(super) fn is_paused(&self) -> bool {
+        self.paused
+    }
+
+    /// Counts the request of a call that joins the endpoint's queue, or leaves it.
+    pub(super) fn count_call(&mut self, request: &Message, joins: bool) {
+        let count = |total: &mut usize, by| *total = if joins { *total + by } else { *total - by };
+        count(&mut self.queued_calls, 1);
+        count(&mut self.unread_bytes, request.footprint());
+        count(&mut self.unread_descriptors, request.descriptors().len());
+    }
+
+    /// Drops the oldest samples of a subscriber that keeps the newest, until the rest fit.
+    pub(super) fn trim(&mut self) {
+        while self.subscribed.as_ref().is_some_and(|it| it.queue.keeps_newest) && self.is_overfull()
+        {
+            self.pop();
+            self.subscribed.iter_mut().for_each(|it| it.dropped_here += 1);
+        }
+    }
+
+    fn is_overfull(&self) -> bool {
+        let (samples, most) =
+            (self.messages.len(), self.subscribed.as_ref().map_or(0, |it| it.queue.samples));
+        samples > most || samples > 1 && self.unread_bytes > MAX_QUEUE_BYTES
     }
 
     /// Undoes a [`pop`](Self::pop).
@@ -150,8 +222,8 @@ impl Mailbox {
     }
 
     pub(super) fn clear(&mut self) {
+        while self.pop().is_some() {}
         self.messages = VecDeque::new();
-        (self.unread_bytes, self.unread_descriptors) = (0, 0);
     }
 
     /// Whether it has just come to hold too many descriptors. Pausing would not stop them: the
@@ -173,7 +245,8 @@ impl Mailbox {
     /// Whether the connection should now be paused, if that has changed.
     pub(super) fn pressure_change(&mut self) -> Option<bool> {
         let limit = if self.paused { PAUSE_AT_BYTES / 2 } else { PAUSE_AT_BYTES };
-        let paused = self.unread_bytes >= limit;
+        let paused =
+            if self.subscribed.is_some() { self.is_overfull() } else { self.unread_bytes >= limit };
         (std::mem::replace(&mut self.paused, paused) != paused).then_some(paused)
     }
 

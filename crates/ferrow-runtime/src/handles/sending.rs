@@ -27,6 +27,14 @@ impl State {
         if let Err(error) = sent {
             return self.refusal(id, error).map(Err);
         }
+        self.after_send(id, bytes);
+        Some(Ok(()))
+    }
+
+    /// Writes or polls, if a send of `bytes` makes that due.
+    #[inline(always)]
+    pub(super) fn after_send(&mut self, id: ConnectionId, bytes: usize) {
+        self.waiters.unflushed = true;
         if self.coalescing != (id, self.bursts) {
             self.count_send(id);
         }
@@ -36,7 +44,6 @@ impl State {
             // That may have brought what a sleeping leader waits for.
             self.waiters.unflushed = true;
         }
-        Some(Ok(()))
     }
 
     #[cold]

@@ -5,12 +5,19 @@ use std::io;
 use std::time::Duration;
 
 use ferrow_core::{
-    Bytes, ConnectionId, Error, Event, Message, RegionHandle, RmaError, SendError, Token,
-    Transport, Wait,
+    Bytes, ConnectionId, EndReason, Error, Event, Message, RegionHandle, RmaError, SendError,
+    Token, Transport, Wait,
 };
 
+use super::alarms::Alarms;
+use super::calling::Awaited;
+use super::envelope::is_enveloped;
+use super::incoming::News;
 use super::mailbox::{Mailbox, Status};
+use super::publisher::Publishing;
 use super::receive_into::Fillings;
+use super::serving::Served;
+use super::subscriber::Subscription;
 use crate::driver::{Drive, Waiters};
 
 const MAX_ORPHANED_BYTES: usize = 256 << 20;
@@ -41,6 +48,14 @@ pub(super) struct State {
     pub(super) transfers: BTreeMap<Token, Option<Result<Bytes, RmaError>>>,
     pub(super) deregistering: BTreeSet<RegionHandle>,
     pub(super) fillings: Fillings,
+    pub(super) awaited: Awaited,
+    pub(super) served: Served,
+    pub(super) publishing: Publishing,
+    pub(super) news: News,
+    pub(super) alarms: Alarms,
+    /// Whether a shutdown has begun, and whether it is over.
+    pub(super) turns_away: bool,
+    pub(super) is_shut_down: bool,
     /// Counts the pauses in sending: a burst lasts until somebody waits, or a tick passes.
     pub(super) bursts: u64,
     /// The last connection to pass its eager sends, and the burst in which it did.
@@ -69,6 +84,13 @@ impl State {
             transfers: BTreeMap::new(),
             deregistering: BTreeSet::new(),
             fillings: Fillings::default(),
+            awaited: Awaited::new(),
+            served: Served::default(),
+            publishing: Publishing::default(),
+            news: News::default(),
+            alarms: Alarms::new(),
+            turns_away: false,
+            is_shut_down: false,
             bursts: 0,
             coalescing: (ConnectionId::default(), u64::MAX),
             bytes_since_poll: 0,
@@ -95,6 +117,9 @@ impl State {
         }
         if !self.flushes.is_empty() {
             self.wake_flushes();
+        }
+        if !self.alarms.is_empty() {
+            self.ring_alarms();
         }
         had_events
     }
@@ -159,7 +184,10 @@ impl State {
                 let reason = own.unwrap_or(reason);
                 self.set_status(connection, Status::Ended(reason, outcomes))
             }
-            Event::Writable { connection } => self.waiters.wake(Some(connection)),
+            Event::Writable { connection } => {
+                self.drain_backlog(connection);
+                self.waiters.wake(Some(connection));
+            }
             Event::Transferred { connection, token, result } => {
                 if let Some(mailbox) = self.mailboxes.get_mut(&connection) {
                     mailbox.interrupted |= matches!(result, Err(RmaError::Interrupted(_)));
@@ -181,11 +209,17 @@ impl State {
 
     #[inline(always)]
     fn deliver(&mut self, id: ConnectionId, message: Message) {
+        if is_enveloped(&message) && self.handle_enveloped(id, &message) {
+            return;
+        }
         let Some(mailbox) = self.mailboxes.get_mut(&id).filter(|mailbox| mailbox.is_wanted())
         else {
             return;
         };
-        mailbox.push(id, message);
+        match message.is_urgent() {
+            true => mailbox.push_urgent(id, message),
+            false => mailbox.push(id, message),
+        }
         if !(mailbox.is_queued && mailbox.has_room() && self.waiters.is_empty()) {
             self.announce(id);
         }
@@ -195,6 +229,7 @@ impl State {
     #[inline(never)]
     pub(super) fn announce(&mut self, id: ConnectionId) {
         let Some(mailbox) = self.mailboxes.get_mut(&id) else { return };
+        mailbox.trim();
         if mailbox.is_flooded() {
             _ = self.transport.close(id, Duration::ZERO);
         }
@@ -213,8 +248,14 @@ impl State {
         self.mailboxes.get(&id).map_or(Some(SendError::Closed.into()), Mailbox::end)
     }
 
-    /// The error for every call, once the transport has failed.
+    /// The error for every call, once the transport has failed or has been shut down.
     pub(super) fn failure<T>(&self) -> Option<Result<T, Error>> {
+        if self.is_shut_down {
+            return Some(Err(Error::Ended {
+                reason: EndReason::Closed,
+                outcomes: Default::default(),
+            }));
+        }
         let cause = io::Error::other(self.failure.clone()?);
         Some(Err(Error::io("use a transport that has failed", cause)))
     }
@@ -230,6 +271,11 @@ impl State {
         if !self.open_mailbox(id, Status::Requested(number)) {
             return;
         }
+        if self.turns_away {
+            return drop(self.transport.reject(id, "it is shutting down"));
+        } else if let Some(subscription) = Subscription::decode(&payload) {
+            return self.add_subscriber(id, subscription);
+        }
         self.requests.insert(number, (id, payload));
         self.accept_queued();
         self.waiters.wake(None);
@@ -243,9 +289,21 @@ impl State {
         {
             self.waiters.unflushed = true;
             if let (Ok(()), Some(mailbox)) = (self.accept(id), self.mailboxes.get_mut(&id)) {
-                mailbox.kept = true;
+                (mailbox.kept, mailbox.is_client) = (true, true);
+                self.note_client(id, true);
             }
         }
+    }
+
+    pub(super) fn dial(
+        &mut self,
+        start: impl FnOnce(&mut dyn Transport) -> Result<ConnectionId, Error>,
+    ) -> Result<ConnectionId, Error> {
+        let id = start(&mut *self.transport)?;
+        self.waiters.unflushed = true;
+        self.open_mailbox(id, Status::Connecting);
+        self.mailboxes.entry(id).and_modify(|it| it.is_call = !it.info.shared);
+        Ok(id)
     }
 
     pub(super) fn accept(&mut self, id: ConnectionId) -> Result<(), Error> {
@@ -274,12 +332,27 @@ impl State {
         if matches!(mailbox.status, Status::Open) && !std::mem::replace(&mut mailbox.opened, true) {
             mailbox.info = self.transport.peer_info(id).unwrap_or_else(|| mailbox.info.clone());
         }
-        if mailbox.is_over() && !mailbox.is_empty() {
-            mailbox.orphaned_bytes = mailbox.unread_bytes + size_of::<Mailbox>();
-            self.orphaned_bytes += mailbox.orphaned_bytes;
+        if mailbox.is_over() {
+            self.handle_end(id);
         }
         self.waiters.wake(Some(id));
         self.sweep(id);
+    }
+
+    fn handle_end(&mut self, id: ConnectionId) {
+        self.cancel_calls(id);
+        self.wake_callers(id);
+        self.remove_subscriber(id);
+        self.note_client(id, false);
+        self.waiters.wake(None);
+        let Some(mailbox) = self.mailboxes.get_mut(&id) else { return };
+        if mailbox.is_hidden && mailbox.handles == 0 {
+            mailbox.clear();
+        }
+        if !mailbox.is_empty() || mailbox.is_client {
+            mailbox.orphaned_bytes = mailbox.unread_bytes + size_of::<Mailbox>();
+            self.orphaned_bytes += mailbox.orphaned_bytes;
+        }
     }
 
     /// The connection's next message.
@@ -297,7 +370,7 @@ impl State {
     pub(super) fn take_any_message(&mut self) -> Option<(ConnectionId, Message)> {
         while let Some(id) = self.readable.pop_front() {
             let Some(mailbox) = self.mailboxes.get_mut(&id) else { continue };
-            if mailbox.receivers > 0 || mailbox.is_call && self.listens {
+            if mailbox.receivers > 0 || mailbox.is_hidden || mailbox.is_call && self.listens {
                 mailbox.is_queued = false;
                 continue;
             }
@@ -393,7 +466,11 @@ impl Drive for State {
     fn prepare_wait(&mut self) -> Wait {
         // A transport that has failed has nothing more to report, and poll(2) skips -1.
         let forever = Wait::Sleep { descriptor: -1, deadline: None };
-        if self.failure.is_some() { forever } else { self.transport.prepare_wait() }
+        if self.failure.is_some() {
+            forever
+        } else {
+            self.transport.prepare_wait().until(self.alarms.first().map(|it| it.0))
+        }
     }
 
     #[inline]

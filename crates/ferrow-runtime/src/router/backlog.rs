@@ -52,6 +52,7 @@ impl Router {
     ) -> Result<(), SendError> {
         let copy = Message::new(Bytes::copy_from_slice(message.payload))
             .with_metadata(Bytes::copy_from_slice(message.metadata));
+        let copy = if message.is_urgent { copy.urgent() } else { copy };
         self.hold(id, &copy.with_tag(message.tag), token)
     }
 

@@ -108,6 +108,14 @@ impl Guest {
 }
 
 impl Network for SocketsAndGuest {
+    fn announce(&mut self, name: u128) {
+        self.sockets.announce(name);
+    }
+
+    fn is_present(&mut self, name: u128) -> Option<bool> {
+        self.sockets.is_present(name)
+    }
+
     #[inline]
     fn now(&self) -> Instant {
         match &self.guest {

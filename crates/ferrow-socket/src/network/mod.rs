@@ -4,11 +4,13 @@ mod dials;
 mod guest;
 mod listeners;
 mod loans;
+mod presence;
 mod stream;
 mod target;
 
 use std::io::{self, IoSlice};
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixDatagram;
 use std::time::{Duration, Instant};
 
 use ferrow_core::support::{Activity, PollSchedule, Timers};
@@ -71,6 +73,7 @@ pub(crate) struct Sockets {
     schedule: PollSchedule,
     clock: Clock,
     policy: Policy,
+    presence: Option<UnixDatagram>,
     process: Process,
 }
 
@@ -99,6 +102,7 @@ impl Sockets {
             schedule: PollSchedule::new(EPOLL_EVERY),
             clock: Clock::default(),
             policy,
+            presence: None,
             process: Process::current(),
         })
     }
@@ -243,6 +247,16 @@ impl Sockets {
 }
 
 impl Network for Sockets {
+    fn announce(&mut self, name: u128) {
+        if self.presence.is_none() {
+            self.presence = presence::announce(name).ok();
+        }
+    }
+
+    fn is_present(&mut self, name: u128) -> Option<bool> {
+        presence::is_present(name)
+    }
+
     #[inline]
     fn now(&self) -> Instant {
         Instant::now()

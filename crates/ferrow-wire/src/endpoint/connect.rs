@@ -66,10 +66,19 @@ impl<N: Network> StreamTransport<N> {
             Some(&Role::Dialled(id)) => Some(id),
             Some(_) => return self.fail_handshake(stream, EndReason::PeerLost(cause.to_string())),
         };
-        let Some((id, connection)) = id.and_then(|id| Some((id, self.connections.get(id)?))) else {
+        let Some((id, connection)) = id.and_then(|id| Some((id, self.connections.get_mut(id)?)))
+        else {
             return;
         };
         let text = format!("cannot connect to {}: {cause}", connection.info.address);
+        // The peer's machine has answered that nothing listens. A neighbour is known to run still.
+        if cause.kind() == io::ErrorKind::ConnectionRefused
+            && connection.phase == Phase::Detached
+            && !connection.is_neighbour
+        {
+            let soon = after(self.context.now, self.settings.refusal_timeout);
+            connection.deadline = connection.deadline.min(soon);
+        }
         let reason = match cause.kind() {
             io::ErrorKind::ConnectionReset | io::ErrorKind::WouldBlock => EndReason::PeerLost(text),
             io::ErrorKind::TimedOut => EndReason::TimedOut,

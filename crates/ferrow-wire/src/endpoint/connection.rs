@@ -47,6 +47,9 @@ pub(super) struct Connection {
     /// The number of the peer's latest request.
     pub(super) attempt: u64,
     pub(super) resumes: bool,
+    /// Whether the peer runs on this machine, and when to look next whether it still does.
+    pub(super) is_neighbour: bool,
+    pub(super) look_at: Option<Instant>,
     pub(super) streams_attached: u64,
     /// When to give up, unless a stream carries the connection by then.
     pub(super) deadline: Instant,
@@ -93,6 +96,8 @@ impl Connection {
             candidate: None,
             attempt: 0,
             resumes: false,
+            is_neighbour: false,
+            look_at: None,
             streams_attached: 0,
             deadline,
             last_error: EndReason::TimedOut,
@@ -120,7 +125,7 @@ impl Connection {
         let retry_at = self.dialler.as_ref().and_then(|dialler| dialler.retry_at);
         let own =
             if self.has_stream() { self.link.poll_timeout(context) } else { Some(self.deadline) };
-        [own, retry_at, self.close_by, self.release_by()].into_iter().flatten().min()
+        [own, retry_at, self.look_at, self.close_by, self.release_by()].into_iter().flatten().min()
     }
 
     /// When the peer will have kept a deregistered region for too long. The owner's own deadline

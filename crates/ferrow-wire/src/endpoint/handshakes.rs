@@ -50,6 +50,9 @@ impl<N: Network> StreamTransport<N> {
         if let Some(fresh) = secret.and_then(|_| self.network.fresh_randomness()) {
             self.entropy.mix(fresh.expose());
         }
+        if is_remote {
+            self.network.announce(self.incarnation.name());
+        }
         let dialled = matches!(role, Role::Dialled(_));
         let handshake =
             Handshake::new(dialled, self.incarnation, secret, self.plaintext, &mut self.entropy);
@@ -74,6 +77,8 @@ impl<N: Network> StreamTransport<N> {
         let Some(connection) = self.connections.get_mut(id) else { return };
         connection.resumes =
             pending.origin == Origin::Remote && !self.settings.reconnect_timeout.is_zero();
+        connection.is_neighbour = connection.resumes
+            && pending.peer.and_then(|peer| self.network.is_present(peer.name())) == Some(true);
         connection.link.set_parameters(pending.parameters, peers, connection.resumes);
         connection.info.passes_descriptors =
             pending.origin == Origin::Local { passes_descriptors: true };

@@ -17,6 +17,9 @@ use crate::network::{Network, Origin, StreamId};
 /// The most that a listener allows for the dialler to notice a break, whatever its keepalive.
 const LONGEST_UNNOTICED: Duration = Duration::from_secs(600);
 
+/// How often a neighbour is looked for while its connection has no stream.
+pub(super) const LOOK_EVERY: Duration = Duration::from_millis(100);
+
 impl<N: Network> StreamTransport<N> {
     /// Hands a stream whose handshake is over to its connection.
     pub(super) fn attach_stream(&mut self, id: ConnectionId, stream: StreamId) {
@@ -26,7 +29,7 @@ impl<N: Network> StreamTransport<N> {
         self.forget_pending(stream);
         let Some(connection) = self.connections.get_mut(id) else { return };
         connection.phase = Phase::Attached(stream);
-        connection.candidate = None;
+        (connection.candidate, connection.look_at) = (None, None);
         connection.blocked = false;
         connection.streams_attached += 1;
         let has_channel = ciphers.is_none() && self.network.channel(stream).is_some();
@@ -88,6 +91,7 @@ impl<N: Network> StreamTransport<N> {
             connection.deadline = after(self.context.now, grace);
         }
         connection.last_error = last_error;
+        connection.look_at = connection.is_neighbour.then(|| self.context.now + LOOK_EVERY);
         self.schedule_retry(id);
     }
 

@@ -266,6 +266,7 @@ impl<N: Network> Transport for StreamTransport<N> {
     ) -> Result<(), SendError> {
         if token.is_none()
             && message.metadata.is_empty()
+            && !message.is_urgent
             && self.send_plain(connection, message.tag, message.payload)
         {
             return Ok(());
@@ -285,6 +286,7 @@ impl<N: Network> Transport for StreamTransport<N> {
     ) -> Result<(), SendError> {
         if token.is_none()
             && message.metadata().is_empty()
+            && !message.is_urgent()
             && message.descriptors().is_empty()
             && message.payload().len() < ZERO_COPY_BYTES
             && self.send_plain(connection, message.tag(), message.payload())

@@ -5,6 +5,7 @@ use std::time::Duration;
 use ferrow_core::{ConnectionId, EndReason};
 
 use super::StreamTransport;
+use super::lifecycle::LOOK_EVERY;
 use crate::frame::Abort;
 use crate::network::{Network, StreamId};
 
@@ -60,6 +61,12 @@ impl<N: Network> StreamTransport<N> {
         } else if connection.deadline <= now {
             let last_error = connection.last_error.clone();
             self.end(id, last_error);
+        } else if connection.look_at.is_some_and(|at| at <= now) {
+            connection.look_at = Some(now + LOOK_EVERY);
+            if connection.peer.and_then(|peer| self.network.is_present(peer.name())) == Some(false)
+            {
+                self.end(id, EndReason::PeerLost("its process has ended".into()));
+            }
         } else if let Some(dialler) = &mut connection.dialler
             && dialler.retry_at.take_if(|at| *at <= now).is_some()
             && let Err(error) = self.dial(id)

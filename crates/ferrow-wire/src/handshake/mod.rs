@@ -142,6 +142,11 @@ impl Handshake {
     }
 
     fn read_hello(&mut self) -> Result<Option<Received>, EndReason> {
+        // That is how a listener on shared memory offers its rings.
+        if self.input.starts_with(b"shm://") {
+            let cause = "the peer uses an shm:// address for this socket, and both sides must";
+            return Err(EndReason::Protocol(cause.into()));
+        }
         if !self.input.iter().zip(MAGIC).all(|(byte, magic)| *byte == magic) {
             let start = self.input[..self.input.len().min(16)].escape_ascii();
             return Err(EndReason::Protocol(format!(

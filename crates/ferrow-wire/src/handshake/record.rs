@@ -31,6 +31,12 @@ const LONGEST_REQUEST: Duration = Duration::from_secs(600);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Incarnation(pub(crate) [u8; 16]);
 
+impl Incarnation {
+    pub(crate) fn name(self) -> u128 {
+        u128::from_be_bytes(self.0)
+    }
+}
+
 /// Names a connection across its streams. It is random, so a third party cannot resume it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct LinkKey(pub(crate) [u8; 16]);

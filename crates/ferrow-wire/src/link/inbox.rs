@@ -9,6 +9,7 @@ use ferrow_core::{ConnectionId, Error, Event, Message};
 use super::Context;
 use super::assembly::Assembly;
 use super::overhead::Overhead;
+use super::urgent::UrgentArrivals;
 use crate::frame::{LinkError, MESSAGE_HEADER_BYTES, MessageHeader, MessageKind, PartialHeader};
 
 /// Cuts the incoming sequence into messages.
@@ -33,6 +34,7 @@ pub(super) struct Inbox {
     /// How many messages have been completed, and how many of those were for RMA.
     pub(super) delivered: u64,
     pub(super) controls_delivered: u64,
+    pub(super) urgent: UrgentArrivals,
     pub(super) expects_controls: bool,
     pub(super) controls: VecDeque<(MessageKind, Message)>,
 }
@@ -55,6 +57,11 @@ impl Inbox {
     #[inline]
     pub(super) fn is_assembling(&self) -> bool {
         self.assembly.header.is_some()
+    }
+
+    /// Whether a part of the next payload has gone to the owner's buffer.
+    pub(super) fn has_moved_bytes(&self) -> bool {
+        self.moved_bytes > 0
     }
 
     /// The size of the message being assembled, or zero.
@@ -238,6 +245,10 @@ impl Inbox {
                 let message = message.with_payload_offset(std::mem::take(&mut self.moved_bytes));
                 context.events.push(Event::Message { connection: self.connection, message })
             }
+            MessageKind::Urgent if self.urgent.take_original() => context
+                .events
+                .push(Event::Message { connection: self.connection, message: message.urgent() }),
+            MessageKind::Urgent => {}
             _ if !self.expects_controls => return Err(LinkError::Malformed),
             kind => {
                 self.controls_delivered += 1;

@@ -24,7 +24,9 @@ const MESSAGES_PER_READ: u64 = 512;
 pub(super) struct Reader {
     header: PartialHeader<FRAME_HEADER_BYTES>,
     body_left: usize,
-    /// The bytes of all the whole headers so far.
+    /// What has come of an urgent message's copy, and how much of it is left.
+    copy: (Vec<u8>, usize),
+    /// The bytes of all the whole headers and copies so far.
     header_bytes: u64,
     /// Whether the next frame says from where to go on writing.
     pub(super) awaits_resume: bool,
@@ -69,6 +71,17 @@ impl Link {
                 let body = &input[..input.len().min(stream.reader.body_left)];
                 input.advance(body.len());
                 self.take_body(body.len(), |link| link.inbox.handle(context, &read, body))?;
+            } else if let (copy, left @ 1..) = &mut stream.reader.copy {
+                let taken = input.len().min(*left);
+                copy.extend_from_slice(&input[..taken]);
+                input.advance(taken);
+                *left -= taken;
+                stream.reader.header_bytes += taken as u64;
+                self.inbox.overhead.add(taken);
+                if *left == 0 {
+                    let copy = std::mem::take(copy);
+                    self.handle_copy(context, &copy)?;
+                }
             } else if let Some(header) = stream.reader.header.fill(&mut input) {
                 stream.reader.header_bytes += FRAME_HEADER_BYTES as u64;
                 self.handle_frame(context, FrameHeader::decode(header)?)?;
@@ -189,6 +202,9 @@ impl Link {
                 if let Some(stream) = &mut self.stream {
                     stream.reader.body_left = length;
                 }
+            }
+            FrameKind::Copy(length) => {
+                self.stream.iter_mut().for_each(|stream| stream.reader.copy.1 = length)
             }
             FrameKind::End => self.handle_end()?,
             FrameKind::Abort(code) => return Err(LinkError::PeerAborted(Abort::explain(code))),

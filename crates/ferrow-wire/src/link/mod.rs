@@ -20,6 +20,7 @@ mod replay;
 mod round_trip;
 mod sealed;
 mod unacknowledged;
+mod urgent;
 
 use std::time::{Duration, Instant};
 
@@ -176,6 +177,7 @@ impl Link {
     pub fn detach(&mut self, context: &mut Context) {
         self.stream = None;
         self.round_trip.timing = None;
+        self.outbox.urgent.handle_lost_stream();
         if self.class == Class::Unreliable {
             self.restart_sequences(context);
         }
@@ -207,6 +209,9 @@ impl Link {
         message: MessageRef<'_>,
         token: Option<Token>,
     ) -> Result<(), SendError> {
+        if message.is_urgent {
+            return self.send_urgent(context, message, token);
+        }
         if self.admit(context, message, token)? {
             self.outbox.push(&mut context.pool, message, token);
         }
@@ -235,6 +240,11 @@ impl Link {
         message: &Message,
         token: Option<Token>,
     ) -> Result<(), SendError> {
+        match (message.is_urgent(), message.descriptors()) {
+            (true, []) => return self.send_urgent(context, message.borrowed(), token),
+            (true, _) => return Err(SendError::CannotPassDescriptors),
+            _ => {}
+        }
         check_size("number of descriptors", message.descriptors().len(), Message::MAX_DESCRIPTORS)?;
         if self.admit(context, message.borrowed(), token)? {
             self.outbox.push_owned(&mut context.pool, message, token);
@@ -347,7 +357,7 @@ impl Link {
     /// Gives every remaining send its outcome, and returns the totals.
     pub fn end(mut self, context: &mut Context) -> Outcomes {
         self.closing = true;
-        self.settle(context, self.written, Outcome::Unknown);
+        self.settle(context, self.written.max(self.outbox.urgent.reach), Outcome::Unknown);
         self.settle(context, self.outbox.bytes.end(), Outcome::NotSent);
         self.outbox.outcomes
     }
@@ -396,7 +406,8 @@ impl Link {
         counters.queued_bytes = self.outbox.queued_bytes();
         counters.messages_sent = acknowledged + unknown + not_sent + counters.queued_messages;
         counters.messages_acknowledged = acknowledged;
-        counters.messages_received = self.inbox.delivered - self.inbox.controls_delivered;
+        counters.messages_received =
+            self.inbox.delivered - self.inbox.controls_delivered + self.inbox.urgent.ahead();
         counters.bytes_sent = self.bytes_sent;
         counters.bytes_received = self.bytes_received;
         counters.round_trip = self.round_trip.smoothed;

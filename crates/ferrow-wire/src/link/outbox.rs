@@ -6,6 +6,7 @@ use ferrow_core::{Message, MessageRef, Outcome, Outcomes, Token};
 
 use super::Unacknowledged;
 use super::replay::ReplayBuffer;
+use super::urgent::UrgentSends;
 use crate::frame::{Head, MESSAGE_HEADER_BYTES, MessageKind};
 
 /// A smaller payload is cheaper to copy than to write as a part of its own.
@@ -28,6 +29,7 @@ pub(super) struct Outbox {
     pub(super) with_descriptors: VecDeque<(u64, Message)>,
     /// RMA has its own limits, so its messages take no room from sends.
     controls: Unacknowledged,
+    pub(super) urgent: UrgentSends,
 }
 
 impl Outbox {
@@ -165,6 +167,7 @@ impl Outbox {
             report(token);
         }
         self.controls.settle(offset);
+        self.urgent.settle(offset);
         self.settled = self.settled.max(offset);
         self.bytes.release(offset);
     }
@@ -188,6 +191,7 @@ impl Outbox {
         self.tokens.extend(other.tokens.into_iter().map(|(end, token)| (moved(end), token)));
         let attached = other.with_descriptors.into_iter().filter(|(at, _)| *at >= other.settled);
         self.with_descriptors.extend(attached.map(|(at, message)| (moved(at), message)));
+        self.urgent.append(other.urgent, moved);
         self.bytes.append(other.bytes, other.settled);
     }
 

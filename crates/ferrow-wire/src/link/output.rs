@@ -3,7 +3,7 @@
 use std::io::{self, IoSlice};
 use std::os::fd::OwnedFd;
 
-use bytes::{Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use ferrow_core::Message;
 
 use super::sealed::Sealer;
@@ -28,6 +28,8 @@ pub(super) struct Writer {
     is_shifted: bool,
     header_left: usize,
     body_left: usize,
+    /// What is left of a frame that holds the copy of an urgent message.
+    copy: Bytes,
     pub(super) end_started: bool,
     /// On an encrypted stream, frames are written to this, and its records to the stream.
     sealer: Option<Box<Sealer>>,
@@ -39,7 +41,7 @@ impl Writer {
     }
 
     fn is_between_frames(&self) -> bool {
-        self.header_left == 0 && self.body_left == 0
+        self.header_left == 0 && self.body_left == 0 && self.copy.is_empty()
     }
 
     pub(super) fn has_ended(&self) -> bool {
@@ -88,6 +90,9 @@ impl Link {
             let write = |records: &[u8]| write(&[IoSlice::new(records)], &[]);
             return sealer.write(&mut context.sealing, write).map(|()| true);
         }
+        if self.outbox.urgent.has_new() {
+            self.begin_copy();
+        }
         if let Some(kind) = self.next_frame() {
             self.begin_frame(kind);
         }
@@ -103,7 +108,8 @@ impl Link {
         let attached = self.outbox.with_descriptors.front().filter(|(at, _)| body.contains(at));
         let descriptors = attached.map_or(&[][..], |(_, message)| message.descriptors());
         let (few, mut many);
-        let parts = match self.outbox.bytes.in_tail(body.clone()) {
+        let copy = Some(&writer.copy[..]).filter(|copy| !copy.is_empty());
+        let parts = match copy.or_else(|| self.outbox.bytes.in_tail(body.clone())) {
             Some(bytes) => {
                 few = [header, IoSlice::new(bytes)];
                 &few[..]
@@ -119,8 +125,11 @@ impl Link {
             None => write(parts, descriptors)?,
         };
 
-        let of_body = taken.saturating_sub(writer.header_left);
+        let mut of_body = taken.saturating_sub(writer.header_left);
         writer.header_left -= taken - of_body;
+        if !writer.copy.is_empty() {
+            writer.copy.advance(std::mem::take(&mut of_body));
+        }
         writer.body_left -= of_body;
         writer.cursor += of_body as u64;
         stream.heartbeat.last_sent = context.now;
@@ -145,6 +154,20 @@ impl Link {
         self.written = cursor;
         if !self.replays {
             self.outbox.bytes.release(cursor);
+        }
+    }
+
+    #[cold]
+    fn begin_copy(&mut self) {
+        let Some(stream) = self.stream.as_mut().filter(|it| it.writer.is_between_frames()) else {
+            return;
+        };
+        let writer = &mut stream.writer;
+        if let Some(copy) = self.outbox.urgent.next_copy(writer.cursor, writer.credit) {
+            let kind = FrameKind::Copy(copy.len());
+            writer.copy = Bytes::copy_from_slice(copy);
+            self.outbox.urgent.count_copy();
+            self.begin_frame(kind);
         }
     }
 
@@ -205,7 +228,7 @@ impl Link {
         match kind {
             FrameKind::Data(length) => writer.body_left = length,
             FrameKind::End => writer.end_started = true,
-            FrameKind::Abort(_) => {}
+            FrameKind::Copy(_) | FrameKind::Abort(_) => {}
         }
     }
 

@@ -155,6 +155,16 @@ pub trait Network: Send {
         None
     }
 
+    /// Lets other networks on this machine see, for as long as this one exists, that the transport
+    /// called `name` is running. It is called before each remote handshake, with the same name.
+    fn announce(&mut self, _name: u128) {}
+
+    /// Whether the transport that [announced](Self::announce) `name` is running on this machine,
+    /// if that can be told. A neighbour that has died is then not waited for.
+    fn is_present(&mut self, _name: u128) -> Option<bool> {
+        None
+    }
+
     /// The channel that takes over from `stream` once its handshake is done, if it has one. It must
     /// be there by then, on both sides.
     #[inline]

@@ -19,6 +19,8 @@ const RECEIPT_AFTER_POLLS: u8 = 64;
 
 const HEARTBEAT: u16 = 0;
 const END: u16 = 1;
+/// The next message is the copy of an urgent one.
+const COPY: u16 = 2;
 /// The cause is in the low byte.
 const ABORT: u16 = 0x100;
 
@@ -38,6 +40,9 @@ pub(super) struct Pace {
     is_stalled: bool,
     /// Whether a part of the oldest packet, which is lent, has been read.
     is_copying_loan: bool,
+    /// Whether a copy has been announced and has yet to follow, from this side and from the peer.
+    owes_copy: bool,
+    expects_copy: bool,
     shown: Receipt,
     landing: Landing,
 }

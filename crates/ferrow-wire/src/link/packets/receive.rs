@@ -2,13 +2,13 @@
 
 use std::io;
 
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use ferrow_core::support::BufferPool;
 use ferrow_core::{Event, Message};
 
 use super::landing::Landing;
-use super::{ABORT, END, HEARTBEAT, PACKET_BYTES};
-use crate::frame::{Abort, LinkError, MESSAGE_HEADER_BYTES};
+use super::{ABORT, COPY, END, HEARTBEAT, PACKET_BYTES};
+use crate::frame::{Abort, LinkError, MAX_COPY_BYTES, MESSAGE_HEADER_BYTES};
 use crate::link::inbox::push_plain;
 use crate::link::{Context, Link, Stream};
 use crate::network::{Packet, PacketChannel};
@@ -44,7 +44,7 @@ impl Link {
         if self.received + (MESSAGE_HEADER_BYTES + Landing::MAX_BYTES) as u64 <= self.granted
             && self.own.max_payload_bytes >= Landing::MAX_BYTES
             && self.inbox.is_between_messages()
-            && !self.peer_ended
+            && !(self.peer_ended || self.pace.expects_copy)
         {
             self.pace.landing.prepare_next(pool);
         }
@@ -113,6 +113,7 @@ impl Link {
             }
             self.pace.landing.takes_below = 0;
             match packet {
+                Packet::Message(_) if self.pace.expects_copy => self.read_copy(context, channel)?,
                 Packet::Message(bytes) => self.read_message(context, channel, bytes)?,
                 Packet::Written(bytes) => {
                     self.check_data(bytes)?;
@@ -213,6 +214,19 @@ impl Link {
     }
 
     #[cold]
+    fn read_copy(
+        &mut self,
+        context: &mut Context,
+        channel: &mut dyn PacketChannel,
+    ) -> Result<(), LinkError> {
+        let mut copy = BytesMut::with_capacity(MAX_COPY_BYTES);
+        channel.receive(&mut copy, MAX_COPY_BYTES + 1).ok_or(LinkError::Malformed)?;
+        channel.acknowledge(self.pace.shown);
+        self.pace.expects_copy = false;
+        self.handle_copy(context, &copy)
+    }
+
+    #[cold]
     fn handle_signal(
         &mut self,
         channel: &mut dyn PacketChannel,
@@ -222,6 +236,10 @@ impl Link {
         channel.acknowledge(self.pace.shown);
         match signal {
             HEARTBEAT => Ok(()),
+            COPY => {
+                self.pace.expects_copy = true;
+                Ok(())
+            }
             END => self.handle_end(),
             _ if signal & 0xff00 == ABORT => {
                 Err(LinkError::PeerAborted(Abort::explain(signal as u8)))

@@ -4,7 +4,7 @@ use std::io;
 
 use ferrow_core::{Message, MessageRef, SendError, Token};
 
-use super::{ABORT, END, HEARTBEAT, PACKET_BYTES};
+use super::{ABORT, COPY, END, HEARTBEAT, PACKET_BYTES};
 use crate::frame::{Abort, Head, MESSAGE_HEADER_BYTES, MessageKind};
 use crate::link::{Context, Link, Stream, ZERO_COPY_BYTES};
 use crate::network::PacketChannel;
@@ -63,9 +63,9 @@ impl Link {
         token: Option<Token>,
     ) -> Result<(), SendError> {
         let MessageRef { payload, .. } = message;
-        if self.shares_packets(payload.len()) {
+        if self.shares_packets(payload.len()) || message.is_urgent {
             self.send(context, message, token)?;
-            if !std::mem::replace(&mut self.pace.in_burst, true) {
+            if !std::mem::replace(&mut self.pace.in_burst, true) || message.is_urgent {
                 self.pace.is_stalled = self.write_queued(channel).is_err();
             }
         } else if self.admit(context, message, token)? {
@@ -136,6 +136,9 @@ impl Link {
         while self.cursor() < self.outbox.bytes.end() {
             // The peer takes an answer of RMA only once the request is acknowledged.
             self.acknowledge(channel);
+            if self.outbox.urgent.has_new() {
+                self.write_copies(channel)?;
+            }
             let credit = self.credit_left() as usize;
             if credit == 0 {
                 return Err(io::ErrorKind::WouldBlock.into());
@@ -156,6 +159,26 @@ impl Link {
             if !self.replays {
                 self.outbox.bytes.release(self.written);
             }
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn write_copies(&mut self, channel: &mut dyn PacketChannel) -> io::Result<()> {
+        // One that has been announced must follow, whatever credit has come since.
+        let credit =
+            |link: &Self| if link.pace.owes_copy { 0 } else { link.cursor() + link.credit_left() };
+        while let (cursor, credit) = (self.cursor(), credit(self))
+            && let Some(copy) = self.outbox.urgent.next_copy(cursor, credit)
+        {
+            if !self.pace.owes_copy {
+                channel.signal(COPY)?;
+            }
+            self.pace.owes_copy = !channel.send(0, copy);
+            if self.pace.owes_copy {
+                return Err(io::ErrorKind::WouldBlock.into());
+            }
+            self.outbox.urgent.count_copy();
         }
         Ok(())
     }
