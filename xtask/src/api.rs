@@ -1,9 +1,9 @@
-//! The listings in `api/`: what each published crate promises.
+//! The listings in `api/`: what each published crate promises. And the header, which is C's listing.
 
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Error, Result, ensure};
 use xshell::cmd;
 
 use crate::toolchain;
@@ -37,10 +37,14 @@ impl Api {
             .quiet()
             .run()?;
 
-        let mut differences = String::new();
+        let header = c_header(&shell.current_dir().join("crates/ferrow-c"))?;
+        let mut listings = vec![("crates/ferrow-c/include/ferrow.h".to_owned(), header)];
         for name in &workspace.published {
-            let actual = listing(&target.join(format!("doc/{}.json", name.replace('-', "_"))))?;
-            let path = format!("api/{name}.txt");
+            let json = target.join(format!("doc/{}.json", name.replace('-', "_")));
+            listings.push((format!("api/{name}.txt"), listing(&json)?));
+        }
+        let mut differences = String::new();
+        for (path, actual) in listings {
             if self.write {
                 shell.write_file(path, actual)?;
             } else {
@@ -66,6 +70,14 @@ fn listing(json: &Path) -> Result<String> {
         !UNSTABLE_TRAITS.iter().any(|name| line.contains(&format!("core::marker::{name} for ")))
     };
     Ok(api.items().map(|item| format!("{item}\n")).filter(is_stable).collect())
+}
+
+fn c_header(krate: &Path) -> Result<String> {
+    let config = cbindgen::Config::from_file(krate.join("cbindgen.toml")).map_err(Error::msg)?;
+    let builder = cbindgen::Builder::new().with_config(config).with_src(krate.join("src/lib.rs"));
+    let mut header = Vec::new();
+    builder.generate()?.write(&mut header);
+    Ok(String::from_utf8(header)?)
 }
 
 /// The lines that went and those that came, under the file's name. Empty if it is up to date.

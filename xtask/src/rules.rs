@@ -18,6 +18,7 @@ const EDGES: &[(&str, &[&str])] = &[
     ("ferrow", BELOW_THE_FACADE),
     ("cli", &["ferrow", "os"]),
     ("python", &["ferrow", "cli", "loader", "os"]),
+    ("c", &["ferrow", "os"]),
     ("testkit", &["core", "wire", "os", "runtime"]),
 ];
 const BELOW_THE_FACADE: &[&str] = &[
@@ -36,7 +37,7 @@ const BELOW_THE_FACADE: &[&str] = &[
 
 /// Unpublished crates that test and measure the others.
 const EXEMPT: &[&str] = &["benches", "examples", "trials", "xtask"];
-const MAY_BE_UNSAFE: &[&str] = &["os", "shm", "libfabric-sys", "fabric", "loader", "python"];
+const MAY_BE_UNSAFE: &[&str] = &["os", "shm", "libfabric-sys", "fabric", "loader", "python", "c"];
 /// bincode is unmaintained, so those who want only a transport must not get it.
 const WITHOUT_BINCODE: &[&str] = &["core", "wire", "socket", "fabric"];
 const ASYNC_RUNTIMES: &[&str] =

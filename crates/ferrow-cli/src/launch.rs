@@ -22,6 +22,9 @@ pub(crate) struct Run {
     /// How long processes that are asked to end have, before they are killed [default: 5s]
     #[arg(long, value_name = "TIME", value_parser = crate::duration::parse)]
     grace: Option<Duration>,
+    /// Go on when a rank fails, and start each rank again up to N times
+    #[arg(long, value_name = "N")]
+    restart: Option<u32>,
     /// Be the daemon of this job, for the launcher on standard input
     #[arg(long, hide = true)]
     daemon_of: Option<JobId>,
@@ -41,6 +44,7 @@ impl Run {
         let directory = ferrow::cache::local_directory()?;
         let launcher = Launcher::new(self.ranks, self.command.clone(), directory);
         let launcher = self.grace.into_iter().fold(launcher, Launcher::grace);
+        let launcher = self.restart.into_iter().fold(launcher, Launcher::restart);
         let launcher = launcher.tag_output(self.tag_output);
         let outcome = match &self.daemon_of {
             Some(job) => launcher.run_daemon(job),
@@ -58,6 +62,7 @@ impl Run {
         command.args(&program[1..]).arg("run").arg(format!("--daemon-of={job}"));
         command.arg(format!("--ranks={}", self.ranks));
         command.args(self.grace.map(|grace| format!("--grace={}s", grace.as_secs_f64())));
+        command.args(self.restart.map(|restarts| format!("--restart={restarts}")));
         command.args(self.tag_output.then_some("--tag-output")).arg("--").args(&self.command);
         command
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::{ptr, slice};
 
 use ferrow::cache::{ElementType, Row};
+use ferrow::{Bytes, Region};
 use numpy::npyffi::{NPY_ARRAY_WRITEABLE, NpyTypes, PY_ARRAY_API, get_type_object, npy_intp};
 use numpy::prelude::*;
 use numpy::{PyArrayDescr, PyUntypedArray, dtype};
@@ -22,9 +23,16 @@ pub(crate) struct Dense<'py> {
     element: ElementType,
 }
 
-/// Keeps a row mapped for as long as an array looks at it.
+/// What read-only arrays may lie in.
+#[derive(Clone)]
+pub(crate) enum Owner {
+    Row(Row),
+    Bytes(Bytes),
+}
+
+/// Keeps memory that is not Python's for as long as an array looks at it.
 #[pyclass(frozen, module = "ferrow._native")]
-struct SharedPages(#[expect(dead_code, reason = "it is only held")] Row);
+struct SharedPages(#[expect(dead_code, reason = "it is only held")] Box<dyn Send + Sync>);
 
 /// Memory of NumPy's, on which one array after another may lie.
 pub(crate) struct Block(Py<PyUntypedArray>);
@@ -110,19 +118,33 @@ impl<'py> Dense<'py> {
         part.holding(whole.into_array())
     }
 
-    /// A read-only array on `bytes`, which lie in `row`.
+    /// A read-only array on `bytes`, which lie in `owner`.
     pub(crate) fn view(
         py: Python<'py>,
         (element, shape): (ElementType, &[u64]),
-        (row, bytes): (&Row, &[u8]),
+        (owner, bytes): (&Owner, &[u8]),
     ) -> PyResult<Self> {
-        let (whole, part) = (row.bytes().as_ptr_range(), bytes.as_ptr_range());
+        let whole = match owner {
+            Owner::Row(row) => row.bytes().as_ptr_range(),
+            Owner::Bytes(bytes) => bytes.as_ptr_range(),
+        };
+        let part = bytes.as_ptr_range();
         assert!(whole.start <= part.start && part.end <= whole.end);
-        let pages = Bound::new(py, SharedPages(row.clone()))?;
+        let pages = Bound::new(py, SharedPages(Box::new(owner.clone())))?;
         // SAFETY: the array is given `pages`, which keep `bytes` alive.
         let view = unsafe { Self::over(py, element, shape, (bytes.as_ptr(), 0)) }?;
         assert_eq!(view.size(), bytes.len());
         view.holding(pages.into_any())
+    }
+
+    /// A writable array on all of `region`, which was made by `Region::new`.
+    pub(crate) fn of_region(py: Python<'py>, region: &Region) -> PyResult<Self> {
+        assert!(region.read_only_bytes().is_none());
+        let pages = Bound::new(py, SharedPages(Box::new(region.clone())))?;
+        let memory = (region.as_ptr().cast_const(), NPY_ARRAY_WRITEABLE);
+        // SAFETY: the array is given a clone of the region, which may be written while that lives.
+        unsafe { Self::over(py, ElementType::U8, &[region.size() as u64], memory) }?
+            .holding(pages.into_any())
     }
 
     /// `value` as it is if it is in C order, or else a copy. `None` for elements of other types.

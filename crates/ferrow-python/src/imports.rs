@@ -15,6 +15,7 @@ macro_rules! imports {
 
 imports! {
     as_array = "numpy" "asarray";
+    from_buffer = "numpy" "frombuffer";
     ndarray = "numpy" "ndarray";
     numpy_scalar = "numpy" "generic";
     bfloat16 = "torch" "bfloat16";
@@ -22,6 +23,7 @@ imports! {
     int16 = "torch" "int16";
     tensor = "torch" "Tensor";
     modules = "sys" "modules";
+    run_task = "ferrow._tasks" "run";
     rows_of = "ferrow._rows.batches" "rows_of";
     put_together = "ferrow._rows.kinds" "put_together";
     stackable_kinds = "ferrow._rows.kinds" "STACKABLE_KINDS";

@@ -26,6 +26,7 @@ mod imports;
 mod inputs;
 mod loader;
 mod location;
+mod messaging;
 mod restore;
 mod secrets;
 mod stack;
@@ -63,6 +64,10 @@ mod _native {
         loader::{Buffers, Gathering, Ring, Schedule, usable_cores},
         location::share_server,
         main,
+        messaging::{
+            Call, CallFailed, Connection, ConnectionEnded, Endpoint, Job, JobFailed, Message,
+            Publisher, Region, Subscriber, Task, Wakeups, close_endpoints,
+        },
         secrets::{open_secret, public_key, random_secret, seal_secret},
         stats::room_bytes,
     };

@@ -1,12 +1,12 @@
 //! From a row to a Python object.
 
-use ferrow::cache::{ElementType, Row};
+use ferrow::cache::{ElementType, Row, RowRef};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict, PyList, PyMemoryView, PyTuple};
 
-use crate::array::Dense;
+use crate::array::{Dense, Owner};
 use crate::format::{ENCLOSING, Elements, Flavour, OBJECT, Reader, Token, malformed};
 use crate::{array_pool, gil, imports};
 
@@ -17,11 +17,26 @@ pub(crate) enum Mode {
     Move,
     /// Arrays, tensors and `bytes` are read-only, and stay where they are.
     View,
+    /// Only NumPy's arrays stay where they are, so that every value keeps its type.
+    Receive,
 }
 
 pub(crate) fn restore<'py>(py: Python<'py>, row: &Row, mode: Mode) -> PyResult<Bound<'py, PyAny>> {
-    let reader = &mut Reader::new(row.borrowed())?;
-    Decoder { py, reader, row: Some(row), enclosing: Vec::new() }.next(mode, 0)
+    match mode {
+        Mode::View => restore_from(py, row.borrowed(), &Owner::Row(row.clone()), mode),
+        _ => next_value(py, &mut Reader::new(row.borrowed())?, mode, 0),
+    }
+}
+
+/// Likewise for a row that lies in `owner`.
+pub(crate) fn restore_from<'py>(
+    py: Python<'py>,
+    row: RowRef<'_>,
+    owner: &Owner,
+    mode: Mode,
+) -> PyResult<Bound<'py, PyAny>> {
+    let reader = &mut Reader::new(row)?;
+    Decoder { py, reader, row: Some(owner), enclosing: Vec::new() }.next(mode, 0)
 }
 
 pub(crate) fn next_value<'py>(
@@ -47,7 +62,7 @@ struct Decoder<'a, 'row, 'py> {
     py: Python<'py>,
     reader: &'a mut Reader<'row>,
     /// What a view keeps alive.
-    row: Option<&'a Row>,
+    row: Option<&'a Owner>,
     /// The objects that are being read, outermost first. Each is made before its attributes.
     enclosing: Vec<Option<Bound<'py, PyAny>>>,
 }
@@ -68,7 +83,9 @@ impl<'py> Decoder<'_, '_, 'py> {
             Token::Int(value) => value.into_bound_py_any(py),
             Token::Float(value) => value.into_bound_py_any(py),
             Token::Text(text) => text.into_bound_py_any(py),
-            Token::Elements(elements) => match row.filter(|_| mode == Mode::View) {
+            Token::Elements(elements) => match row.filter(|_| {
+                mode == Mode::View || (mode, elements.flavour) == (Mode::Receive, Flavour::Array)
+            }) {
                 Some(row) => view(py, row, &elements),
                 None => copy(py, &elements, mode),
             },
@@ -86,7 +103,8 @@ impl<'py> Decoder<'_, '_, 'py> {
     fn adapted(&mut self, mode: Mode, depth: usize) -> PyResult<Bound<'py, PyAny>> {
         let py = self.py;
         let Token::Text(kind) = self.reader.next(depth)? else { return Err(malformed()) };
-        let is_copied = mode == Mode::View && !imports::viewable_kinds(py)?.contains(kind)?;
+        let is_copied = mode == Mode::Receive
+            || mode == Mode::View && !imports::viewable_kinds(py)?.contains(kind)?;
         let mode = if is_copied { Mode::Copy } else { mode };
         if kind == OBJECT {
             return self.object(mode, depth);
@@ -137,7 +155,7 @@ fn copy<'py>(py: Python<'py>, elements: &Elements<'_>, mode: Mode) -> PyResult<B
 }
 
 /// PyTorch has no read-only tensors, so a tensor is shown as an array.
-fn view<'py>(py: Python<'py>, row: &Row, elements: &Elements<'_>) -> PyResult<Bound<'py, PyAny>> {
+fn view<'py>(py: Python<'py>, row: &Owner, elements: &Elements<'_>) -> PyResult<Bound<'py, PyAny>> {
     let Elements { flavour, element, ref shape, bytes } = *elements;
     if element == ElementType::BF16 {
         return Err(PyTypeError::new_err("NumPy has no bfloat16 to view this row with; use get"));

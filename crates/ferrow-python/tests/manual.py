@@ -20,7 +20,7 @@ class Block(NamedTuple):
     @property
     def file(self) -> str | None:
         """The file that the reader saves this block as, if its first line names one."""
-        named = re.match(r"(?:#|//) ([\w/]+\.(?:py|rs))\n", self.code)
+        named = re.match(r"(?:#|//) ([\w/]+\.(?:py|rs|c))\n", self.code)
         return named and named[1]
 
 

@@ -76,6 +76,8 @@ torchrun() { python -c 'import torch.distributed.run as run; run.parse_args(None
 # This one would install and build first.
 ci/demo.sh() { test -x "$REPOSITORY/ci/demo.sh" && bash -n "$_" && ferrow demo "$@"; }
 
+crates/ferrow-c/install.sh() { "$REPOSITORY/crates/ferrow-c/install.sh" "$@" --debug; }
+
 # These run this very test, or take minutes.
 for script in test python-checks release; do
     eval "ci/$script.sh() { test -x \"\$REPOSITORY/ci/$script.sh\"; bash -n \"\$_\"; }"

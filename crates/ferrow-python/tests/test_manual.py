@@ -106,7 +106,7 @@ def test_the_python_examples_run_and_fill_their_caches(page, workplace, recipes,
     for name, value in (alone | {"GLOO_SOCKET_IFNAME": "lo"}).items():
         monkeypatch.setenv(name, value)
     notebook = {}
-    for block in blocks(page, "python"):
+    for block in (it for it in blocks(page, "python") if not it.file):
         exec(compile("\n" * block.line + block.code, ROOT / page, "exec"), notebook)
         if (train := notebook.get("train")) is not None:
             (batch,) = notebook.pop("loader", None) or DataLoader(train, batch_size=12)
@@ -128,12 +128,14 @@ def test_every_block_is_run_or_is_no_example(page):
     for block in blocks(page):
         kind, code, line = block
         where = f"{page}:{line}"
-        assert kind in (*RUST, "python", "sh", "text"), f"{where}: nothing runs {kind!r}"
+        is_run = block.file or kind in (*RUST, "python", "sh", "text")
+        assert is_run, f"{where}: nothing runs {kind!r}"
         if kind in RUST:
             assert f'"{page}"' in doctests, f"{where}: add the page to manual.rs"
             assert "fn main" in code, f"{where}: it is not a whole program"
         if block.file:
-            runner = "cargo build\n" if block.file == "src/main.rs" else f"python {block.file}"
+            runner = f"{'cc' if kind == 'c' else kind} {block.file}"
+            runner = "cargo build\n" if block.file == "src/main.rs" else runner
             assert runner in commands, f"{where}: the page's commands do not use this file"
         elif kind == "rust,no_run":
             run = [text for name, text in examples.items() if f"examples/{name}\n" in commands]

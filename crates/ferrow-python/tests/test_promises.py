@@ -42,8 +42,8 @@ def describe(name, it):
     elif issubclass(it, dict):
         yield from (f"{name}[{key!r}]" for key in it.__annotations__)
     else:
-        # Only `cached` makes a `CachedDataset`.
-        yield f"class {name}{signature(it) if it is ferrow.Cache else ''}"
+        is_made_by_users = it in (ferrow.Cache, ferrow.Endpoint, ferrow.Job, ferrow.Loader)
+        yield f"class {name}{signature(it) if is_made_by_users else ''}"
         protocols = ("__contains__", "__getitem__", "__getitems__", "__len__")
         for member in sorted({*vars(it), *getattr(it, "__ferrow_settings__", ())}):
             if member in protocols or not member.startswith("_"):

@@ -155,11 +155,11 @@ fn an_owner_that_was_slow_to_poll_does_not_blame_its_peer() {
 }
 
 #[test]
-fn a_killed_listener_is_given_up_after_the_reconnect_timeout() {
+fn a_killed_listener_is_given_up_once_it_has_refused_for_a_second() {
     let mut pair = Pair::connected();
     pair.server_host.crash();
     let started = pair.stage.now();
-    pair.stage.run_for(seconds(1));
+    pair.stage.run_for(seconds(1) / 2);
     pair.send(10);
     let (reason, outcomes) = pair.client_end();
     assert!(
@@ -167,7 +167,7 @@ fn a_killed_listener_is_given_up_after_the_reconnect_timeout() {
         "{reason:?}"
     );
     assert_eq!(outcomes, Outcomes { not_sent: 1, ..Outcomes::default() });
-    assert_eq!((pair.stage.now() - started).as_secs(), 15);
+    assert_eq!((pair.stage.now() - started).as_secs(), 1);
 }
 
 #[test]

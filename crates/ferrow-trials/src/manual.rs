@@ -10,6 +10,7 @@ macro_rules! pages {
 pages! {
     Readme = "README.md",
     Cache = "docs/guides/cache-rust.md",
+    CallsAndTopics = "docs/guides/calls-and-topics.md",
     Jobs = "docs/guides/jobs.md",
     Loans = "docs/guides/loans.md",
     Messages = "docs/tutorials/messages.md",

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Sender};
 use std::{io, thread};
 
-use ferrow_oob::{Daemon, JobId, Session};
+use ferrow_oob::{Daemon, DaemonBuilder, JobId, Session};
 use ferrow_os::Notifier;
 use nix::sys::prctl::set_child_subreaper;
 use nix::sys::signal::SigSet;
@@ -38,10 +38,13 @@ impl Launcher {
         let caught = forwarded_signals().into_iter().chain([SIGCHLD]).map(|signal| signal as i32);
         let mut signals = Signals::new(caught).map_err(LaunchError::cannot("watch for signals"))?;
         SigSet::empty().thread_set_mask().map_err(io::Error::from)?;
-        ranks::raise_file_limit(self.ranks)?;
+        ranks::raise_file_limit(self)?;
         let session = Session::new(&self.directory, job);
-        let daemon =
-            Daemon::builder(job.clone(), self.ranks).bind(&session).map_err(LaunchError::new)?;
+        let daemon = self
+            .restarts
+            .into_iter()
+            .fold(Daemon::builder(job.clone(), self.ranks), DaemonBuilder::surviving);
+        let daemon = daemon.bind(&session).map_err(LaunchError::new)?;
         let (finish, mut forwarders) = (Arc::new(Notifier::new()?), Forwarder::standard()?);
 
         let ((sender, events), ending) = (mpsc::channel(), Arc::new(AtomicBool::new(false)));

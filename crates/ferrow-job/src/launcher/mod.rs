@@ -39,17 +39,31 @@ pub struct Launcher {
     directory: PathBuf,
     tag_output: bool,
     grace: Duration,
+    restarts: Option<u32>,
 }
 
 impl Launcher {
     /// A job of `ranks` copies of `command`, with its sockets under the absolute path `directory`.
     pub fn new(ranks: u32, command: Vec<OsString>, directory: PathBuf) -> Self {
-        Self { ranks, command, directory, tag_output: false, grace: Duration::from_secs(5) }
+        Self {
+            ranks,
+            command,
+            directory,
+            tag_output: false,
+            grace: Duration::from_secs(5),
+            restarts: None,
+        }
     }
 
     /// Whether each line of output starts with its rank: no by default.
     pub fn tag_output(self, tag_output: bool) -> Self {
         Self { tag_output, ..self }
+    }
+
+    /// Lets the job go on when a rank fails, and starts each rank again up to `restarts` times. By
+    /// default the first failure ends the job.
+    pub fn restart(self, restarts: u32) -> Self {
+        Self { restarts: Some(restarts), ..self }
     }
 
     /// The time between asking processes to end and killing them: 5 seconds by default.

@@ -1,9 +1,12 @@
 //! Starting the ranks, and telling which of them failed first.
 
 use std::collections::HashMap;
+use std::ffi::OsString;
 use std::fs::File;
+use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
 use std::process::ExitStatus;
+use std::rc::Rc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, io};
 
@@ -15,8 +18,10 @@ use nix::unistd::{Pid, getpgid, getppid};
 use super::Launcher;
 use super::error::{LaunchError, Result};
 use super::forwarder::Forwarder;
+use super::process_tree;
 
 const UNBUFFERED: &str = "PYTHONUNBUFFERED";
+const RESTARTS: &str = "FERROW_RESTARTS";
 
 #[derive(Default)]
 pub(super) struct Ranks {
@@ -26,13 +31,36 @@ pub(super) struct Ranks {
     failures: Vec<(u32, ExitStatus)>,
     /// Those that failed only after they were told to end.
     ended: Vec<u32>,
+    /// What it takes to start ranks again, if the job outlives them.
+    restarting: Option<(Spawner, Vec<Start>)>,
     /// Whether the job was asked to end before all were started.
     pub(super) start_interrupted: bool,
 }
 
+/// What one rank is started with. A restart has the same files, and so the same forwarders.
+struct Start {
+    environment: Vec<(&'static str, OsString)>,
+    input: Rc<OwnedFd>,
+    output: OwnedFd,
+    errors: Option<OwnedFd>,
+    restarts: u32,
+}
+
+impl Start {
+    fn spawn(&self, spawner: &mut Spawner) -> io::Result<Pid> {
+        let errors = self.errors.as_ref().unwrap_or(&self.output);
+        let count = (self.restarts > 0).then(|| (RESTARTS, self.restarts.to_string().into()));
+        let environment = Vec::from_iter(self.environment.iter().cloned().chain(count));
+        let process = spawner
+            .spawn(&environment, [self.input.as_fd(), self.output.as_fd(), errors.as_fd()])?;
+        Ok(Pid::from_raw(process as i32))
+    }
+}
+
 /// Raises the soft limit if it is too low. The ranks inherit that, and need it to reach each other.
-pub(super) fn raise_file_limit(ranks: u32) -> Result<()> {
-    let needed = 3 * u64::from(ranks) + 64;
+pub(super) fn raise_file_limit(launcher: &Launcher) -> Result<()> {
+    let (ranks, each) = (launcher.ranks, if launcher.restarts.is_some() { 5 } else { 3 });
+    let needed = each * u64::from(ranks) + 64;
     let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE).map_err(io::Error::from)?;
     if hard < needed {
         let problem = format!("{ranks} ranks take {needed} open files, and the limit is {hard}");
@@ -58,6 +86,8 @@ impl Ranks {
         let (mut spawner, nothing) = prepare().map_err(|cause| start_error(launcher, 0, &cause))?;
         // What Python holds in its buffer is lost when a rank is ended for another's failure.
         let unbuffered = env::var_os(UNBUFFERED).is_none().then(|| (UNBUFFERED, "1".into()));
+        let (input, nothing, mut kept) =
+            (Rc::new(input), Rc::new(OwnedFd::from(nothing)), Vec::new());
         for rank in 0..launcher.ranks {
             if ending.load(Ordering::Relaxed) {
                 self.start_interrupted = true;
@@ -66,15 +96,37 @@ impl Ranks {
             let mut spawn = || {
                 let output = forwarders[0].pipe()?;
                 let errors = forwarders.get_mut(1).map(Forwarder::pipe).transpose()?;
-                let input = if rank == 0 { input.as_fd() } else { nothing.as_fd() };
-                let standard = [input, output.as_fd(), errors.as_ref().unwrap_or(&output).as_fd()];
+                let input = if rank == 0 { &input } else { &nothing }.clone();
                 let mut environment = daemon.environment(rank);
                 environment.extend(unbuffered.clone());
-                spawner.spawn(&environment, standard)
+                let start = Start { environment, input, output, errors, restarts: 0 };
+                start.spawn(&mut spawner).map(|process| (process, start))
             };
-            let process = spawn().map_err(|cause| start_error(launcher, rank, &cause))?;
-            self.running.insert(Pid::from_raw(process as i32), rank);
+            let (process, start) = spawn().map_err(|cause| start_error(launcher, rank, &cause))?;
+            self.running.insert(process, rank);
+            kept.extend(launcher.restarts.map(|_| start));
         }
+        self.restarting = launcher.restarts.map(|_| (spawner, kept));
+        Ok(())
+    }
+
+    /// Whether the job goes on when a rank fails.
+    pub(super) fn are_outlived(&self) -> bool {
+        self.restarting.is_some()
+    }
+
+    /// Starts `rank` again, and says so among its own errors.
+    pub(super) fn restart(&mut self, rank: u32, status: ExitStatus) -> io::Result<()> {
+        let Some((spawner, starts)) = &mut self.restarting else { return Ok(()) };
+        let start = &mut starts[rank as usize];
+        start.restarts += 1;
+        let how = process_tree::describe(status);
+        let mut errors = File::from(start.errors.as_ref().unwrap_or(&start.output).try_clone()?);
+        // A pipe that is full, or that nobody reads any more, must not hold up the supervisor.
+        let line = format!("ferrow: rank {rank} {how}, and is started again\n");
+        std::thread::Builder::new().spawn(move || _ = errors.write_all(line.as_bytes()))?;
+        self.running.insert(start.spawn(spawner)?, rank);
+        self.departures.remove(&rank);
         Ok(())
     }
 

@@ -146,12 +146,21 @@ impl Supervisor {
                 continue;
             }
             self.daemon.rank_failed(rank, &process_tree::describe(status));
+            let goes_on = self.ranks.are_outlived() && self.stage == Stage::Running;
+            if goes_on && self.daemon.restart(rank) {
+                if let Err(cause) = self.ranks.restart(rank, status) {
+                    self.fail(LaunchError::new(format!("cannot start rank {rank} again: {cause}")));
+                }
+                continue;
+            }
             if self.terminated.contains(&Pid::from_raw(process as i32)) {
                 self.ranks.record_terminated(rank);
             } else {
                 self.ranks.record_failure(rank, status);
             }
-            self.terminate_after(if self.any_joined { EXIT_DELAY } else { Duration::ZERO });
+            if !goes_on {
+                self.terminate_after(if self.any_joined { EXIT_DELAY } else { Duration::ZERO });
+            }
         }
     }
 
@@ -278,7 +287,10 @@ impl Supervisor {
                 });
                 let (how, status) =
                     (process_tree::describe(status), process_tree::shell_status(status));
-                let problem = format!("rank {rank} {how}, which ended the job{earlier}");
+                let problem = match self.ranks.are_outlived() {
+                    true => format!("rank {rank} {how}, and the job went on without it"),
+                    false => format!("rank {rank} {how}, which ended the job{earlier}"),
+                };
                 (status, is_unexpected.then(|| LaunchError::new(problem).with_status(status)))
             }
             (None, None) if drained && !self.ranks.start_interrupted => (0, None),

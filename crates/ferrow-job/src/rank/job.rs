@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ferrow_core::{Bytes, ConnectOptions, Error, Message, Outgoing};
-use ferrow_oob::{Channel, ChannelBuilder};
+use ferrow_oob::{Channel, ChannelBuilder, PeerState};
 use ferrow_runtime::{Connection, Endpoint, Path, Paths, Router};
 use parking_lot::Mutex;
 
@@ -28,7 +28,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(90);
 /// ```
 ///
 /// Each rank is reached by the best route that works: shared memory, TCP, or through the daemons.
-/// When a rank or the daemon dies, every call that waits fails with an error that names it.
+/// When a rank or the daemon dies, every call that waits fails with an error that names it. Under
+/// `ferrow run --restart`, a rank's death ends only the connections to it.
 ///
 /// Clones share it, on any thread. Dropping the last, and its connections, delivers what is queued
 /// and leaves the job. To the other ranks, a process that ends without that has died.
@@ -149,6 +150,16 @@ impl Job {
         self.with_peer(rank, |connection| connection.send(message))
     }
 
+    /// [`send`](Self::send), or [`TimedOut`](Error::TimedOut). The time to connect is not counted.
+    pub fn send_timeout<'a>(
+        &self,
+        rank: u32,
+        message: impl Into<Outgoing<'a>>,
+        timeout: Duration,
+    ) -> Result<(), JobError> {
+        self.with_peer(rank, |connection| connection.send_timeout(message, timeout))
+    }
+
     /// Waits for the next message from `rank`.
     pub fn recv_from(&self, rank: u32) -> Result<Message, JobError> {
         self.with_peer(rank, Connection::recv)
@@ -187,8 +198,8 @@ impl Job {
         self.0.channel.job().rank_at(&connection.peer_info().ok()?.address)
     }
 
-    /// The endpoint of the job's connections, to [register](Endpoint::register) regions and to
-    /// [serve calls](Endpoint::recv_call).
+    /// The endpoint of the job's connections, to [register](Endpoint::register) regions, to
+    /// [serve calls](Endpoint::recv_call), and to [hear](Endpoint::incoming) of connections that end.
     pub fn endpoint(&self) -> &Endpoint {
         &self.0.endpoint
     }
@@ -207,6 +218,15 @@ impl Job {
     /// What `rank` last put under `key` before a barrier.
     pub fn get(&self, rank: u32, key: &str) -> Option<Bytes> {
         self.0.channel.get(rank, key)
+    }
+
+    /// The ranks that have died and are not being restarted. Only a job under `ferrow run --restart`
+    /// goes on with any.
+    pub fn lost_ranks(&self) -> Result<Vec<u32>, JobError> {
+        let states = (0..).zip(self.0.channel.peers()?);
+        Ok(states
+            .filter_map(|(rank, state)| (state == PeerState::Failed).then_some(rank))
+            .collect())
     }
 
     /// The route to `rank` and why it was taken, once there has been a connection.
@@ -247,6 +267,7 @@ impl Job {
     fn root_cause(&self, rank: Option<u32>) -> impl FnOnce(Error) -> JobError {
         move |cause| match (self.0.channel.failure(Duration::ZERO), rank) {
             (Some(failure), _) => failure.into(),
+            (None, Some(_)) if matches!(cause, Error::TimedOut) => cause.into(),
             (None, Some(rank)) => JobError::Peer { rank, cause },
             (None, None) => cause.into(),
         }

@@ -47,6 +47,8 @@ pub(super) struct Client {
     /// Whether there is a [failure](Self::failure). Faster transports read it without the lock.
     pub(super) has_failed: Arc<AtomicBool>,
     pub(super) info: Option<JobInfo>,
+    /// Whether the job goes on when a rank dies.
+    pub(super) survives: bool,
     pub(super) end: Option<End>,
     /// The first rank that died, and how.
     pub(super) failed_rank: Option<(u32, String)>,
@@ -71,6 +73,7 @@ impl Client {
             waiters: Waiters::default(),
             has_failed: Arc::default(),
             info: None,
+            survives: false,
             end: None,
             failed_rank: None,
             answers: BTreeMap::new(),
@@ -150,6 +153,7 @@ impl Client {
                 self.job = Some(job.clone());
                 self.info = Some(JobInfo { job, size, local: first..end, secret });
             }
+            Control::Survives => self.survives = true,
             Control::Open { probe: true, .. } => self.send(Control::Opened.message(number)),
             Control::Open { to, from, .. } => {
                 let caller = self.job.as_ref().ok_or("a stream before its welcome")?.caller(from);

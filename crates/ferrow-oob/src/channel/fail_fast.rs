@@ -74,7 +74,7 @@ impl FailFast {
                 end,
                 Event::Ended { reason: EndReason::PeerLost(_) | EndReason::PeerAborted(_), .. }
             );
-            if is_unexplained || self.failure.is_some() {
+            if is_unexplained && !self.channel.survives() || self.failure.is_some() {
                 self.held.push_back((Instant::now() + REPORT_TIMEOUT, end));
             } else {
                 events.push(end);

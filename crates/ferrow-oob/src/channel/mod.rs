@@ -207,6 +207,10 @@ impl Channel {
         self.0.driver.lock()
     }
 
+    fn survives(&self) -> bool {
+        self.lock().is_ok_and(|client| client.survives)
+    }
+
     fn has_failed(&self) -> bool {
         self.0.has_failed.load(Relaxed)
     }

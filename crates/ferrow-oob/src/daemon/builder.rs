@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use super::connections::Connections;
 use super::state::State;
+use super::survival::Survival;
 use super::{Daemon, DaemonHandle, Shared};
 use crate::protocol::{self, Error, JobId, JobInfo, MAX_RANKS, Session};
 
@@ -20,11 +21,12 @@ pub struct DaemonBuilder {
     local: Range<u32>,
     secret: Option<Secret>,
     links: Option<Box<dyn Transport>>,
+    restarts: Option<u32>,
 }
 
 impl DaemonBuilder {
     pub(super) fn new(job: JobId, size: u32) -> Self {
-        Self { job, size, local: 0..size, secret: None, links: None }
+        Self { job, size, local: 0..size, secret: None, links: None, restarts: None }
     }
 
     /// The ranks that connect to this daemon: all of them by default.
@@ -44,6 +46,12 @@ impl DaemonBuilder {
         Self { links: Some(transport), ..self }
     }
 
+    /// Lets the job go on when a rank dies. Each rank will be [restarted](DaemonHandle::restart)
+    /// after its first `restarts` failures, and fences wait for it until those are used up.
+    pub fn surviving(self, restarts: u32) -> Self {
+        Self { restarts: Some(restarts), ..self }
+    }
+
     /// Makes the session's directory, and listens there. Processes may connect from now on, and
     /// are answered once the daemon [runs](Daemon::run).
     ///
@@ -51,7 +59,7 @@ impl DaemonBuilder {
     /// [`Error::Invalid`] for the ranks, [`Error::NotAvailable`] when the directory cannot be made
     /// or others can write to it, and [`Error::Transport`] when a daemon is running there.
     pub fn bind(self, session: &Session) -> Result<Daemon, Error> {
-        let Self { job, size, local, secret, links } = self;
+        let Self { job, size, local, secret, links, restarts } = self;
         if !(1..=MAX_RANKS).contains(&size) {
             return Err(Error::Invalid(format!("a job has 1 to {MAX_RANKS} ranks, not {size}")));
         }
@@ -59,6 +67,9 @@ impl DaemonBuilder {
             return Err(Error::Invalid(format!(
                 "a job of {size} does not have the ranks {local:?}"
             )));
+        }
+        if restarts.is_some() && local != (0..size) {
+            return Err(Error::Invalid("only a job with one daemon can outlive a rank".into()));
         }
         let secret = match secret {
             Some(secret) => secret,
@@ -73,10 +84,11 @@ impl DaemonBuilder {
                 _ = std::fs::remove_dir(session.path());
             }
         })?;
-        let state = State::new(
+        let mut state = State::new(
             JobInfo { job, size, local, secret },
             Connections::new(Box::new(sockets), links),
         );
+        state.survival = restarts.map(|restarts| Survival::new(size, restarts));
         let shared = Shared { state: Mutex::new(state), notifier, session: session.clone() };
         Ok(Daemon { handle: DaemonHandle(Arc::new(shared)), made_directory })
     }

@@ -10,6 +10,7 @@ mod links;
 mod ranks;
 mod relay;
 mod state;
+mod survival;
 
 use std::ffi::OsString;
 use std::fmt;
@@ -170,6 +171,12 @@ impl DaemonHandle {
     /// what the others are told.
     pub fn rank_failed(&self, rank: u32, how: &str) {
         self.update(|state| state.handle_failure(rank, how));
+    }
+
+    /// Says that a rank which has [failed](Self::rank_failed) is about to be started again. It
+    /// returns false unless the job [survives](DaemonBuilder::surviving) and the rank has a restart left.
+    pub fn restart(&self, rank: u32) -> bool {
+        self.update(|state| state.handle_restart(rank))
     }
 
     /// Closes every connection in order, within two seconds. Nothing is a failure from now on.

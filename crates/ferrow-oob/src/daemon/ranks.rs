@@ -19,7 +19,7 @@ pub(super) struct Rank {
     /// The streams that wait for it to connect, with the message that will open each.
     pub(super) waiting: BTreeMap<StreamEnd, Control>,
     /// Whether its process has exited while its connection is still to end.
-    exited: bool,
+    pub(super) exited: bool,
 }
 
 impl Rank {
@@ -131,7 +131,7 @@ impl State {
             self.reports.push(DaemonEvent::Changed { rank, state });
         } else {
             // Only the first death is announced. A message from each rank to every other would be a storm.
-            if self.first_failure.is_none() {
+            if self.first_failure.is_none() && self.survival.is_none() {
                 self.connections.send_to_all(Side::Processes, &message);
                 self.first_failure = Some(message);
             }

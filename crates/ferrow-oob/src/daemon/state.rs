@@ -9,6 +9,7 @@ use super::DaemonEvent;
 use super::connections::{ConnectionKey, Connections, Kind, Side};
 use super::fence::Fence;
 use super::ranks::Rank;
+use super::survival::Survival;
 use crate::protocol::{self, Control, Error, Hello, JobInfo, PeerState};
 
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
@@ -20,6 +21,8 @@ pub(super) struct State {
     pub(super) fence: Fence,
     /// The first rank that died, which those who connect later are told of.
     pub(super) first_failure: Option<Message>,
+    /// Only if the job goes on when a rank dies.
+    pub(super) survival: Option<Survival>,
     pub(super) is_closing: bool,
     pub(super) reports: Vec<DaemonEvent>,
 }
@@ -39,6 +42,7 @@ impl State {
             info,
             connections,
             first_failure: None,
+            survival: None,
             is_closing: false,
             reports: Vec::new(),
         }
@@ -111,6 +115,9 @@ impl State {
         let (job, size, secret) = (job.to_string(), *size, secret.expose().into());
         let welcome = Control::Welcome { job, size, first: local.start, end: local.end, secret };
         self.connections.send_control(id, 0, &welcome);
+        if self.survival.is_some() {
+            self.connections.send_control(id, 0, &Control::Survives);
+        }
         if let Some(failure) = &self.first_failure {
             self.connections.send(id, failure);
         }

@@ -106,6 +106,8 @@ pub(crate) enum Control {
     Refused {
         reason: String,
     },
+    /// Follows the welcome, in a job that goes on when a rank dies.
+    Survives,
 }
 
 /// A [`PeerState`] as it travels. The public type is kept free of bincode's traits.

@@ -13,8 +13,8 @@ use bytes::{Buf, BufMut, Bytes};
 pub(crate) const PAIR_OVERHEAD_BYTES: usize = 8;
 const SEARCHES_BEFORE_INDEX: u32 = 32;
 
-pub(crate) fn append_pair(entry: &mut Vec<u8>, key: &str, value: &[u8]) {
-    append_field(entry, key.as_bytes());
+pub(crate) fn append_pair(entry: &mut Vec<u8>, key: impl AsRef<[u8]>, value: &[u8]) {
+    append_field(entry, key.as_ref());
     append_field(entry, value);
 }
 
@@ -39,7 +39,7 @@ fn entries(mut values: &[u8]) -> impl Iterator<Item = (u32, &[u8])> {
 }
 
 /// A malformed entry loses only its own rank's values.
-fn pairs(mut entry: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
+pub(crate) fn pairs(mut entry: &[u8]) -> impl Iterator<Item = (&[u8], &[u8])> {
     iter::from_fn(move || Some((take_field(&mut entry)?, take_field(&mut entry)?)))
 }
 

@@ -1,5 +1,8 @@
-"""One shared copy of a data set for every worker, rank and job on a machine."""
+"""One shared copy of a data set for every worker, rank and job on a machine, and messages between them."""
 
+import atexit as _atexit
+
+from ferrow import _native
 from ferrow._dataset.notices import CacheWarning
 from ferrow._dataset.wrapper import CachedDataset, cached
 from ferrow._loader.loader import Loader
@@ -8,12 +11,25 @@ from ferrow._native import (
     CacheDropped,
     CacheError,
     CacheFull,
+    Call,
+    CallFailed,
+    Connection,
+    ConnectionEnded,
+    Endpoint,
+    Job,
+    JobFailed,
+    Message,
+    Publisher,
+    Region,
     RowConflict,
     ServerGone,
+    Subscriber,
     UnsupportedRow,
     __version__,
 )
 from ferrow._stats import LoaderStats, ServerStats, Stats
+
+_atexit.register(_native.close_endpoints)
 
 __all__ = [
     "Cache",
@@ -22,12 +38,23 @@ __all__ = [
     "CacheFull",
     "CacheWarning",
     "CachedDataset",
+    "Call",
+    "CallFailed",
+    "Connection",
+    "ConnectionEnded",
+    "Endpoint",
+    "Job",
+    "JobFailed",
     "Loader",
     "LoaderStats",
+    "Message",
+    "Publisher",
+    "Region",
     "RowConflict",
     "ServerGone",
     "ServerStats",
     "Stats",
+    "Subscriber",
     "UnsupportedRow",
     "__version__",
     "cached",

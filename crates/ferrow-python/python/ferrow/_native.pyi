@@ -1,6 +1,6 @@
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from os import PathLike
-from typing import Any, SupportsIndex, TypeAlias, TypeVar, final
+from typing import Any, Literal, SupportsIndex, TypeAlias, TypeVar, final
 
 from numpy.typing import NDArray
 
@@ -11,6 +11,13 @@ _T = TypeVar("_T")
 _Ids: TypeAlias = Iterable[SupportsIndex] | NDArray[Any]
 #: One for all the servers, or each one's by its address.
 _Secrets: TypeAlias = str | dict[str, str] | None
+_Soon: TypeAlias = Coroutine[Any, Any, _T]
+_Incoming: TypeAlias = (
+    tuple[Literal["connected"], Connection, None]
+    | tuple[Literal["message"], Connection, Message]
+    | tuple[Literal["call"], Connection, Call]
+    | tuple[Literal["ended"], Connection, ConnectionEnded]
+)
 
 __version__: str
 
@@ -259,6 +266,208 @@ class Gathering:
 
 def usable_cores() -> int:
     """How many cores this process may use, within its affinity and its control group's quota."""
+
+class ConnectionEnded(ConnectionError):
+    """The connection is over, or never opened."""
+
+    #: Whether one side closed it in good order.
+    is_closed: bool
+    #: How many sends were acknowledged, may have arrived, and were not sent, if that is known yet.
+    outcomes: tuple[int, int, int] | None
+
+class CallFailed(Exception):
+    """A call has no reply. Its `__cause__` is a `TimeoutError` if the time ran out."""
+
+    #: If not, making the call again cannot repeat it.
+    may_have_run: bool
+
+class JobFailed(RuntimeError):
+    """The job cannot be joined, or cannot go on."""
+
+@final
+class Message:
+    """A message that has arrived. Sending it passes on its payload and metadata."""
+
+    @property
+    def value(self) -> Any:
+        """What was sent. A buffer comes as `bytes`, and arrays are read-only views."""
+
+    @property
+    def payload(self) -> memoryview: ...
+    @property
+    def metadata(self) -> bytes: ...
+    @property
+    def tag(self) -> int: ...
+    @property
+    def topic(self) -> str | None: ...
+    @property
+    def is_urgent(self) -> bool: ...
+
+@final
+class Endpoint:
+    """Listens, and makes connections. Any thread may use it, but no forked child.
+
+    `secret` and `plaintext` default to `FERROW_SECRET` and `FERROW_PLAINTEXT`.
+    """
+
+    def __new__(cls, *, secret: str | None = None, plaintext: bool | None = None) -> Endpoint: ...
+    def listen(self, address: str) -> str:
+        """Accepts whoever is admitted at `address`, and returns that as it was bound."""
+
+    def connect(
+        self, address: str, *, timeout: float | None = ..., wait_for_listener: bool = False
+    ) -> Connection: ...
+    def connect_async(
+        self, address: str, *, timeout: float | None = ..., wait_for_listener: bool = False
+    ) -> _Soon[Connection]: ...
+    def recv(self, timeout: float | None = None) -> tuple[Connection, Message]: ...
+    def recv_async(self) -> _Soon[tuple[Connection, Message]]: ...
+    def recv_call(self, timeout: float | None = None) -> Call: ...
+    def recv_call_async(self) -> _Soon[Call]: ...
+    def incoming(self, timeout: float | None = None) -> _Incoming:
+        """Whatever happens next: its kind, the client, and the message, call or error."""
+
+    def incoming_async(self) -> _Soon[_Incoming]: ...
+    def publisher(self) -> Publisher: ...
+    def subscribe(
+        self,
+        address: str,
+        *prefixes: str,
+        queue: int,
+        keep_newest: bool = False,
+        timeout: float | None = ...,
+    ) -> Subscriber:
+        """With `queue` messages unread, the publisher waits, or else the oldest is dropped."""
+
+    def subscribe_async(
+        self,
+        address: str,
+        *prefixes: str,
+        queue: int,
+        keep_newest: bool = False,
+        timeout: float | None = ...,
+    ) -> _Soon[Subscriber]: ...
+    def register(self, size: int, *, writable: bool = False) -> Region: ...
+    def close(self, timeout: float | None = ...) -> None:
+        """Closes every connection, and raises unless all that was sent has arrived."""
+
+    def close_async(self, timeout: float | None = ...) -> _Soon[None]: ...
+
+@final
+class Connection:
+    """An open connection. Two objects for the same one are equal."""
+
+    @property
+    def address(self) -> str: ...
+    def send(
+        self, value: object, tag: int = 0, *, urgent: bool = False, timeout: float | None = None
+    ) -> None:
+        """Queues a copy of any buffer, or of any row that the cache can store."""
+
+    def send_async(self, value: object, tag: int = 0, *, urgent: bool = False) -> _Soon[None]: ...
+    def recv(self, timeout: float | None = None, *, tag: int | None = None) -> Message: ...
+    def recv_async(self, *, tag: int | None = None) -> _Soon[Message]: ...
+    def call(self, value: object, tag: int = 0, *, timeout: float | None) -> Message:
+        """Sends `value` to the peer's `recv_call`, and returns the reply. Raises `CallFailed`."""
+
+    def call_async(
+        self, value: object, tag: int = 0, *, timeout: float | None
+    ) -> _Soon[Message]: ...
+    def read(self, region: bytes, offset: int, size: int) -> memoryview: ...
+    def read_async(self, region: bytes, offset: int, size: int) -> _Soon[memoryview]: ...
+    def write(self, region: bytes, offset: int, data: object) -> None: ...
+    def write_async(self, region: bytes, offset: int, data: object) -> _Soon[None]: ...
+    def flush(self, timeout: float | None = None) -> None: ...
+    def flush_async(self) -> _Soon[None]: ...
+    def close(self, timeout: float | None = ...) -> None: ...
+    def close_async(self, timeout: float | None = ...) -> _Soon[None]: ...
+    def __eq__(self, other: object, /) -> bool: ...
+    def __hash__(self) -> int: ...
+
+@final
+class Call:
+    """A peer's request, which waits for a reply. Letting go of it fails the call."""
+
+    @property
+    def request(self) -> Message: ...
+    @property
+    def connection(self) -> Connection: ...
+    @property
+    def is_cancelled(self) -> bool: ...
+    @property
+    def time_left(self) -> float: ...
+    def reply(self, value: object, tag: int = 0) -> None: ...
+    def reply_async(self, value: object, tag: int = 0) -> _Soon[None]: ...
+    def fail(self, reason: str) -> None: ...
+
+@final
+class Publisher:
+    """Sends each value to all who have subscribed to its topic."""
+
+    def publish(
+        self, topic: str, value: object, tag: int = 0, *, timeout: float | None = None
+    ) -> None: ...
+    def publish_async(self, topic: str, value: object, tag: int = 0) -> _Soon[None]: ...
+    def wait_for_subscribers(self, count: int, timeout: float | None = None) -> int: ...
+    def close(self) -> None: ...
+
+@final
+class Subscriber:
+    """A subscription to one publisher. Iterating over it gives messages until that closes."""
+
+    def recv(self, timeout: float | None = None) -> Message: ...
+    def recv_async(self) -> _Soon[Message]: ...
+    @property
+    def dropped(self) -> int: ...
+    def __iter__(self) -> Subscriber: ...
+    def __next__(self) -> Message: ...
+
+@final
+class Region:
+    """Memory that peers reach with `Connection.read` and `write`, until it is closed."""
+
+    @property
+    def handle(self) -> bytes: ...
+    @property
+    def array(self) -> NDArray[Any]: ...
+    def close(self) -> None: ...
+
+@final
+class Job:
+    """This process's place in a job that `ferrow run` or `mpiexec` started."""
+
+    def __new__(cls) -> Job: ...
+    @property
+    def rank(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def endpoint(self) -> Endpoint: ...
+    def peer(self, rank: int) -> Connection: ...
+    def send(self, rank: int, value: object, tag: int = 0) -> None: ...
+    def recv(self, timeout: float | None = None) -> tuple[int, Message]: ...
+    def recv_async(self) -> _Soon[tuple[int, Message]]: ...
+    def lost_ranks(self) -> list[int]: ...
+    def rank_of(self, connection: Connection) -> int | None: ...
+    def barrier(self) -> None: ...
+    def put(self, key: str, value: bytes) -> None: ...
+    def get(self, rank: int, key: str) -> bytes | None: ...
+
+@final
+class Wakeups:
+    """The numbers of the tasks that are due to be polled, behind a descriptor."""
+
+    def __new__(cls) -> Wakeups: ...
+    def fileno(self) -> int: ...
+    def take(self) -> list[int]: ...
+
+@final
+class Task:
+    def poll(self, wakeups: Wakeups, number: int) -> tuple[Any] | None: ...
+    def close(self) -> None: ...
+
+def close_endpoints() -> None:
+    """Delivers what is still queued, at the end of the program."""
 
 def share_server(at: str, secret: str) -> tuple[str, str]:
     """Has the local server take clients at `at` too, and returns that as bound, with its secret.

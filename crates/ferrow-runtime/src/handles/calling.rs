@@ -103,8 +103,18 @@ impl Connection {
         request: impl Into<Outgoing<'a>>,
         timeout: Duration,
     ) -> Result<PendingCall, CallError> {
+        self.start_call_within(request, timeout, timeout)
+    }
+
+    /// [`start_call`](Self::start_call), which waits at most `patience` for room in the queue.
+    pub fn start_call_within<'a>(
+        &self,
+        request: impl Into<Outgoing<'a>>,
+        timeout: Duration,
+        patience: Duration,
+    ) -> Result<PendingCall, CallError> {
         let deadline = Instant::now().checked_add(timeout);
-        self.block(timeout, self.try_call(request.into(), timeout, deadline))
+        self.block(timeout.min(patience), self.try_call(request.into(), timeout, deadline))
             .map_err(CallError::not_sent)
     }
 

@@ -12,7 +12,8 @@ use super::{Call, Connection, Endpoint};
 #[derive(Debug)]
 #[non_exhaustive]
 pub enum Incoming {
-    /// [`accept_all`](Endpoint::accept_all) has accepted a client. It comes before the client's messages.
+    /// [`accept_all`](Endpoint::accept_all) has accepted a client, or the connection to a
+    /// [`peer`](Endpoint::peer) has opened. It comes before that connection's messages.
     Connected(Connection),
     /// As from [`Endpoint::recv`].
     Message(Connection, Message),
@@ -99,6 +100,13 @@ fn private(incoming: Incoming) -> Result<Incoming, Error> {
 }
 
 impl State {
+    pub(super) fn add_client(&mut self, id: ConnectionId) {
+        if self.mailboxes.get_mut(&id).is_some_and(|it| !std::mem::replace(&mut it.is_client, true))
+        {
+            self.note_client(id, true);
+        }
+    }
+
     /// Notes that a connection has come or gone, if it is a client's and the owner asks for that.
     pub(super) fn note_client(&mut self, id: ConnectionId, has_come: bool) {
         let wanted = self.mailboxes.get_mut(&id).filter(|it| it.is_client && self.news.is_wanted);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ferrow_core::{ConnectionId, Counters, Error};
 
-use super::endpoint::EndpointInner;
+use super::endpoint::{Endpoint, EndpointInner};
 use super::state::State;
 use crate::driver::Driver;
 
@@ -27,16 +27,30 @@ impl Drop for EndpointInner {
 
         let (driver, linger) = (self.driver.clone(), self.linger);
         let is_done = is_async && wait(&driver, &ids, ASYNC_TIMEOUT.min(linger), |_| true);
-        let finish = move || {
-            wait(&driver, &ids, linger, |it| it.queued_messages + it.queued_transfers > 0);
-            wait(&driver, &ids, CLOSE_TIMEOUT.min(linger), |_| true);
-        };
+        let finish = move || finish(&driver, &ids, linger);
         if !is_async
             || !is_done && ferrow_os::finish_before_exit("ferrow-linger", finish.clone()).is_err()
         {
             finish();
         }
     }
+}
+
+impl Endpoint {
+    /// Closes every connection and waits as dropping the last handle would, for at most `timeout`.
+    /// It is for the end of a program that cannot find all its handles.
+    pub fn linger(&self, timeout: Duration) {
+        let Ok(mut locked) = self.0.driver.lock() else { return };
+        let ids: Vec<_> = locked.mailboxes.keys().copied().collect();
+        ids.iter().for_each(|id| locked.abandon(*id, timeout));
+        drop(locked);
+        finish(&self.0.driver, &ids, timeout);
+    }
+}
+
+fn finish(driver: &Arc<Driver<State>>, connections: &[ConnectionId], linger: Duration) {
+    wait(driver, connections, linger, |it| it.queued_messages + it.queued_transfers > 0);
+    wait(driver, connections, CLOSE_TIMEOUT.min(linger), |_| true);
 }
 
 /// Says whether each connection has ended, or has ceased to be busy, within `timeout`.

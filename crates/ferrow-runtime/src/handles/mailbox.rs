@@ -40,7 +40,7 @@ pub(super) struct Mailbox {
     /// Whether a transfer was interrupted, since the close began if it has.
     pub(super) interrupted: bool,
     pub(super) reads_in_place: bool,
-    /// Whether `accept_all` accepted it.
+    /// Whether `incoming` reports it.
     pub(super) is_client: bool,
     /// Whether it serves a topic, and so is nothing to the endpoint's own receives.
     pub(super) is_hidden: bool,

@@ -289,8 +289,8 @@ impl State {
         {
             self.waiters.unflushed = true;
             if let (Ok(()), Some(mailbox)) = (self.accept(id), self.mailboxes.get_mut(&id)) {
-                (mailbox.kept, mailbox.is_client) = (true, true);
-                self.note_client(id, true);
+                mailbox.kept = true;
+                self.add_client(id);
             }
         }
     }
@@ -331,8 +331,10 @@ impl State {
         }
         if matches!(mailbox.status, Status::Open) && !std::mem::replace(&mut mailbox.opened, true) {
             mailbox.info = self.transport.peer_info(id).unwrap_or_else(|| mailbox.info.clone());
-        }
-        if mailbox.is_over() {
+            if mailbox.info.shared && mailbox.kept {
+                self.add_client(id);
+            }
+        } else if mailbox.is_over() {
             self.handle_end(id);
         }
         self.waiters.wake(Some(id));

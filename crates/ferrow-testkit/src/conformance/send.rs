@@ -8,6 +8,7 @@ checks![
     messages_of_every_shape_arrive_whole_and_in_order_both_ways,
     each_token_comes_back_once_and_the_counters_agree,
     back_pressure_fills_the_queue_and_loses_nothing,
+    urgent_messages_arrive_once_and_in_order_among_large_ones,
     a_message_that_is_too_large_is_refused_and_harms_nothing,
     an_unreliable_connection_is_never_full_and_delivers_only_whole_messages,
     descriptors_pass_or_are_refused,
@@ -101,6 +102,27 @@ fn back_pressure_fills_the_queue_and_loses_nothing(test: &mut Fixture<'_>) {
     test.send(outgoing, &template);
     sent.push(template);
     test.expect(test.server, incoming, &sent);
+}
+
+fn urgent_messages_arrive_once_and_in_order_among_large_ones(test: &mut Fixture<'_>) {
+    let (outgoing, incoming) = test.connect();
+    let large: Vec<_> = (0..4).map(|number| numbered(number, 700_001)).collect();
+    let sizes = [0, 1, 100, Message::MAX_URGENT_BYTES];
+    let urgent: Vec<_> = (4..).zip(sizes).map(|(it, size)| numbered(it, size).urgent()).collect();
+    for message in large.iter().zip(&urgent).flat_map(<[_; 2]>::from) {
+        test.send_when_room(test.client, outgoing, message);
+    }
+    // Whatever was delivered twice has come before this.
+    let last = numbered(8, 1);
+    test.send_when_room(test.client, outgoing, &last);
+    test.stage.until("the last message arrives", |stage| {
+        stage[test.server].received(incoming).iter().any(|it| it.tag() == last.tag())
+    });
+    let received = test.stage[test.server].received(incoming);
+    let (fast, slow): (Vec<_>, Vec<_>) =
+        received.iter().map(|it| it.borrowed()).partition(|it| it.is_urgent);
+    assert!(fast.into_iter().eq(urgent.iter().map(Message::borrowed)), "the urgent ones differ");
+    assert!(slow.into_iter().eq(large.iter().chain([&last]).map(Message::borrowed)));
 }
 
 fn a_message_that_is_too_large_is_refused_and_harms_nothing(test: &mut Fixture<'_>) {

@@ -12,6 +12,7 @@ use ferrow_core::{
 };
 
 use super::channel::{Channel, Queued};
+use super::reading::{copies, messages, number, sequence};
 use super::rig::{Harness, hello, request, step, steps};
 use crate::network::{Origin, Receipt};
 use crate::settings::Settings;
@@ -49,13 +50,20 @@ pub fn check(input: &[u8]) -> bool {
     let is_open = peer.rig.transport.counters(peer.connection).is_some();
     peer.rig.finish();
 
-    let [sends, _, notices] = messages(&sequence(&peer.sent));
+    let [sends, _, notices, urgent] = messages(&sequence(&peer.sent));
+    let (copies, mut urgent_come) = (copies(&peer.sent), 0);
     // How many sends and notices have passed. A send and a notice may look alike, so this keeps
     // every reading that fits. Only notices may be left out.
     let mut readings = BTreeSet::from([(0, 0)]);
     let mut is_sound = true;
     for event in &peer.rig.events {
         match event {
+            Event::Message { message, .. } if message.is_urgent() => {
+                let copies = copies.iter().filter(|it| it.0 == urgent_come).map(|it| &it.1);
+                let is_it = |it: &Message| it.borrowed().urgent() == message.borrowed();
+                assert!(copies.chain(urgent.get(urgent_come)).any(is_it), "{message:?} is not due");
+                urgent_come += 1;
+            }
             Event::Message { message, .. } => {
                 let (payload, may_lend) = (message.payload(), options & IN_PLACE != 0);
                 assert!(payload.as_ptr().addr().is_multiple_of(Message::alignment(payload.len())));
@@ -80,6 +88,7 @@ pub fn check(input: &[u8]) -> bool {
     }
     let all_came = readings.iter().any(|(sent, _)| *sent == sends.len());
     assert!(!is_open || all_came, "some of {sends:?} never came");
+    assert!(!is_open || urgent_come >= urgent.len(), "some of {urgent:?} never came");
     assert!(peer.tokens.iter().all(Option::is_none), "a token never came back");
 
     let mut read_only = [0; PRIVATE.len()];
@@ -91,7 +100,8 @@ pub fn check(input: &[u8]) -> bool {
     is_sound
 }
 
-/// Messages whole and cut, a resume, a close, loans, and RMA in both roles, with and without windows.
+/// Messages whole, cut and urgent, a resume, a close, loans, and RMA in both roles, with and without
+/// windows.
 pub fn samples() -> Vec<Vec<u8>> {
     let record = |kind, code, region: Option<u8>, numbers: [u64; 3], data: &[u8]| {
         let handle = region.map_or(vec![0; 32], stand_in);
@@ -113,6 +123,13 @@ pub fn samples() -> Vec<Vec<u8>> {
         step(FRAMED, &message[18..]),
         step(CLOSE, b""),
         step(RAW, &frame_header(2, 0, 19)),
+    ];
+    let copy = [&[0; 16][..], b"\x01\0\x03\0mnow"].concat();
+    let urgent = [
+        step(RAW, &[&frame_header(4, copy.len(), 0)[..], &copy].concat()),
+        step(FRAMED, message),
+        step(MESSAGE, b"\x03\x01mnow"),
+        step(MESSAGE, b"\x03\0next"),
     ];
     let emulated = [
         record(1, 0, Some(0), [2, 8, 0], b""),
@@ -144,9 +161,13 @@ pub fn samples() -> Vec<Vec<u8>> {
         step(MESSAGE, b"\0\0two"),
         step(FRAMED, &message[..9]),
         step(FRAMED, &[&message[9..], message].concat()),
+        step(RESUME, b"\x02\0"),
+        step(MESSAGE, &[&[0, 0], &copy[..]].concat()),
+        step(MESSAGE, b"\x03\x01mnow"),
         step(RESUME, b"\x01\0"),
     ];
-    let framed = [(0, &sending[..]), (0xe0, &sending), (0x40, &emulated), (1, &direct)];
+    let framed =
+        [(0, &sending[..]), (0xe0, &sending), (0x40, &emulated), (1, &direct), (0, &urgent)];
     let packed = [(PACKETS, &lending[..]), (PACKETS | IN_PLACE, &lending), (PACKETS, &emulated)];
     framed
         .iter()
@@ -164,6 +185,8 @@ struct Peer {
     sent: Vec<Vec<u8>>,
     /// For each token that has yet to come back, how many bytes it reads.
     tokens: Vec<Option<usize>>,
+    /// Whether it has signalled that its next plain message is the copy of an urgent one.
+    owes_copy: bool,
 }
 
 impl Peer {
@@ -188,7 +211,14 @@ impl Peer {
         let first_frame = if options & PACKETS == 0 { 32 } else { 0 };
         assert_eq!(rig.world().streams[0].written.len(), HANDSHAKE_BYTES + first_frame);
         rig.world().read_bytes = 512 >> (options >> 5);
-        Self { rig, connection, regions, sent: vec![Vec::new()], tokens: Vec::new() }
+        Self {
+            rig,
+            connection,
+            regions,
+            sent: vec![Vec::new()],
+            tokens: Vec::new(),
+            owes_copy: false,
+        }
     }
 
     fn take_step(&mut self, action: u8, bytes: &[u8]) {
@@ -206,14 +236,20 @@ impl Peer {
                         let [acknowledged, credit] = [first, second].map(|it| number(it) as u64);
                         channel.receipt = Receipt { acknowledged, credit };
                     }
-                    None => channel.unread.push_back(Queued::Signal(number(bytes) as u16)),
+                    None => {
+                        self.owes_copy |= number(bytes) as u16 == 2;
+                        channel.unread.push_back(Queued::Signal(number(bytes) as u16));
+                    }
                 }
             }
             (MESSAGE, &[0, 0, ref payload @ ..]) if has_channel => {
                 let (payload, sent) = (self.with_handles(payload), &mut self.sent[0]);
-                sent.extend(frame_header(1, 16 + payload.len(), 0));
-                sent.extend([7, payload.len() as u64].map(u64::to_le_bytes).concat());
-                sent.extend(&payload);
+                let (kind, head) = match std::mem::take(&mut self.owes_copy) {
+                    true => (4, Vec::new()),
+                    false => (1, [7, payload.len() as u64].map(u64::to_le_bytes).concat()),
+                };
+                sent.extend(frame_header(kind, head.len() + payload.len(), 0));
+                sent.extend(head.iter().chain(&payload));
                 let packet = Queued::Message(7, payload.into());
                 self.rig.world().channel.as_mut().unwrap().unread.push_back(packet);
             }
@@ -309,37 +345,6 @@ fn frame_header(kind: u8, length: usize, acknowledged: u64) -> Vec<u8> {
     [u64::from(kind) | (length as u64) << 32, acknowledged, 1 << 20, 0]
         .map(u64::to_le_bytes)
         .concat()
-}
-
-fn number(bytes: &[u8]) -> usize {
-    bytes.iter().rfold(0, |sum, &byte| sum << 8 | usize::from(byte))
-}
-
-/// The frames' slices, end to end. This and [`messages`] follow `docs/formats/wire-protocol.md`,
-/// and check nothing.
-fn sequence(streams: &[Vec<u8>]) -> Vec<u8> {
-    let mut sequence = Vec::new();
-    for mut stream in streams.iter().map(Vec::as_slice) {
-        while let Some(header) = stream.split_off(..32) {
-            sequence.extend(stream.split_off(..number(&header[4..8]).min(stream.len())).unwrap());
-        }
-    }
-    sequence
-}
-
-/// The sends, the records and the notices.
-fn messages(mut sequence: &[u8]) -> [Vec<Message>; 3] {
-    let mut kinds: [Vec<_>; 3] = Default::default();
-    while let Some(header) = sequence.split_off(..16)
-        && let Some(metadata) = sequence.split_off(..number(&header[12..14]))
-        && let Some(_padding) = sequence.split_off(..usize::from(header[15] >> 2))
-        && let Some(payload) = sequence.split_off(..number(&header[8..12]))
-        && let Some(kind) = kinds.get_mut(usize::from(header[15] & 3))
-    {
-        let message = Message::new(payload.to_vec()).with_metadata(metadata.to_vec());
-        kind.push(message.with_tag(number(&header[..8]) as u64));
-    }
-    kinds
 }
 
 #[test]

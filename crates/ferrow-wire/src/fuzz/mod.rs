@@ -3,5 +3,6 @@
 mod channel;
 pub mod frames;
 pub mod handshake;
+mod reading;
 pub mod records;
 mod rig;

@@ -1,0 +1,5 @@
+cmake_minimum_required(VERSION 3.15)
+project(ferrow_tests CXX)
+find_package(ferrow REQUIRED)
+add_executable(cache cache.cpp)
+target_link_libraries(cache ferrow::static)
