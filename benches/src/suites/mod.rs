@@ -2,6 +2,7 @@
 
 mod cache;
 mod fabric;
+mod layers;
 mod memory;
 mod messaging;
 mod oob;
@@ -17,6 +18,7 @@ pub(crate) const ALL: &[Suite] = &[
     socket::SUITE,
     shm::SUITE,
     fabric::SUITE,
+    layers::SUITE,
     memory::SUITE,
     oob::SUITE,
     cache::SUITE,

@@ -47,6 +47,15 @@ def test_a_reply_is_a_view_that_outlives_everything(address):
     assert value.dtype == sent.dtype and np.array_equal(value + 1, sent)
 
 
+def test_arrays_that_are_kept_never_change(pair):
+    server, connection = pair
+    kept = []
+    for number in range(80):  # More than there are shared buffers.
+        connection.send(np.full(1 << 18, number, np.uint8))
+        kept.append(server.recv(AMPLE)[1].value)
+    assert [(it.min(), it.max()) for it in kept] == [(it, it) for it in range(80)]
+
+
 def test_any_buffer_and_any_row_arrives(pair):
     server, connection = pair
 

@@ -9,6 +9,7 @@
 mod certificate;
 mod connector;
 mod listener;
+pub mod topic;
 
 use std::borrow::Cow;
 use std::error::Error;

@@ -33,7 +33,7 @@ impl Package {
         program::turn_with(self.program()?, settings, job, spins)
     }
 
-    pub(super) fn program(&self) -> Result<&Path> {
+    pub(crate) fn program(&self) -> Result<&Path> {
         self.built.get_or_init(|| self.build()).as_deref().map_err(|cause| {
             let install = "cargo build --manifest-path benches/peers/Cargo.toml".into();
             Missing { what: format!("{} ({cause})", self.library), install }.into()
@@ -45,7 +45,9 @@ impl Package {
         let target = benches.with_file_name("target").join("peers");
         let program = target.join(format!("release/{}-peer", self.library));
         if !program.exists() {
-            eprintln!("building iceoryx2, rustls and Zenoh, which can take ten minutes or more");
+            eprintln!(
+                "building iceoryx2, rustls, tonic and Zenoh, which can take ten minutes or more"
+            );
         }
         // Built one by one, they would compile their common dependencies with other features.
         let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));

@@ -5,6 +5,7 @@
 mod batches;
 mod dataloader;
 mod loader;
+mod messages;
 mod warm_start;
 
 use std::env;
@@ -21,12 +22,12 @@ use crate::{Child, Effort, Metric, Missing, Suite, Work};
 pub(super) const SUITE: Suite = Suite { name: "python", works, roles: &[] };
 
 /// What the contenders need and the tests do not.
-const REDIS_CLIENT: &str = "redis[hiredis]";
+const PEERS: [&str; 2] = ["pyzmq", "redis[hiredis]"];
 
 const SECONDS: Metric = Metric::new("seconds");
 
 fn works(effort: Effort) -> Vec<Work> {
-    [batches::works, dataloader::works, loader::works, warm_start::works]
+    [batches::works, dataloader::works, loader::works, messages::works, warm_start::works]
         .into_iter()
         .flat_map(|works| works(effort))
         .collect()
@@ -72,7 +73,7 @@ fn script_in(interpreter: &OsString, name: &str, settings: &impl Serialize) -> R
 /// `FERROW_PYTHON`, or else an environment into which this checkout has just been installed.
 fn interpreter() -> Result<&'static OsString> {
     static FOUND: OnceLock<Result<OsString, String>> = OnceLock::new();
-    installed(&FOUND, "FERROW_PYTHON", "python.sh", &[REDIS_CLIENT])
+    installed(&FOUND, "FERROW_PYTHON", "python.sh", &PEERS)
 }
 
 /// The interpreter that `variable` names, or else the one that `script` in `ci/` installs.

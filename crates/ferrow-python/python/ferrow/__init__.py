@@ -1,4 +1,4 @@
-"""One shared copy of a data set for every worker, rank and job on a machine, and messages between them."""
+"""One shared copy of a data set for all of a machine's processes, and messages between them."""
 
 import atexit as _atexit
 

@@ -71,7 +71,7 @@ impl Connection {
         urgent: bool,
         timeout: Option<f64>,
     ) -> PyResult<()> {
-        let content = Content::of(value, tag, urgent)?;
+        let content = Content::of(value, tag, urgent)?.lent(value.py(), &self.inner)?;
         let message = content.outgoing();
         wait(value.py(), timeout, |slice| self.inner.send_timeout(message, slice))
     }
@@ -83,8 +83,8 @@ impl Connection {
         tag: u64,
         urgent: bool,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (connection, message) =
-            (self.inner.clone(), Content::of(value, tag, urgent)?.to_message());
+        let connection = self.inner.clone();
+        let message = Content::of(value, tag, urgent)?.lent(value.py(), &connection)?.to_message();
         coroutine(value.py(), async move { connection.send_async(&message).await }, nothing)
     }
 
@@ -93,7 +93,7 @@ impl Connection {
     fn recv(&self, py: Python<'_>, timeout: Option<f64>, tag: Option<u64>) -> PyResult<Message> {
         let received = wait(py, timeout, |slice| match tag {
             Some(tag) => self.inner.recv_tagged(tag, slice),
-            None => self.inner.recv_timeout(slice),
+            None => self.inner.recv_in_place_timeout(slice),
         });
         received.map(Message::from)
     }
@@ -104,7 +104,7 @@ impl Connection {
         let receiving = async move {
             match tag {
                 Some(tag) => connection.recv_tagged_async(tag).await,
-                None => connection.recv_async().await,
+                None => connection.recv_in_place_async().await,
             }
         };
         coroutine(py, receiving, Message::from)

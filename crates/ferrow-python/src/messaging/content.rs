@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyMemoryView, PyString};
 
+use super::errors::Raise;
 use crate::array::{Dense, Owner};
 use crate::capture::{capture, plain};
 use crate::format::Flavour;
@@ -17,6 +18,8 @@ use crate::restore::{Mode, restore_from};
 /// The metadata of text, and the start of a row's.
 const TEXT: &[u8] = b"ferrow-python\x01t";
 const ROW: &[u8] = b"ferrow-python\x01r";
+/// Below this, copying through the ring costs less than a loan does.
+const LOAN_BYTES: usize = 256 << 10;
 const ENCODING: Configuration<LittleEndian, Varint, Limit<{ 1 << 20 }>> =
     bincode::config::standard().with_limit();
 
@@ -83,6 +86,21 @@ impl<'py> Content<'py> {
         }
     }
 
+    /// Moves a large payload of Python's into a loan, which is then its only copy on shared memory.
+    pub(super) fn lent(mut self, py: Python<'_>, to: &ferrow::Connection) -> PyResult<Self> {
+        let bytes = self.bytes();
+        if bytes.len() >= LOAN_BYTES && !matches!(self.payload, Payload::Own(_)) {
+            let loan = py.detach(|| {
+                to.loan(bytes.len()).map(|mut loan| {
+                    loan.copy_from_slice(bytes);
+                    loan
+                })
+            });
+            self.payload = Payload::Own(self.around(loan.map_err(|it| it.raise(py))?.into()));
+        }
+        Ok(self)
+    }
+
     pub(super) fn bytes(&self) -> &[u8] {
         match &self.payload {
             Payload::Bytes(bytes) => bytes.as_bytes(),
@@ -103,10 +121,13 @@ impl<'py> Content<'py> {
 
     /// The value as it is now, for a send that comes later.
     pub(super) fn to_message(&self) -> ferrow::Message {
-        let payload = match &self.payload {
+        self.around(match &self.payload {
             Payload::Own(message) => message.payload().clone(),
             _ => Bytes::copy_from_slice(self.bytes()),
-        };
+        })
+    }
+
+    fn around(&self, payload: Bytes) -> ferrow::Message {
         let message =
             ferrow::Message::new(payload).with_tag(self.tag).with_metadata(self.metadata.clone());
         if self.is_urgent { message.urgent() } else { message }

@@ -93,15 +93,17 @@ impl Endpoint {
     /// The next message from any client, with that client's connection.
     #[pyo3(signature = (timeout=None))]
     fn recv(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<(Connection, Message)> {
-        let (from, message) = wait(py, timeout, |slice| self.0.recv_timeout(slice))?;
+        let (from, message) = wait(py, timeout, |slice| self.0.recv_in_place_timeout(slice))?;
         Ok((Connection::new(&self.0, from), message.into()))
     }
 
     fn recv_async<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let (endpoint, shared) = (ferrow::Endpoint::clone(&self.0), self.0.clone());
-        coroutine(py, async move { endpoint.recv_async().await }, move |(from, message)| {
-            (Connection::new(&shared, from), Message::from(message))
-        })
+        coroutine(
+            py,
+            async move { endpoint.recv_in_place_async().await },
+            move |(from, message)| (Connection::new(&shared, from), Message::from(message)),
+        )
     }
 
     #[pyo3(signature = (timeout=None))]
@@ -209,8 +211,9 @@ impl Endpoint {
         let (to, shared) = (address(to)?, self.0.clone());
         let all =
             if keeps_newest { Subscription::newest(queue) } else { Subscription::holding(queue) };
-        let wish =
-            prefixes.iter().fold(all.timeout(duration(timeout)?), |it, prefix| it.prefix(prefix));
+        let wish = prefixes
+            .iter()
+            .fold(all.in_place().timeout(duration(timeout)?), |it, prefix| it.prefix(prefix));
         Ok(async move { Ok(Subscriber::new(&shared, shared.subscribe_async(&to, &wish).await?)) })
     }
 }

@@ -2,7 +2,9 @@
 //!
 //! A future cannot sleep on the transport, so the network thread or the executor's
 //! [task](super::task) watches it. To spare them a wake-up, a lone call leaves the transport
-//! [armed](Locked::arm) itself.
+//! [armed](Locked::arm) itself. Of the futures that are woken together, only the last polls it, so
+//! that what they send leaves in one write. While others wait, the task writes the sends of calls that
+//! are not lone, for the same reason.
 
 use std::future::poll_fn;
 use std::sync::Arc;
@@ -32,19 +34,32 @@ impl<S: Drive> Driver<S> {
             // Declared first, so that it is dropped after the lock is released.
             let _stale: Option<Waker>;
             let mut locked = self.lock_quietly()?;
+            let has_waited = pending.subscription.is_some();
             _stale = pending.subscription.take().and_then(|it| locked.waiters().unsubscribe(it));
             let threads = locked.threads();
+            if has_waited && _stale.is_none() {
+                threads.futures_due = threads.futures_due.saturating_sub(1);
+            }
             threads.async_calls = threads.async_calls.saturating_add(1);
             threads.has_served_futures = true;
             let has_leader = threads.leader != Leader::None;
-            let is_lone = threads.async_calls <= LONE_CALLS && !has_leader;
+            let is_last = threads.futures_due == 0;
+            let is_lone = threads.async_calls <= LONE_CALLS && !has_leader && is_last;
             let may_arm = is_lone && threads.is_watched();
             threads.called |= !is_lone;
 
+            let is_in_crowd = !is_lone && !has_leader && threads.task_watches();
+            locked.waiters().task_writes = is_in_crowd && !locked.waiters().is_empty();
             let mut result = attempt(&mut locked);
+            locked.waiters().task_writes = false;
             if result.is_none() && !has_leader && !(may_arm && locked.ensure_armed()) {
-                locked.turn();
-                result = attempt(&mut locked);
+                if is_last {
+                    locked.turn();
+                    result = attempt(&mut locked);
+                } else {
+                    // Whoever watches the transport steps in, should the others never be polled.
+                    locked.waiters().armed = false;
+                }
             }
             if result.is_none() {
                 let waker = context.waker().clone();

@@ -220,6 +220,9 @@ fn release_and_wake<S: Drive>(driver: &Driver<S>, mut guard: Guard<'_, S>, wakes
     }
     let task = threads.take_task_wake(waiters);
     let woken = std::mem::take(&mut waiters.woken);
+    if !woken.is_empty() {
+        threads.futures_due = woken.len();
+    }
     drop(guard);
     woken.into_iter().chain(task).for_each(Waker::wake);
     if wakes_leader {

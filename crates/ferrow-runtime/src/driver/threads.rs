@@ -61,6 +61,8 @@ pub(super) struct Threads {
     pub(super) called: bool,
     /// How often futures were polled since the network thread or the task last woke anyone.
     pub(super) async_calls: u32,
+    /// How many of the futures that were last woken together have yet to be polled.
+    pub(super) futures_due: usize,
     pub(super) has_served_futures: bool,
     pub(super) spin: Spin,
     /// Whether an [`EventLoop`](super::EventLoop) was told that it may sleep.
@@ -114,7 +116,7 @@ impl Threads {
         let task = self.task.as_mut()?;
         let is_behind = match task.state {
             TaskState::Idle => self.descriptor.is_some() || !waiters.armed,
-            TaskState::Watching => !waiters.armed,
+            TaskState::Watching => !waiters.armed || waiters.unflushed,
             TaskState::Woken => false,
         };
         (is_behind && self.leader == Leader::None && !waiters.is_empty()).then(|| {

@@ -25,6 +25,8 @@ pub struct Waiters {
     pub(crate) polled: bool,
     /// Whether something other than a poll has made a message available. A leader is no subscriber.
     pub(crate) wakes_leader: bool,
+    /// Whether the executor's task is about to write what the caller at work sends.
+    pub(crate) task_writes: bool,
     /// Whether a network thread was started, which writes the sends that are held back.
     pub(crate) has_thread: bool,
 }

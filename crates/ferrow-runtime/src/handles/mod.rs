@@ -21,6 +21,7 @@ mod shutdown;
 mod state;
 mod streams;
 mod subscriber;
+mod taking;
 
 pub use self::calling::{CallError, PendingCall};
 pub use self::connection::Connection;

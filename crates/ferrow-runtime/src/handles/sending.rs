@@ -35,7 +35,7 @@ impl State {
     #[inline(always)]
     pub(super) fn after_send(&mut self, id: ConnectionId, bytes: usize) {
         self.waiters.unflushed = true;
-        if self.coalescing != (id, self.bursts) {
+        if self.coalescing != (id, self.bursts) && !self.waiters.task_writes {
             self.count_send(id);
         }
         self.bytes_since_poll += bytes + MESSAGE_WEIGHT_BYTES;

@@ -63,7 +63,7 @@ pub(super) struct State {
     pub(super) bytes_since_poll: usize,
     pub(super) waiters: Waiters,
     /// Connections that may have messages, in the order in which to serve them.
-    readable: VecDeque<ConnectionId>,
+    pub(super) readable: VecDeque<ConnectionId>,
     events: Vec<Event>,
     numbers: u64,
     /// What ended connections left unread. They no longer count against the transport's limit.
@@ -357,56 +357,6 @@ impl State {
         }
     }
 
-    /// The connection's next message.
-    #[inline]
-    pub(super) fn take_message(&mut self, id: ConnectionId) -> Option<Message> {
-        let mailbox = self.mailboxes.get_mut(&id)?;
-        let message = mailbox.pop()?;
-        let paused = mailbox.pressure_change();
-        self.apply_pressure(id, paused);
-        Some(message)
-    }
-
-    /// A message from whichever connection's turn it is, and the count of a handle to go with it.
-    #[inline]
-    pub(super) fn take_any_message(&mut self) -> Option<(ConnectionId, Message)> {
-        while let Some(id) = self.readable.pop_front() {
-            let Some(mailbox) = self.mailboxes.get_mut(&id) else { continue };
-            if mailbox.receivers > 0 || mailbox.is_hidden || mailbox.is_call && self.listens {
-                mailbox.is_queued = false;
-                continue;
-            }
-            let message = mailbox.pop();
-            mailbox.is_queued = !mailbox.is_empty();
-            self.readable.extend(mailbox.is_queued.then_some(id));
-            if let Some(message) = message {
-                mailbox.handles += 1;
-                let paused = mailbox.pressure_change();
-                self.apply_pressure(id, paused);
-                return Some((id, message));
-            }
-        }
-        None
-    }
-
-    /// Makes a message that was taken the connection's next one again.
-    pub(super) fn put_back(&mut self, id: ConnectionId, message: Message) {
-        let Some(mailbox) = self.mailboxes.get_mut(&id) else { return };
-        mailbox.put_back(id, message);
-        self.announce(id);
-        self.waiters.wakes_leader = true;
-    }
-
-    /// Passes on a change in back-pressure that taking a message has made.
-    #[inline]
-    pub(super) fn apply_pressure(&mut self, id: ConnectionId, paused: Option<bool>) {
-        if let Some(paused) = paused {
-            _ = self.transport.set_paused(id, paused);
-            self.transport.flush();
-            self.waiters.unflushed = true;
-        }
-    }
-
     /// Notes that a handle was dropped. With the last, a private connection is closed.
     #[inline]
     pub(super) fn release(&mut self, id: ConnectionId, linger: Duration) {
@@ -437,7 +387,7 @@ impl State {
     }
 
     /// Forgets a connection that has ended, once nothing can be asked of it.
-    fn sweep(&mut self, id: ConnectionId) {
+    pub(super) fn sweep(&mut self, id: ConnectionId) {
         let is_unused =
             |mailbox: &Mailbox| mailbox.is_over() && mailbox.handles == 0 && mailbox.is_empty();
         if self.mailboxes.get(&id).is_some_and(is_unused)

@@ -79,6 +79,7 @@ impl<N: Network> StreamTransport<N> {
             pending.origin == Origin::Remote && !self.settings.reconnect_timeout.is_zero();
         connection.is_neighbour = connection.resumes
             && pending.peer.and_then(|peer| self.network.is_present(peer.name())) == Some(true);
+        connection.link.is_near = connection.is_neighbour || pending.origin != Origin::Remote;
         connection.link.set_parameters(pending.parameters, peers, connection.resumes);
         connection.info.passes_descriptors =
             pending.origin == Origin::Local { passes_descriptors: true };

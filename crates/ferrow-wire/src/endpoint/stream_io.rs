@@ -121,9 +121,14 @@ impl<N: Network> StreamTransport<N> {
         match connection.phase {
             Phase::Attached(_) if connection.channel.is_some() => return self.write_channel(id),
             Phase::Attached(stream) => {
+                let mut left = connection.link.write_turn_bytes().unwrap_or(usize::MAX);
                 while !connection.blocked {
+                    if left == 0 {
+                        return self.mark_dirty(id);
+                    }
                     let write = |parts: &[io::IoSlice<'_>], descriptors: &_| {
-                        self.network.write(stream, parts, descriptors)
+                        let written = self.network.write(stream, parts, descriptors);
+                        written.inspect(|bytes| left = left.saturating_sub(*bytes))
                     };
                     match connection.link.transmit(&mut self.context, write) {
                         Ok(true) => {}

@@ -87,6 +87,8 @@ pub struct Link {
     inbox: Inbox,
     received: u64,
     window_bytes: u64,
+    /// Whether the peer is on this machine.
+    pub(crate) is_near: bool,
     /// The offset up to which the peer has been allowed to send.
     granted: u64,
     paused: bool,
@@ -128,6 +130,7 @@ impl Link {
             owes_writable: false,
             inbox: Inbox::new(connection, parameters.max_payload_bytes),
             received: 0,
+            is_near: false,
             window_bytes: settings.receive_window_bytes.max(1) as u64,
             granted: parameters.first_credit.into(),
             paused: false,

@@ -180,6 +180,7 @@ impl Link {
         let mut starts = self.outbox.with_descriptors.iter().map(|(at, _)| *at);
         let room = starts.find(|at| *at > writer.cursor).map_or(u64::MAX, |at| at - writer.cursor);
         let mut length = self.sendable_bytes().min(room) as usize;
+        length = length.min(self.write_turn_bytes().unwrap_or(length));
         if length > MAX_FRAME_BYTES {
             length = self.long_frame_bytes(writer.cursor);
         }
@@ -201,13 +202,14 @@ impl Link {
 
     #[inline]
     pub(super) fn credit_to_grant(&self) -> u64 {
-        if self.paused { self.granted } else { self.received.saturating_add(self.window_bytes) }
+        let wanted = if self.paused { 0 } else { self.received.saturating_add(self.window()) };
+        wanted.max(self.granted)
     }
 
     /// Whether the peer should get more credit even if nothing else goes to it.
     #[inline]
     pub(super) fn owes_credit(&self) -> bool {
-        self.credit_to_grant() - self.granted > self.window_bytes / 4
+        self.credit_to_grant() - self.granted > self.window() / 4
     }
 
     fn begin_frame(&mut self, kind: FrameKind) {

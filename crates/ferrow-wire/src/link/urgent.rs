@@ -15,6 +15,12 @@ use crate::frame::{Head, LinkError, MessageKind};
 
 /// So many urgent messages may pass a full queue, and run ahead of their originals.
 const MAX_AHEAD: usize = 256;
+/// Once a link has sent an urgent message, it writes no more at a time, so that the next finds a gap
+/// between frames and the answer is read.
+const SHORT_TURN_BYTES: usize = 512 << 10;
+/// Once it has received one from its own machine, it lets no more wait in the socket or the ring.
+/// A network may need a larger window to stay busy.
+const SHORT_WINDOW_BYTES: u64 = 2 << 20;
 /// The number, the tag, and the lengths of the metadata and the payload.
 const COPY_HEADER_BYTES: usize = 20;
 
@@ -108,6 +114,22 @@ impl UrgentArrivals {
 }
 
 impl Link {
+    /// How much to write before the stream is read again, if there is a limit.
+    #[inline]
+    pub(crate) fn write_turn_bytes(&self) -> Option<usize> {
+        let UrgentSends { queued, settled, .. } = &self.outbox.urgent;
+        (*settled > 0 || !queued.is_empty()).then_some(SHORT_TURN_BYTES)
+    }
+
+    /// How far beyond what it has received the link gives credit.
+    #[inline]
+    pub(super) fn window(&self) -> u64 {
+        match self.inbox.urgent.delivered > 0 && self.is_near {
+            true => self.window_bytes.min(SHORT_WINDOW_BYTES),
+            false => self.window_bytes,
+        }
+    }
+
     #[cold]
     pub(super) fn send_urgent(
         &mut self,
