@@ -31,8 +31,8 @@ pub unsafe extern "C" fn ferrow_cache_open(
         // SAFETY: by the header's rules.
         let (out, transports, name) =
             unsafe { (Out::new(out)?, transports(secret)?, text(name, "name")?) };
-        // SAFETY: likewise.
         let optional = |it: *const c_char, name| {
+            // SAFETY: likewise.
             (!it.is_null()).then(|| unsafe { text(it, name) }).transpose()
         };
         let servers: Servers = match optional(servers, "servers")? {
@@ -115,11 +115,11 @@ pub unsafe extern "C" fn ferrow_row_data(
     name: *const c_char,
     size: *mut usize,
 ) -> *const c_void {
-    // SAFETY: by the header's rules.
     let bytes = row.and_then(|it| {
         if name.is_null() {
             Some(it.0.bytes())
         } else {
+            // SAFETY: by the header's rules.
             it.0.column(unsafe { text(name, "name") }.ok()?)
         }
     });

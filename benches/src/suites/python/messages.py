@@ -44,7 +44,8 @@ def with_queues() -> Callable[[bool, str, Any, bool], Ends]:
     import torch
 
     torch.set_num_threads(1)
-    there, back = (torch.multiprocessing.Queue() for _ in range(2))
+    there: Any = torch.multiprocessing.Queue()
+    back: Any = torch.multiprocessing.Queue()
 
     def ends(_: bool, __: str, ___: Any, listens: bool) -> Ends:
         if listens:

@@ -78,7 +78,7 @@ fn stream_costs_no_copy_and_no_registration(
         transports[0].send_owned(outgoing, &message, Some(Token(0))).unwrap();
         while events.len() < 2 {
             assert!(Instant::now() < deadline, "{events:?}");
-            transports.iter_mut().for_each(|transport| _ = transport.poll(&mut events));
+            transports.iter_mut().for_each(|transport| transport.poll(&mut events));
         }
         let [Event::Message { message: got, .. }, Event::Completed { .. }] = &events[..] else {
             panic!("{events:?}");

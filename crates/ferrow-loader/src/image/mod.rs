@@ -76,7 +76,7 @@ fn check_size(size: Size) -> Result<(), Problem> {
     let Size { height, width } = size;
     match height.saturating_mul(width) {
         0 => Err(Problem::Unusual("has an empty image")),
-        ..=MAX_PIXELS => Ok(()),
+        1..=MAX_PIXELS => Ok(()),
         _ => Err(Problem::Broken(format!(
             "an image of {width} x {height} has more than the limit of {MAX_PIXELS} pixels"
         ))),
