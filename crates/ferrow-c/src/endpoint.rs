@@ -7,6 +7,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, Wake, Waker};
+use std::time::{Duration, Instant};
 
 use ferrow::{ConnectOptions, Connection, Endpoint, Error, Incoming, Message};
 use ferrow_os::Notifier;
@@ -158,8 +159,11 @@ pub unsafe extern "C" fn ferrow_next_event(
     guard(|| {
         let (endpoint, event) =
             (given(endpoint, "endpoint")?, given(ptr::NonNull::new(event), "event")?);
+        // SAFETY: by the header's rules.
+        unsafe { event.write_bytes(0, 1) };
+        let (timeout, started) = (timeout(timeout_ms), Instant::now());
         let (kind, connection, message): (_, Connection, Option<Message>) = loop {
-            match endpoint.next(timeout_ms)? {
+            match endpoint.next(timeout.saturating_sub(started.elapsed()))? {
                 Incoming::Connected(from) => {
                     break (ferrow_event_kind::FERROW_EVENT_CONNECTED, from, None);
                 }
@@ -182,9 +186,9 @@ pub unsafe extern "C" fn ferrow_next_event(
 }
 
 impl ferrow_endpoint {
-    fn next(&self, timeout_ms: c_int) -> Result<Incoming, Error> {
-        if timeout_ms != 0 || !self.is_watched.load(Relaxed) {
-            return self.inner.incoming_timeout(timeout(timeout_ms));
+    fn next(&self, timeout: Duration) -> Result<Incoming, Error> {
+        if !timeout.is_zero() || !self.is_watched.load(Relaxed) {
+            return self.inner.incoming_timeout(timeout);
         }
         let mut armed = self.armed.lock();
         let mut next = armed.take().unwrap_or_else(|| {

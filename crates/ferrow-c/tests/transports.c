@@ -9,6 +9,7 @@ static ferrow_event next_event(ferrow_endpoint *endpoint, ferrow_event_kind kind
     ferrow_event event;
     ferrow_status status;
     while ((status = ferrow_next_event(endpoint, 0, &event)) == FERROW_TIMED_OUT) {
+        CHECK(!event.connection && !event.message);
         CHECK(poll(&watched, 1, AMPLE) == 1);
     }
     CHECK(status == FERROW_OK && event.kind == kind);

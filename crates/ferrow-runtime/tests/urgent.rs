@@ -2,9 +2,12 @@
 
 use std::time::Duration;
 
-use ferrow_core::{ConnectOptions, Error, Message, MessageRef, SendError};
-use ferrow_socket::Settings;
-use ferrow_testkit::{Cut, Proxy};
+use ferrow_core::{
+    ConnectOptions, Error, Message, MessageRef, SendError, Transport, TransportFactory,
+};
+use ferrow_runtime::{Route, Router};
+use ferrow_socket::{Settings, SocketBuilder};
+use ferrow_testkit::{Cut, Proxy, RealTime, Stage};
 
 mod pairs;
 use pairs::{AMPLE, endpoint_with, for_each_scheme, serve};
@@ -79,4 +82,34 @@ fn a_long_one_is_refused() {
         let long = Message::new(vec![0; Message::MAX_URGENT_BYTES + 1]).urgent();
         assert!(matches!(connection.send(&long), Err(Error::Send(SendError::TooLarge { .. }))));
     });
+}
+
+#[test]
+fn one_that_comes_while_a_buffer_is_filled_still_overtakes_the_rest() {
+    let mut stage = Stage::new(RealTime);
+    let [client, server] = [(); 2].map(|()| stage.add(SocketBuilder::default().create().unwrap()));
+    let address = stage[server].transport.listen(&"tcp://127.0.0.1:0".parse().unwrap()).unwrap();
+    let (outgoing, incoming) = stage.connect(client, server, &address, &ConnectOptions::default());
+    stage[client].transport.send(outgoing, urgent(0), None).unwrap();
+    for (tag, bytes) in [(1, 7 << 20), (3, 32 << 20)] {
+        let message = Message::new(vec![7; bytes]).with_tag(tag);
+        stage[client].transport.send_owned(outgoing, &message, None).unwrap();
+    }
+    let mut buffer = vec![0; 7 << 20];
+    stage.until("a part has been moved", |stage| {
+        stage[server].transport.receive_into(incoming, &mut buffer).unwrap().start > 0
+    });
+    stage[client].transport.send(outgoing, urgent(2), None).unwrap();
+    stage.until("all have come", |stage| stage[server].received(incoming).len() == 4);
+    assert!(stage[server].received(incoming).iter().map(|it| it.tag()).eq(0..4));
+}
+
+#[test]
+fn a_router_that_has_no_route_yet_refuses_one_that_is_too_large() {
+    let mut router =
+        Router::new([Route::new("tcp", 0, SocketBuilder::default().create().unwrap())]).unwrap();
+    let address = router.listen(&"tcp://127.0.0.1:0".parse().unwrap()).unwrap();
+    let connection = router.connect(&address, &ConnectOptions::default()).unwrap();
+    let large = Message::new(vec![0; Message::MAX_URGENT_BYTES + 1]).urgent();
+    assert!(matches!(router.send_owned(connection, &large, None), Err(SendError::TooLarge { .. })));
 }

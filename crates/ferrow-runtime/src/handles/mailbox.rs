@@ -158,11 +158,15 @@ impl Mailbox {
     /// Puts `message` before all but the urgent ones that came earlier.
     #[cold]
     pub(super) fn push_urgent(&mut self, connection: ConnectionId, message: Message) {
-        let is_urgent =
-            |it: &&Event| matches!(it, Event::Message { message, .. } if message.is_urgent());
-        let place = self.messages.iter().take_while(is_urgent).count();
+        let place = self.leading_urgent();
         self.push(connection, message);
         self.move_to(self.messages.len() - 1, place);
+    }
+
+    fn leading_urgent(&self) -> usize {
+        let is_urgent =
+            |it: &&Event| matches!(it, Event::Message { message, .. } if message.is_urgent());
+        self.messages.iter().take_while(is_urgent).count()
     }
 
     /// Makes the first message with `tag` the next one. Returns whether there is one.
@@ -205,10 +209,11 @@ impl Mailbox {
         samples > most || samples > 1 && self.unread_bytes > MAX_QUEUE_BYTES
     }
 
-    /// Undoes a [`pop`](Self::pop).
+    /// Undoes a [`pop`](Self::pop). Urgent messages that have come since then overtake it.
     pub(super) fn put_back(&mut self, connection: ConnectionId, message: Message) {
+        let place = if message.is_urgent() { 0 } else { self.leading_urgent() };
         self.push(connection, message);
-        self.messages.rotate_right(1);
+        self.move_to(self.messages.len() - 1, place);
     }
 
     #[inline(always)]

@@ -20,9 +20,13 @@ impl Router {
         let id = self.resolve(id);
         let open = self.connections.get_mut(id).filter(|routed| routed.close_by.is_none());
         let routed = open.ok_or(SendError::Closed)?;
-        let (size, limit) = (message.metadata().len(), Message::MAX_METADATA_BYTES);
+        let (metadata, payload) = (message.metadata().len(), message.payload().len());
+        let (part, size, limit) = match message.is_urgent() {
+            true => ("urgent content in bytes", metadata + payload, Message::MAX_URGENT_BYTES),
+            false => ("metadata in bytes", metadata, Message::MAX_METADATA_BYTES),
+        };
         if size > limit {
-            return Err(SendError::TooLarge { part: "metadata in bytes", size, limit });
+            return Err(SendError::TooLarge { part, size, limit });
         }
         if routed.search.is_some() && !message.descriptors().is_empty() {
             return Err(SendError::CannotPassDescriptors);

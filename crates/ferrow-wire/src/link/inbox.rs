@@ -243,7 +243,10 @@ impl Inbox {
         match header.kind() {
             MessageKind::Send => {
                 let message = message.with_payload_offset(std::mem::take(&mut self.moved_bytes));
-                context.events.push(Event::Message { connection: self.connection, message })
+                context.events.push(Event::Message { connection: self.connection, message });
+                if !self.urgent.held.is_empty() {
+                    context.events.append(&mut self.urgent.held);
+                }
             }
             MessageKind::Urgent if self.urgent.take_original() => context
                 .events

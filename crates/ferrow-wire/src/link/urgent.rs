@@ -97,6 +97,8 @@ impl UrgentSends {
 pub(super) struct UrgentArrivals {
     originals: u64,
     delivered: u64,
+    /// Those that count as delivered, and follow the message that is arriving.
+    pub(super) held: Vec<Event>,
 }
 
 impl UrgentArrivals {
@@ -183,8 +185,7 @@ impl Link {
         let (metadata, rest) =
             body.split_at_checked(header.get_u16_le().into()).ok_or(LinkError::Malformed)?;
         let payload = rest.get(..header.get_u16_le().into()).ok_or(LinkError::Malformed)?;
-        // An owner that has been given a part of a message expects the rest of it next.
-        if number != self.inbox.urgent.delivered || self.inbox.has_moved_bytes() {
+        if number != self.inbox.urgent.delivered {
             return Ok(());
         } else if self.peer_ended {
             return Err(LinkError::MisplacedEnd);
@@ -198,7 +199,10 @@ impl Link {
         aligned.copy_from_slice(payload);
         let message = Message::new(aligned).with_metadata(Bytes::copy_from_slice(metadata));
         self.inbox.urgent.delivered += 1;
-        context.events.push(Event::Message {
+        // An owner that has been given a part of a message expects the rest of it next.
+        let is_held = self.inbox.has_moved_bytes();
+        let events = if is_held { &mut self.inbox.urgent.held } else { &mut context.events };
+        events.push(Event::Message {
             connection: self.connection,
             message: message.with_tag(tag).urgent(),
         });

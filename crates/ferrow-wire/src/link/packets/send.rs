@@ -165,6 +165,10 @@ impl Link {
 
     #[cold]
     fn write_copies(&mut self, channel: &mut dyn PacketChannel) -> io::Result<()> {
+        // Until the peer has said where to resume, nobody knows which originals it has.
+        if self.stream.as_ref().is_some_and(|it| it.reader.awaits_resume) {
+            return Ok(());
+        }
         // One that has been announced must follow, whatever credit has come since.
         let credit =
             |link: &Self| if link.pace.owes_copy { 0 } else { link.cursor() + link.credit_left() };
