@@ -135,8 +135,10 @@ fn many_connections_share(address: &str, encrypted: bool, count: usize) {
             [client, server].iter().all(|it| stage[*it].open().len() == count)
         });
         let descriptors = holdings()[0] - before;
-        assert!(descriptors <= 2 * 2 * count, "{descriptors} descriptors for {count} connections");
-        assert!(spans.of("queue") <= 2 * count.div_ceil(20), "{} queues", spans.of("queue"));
+        // The endpoint of libfabric 2's tcp has room for five peers, and descriptors of its own.
+        let (each, seats) = if address.contains("+rdm") { (3, 5) } else { (2, 20) };
+        assert!(descriptors <= 2 * each * count, "{descriptors} descriptors for {count} pairs");
+        assert!(spans.of("queue") <= 2 * count.div_ceil(seats), "{} queues", spans.of("queue"));
 
         let region = Region::new(300_001, Access::ReadWrite).unwrap();
         stage[server].transport.rma().unwrap().register(&region).unwrap();
