@@ -20,6 +20,7 @@ declare -A proofs=(
     [mpich]=mpiexec.hydra
     [nasm]=nasm
     [nftables]=/usr/sbin/nft
+    [openmpi-bin]=mpirun.openmpi
     [pkgconf]=pkg-config
     [python3-numpy]=/usr/lib/python3/dist-packages/numpy
 )

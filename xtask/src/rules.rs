@@ -9,7 +9,8 @@ const EDGES: &[(&str, &[&str])] = &[
     ("shm", &["core", "os"]),
     ("socket", &["core", "wire", "os", "shm"]),
     ("oob", &["core", "wire", "os", "socket", "runtime"]),
-    ("job", &["core", "wire", "os", "socket", "oob", "runtime"]),
+    ("job", &["core", "wire", "os", "socket", "oob", "runtime", "pmix"]),
+    ("pmix", &["os"]),
     ("libfabric-sys", &["os"]),
     ("fabric", &["core", "wire", "os", "libfabric-sys"]),
     ("runtime", &["core", "os"]),
@@ -37,7 +38,8 @@ const BELOW_THE_FACADE: &[&str] = &[
 
 /// Unpublished crates that test and measure the others.
 const EXEMPT: &[&str] = &["benches", "examples", "trials", "xtask"];
-const MAY_BE_UNSAFE: &[&str] = &["os", "shm", "libfabric-sys", "fabric", "loader", "python", "c"];
+const MAY_BE_UNSAFE: &[&str] =
+    &["os", "shm", "libfabric-sys", "pmix", "fabric", "loader", "python", "c"];
 /// bincode is unmaintained, so those who want only a transport must not get it.
 const WITHOUT_BINCODE: &[&str] = &["core", "wire", "socket", "fabric"];
 const ASYNC_RUNTIMES: &[&str] =
@@ -103,7 +105,9 @@ mod tests {
         for (place, &name) in chain.iter().enumerate() {
             let uses = chain.get(place + 1).map(|next| next.to_string()).into_iter().collect();
             let roots = vec![("lib.rs".into(), root.into())];
-            workspace.crates.insert(name.into(), Crate { name: name.into(), uses, roots });
+            workspace
+                .crates
+                .insert(name.into(), Crate { name: name.into(), uses, roots, ..Crate::default() });
             workspace.members.extend(name.starts_with("ferrow").then(|| name.into()));
         }
         breaches(&workspace)

@@ -21,6 +21,9 @@ pub(crate) struct Workspace {
 #[derive(Default)]
 pub(crate) struct Crate {
     pub(crate) name: String,
+    pub(crate) version: String,
+    pub(crate) license: Option<String>,
+    pub(crate) manifest_path: PathBuf,
     /// The ids of its dependencies, with every feature on, except those for development.
     pub(crate) uses: Vec<String>,
     /// The path and text of a member's library root and of each of its programs' roots.
@@ -36,7 +39,9 @@ impl Workspace {
 
         let Metadata { workspace_members: members, target_directory, .. } = metadata;
         let mut workspace = Self { members, target_directory, ..Self::default() };
-        for Package { id, name, publish, targets } in metadata.packages {
+        for Package { id, name, version, license, manifest_path, publish, targets } in
+            metadata.packages
+        {
             let is_member = workspace.members.contains(&id);
             workspace.published.extend((is_member && publish.is_none()).then(|| name.clone()));
             let mut roots = Vec::new();
@@ -45,7 +50,10 @@ impl Workspace {
                 let text = fs::read_to_string(&path).context(format!("cannot read {path:?}"))?;
                 roots.push((path, text));
             }
-            workspace.crates.insert(id, Crate { name, uses: Vec::new(), roots });
+            workspace.crates.insert(
+                id,
+                Crate { name, version, license, manifest_path, uses: Vec::new(), roots },
+            );
         }
         for node in metadata.resolve.nodes {
             let edges = node.deps.into_iter().filter(Edge::is_product);
@@ -82,6 +90,9 @@ struct Metadata {
 struct Package {
     id: String,
     name: String,
+    version: String,
+    license: Option<String>,
+    manifest_path: PathBuf,
     /// The registries that it may go to. None means any.
     publish: Option<Vec<String>>,
     targets: Vec<Target>,

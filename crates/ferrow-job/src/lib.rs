@@ -1,7 +1,7 @@
 //! Parallel jobs: N processes, the *ranks*, that reach each other by number.
 //!
-//! A rank calls [`Job::join`], under `ferrow run` or under any launcher that speaks PMI, such as
-//! `mpiexec`. [`Launcher`] is the other side: it starts the ranks and supervises them.
+//! A rank calls [`Job::join`], under `ferrow run` or under any launcher that speaks PMI-1 or PMIx,
+//! such as `mpiexec` and `srun`. [`Launcher`] is the other side: it starts the ranks and supervises them.
 
 #![forbid(unsafe_code)]
 

@@ -1,10 +1,9 @@
 //! Opening the library, and its exported functions.
 
-use std::ffi::{CStr, CString, OsString, c_char, c_int, c_void};
-use std::os::unix::ffi::OsStringExt;
+use std::ffi::{c_char, c_int, c_void};
 use std::sync::OnceLock;
 
-use nix::libc;
+use ferrow_os::SharedLibrary;
 
 use crate::{API_VERSION, fi_fabric_attr, fi_info, fid, fid_fabric};
 
@@ -66,31 +65,20 @@ impl Library {
     /// When the library is missing or too old. The message says what to install.
     pub fn load() -> Result<&'static Self, LoadError> {
         static LOADED: OnceLock<Result<Library, LoadError>> = OnceLock::new();
-        let chosen = || std::env::var_os(PATH_VARIABLE).filter(|path| !path.is_empty());
-        let open = || Self::open(chosen().unwrap_or("libfabric.so.1".into())).map_err(LoadError);
-        LOADED.get_or_init(open).as_ref().map_err(LoadError::clone)
+        LOADED.get_or_init(|| Self::open().map_err(LoadError)).as_ref().map_err(LoadError::clone)
     }
 
-    fn open(path: OsString) -> Result<Self, String> {
-        let path = CString::new(path.into_vec()).map_err(|error| error.to_string())?;
-        // libinfinipath, which Debian's build links, takes over SIGINT, SIGTERM and four more.
-        let handle = ferrow_os::keeping_signal_handlers(|| {
-            // SAFETY: `path` is a C string. What the library's initializers do is its own affair.
-            unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) }
-        });
-        if handle.is_null() {
-            return Err(last_failure());
-        }
-        // SAFETY: `handle` is open for good, and each field has the type that its symbol has in
-        // that version of the library's ABI.
+    fn open() -> Result<Self, String> {
+        let file = SharedLibrary::open(PATH_VARIABLE, "libfabric.so.1")?;
+        // SAFETY: each field has the type that its symbol has in that version of the library's ABI.
         let library = unsafe {
             Self {
-                fi_getinfo: bind(handle, c"fi_getinfo", c"FABRIC_1.3")?,
-                fi_freeinfo: bind(handle, c"fi_freeinfo", c"FABRIC_1.3")?,
-                fi_fabric: bind(handle, c"fi_fabric", c"FABRIC_1.1")?,
-                fi_strerror: bind(handle, c"fi_strerror", c"FABRIC_1.0")?,
-                fi_open: bind(handle, c"fi_open", c"FABRIC_1.5").ok(),
-                fi_version: bind(handle, c"fi_version", c"FABRIC_1.0")?,
+                fi_getinfo: file.function(c"fi_getinfo", Some(c"FABRIC_1.3"))?,
+                fi_freeinfo: file.function(c"fi_freeinfo", Some(c"FABRIC_1.3"))?,
+                fi_fabric: file.function(c"fi_fabric", Some(c"FABRIC_1.1"))?,
+                fi_strerror: file.function(c"fi_strerror", Some(c"FABRIC_1.0"))?,
+                fi_open: file.function(c"fi_open", Some(c"FABRIC_1.5")).ok(),
+                fi_version: file.function(c"fi_version", Some(c"FABRIC_1.0"))?,
             }
         };
         if (library.fi_version)() < API_VERSION {
@@ -105,20 +93,4 @@ impl Library {
         let version = (self.fi_version)();
         ((version >> 16) as u16, version as u16)
     }
-}
-
-/// # Safety
-/// `handle` must stay open, and `F` must be a pointer to a function of the symbol's type.
-unsafe fn bind<F>(handle: *mut c_void, name: &CStr, version: &CStr) -> Result<F, String> {
-    // SAFETY: as the caller says.
-    unsafe {
-        let address = libc::dlvsym(handle, name.as_ptr(), version.as_ptr());
-        if address.is_null() { Err(last_failure()) } else { Ok(std::mem::transmute_copy(&address)) }
-    }
-}
-
-fn last_failure() -> String {
-    // SAFETY: the text is null or a C string, which lasts until this thread's next such call.
-    unsafe { libc::dlerror().as_ref().map(|text| CStr::from_ptr(text).to_string_lossy().into()) }
-        .unwrap_or_default()
 }

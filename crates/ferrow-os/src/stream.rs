@@ -55,6 +55,27 @@ pub fn receive(
     Ok(Received { bytes, drained: !stopped_early && bytes < parts[0].iov_len + parts[1].iov_len })
 }
 
+/// Like [`receive`], where the first bytes go to `first`, and no descriptors are taken.
+///
+/// # Errors
+/// As recvmsg(2).
+pub fn receive_into(
+    socket: BorrowedFd<'_>,
+    first: &mut [u8],
+    (rest, most): (&mut BytesMut, usize),
+) -> io::Result<Received> {
+    let spare = rest.spare_capacity_mut();
+    let mut parts = [
+        libc::iovec { iov_base: first.as_mut_ptr().cast(), iov_len: first.len() },
+        libc::iovec { iov_base: spare.as_mut_ptr().cast(), iov_len: spare.len().min(most) },
+    ];
+    // SAFETY: both parts are borrowed for this call.
+    let (bytes, _) = unsafe { receive_message(socket, &mut parts, None)? };
+    // SAFETY: the kernel fills the parts in order, so what `first` did not take is in `rest`.
+    unsafe { rest.set_len(rest.len() + bytes.saturating_sub(first.len())) };
+    Ok(Received { bytes, drained: bytes < parts[0].iov_len + parts[1].iov_len })
+}
+
 /// Returns the bytes read, and whether descriptors came: the kernel ends a read at those.
 ///
 /// # Safety

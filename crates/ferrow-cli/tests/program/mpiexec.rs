@@ -1,4 +1,4 @@
-//! The programs of `jobs`, under MPICH's launcher.
+//! The programs of `jobs`, under MPICH's and Open MPI's launchers.
 
 use std::env;
 use std::fs::{self, Permissions};
@@ -59,6 +59,14 @@ fn the_all_reduce_runs_unchanged_and_leaves_nothing_behind() {
     }
     on_one_node(&sandbox, &["-n", "1"], "ring").succeeds();
     assert_eq!(fs::read_dir(sandbox.path("run")).unwrap().count(), 0);
+}
+
+#[test]
+fn it_runs_under_open_mpis_launcher_too() {
+    let (sandbox, flags) = (Sandbox::new(), ["--allow-run-as-root", "--oversubscribe", "-n", "4"]);
+    let hosts = Hosts::new(1).unwrap();
+    let job = playing(hosts.command(0, "mpirun.openmpi"), &sandbox, &flags, "all-reduce");
+    assert_eq!(routes(job), [4, 0]);
 }
 
 #[test]

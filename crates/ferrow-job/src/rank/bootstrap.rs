@@ -1,7 +1,7 @@
-//! Starting a job's daemons under a PMI launcher, which starts none itself.
+//! Starting a job's daemons under a PMI or PMIx launcher, which starts none itself.
 //!
-//! Of each range of consecutive ranks on one node, the first runs their daemon on a thread. PMI is
-//! needed only until the daemons have found each other.
+//! Of each range of consecutive ranks on one node, the first runs their daemon on a thread. The
+//! launcher is needed only until all ranks have reached their daemons.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
@@ -47,15 +47,15 @@ impl Bootstrap {
             |cause| Error::CannotJoin(format!("cannot keep sockets in {root:?}: {cause}"));
         let root = path::absolute(&root).map_err(unusable)?;
         let (rank, node) = (pmi.rank, node_id(&root).map_err(unusable)?);
-        pmi.put(&format!("node-{rank}"), &node)?;
+        pmi.put("node", &node)?;
         let keys = KeyPair::of(&Secret::random()?);
-        pmi.put(&format!("key-{rank}"), &keys.public_key())?;
+        pmi.put("key", &keys.public_key())?;
         if rank == 0 {
             pmi.put("job", &JobId::random()?.to_string())?;
         }
         pmi.barrier()?;
 
-        let job: JobId = pmi.get("job")?;
+        let job: JobId = pmi.get(0, "job")?;
         let own = local_ranks(&mut pmi, &node)?;
         let secret = share_secret(&mut pmi, &own, &keys)?;
         if rank == own.start {
@@ -79,6 +79,11 @@ impl Bootstrap {
         Ok(bootstrap)
     }
 
+    /// Waits until every rank has reached its daemon, which notices its death only from then on.
+    pub(super) fn await_ranks(&mut self) -> Result<(), Error> {
+        self.pmi.barrier()
+    }
+
     fn run_daemon(
         &mut self,
         job: JobId,
@@ -90,8 +95,8 @@ impl Bootstrap {
         if self.spans_machines {
             let mut links = transport(secret, plaintext_from_environment()?)?;
             let address = links.listen(&tcp_address(true)?)?;
-            self.pmi.put(&format!("daemon-{}", own.start), &address.to_string())?;
-            self.pmi.put(&format!("end-{}", own.start), &own.end.to_string())?;
+            self.pmi.put("daemon", &address.to_string())?;
+            self.pmi.put("end", &own.end.to_string())?;
             builder = builder.links(links);
         }
         let (daemon, (sender, events)) = (builder.bind(&self.session)?, mpsc::channel());
@@ -109,8 +114,8 @@ impl Bootstrap {
         let Some((daemon, _)) = &self.daemon else { return Ok(()) };
         let mut first = 0;
         while first < own.start {
-            daemon.link(&self.pmi.get::<Address>(&format!("daemon-{first}"))?)?;
-            first = self.pmi.get::<u32>(&format!("end-{first}"))?.max(first + 1);
+            daemon.link(&self.pmi.get::<Address>(first, "daemon")?)?;
+            first = self.pmi.get::<u32>(first, "end")?.max(first + 1);
         }
         let (mut served, mut problem) = (own.len(), "no other has called".into());
         while served < self.pmi.size as usize {
@@ -140,7 +145,7 @@ impl Drop for Bootstrap {
             _ = thread.join();
         }
         if self.has_joined && !thread::panicking() {
-            _ = self.pmi.finalize();
+            self.pmi.finalize();
         }
     }
 }
@@ -148,7 +153,7 @@ impl Drop for Bootstrap {
 /// The ranks around this one that are on its node.
 fn local_ranks(pmi: &mut Pmi, node: &str) -> Result<Range<u32>, Error> {
     let (mut own, size) = (pmi.rank..pmi.rank + 1, pmi.size);
-    let mut is_here = |rank: u32| pmi.get::<String>(&format!("node-{rank}")).map(|it| it == node);
+    let mut is_here = |rank: u32| pmi.get::<String>(rank, "node").map(|it| it == node);
     while own.start > 0 && is_here(own.start - 1)? {
         own.start -= 1;
     }
@@ -165,9 +170,9 @@ fn share_secret(pmi: &mut Pmi, own: &Range<u32>, keys: &KeyPair) -> Result<Optio
     if let Some(secret) = &made {
         let mut last_node = String::new();
         for rank in own.end..pmi.size {
-            let node: String = pmi.get(&format!("node-{rank}"))?;
+            let node: String = pmi.get(rank, "node")?;
             if std::mem::replace(&mut last_node, node.clone()) != node {
-                let key: String = pmi.get(&format!("key-{rank}"))?;
+                let key: String = pmi.get(rank, "key")?;
                 pmi.put(&format!("secret-{rank}"), &KeyPair::seal(secret, &key)?)?;
             }
         }
@@ -178,7 +183,7 @@ fn share_secret(pmi: &mut Pmi, own: &Range<u32>, keys: &KeyPair) -> Result<Optio
     if made.is_some() || pmi.rank != own.start {
         return Ok(made);
     }
-    Ok(Some(keys.open(&pmi.get::<String>(&format!("secret-{}", pmi.rank))?)?))
+    Ok(Some(keys.open(&pmi.get::<String>(0, &format!("secret-{}", pmi.rank))?)?))
 }
 
 /// Names the running kernel, its network as this process sees it, and the directory of sockets.

@@ -16,7 +16,7 @@ use super::routes;
 /// How long a rank has to answer a dial, on all routes together.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(90);
 
-/// This process's handle to a job that `ferrow run` or `mpiexec` started. Peers are named by rank.
+/// This process's handle to a job that `ferrow run`, `mpiexec` or `srun` started. Peers are named by rank.
 ///
 /// ```no_run
 /// let job = ferrow_job::Job::join()?;
@@ -90,8 +90,10 @@ impl Job {
         let (channel, relayed) = match builder.open() {
             Err(unavailable @ ferrow_oob::Error::NotAvailable(_)) => {
                 let pmi = Pmi::from_environment()?.ok_or(unavailable)?;
-                let Bootstrap { session, rank, .. } = bootstrap.insert(Bootstrap::start(pmi)?);
-                builder.clone().session(session.clone()).rank(*rank).open()?
+                let started = bootstrap.insert(Bootstrap::start(pmi)?);
+                let opened =
+                    builder.clone().session(started.session.clone()).rank(started.rank).open()?;
+                started.await_ranks().map(|()| opened)?
             }
             opened => opened?,
         };

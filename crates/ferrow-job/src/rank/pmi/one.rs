@@ -5,99 +5,94 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::str::FromStr;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use ferrow_oob::Error;
 
-use super::variable;
+use super::launcher_error;
+use crate::rank::variable;
 
 /// No reply is longer.
 const MAX_LINE_BYTES: u64 = 4096;
 
-/// The connection to the launcher. If the process ends without [`finalize`](Self::finalize), the
-/// launcher ends the job.
 #[derive(Debug)]
-pub(super) struct Pmi {
-    pub(super) rank: u32,
-    pub(super) size: u32,
+pub(super) struct Pmi1 {
     socket: BufReader<File>,
     /// The name of the job's store of keys and values.
     kvs_name: String,
 }
 
-impl Pmi {
-    /// It is `None` if no such launcher started this process.
-    pub(super) fn from_environment() -> Result<Option<Self>, Error> {
-        static IS_TAKEN: AtomicBool = AtomicBool::new(false);
+impl Pmi1 {
+    /// Also returns this process's rank, and how many there are.
+    pub(super) fn connect() -> Result<(Self, u32, u32), Error> {
         let (descriptor, port) = (variable("PMI_FD"), variable("PMI_PORT"));
-        if descriptor.is_empty() && port.is_empty() {
-            return Ok(None);
-        } else if IS_TAKEN.swap(true, Relaxed) {
-            return Err(launcher_error("lets a process join only once"));
-        }
-        let with_socket = |socket| Self {
-            rank: 0,
-            size: 0,
-            socket: BufReader::new(socket),
-            kvs_name: String::new(),
-        };
-        let mut pmi;
+        let with_socket = |socket| Self { socket: BufReader::new(socket), kvs_name: String::new() };
+        let (mut pmi, size, rank);
         if descriptor.is_empty() {
             let socket = TcpStream::connect(&port)
                 .map_err(|it| unreachable_via(&format!("PMI_PORT {port:?}"), it))?;
             pmi = with_socket(OwnedFd::from(socket).into());
             pmi.request(&format!("initack pmiid={}", number::<u32>("PMI_ID")?), "initack")?;
-            (pmi.size, pmi.rank) =
-                (field(&pmi.read_reply("set")?, "size")?, field(&pmi.read_reply("set")?, "rank")?);
+            size = field(&pmi.read_reply("set")?, "size")?;
+            rank = field(&pmi.read_reply("set")?, "rank")?;
             pmi.read_reply("set")?;
         } else {
             let socket = ferrow_os::inherited_socket(number("PMI_FD")?);
             pmi = with_socket(
                 socket.map_err(|it| unreachable_via(&format!("PMI_FD {descriptor}"), it))?,
             );
-            (pmi.size, pmi.rank) = (number("PMI_SIZE")?, number("PMI_RANK")?);
-        }
-        if pmi.rank >= pmi.size {
-            return Err(launcher_error(&format!("calls this rank {} of {}", pmi.rank, pmi.size)));
+            (size, rank) = (number("PMI_SIZE")?, number("PMI_RANK")?);
         }
         pmi.request("init pmi_version=1 pmi_subversion=1", "response_to_init")?;
         pmi.kvs_name = field(&pmi.request("get_my_kvsname", "my_kvsname")?, "kvsname")?;
-        Ok(Some(pmi))
+        Ok((pmi, rank, size))
     }
 
-    /// Publishes `value` for after the next barrier. It must be one short word: MPICH's client
-    /// counts on 256 bytes for a key and for a value, and Hydra allows a key 64.
     pub(super) fn put(&mut self, key: &str, value: &str) -> Result<(), Error> {
-        let request = format!("put kvsname={} key=ferrow-{key} value={value}", self.kvs_name);
+        let request = format!("put kvsname={} key={key} value={value}", self.kvs_name);
         self.request(&request, "put_result").map(drop)
     }
 
-    pub(super) fn get<T: FromStr>(&mut self, key: &str) -> Result<T, Error> {
-        field(
-            &self.request(
-                &format!("get kvsname={} key=ferrow-{key}", self.kvs_name),
-                "get_result",
-            )?,
-            "value",
-        )
+    pub(super) fn get(&mut self, key: &str) -> Result<String, Error> {
+        let request = format!("get kvsname={} key={key}", self.kvs_name);
+        field(&self.request(&request, "get_result")?, "value")
     }
 
-    /// Waits for every rank, for as long as the launcher lives.
-    pub(super) fn barrier(&mut self) -> Result<(), Error> {
-        self.request("barrier_in", "barrier_out").map(drop)
+    pub(super) fn enter_barrier(&mut self) -> Result<(), Error> {
+        self.send("barrier_in")
     }
 
-    pub(super) fn finalize(&mut self) -> Result<(), Error> {
+    /// Says whether all ranks came within `timeout`.
+    pub(super) fn leave_barrier(&mut self, timeout: Duration) -> Result<bool, Error> {
+        let deadline = Instant::now().checked_add(timeout);
+        while deadline.is_none_or(|it| Instant::now() < it) {
+            let ready = ferrow_os::wait_readable([self.socket.get_ref().as_raw_fd()], deadline);
+            if ready.map_err(|cause| unreachable_via("its socket", cause))? == [true] {
+                return self.read_reply("barrier_out").map(|_| true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub(super) fn finalize(mut self) -> Result<(), Error> {
         self.request("finalize", "finalize_ack").map(drop)
     }
 
+    /// Has the launcher end the whole job.
+    pub(super) fn abort(mut self) -> Result<(), Error> {
+        self.send("abort exitcode=1")
+    }
+
     fn request(&mut self, request: &str, reply: &str) -> Result<String, Error> {
+        self.send(request).and_then(|()| self.read_reply(reply))
+    }
+
+    fn send(&mut self, request: &str) -> Result<(), Error> {
         // Hydra takes one read for one request.
         let sent = self.socket.get_mut().write_all(format!("cmd={request}\n").as_bytes());
         sent.map_err(|cause| unreachable_via("its socket", cause))
-            .and_then(|()| self.read_reply(reply))
     }
 
     fn read_reply(&mut self, reply: &str) -> Result<String, Error> {
@@ -134,8 +129,4 @@ fn number<T: FromStr>(name: &str) -> Result<T, Error> {
 
 fn unreachable_via(way: &str, cause: io::Error) -> Error {
     launcher_error(&format!("cannot be reached through {way}: {cause}"))
-}
-
-fn launcher_error(problem: &str) -> Error {
-    Error::CannotJoin(format!("its PMI launcher {problem}"))
 }
