@@ -54,6 +54,14 @@ pub struct ConnectOptions {
     pub class: Class,
     /// Whether to keep trying until the timeout while nothing listens. Off by default.
     pub wait_for_listener: bool,
+    /// How long this side may put off work, to do less of it. It is zero by default, and counts for
+    /// at most a third of the keepalive.
+    ///
+    /// An acknowledgement then waits that long for a message to ride on. And for that long after each
+    /// [`receive_into`](crate::Transport::receive_into), a long payload on unencrypted TCP stays in
+    /// the socket, so that the kernel copies it straight to the caller's buffer. A call with an empty
+    /// buffer ends that time.
+    pub slack: Duration,
 }
 
 impl Default for ConnectOptions {
@@ -63,6 +71,7 @@ impl Default for ConnectOptions {
             timeout: Duration::from_secs(10),
             class: Class::default(),
             wait_for_listener: false,
+            slack: Duration::ZERO,
         }
     }
 }
@@ -84,6 +93,11 @@ impl ConnectOptions {
     /// Sets [`class`](Self::class).
     pub fn with_class(self, class: Class) -> Self {
         Self { class, ..self }
+    }
+
+    /// Sets [`slack`](Self::slack).
+    pub fn with_slack(self, slack: Duration) -> Self {
+        Self { slack, ..self }
     }
 
     /// Turns on [`wait_for_listener`](Self::wait_for_listener).
@@ -145,6 +159,9 @@ pub struct Counters {
     pub bytes_sent: u64,
     /// Bytes received.
     pub bytes_received: u64,
+    /// Whether bytes may be waiting for a [`receive_into`](crate::Transport::receive_into), as a
+    /// connection's [`slack`](ConnectOptions::slack) allows.
+    pub awaits_buffer: bool,
     /// Sends that have no outcome yet.
     pub queued_messages: u64,
     /// Bytes held for those sends.

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use ferrow_core::{ConnectOptions, Message, Transport, TransportFactory, forward_transport};
 use ferrow_runtime::{Connection, Endpoint, Error, Route, Router};
 use ferrow_socket::{Settings, SocketTransport};
+use ferrow_testkit::{Cut, Proxy};
 
 const MIB: usize = 1 << 20;
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -55,6 +56,82 @@ fn until(what: &str, mut done: impl FnMut() -> bool) {
 
 fn has_received(connection: &Connection, bytes: usize) -> bool {
     connection.counters().unwrap().bytes_received >= bytes as u64
+}
+
+/// A sender, and a receiver that dials it with `slack` through a proxy that cuts as told.
+fn slack_pair(slack: Duration, cut: Cut) -> (Proxy, Connection, Connection, Endpoint) {
+    let (sender, receiver) = (Endpoint::new(sockets()).unwrap(), Endpoint::new(sockets()).unwrap());
+    let address = sender.listen(&"tcp://127.0.0.1:0".parse().unwrap()).unwrap();
+    let proxy = Proxy::start(&address, move || cut).unwrap();
+    let accepting = std::thread::spawn(move || sender.accept().unwrap());
+    let receiving =
+        receiver.connect(&proxy.address(), &ConnectOptions::default().with_slack(slack));
+    (proxy, accepting.join().unwrap(), receiving.unwrap(), receiver)
+}
+
+#[test]
+fn with_slack_a_payload_waits_in_the_socket_and_is_whole_through_cuts_timeouts_and_other_threads() {
+    let sizes = Vec::from_iter((0..120).map(|at| [150_000, 3, 70_001, 3 * MIB, 0, 17_000][at % 6]));
+    for (cut, has_leader) in
+        [(Cut::NEVER, false), (Cut::NEVER, true), (Cut::after(u64::MAX, 1_234_567), false)]
+    {
+        // So long that only a buffer gets a payload out of the socket.
+        let (_proxy, sender, receiver, endpoint) = slack_pair(10 * PATIENCE, cut);
+        let mut buffer = vec![0; 3 * MIB];
+        std::thread::scope(|scope| {
+            scope.spawn(|| sizes.iter().for_each(|&bytes| sender.send(&message(bytes)).unwrap()));
+            let leader = has_leader.then(|| scope.spawn(|| _ = endpoint.accept()));
+            for (at, &bytes) in sizes.iter().enumerate() {
+                let brief = Duration::from_micros(at as u64 % 5 * 40);
+                let got = match receiver.recv_into_timeout(&mut buffer, brief) {
+                    Err(Error::TimedOut) => receiver.recv_into_timeout(&mut buffer, PATIENCE),
+                    got => got,
+                };
+                check(got.unwrap(), &buffer, &message(bytes));
+            }
+            leader.inspect(|_| _ = endpoint.shutdown(Duration::ZERO));
+        });
+    }
+}
+
+#[test]
+fn what_slack_puts_off_is_done_when_it_ends_or_a_call_without_a_buffer_waits() {
+    for slack in [Duration::from_millis(200), 10 * PATIENCE] {
+        let (_proxy, sender, receiver, _endpoint) = slack_pair(slack, Cut::NEVER);
+        let nothing = receiver.recv_into_timeout(&mut vec![0; MIB], Duration::ZERO);
+        assert!(matches!(nothing, Err(Error::TimedOut)));
+        sender.send(&message(100_000)).unwrap();
+        if slack < PATIENCE {
+            sender.flush_timeout(PATIENCE).unwrap();
+        }
+        assert!(receiver.recv_timeout(PATIENCE).unwrap().borrowed() == message(100_000).borrowed());
+    }
+}
+
+#[test]
+fn with_slack_a_payload_stays_unread_and_its_acknowledgement_rides_on_the_next_send() {
+    let (_proxy, sender, receiver, _endpoint) = slack_pair(10 * PATIENCE, Cut::NEVER);
+    let mut buffer = vec![0; MIB];
+    assert!(matches!(
+        receiver.recv_into_timeout(&mut buffer, Duration::ZERO),
+        Err(Error::TimedOut)
+    ));
+    sender.send(&message(100_000)).unwrap();
+    until("it waits for a buffer", || receiver.counters().unwrap().awaits_buffer);
+    assert!(!has_received(&receiver, 10_000));
+    check(receiver.recv_into_timeout(&mut buffer, PATIENCE).unwrap(), &buffer, &message(100_000));
+    assert!(matches!(sender.flush_timeout(Duration::from_millis(50)), Err(Error::TimedOut)));
+    receiver.send("thanks").unwrap();
+    sender.flush_timeout(PATIENCE).unwrap();
+}
+
+#[test]
+fn a_payload_that_waits_for_a_buffer_does_not_hold_up_a_close() {
+    let (_proxy, sender, receiver, _endpoint) = slack_pair(10 * PATIENCE, Cut::NEVER);
+    _ = receiver.recv_into_timeout(&mut vec![0; MIB], Duration::ZERO);
+    sender.send(&message(100_000)).unwrap();
+    until("it waits for a buffer", || receiver.counters().unwrap().awaits_buffer);
+    receiver.close(PATIENCE).unwrap();
 }
 
 /// A transport of a user's own, which knows nothing of buffers.

@@ -6,10 +6,12 @@ mod copy;
 mod forward;
 mod polling;
 mod pool;
+mod split_mix;
 mod timers;
 
 pub use self::connections::Connections;
 pub use self::copy::{append, copy, copy_step};
 pub use self::polling::{Activity, PollSchedule};
 pub use self::pool::BufferPool;
+pub use self::split_mix::split_mix;
 pub use self::timers::{Timers, after, earliest};

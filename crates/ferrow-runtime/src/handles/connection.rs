@@ -112,6 +112,9 @@ impl Connection {
                 break;
             }
             mailbox.receivers += 1;
+            if mailbox.had_buffer {
+                locked.expect_no_buffer(self.id);
+            }
             let waited = driver.wait(locked, Some(self.id), timeout, &mut |state| {
                 !state.mailboxes.get(&self.id).is_some_and(Mailbox::is_waiting)
             });
@@ -253,6 +256,9 @@ impl Connection {
         let mut receiver = Receiver::new(self);
         move |state: &mut State| {
             let outcome = self.take_message(state);
+            if outcome.is_none() {
+                state.expect_no_buffer(self.id);
+            }
             receiver.after(state, outcome)
         }
     }

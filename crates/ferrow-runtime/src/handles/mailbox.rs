@@ -40,6 +40,8 @@ pub(super) struct Mailbox {
     /// Whether a transfer was interrupted, since the close began if it has.
     pub(super) interrupted: bool,
     pub(super) reads_in_place: bool,
+    /// Whether its last receive brought a buffer, so that the transport may expect another.
+    pub(super) had_buffer: bool,
     /// Whether `incoming` reports it.
     pub(super) is_client: bool,
     /// Whether it serves a topic, and so is nothing to the endpoint's own receives.
@@ -74,6 +76,7 @@ impl Mailbox {
             sends: (0, 0),
             interrupted: false,
             reads_in_place: false,
+            had_buffer: false,
             is_client: false,
             is_hidden: false,
             subscribed: None,

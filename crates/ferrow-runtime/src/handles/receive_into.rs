@@ -8,7 +8,7 @@ use std::ops::{Bound, Range};
 use std::time::Duration;
 
 use ferrow_core::support::copy;
-use ferrow_core::{Bytes, ConnectionId, EndReason, Error, Loan, Message};
+use ferrow_core::{Bytes, ConnectionId, Counters, EndReason, Error, Loan, Message};
 
 use super::Connection;
 use super::mailbox::Status;
@@ -149,7 +149,12 @@ impl<'a> Call<'a> {
         }
         // A connection that is unknown has ended, and the event that says so is on its way.
         let Some(counters) = state.transport.counters(id) else { return Ok(()) };
+        state.mailboxes.get_mut(&id).into_iter().for_each(|it| it.had_buffer = true);
         let missing = state.transport.receive_into(id, self.buffer)?;
+        // A transport that has read for this call may have work for a leader that sleeps.
+        let has_read = |it: Counters| it.bytes_received > counters.bytes_received;
+        state.waiters.unflushed |= counters.awaits_buffer
+            || missing.start > 0 && state.transport.counters(id).is_some_and(has_read);
         if missing.start > 0 {
             self.missing = missing;
         }
@@ -222,9 +227,9 @@ impl State {
             match self.fillings.by_connection.get_mut(&id) {
                 Some(Filling::Endpoint(own)) => _ = self.transport.receive_into(id, own),
                 Some(Filling::Call { seen_bytes, paused, .. }) => {
-                    let received = self.transport.counters(id).map_or(0, |it| it.bytes_received);
-                    let behind = received.saturating_sub(*seen_bytes);
-                    if behind >= WAKE_AT_BYTES {
+                    let counters = self.transport.counters(id).unwrap_or_default();
+                    let behind = counters.bytes_received.saturating_sub(*seen_bytes);
+                    if behind >= WAKE_AT_BYTES || counters.awaits_buffer {
                         self.waiters.wake(Some(id));
                     }
                     if behind >= PAUSE_AT_BYTES && !std::mem::replace(paused, true) {
@@ -255,6 +260,15 @@ impl State {
                 self.waiters.wake(Some(id));
                 None
             }
+        }
+    }
+
+    /// Has the transport read a payload that it may have left in the socket for a buffer.
+    #[inline]
+    pub(super) fn expect_no_buffer(&mut self, id: ConnectionId) {
+        if self.mailboxes.get_mut(&id).is_some_and(|it| std::mem::take(&mut it.had_buffer)) {
+            _ = self.transport.receive_into(id, &mut []);
+            self.waiters.unflushed = true;
         }
     }
 

@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use bytes::BytesMut;
 use ferrow_core::support::{Activity, PollSchedule};
 use ferrow_core::{Address, Error, Loan, Wait};
 use ferrow_wire::{DirectAccess, Network, PacketChannel, ReadBuffers, StreamEvent, StreamId};
@@ -143,6 +144,19 @@ impl Network for SocketsAndGuest {
     }
 
     #[inline]
+    fn put_off(&mut self, stream: StreamId, is_put_off: bool) -> bool {
+        on_its_network!(self.put_off(stream, is_put_off))
+    }
+
+    fn read_into(
+        &mut self,
+        stream: StreamId,
+        first: &mut [u8],
+        rest: (&mut BytesMut, usize),
+    ) -> io::Result<usize> {
+        on_its_network!(self.read_into(stream, first, rest))
+    }
+
     fn write(
         &mut self,
         stream: StreamId,

@@ -13,6 +13,7 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::time::{Duration, Instant};
 
+use bytes::BytesMut;
 use ferrow_core::support::{Activity, PollSchedule, Timers};
 use ferrow_core::{Address, Error, Loan, Wait};
 use ferrow_os::{Clock, Lookup, Process, Resolver};
@@ -287,6 +288,27 @@ impl Network for Sockets {
             self.rewatch();
         }
         Ok(bytes)
+    }
+
+    fn put_off(&mut self, id: StreamId, is_put_off: bool) -> bool {
+        let Some(stream) = self.stream(id).ok().filter(|it| it.can_read_into()) else {
+            return false;
+        };
+        stream.readable = !is_put_off;
+        if !is_put_off && !self.readable.contains(&id) {
+            self.readable.push(id);
+        }
+        true
+    }
+
+    fn read_into(
+        &mut self,
+        id: StreamId,
+        first: &mut [u8],
+        rest: (&mut BytesMut, usize),
+    ) -> io::Result<usize> {
+        self.activity.mark();
+        self.stream(id)?.read_into(first, rest)
     }
 
     #[inline]

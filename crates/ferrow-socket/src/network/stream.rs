@@ -3,7 +3,9 @@ use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
+use bytes::BytesMut;
 use ferrow_os::CloseOnFork;
+use ferrow_os::Received;
 use ferrow_shm::LoanPool;
 use ferrow_wire::{Origin, ReadBuffers};
 use socket2::Socket;
@@ -69,6 +71,25 @@ impl Stream {
             let descriptors = (self.kind == SocketKind::Unix).then_some(descriptors);
             ferrow_os::receive(self.socket.as_fd(), buffers, descriptors)
         });
+        self.after_read(received)
+    }
+
+    /// Only a TCP socket has no descriptors that such a read would lose.
+    pub(crate) fn can_read_into(&self) -> bool {
+        self.kind == SocketKind::Tcp
+    }
+
+    pub(crate) fn read_into(
+        &mut self,
+        first: &mut [u8],
+        rest: (&mut BytesMut, usize),
+    ) -> io::Result<usize> {
+        let received = ferrow_os::receive_into(self.socket.as_fd(), first, rest);
+        self.after_read(received)
+    }
+
+    #[inline]
+    fn after_read(&mut self, received: io::Result<Received>) -> io::Result<usize> {
         self.readable = received.as_ref().is_ok_and(|received| self.hung_up || !received.drained);
         match received?.bytes {
             0 => self.write_error.take().map_or(Ok(0), Err),

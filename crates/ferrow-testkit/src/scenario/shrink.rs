@@ -2,12 +2,13 @@
 
 use super::text::{Action, Command, Script, Step, Tuning};
 
-const SIMPLER_SETTINGS: [fn(&mut Script); 10] = [
+const SIMPLER_SETTINGS: [fn(&mut Script); 11] = [
     |script| script.network.cut_every = None,
     |script| script.network.hold_every = None,
     |script| script.network.buffer_bytes = None,
     |script| script.network.partial_io = false,
     |script| script.network.direct_rma = false,
+    |script| script.network.encrypted = false,
     |script| script.network.shared_memory = false,
     |script| script.network.delay = Default::default(),
     |script| script.tuning.short_timeouts = false,

@@ -26,6 +26,8 @@ pub struct Host {
     pub(super) direct_rma: bool,
     pub(super) shares_memory: bool,
     pub(super) plaintext: bool,
+    /// What a scenario has its transports prove, unless they are given a secret of their own.
+    pub(crate) secret: Option<Secret>,
 }
 
 impl Host {
@@ -55,7 +57,7 @@ impl Host {
         settings: Settings,
         secret: Option<&Secret>,
     ) -> Result<Box<dyn Transport>, Error> {
-        let mut seed = [0; 32];
+        let (secret, mut seed) = (secret.or(self.secret.as_ref()), [0; 32]);
         self.simulator.world().random.fill(&mut seed);
         let interface =
             Interface { host: self.clone(), channels: BTreeMap::new(), loans: Loans::default() };

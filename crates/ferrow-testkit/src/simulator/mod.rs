@@ -52,6 +52,7 @@ impl Simulator {
             direct_rma: false,
             shares_memory: false,
             plaintext: false,
+            secret: None,
         }
     }
 

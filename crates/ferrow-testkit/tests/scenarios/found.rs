@@ -171,3 +171,14 @@ fn an_unreliable_connection_ends_after_a_loan_that_passed_its_credit() {
     );
     assert!(traces.iter().all(|trace| trace.contains("b> received 1 id=1")), "{}", traces[0]);
 }
+
+#[test]
+fn urgent_messages_get_through_streams_that_are_each_too_short_for_a_copy() {
+    passes(
+        "network cut-every=34..2200
+        a: accept 1
+        b: connect 1 timeout=24h to=a
+        b: send 1 id=1 bytes=1899 count=2 urgent
+        b: disconnect 1 timeout=24h",
+    );
+}

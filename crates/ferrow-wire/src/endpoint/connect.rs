@@ -11,7 +11,7 @@ use super::backoff::Backoff;
 use super::connection::{Connection, Dialer, Phase};
 use super::handshakes::Role;
 use crate::handshake::{Hello, Intent, LinkKey, Request, Verdict};
-use crate::link::Link;
+use crate::link::{Link, Slack};
 use crate::network::{Network, Origin, StreamId};
 
 impl<N: Network> StreamTransport<N> {
@@ -35,7 +35,8 @@ impl<N: Network> StreamTransport<N> {
         let mut info = PeerInfo::new(address.clone());
         info.class = options.class;
         let id = self.connections.insert(|id| {
-            let link = Link::new(id, options.class, &self.settings);
+            let mut link = Link::new(id, options.class, &self.settings);
+            link.slack = Slack::new(options.slack, self.settings.keepalive);
             let dialler = Some(Dialer { options, backoff: Backoff::default(), retry_at: None });
             Connection { dialler, ..Connection::new(link, Phase::Connecting, info, key, deadline) }
         });

@@ -7,7 +7,7 @@ use super::rma::RmaState;
 use super::stream_io::WRITE_AT_BYTES;
 use crate::handshake::{Incarnation, LinkKey};
 use crate::link::{Context, Link};
-use crate::network::StreamId;
+use crate::network::{Network, StreamId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Phase {
@@ -119,6 +119,13 @@ impl Connection {
     #[inline]
     pub(super) fn needs_clock(&self) -> bool {
         self.channel.is_none() || self.link.is_on_remote_channel()
+    }
+
+    /// Has its stream read again, if that was put off for a buffer that is no longer expected.
+    pub(super) fn resume_reading(&mut self, network: &mut impl Network, now: Instant) {
+        if let (true, Phase::Attached(stream)) = (self.link.slack.take_reading(now), self.phase) {
+            network.put_off(stream, false);
+        }
     }
 
     pub(super) fn next_timeout(&self, context: &Context) -> Option<Instant> {

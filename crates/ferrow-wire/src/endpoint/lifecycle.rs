@@ -97,6 +97,8 @@ impl<N: Network> StreamTransport<N> {
 
     pub(super) fn begin_close(&mut self, id: ConnectionId, timeout: Duration) {
         let Some(connection) = self.connections.get_mut(id) else { return };
+        connection.link.slack.expect_no_buffer();
+        connection.resume_reading(&mut self.network, self.context.now);
         if connection.phase == Phase::Requested {
             return self.reject_request(id, "it was closed before it was accepted");
         }

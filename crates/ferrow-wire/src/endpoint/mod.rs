@@ -322,15 +322,7 @@ impl<N: Network> Transport for StreamTransport<N> {
         connection: ConnectionId,
         buffer: &mut [u8],
     ) -> Result<Range<usize>, Error> {
-        let found = self.connections.get_mut(self.resolve(connection));
-        let found = found.ok_or(Error::UnknownConnection(connection))?;
-        let missing = found.link.receive_into(&mut self.context, buffer)?;
-        if !missing.is_empty()
-            && let Some(channel) = found.channel.and_then(|it| self.network.channel(it))
-        {
-            channel.pull_apart(missing.len());
-        }
-        Ok(missing)
+        self.fill(self.resolve(connection), buffer)
     }
 
     fn flush(&mut self) {

@@ -169,6 +169,7 @@ impl<N: Network> StreamTransport<N> {
         connection.phase = Phase::Loopback;
         connection.info.authenticated = true;
         connection.link.set_parameters(parameters, parameters, false);
+        connection.link.slack = Default::default();
         connection.link.attach(&self.context);
         self.context.events.push(Event::Connected { connection: id });
         self.mark_dirty(id);

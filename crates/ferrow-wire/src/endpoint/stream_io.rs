@@ -1,8 +1,9 @@
 //! Moving the bytes of open connections.
 
 use std::io;
+use std::ops::Range;
 
-use ferrow_core::{ConnectionId, EndReason, SendError};
+use ferrow_core::{ConnectionId, EndReason, Error, SendError};
 
 use super::StreamTransport;
 use super::connection::{Connection, Phase};
@@ -164,6 +165,9 @@ impl<N: Network> StreamTransport<N> {
         }
         let mut total = 0;
         loop {
+            if self.put_off_reading(id, stream) {
+                return total;
+            }
             let before = self.context.events.len();
             let bytes = self.read_once(id, stream).unwrap_or(0);
             total += bytes;
@@ -183,12 +187,85 @@ impl<N: Network> StreamTransport<N> {
         let received = connection.link.receive(&mut self.context, |buffers, descriptors| {
             self.network.read(stream, buffers, descriptors)
         });
-        let has_rma_input = connection.has_rma_input();
+        self.after_read(id, received)
+    }
+
+    /// Leaves the stream unread if its next bytes are expected to go to the owner's buffer.
+    #[inline]
+    fn put_off_reading(&mut self, id: ConnectionId, stream: StreamId) -> bool {
+        let Some(Connection { link, .. }) = self.connections.get_mut(id) else { return false };
+        let is_put_off =
+            link.expects_buffer(self.context.now) && self.network.put_off(stream, true);
+        if is_put_off {
+            link.slack.put_off_reading();
+            self.arm_timer(id);
+        }
+        is_put_off
+    }
+
+    /// As [`Transport::receive_into`](ferrow_core::Transport::receive_into).
+    pub(super) fn fill(
+        &mut self,
+        id: ConnectionId,
+        buffer: &mut [u8],
+    ) -> Result<Range<usize>, Error> {
+        let connection = self.connections.get_mut(id).ok_or(Error::UnknownConnection(id))?;
+        let missing = connection.link.receive_into(&mut self.context, buffer);
+        connection.resume_reading(&mut self.network, self.context.now);
+        let missing = missing?;
+        if missing.is_empty() {
+            return Ok(missing);
+        } else if let Some(channel) = connection.channel.and_then(|it| self.network.channel(it)) {
+            channel.pull_apart(missing.len());
+        }
+        let (Phase::Attached(stream), link) = (connection.phase, &mut connection.link) else {
+            return Ok(missing);
+        };
+        if !(link.expects_buffer(self.context.now) && self.network.put_off(stream, false)) {
+            return Ok(missing);
+        }
+        link.slack.awaits_buffer = false;
+        let mut landed = 0;
+        let received = link.receive_directly(
+            &mut self.context,
+            &mut buffer[missing.clone()],
+            |first, rest| {
+                let most = first.len();
+                self.network
+                    .read_into(stream, first, rest)
+                    .inspect(|&count| landed = count.min(most))
+            },
+        );
+        match received {
+            Ok(Err(error)) if error.kind() == io::ErrorKind::WouldBlock => {}
+            // A poll meets the stream's end again, and whoever sleeps on it is woken for that.
+            Ok(Ok(0) | Err(_)) => {
+                link.slack.expect_no_buffer();
+                link.slack.take_reading(self.context.now);
+                self.network.put_off(stream, false);
+            }
+            received => _ = self.after_read(id, received),
+        }
+        Ok(missing.start + landed..missing.end)
+    }
+
+    /// Returns how many bytes came, if any did and all is well.
+    fn after_read(
+        &mut self,
+        id: ConnectionId,
+        received: Result<io::Result<usize>, LinkError>,
+    ) -> Option<usize> {
+        let connection = self.connections.get_mut(id)?;
+        let (has_rma_input, has_put_off) =
+            (connection.has_rma_input(), connection.link.slack.deadline().is_some());
         let heartbeat_bytes =
             FRAME_HEADER_BYTES + if connection.info.encrypted { RECORD_OVERHEAD_BYTES } else { 0 };
         if matches!(received, Ok(Ok(bytes)) if bytes > heartbeat_bytes) {
             connection.busy = true;
             self.schedule_shrink();
+        }
+        if has_put_off {
+            self.arm_timer(id);
         }
         if has_rma_input {
             self.handle_controls(id);

@@ -47,6 +47,7 @@ impl<N: Network> StreamTransport<N> {
         }
         let Some(connection) = self.connections.get_mut(id) else { return };
         let now = self.context.now;
+        connection.resume_reading(&mut self.network, now);
         if connection.close_by.is_some_and(|deadline| deadline <= now) {
             self.abort(id, Abort::Deadline, EndReason::Aborted);
         } else if connection.release_by().is_some_and(|deadline| deadline <= now) {

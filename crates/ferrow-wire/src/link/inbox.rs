@@ -284,9 +284,22 @@ impl Inbox {
         let arrived = if adopted.is_empty() { self.assembly.payload() } else { &adopted };
         let bytes = arrived.len();
         copy(&mut buffer[start..][..bytes], arrived);
+        self.count_moved(pool, bytes);
+        Ok(start + bytes..needed)
+    }
+
+    /// Notes that the next `bytes` of the payload, with all that was here, are in the owner's buffer.
+    pub(super) fn count_moved(&mut self, pool: &mut BufferPool, bytes: usize) {
         self.assembly.skip_payload(pool, bytes);
         self.moved_bytes += bytes as u32;
-        Ok(start + bytes..needed)
+    }
+
+    /// How much has yet to come of the next message, if that is a send and all of it is payload.
+    pub(super) fn missing_payload_bytes(&self) -> usize {
+        let here = self.assembly.header.map_or(0, |_| self.assembly.body().len());
+        let is_in_payload =
+            |it: &MessageHeader| it.kind() == MessageKind::Send && here >= it.payload_offset();
+        self.assembly.header.filter(is_in_payload).map_or(0, |it| it.body_bytes() - here)
     }
 
     /// Forgets a message of which only a part has arrived.

@@ -3,19 +3,22 @@
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::time::Instant;
 
-use bytes::{Buf, Bytes};
+use bytes::{Buf, Bytes, BytesMut};
 use ferrow_core::support::BufferPool;
 use ferrow_core::{Error, Message, Outcome};
 
 use super::buffer::{LARGE_BUFFER_BYTES, PooledBuffer, SMALL_BUFFER_BYTES};
 use super::sealed::Opener;
-use super::{Context, Link};
+use super::{Context, Link, Stream};
 use crate::frame::{Abort, FRAME_HEADER_BYTES, FrameHeader, FrameKind, LinkError, PartialHeader};
 use crate::network::{ReadBuffers, Receipt};
 
 /// From this size on, a message is read straight into its own buffer.
 const DIRECT_READ_BYTES: usize = 64 << 10;
+/// With this much of a payload to come, it is worth waiting for its owner's buffer.
+const PUT_OFF_BYTES: usize = 16 << 10;
 /// Reads are sized for about this many messages, whose events then stay in the processor's cache.
 const MESSAGES_PER_READ: u64 = 512;
 
@@ -70,7 +73,9 @@ impl Link {
             if stream.reader.body_left > 0 {
                 let body = &input[..input.len().min(stream.reader.body_left)];
                 input.advance(body.len());
-                self.take_body(body.len(), |link| link.inbox.handle(context, &read, body))?;
+                self.take_body(context.now, body.len(), |link| {
+                    link.inbox.handle(context, &read, body)
+                })?;
             } else if let (copy, left @ 1..) = &mut stream.reader.copy {
                 let taken = input.len().min(*left);
                 copy.extend_from_slice(&input[..taken]);
@@ -138,7 +143,9 @@ impl Link {
         let (was_filled, before) =
             (direct == 0 && filled.len() == offered, (self.received, self.inbox.delivered));
         if direct > 0 {
-            self.take_body(count.min(direct), |link| link.inbox.finish_assembly(context))?;
+            self.take_body(context.now, count.min(direct), |link| {
+                link.inbox.finish_assembly(context)
+            })?;
         }
         self.handle_input(context, filled)?;
         if let Some(stream) = self.stream.as_mut().filter(|_| was_filled) {
@@ -157,16 +164,61 @@ impl Link {
         context: &mut Context,
         buffer: &mut [u8],
     ) -> Result<Range<usize>, Error> {
+        self.slack.handle_buffer(context.now, buffer.len() >= PUT_OFF_BYTES);
         // An earlier message may be among the events that the owner has yet to get.
         if !context.events.is_empty() {
             return Ok(0..0);
         }
-        self.inbox.receive_into(&mut context.pool, buffer)
+        let missing = self.inbox.receive_into(&mut context.pool, buffer);
+        missing.inspect_err(|_| self.slack.expect_no_buffer())
+    }
+
+    /// Whether the stream's next bytes are of a long payload, for which a buffer is expected.
+    #[inline]
+    pub(crate) fn expects_buffer(&self, now: Instant) -> bool {
+        let is_in_clear_body = |it: &Stream| it.reader.opener.is_none() && it.reader.body_left > 0;
+        self.slack.expects_buffer(now)
+            && !self.closing
+            && self.stream.as_ref().is_some_and(is_in_clear_body)
+            && self.inbox.missing_payload_bytes() >= PUT_OFF_BYTES
+    }
+
+    /// Reads once through `read`, with the payload going to `missing`, its place in the owner's
+    /// buffer. All that came before it must have been [moved](Self::receive_into) there.
+    pub(crate) fn receive_directly(
+        &mut self,
+        context: &mut Context,
+        missing: &mut [u8],
+        read: impl FnOnce(&mut [u8], (&mut BytesMut, usize)) -> io::Result<usize>,
+    ) -> Result<io::Result<usize>, LinkError> {
+        let Some(Stream { reader, heartbeat, .. }) = &mut self.stream else { return Ok(Ok(0)) };
+        let direct = missing.len().min(reader.body_left);
+        let offset = self.received + reader.header_bytes + direct as u64;
+        reader.buffer_bytes = SMALL_BUFFER_BYTES;
+        reader.pooled.prepare(
+            &mut context.pool,
+            SMALL_BUFFER_BYTES / 2,
+            SMALL_BUFFER_BYTES,
+            offset,
+        );
+        let offered = reader.pooled.room().min(SMALL_BUFFER_BYTES);
+        let count = match read(&mut missing[..direct], (&mut reader.pooled.buffer, offered)) {
+            Ok(count) if count > 0 => count,
+            nothing => return Ok(nothing),
+        };
+        heartbeat.last_heard = context.now;
+        let (rest, direct) = (reader.pooled.buffer.split().freeze(), direct.min(count));
+        self.take_body(context.now, direct, |link| {
+            link.inbox.count_moved(&mut context.pool, direct);
+            link.inbox.finish_assembly(context)
+        })?;
+        self.handle_input(context, rest).map(|()| Ok(count))
     }
 
     /// Counts `bytes` of a frame's body as received, if `deliver` can use them.
     fn take_body(
         &mut self,
+        now: Instant,
         bytes: usize,
         deliver: impl FnOnce(&mut Self) -> Result<(), LinkError>,
     ) -> Result<(), LinkError> {
@@ -179,7 +231,8 @@ impl Link {
         if let Some(stream) = &mut self.stream {
             stream.reader.body_left -= bytes;
             // Part of a message is worth no frame of its own: it settles no send.
-            stream.writer.owes_frame |= self.inbox.delivered > delivered;
+            stream.writer.owes_frame |=
+                self.inbox.delivered > delivered && self.slack.handle_delivery(now, self.received);
         }
         Ok(())
     }

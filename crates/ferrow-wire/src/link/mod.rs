@@ -19,6 +19,7 @@ mod packets;
 mod replay;
 mod round_trip;
 mod sealed;
+mod slack;
 mod unacknowledged;
 mod urgent;
 
@@ -38,6 +39,7 @@ use self::output::Writer;
 use self::packets::Pace;
 use self::round_trip::RoundTrip;
 use self::sealed::{Opener, Sealer};
+pub(crate) use self::slack::Slack;
 pub(crate) use self::unacknowledged::Unacknowledged;
 use crate::crypto::Ciphers;
 use crate::handshake::Parameters;
@@ -92,6 +94,7 @@ pub struct Link {
     /// The offset up to which the peer has been allowed to send.
     granted: u64,
     paused: bool,
+    pub(crate) slack: Slack,
     closing: bool,
     transferring: bool,
     peer_ended: bool,
@@ -134,6 +137,7 @@ impl Link {
             window_bytes: settings.receive_window_bytes.max(1) as u64,
             granted: parameters.first_credit.into(),
             paused: false,
+            slack: Slack::default(),
             closing: false,
             transferring: false,
             peer_ended: false,
@@ -368,7 +372,12 @@ impl Link {
     /// When to call [`handle_timeout`](Self::handle_timeout).
     pub fn poll_timeout(&self, context: &Context) -> Option<Instant> {
         let heartbeat = &self.stream.as_ref()?.heartbeat;
-        heartbeat.next_beat(context.epoch).into_iter().chain(heartbeat.lapses_at()).min()
+        heartbeat
+            .next_beat(context.epoch)
+            .into_iter()
+            .chain(heartbeat.lapses_at())
+            .chain(self.slack.deadline())
+            .min()
     }
 
     /// Queues a heartbeat if one is due. Returns false if the peer has been silent for too long,
@@ -376,6 +385,7 @@ impl Link {
     #[must_use]
     pub fn handle_timeout(&mut self, context: &Context) -> bool {
         let Some(Stream { writer, heartbeat, .. }) = &mut self.stream else { return true };
+        writer.owes_frame |= self.slack.take_acknowledgement(context.now);
         if heartbeat.next_beat(context.epoch).is_some_and(|at| at <= context.now) {
             writer.owes_frame = true;
             heartbeat.last_sent = context.now;
@@ -413,6 +423,7 @@ impl Link {
             self.inbox.delivered - self.inbox.controls_delivered + self.inbox.urgent.ahead();
         counters.bytes_sent = self.bytes_sent;
         counters.bytes_received = self.bytes_received;
+        counters.awaits_buffer = self.slack.awaits_buffer;
         counters.round_trip = self.round_trip.smoothed;
         counters
     }

@@ -7,7 +7,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use ferrow_core::Message;
 
 use super::sealed::Sealer;
-use super::{Context, Link};
+use super::{Context, Link, Stream};
 use crate::frame::{Abort, FRAME_HEADER_BYTES, FrameHeader, FrameKind, MAX_FRAME_BYTES};
 
 /// The most slices in one write.
@@ -159,10 +159,9 @@ impl Link {
 
     #[cold]
     fn begin_copy(&mut self) {
-        let Some(stream) = self.stream.as_mut().filter(|it| it.writer.is_between_frames()) else {
-            return;
-        };
-        let writer = &mut stream.writer;
+        // Until a stream has resumed, it is not known whether the sequence can move.
+        let is_ready = |it: &&mut Stream| it.writer.is_between_frames() && !it.reader.awaits_resume;
+        let Some(Stream { writer, .. }) = self.stream.as_mut().filter(is_ready) else { return };
         if let Some(copy) = self.outbox.urgent.next_copy(writer.cursor, writer.credit) {
             let kind = FrameKind::Copy(copy.len());
             writer.copy = Bytes::copy_from_slice(copy);
@@ -227,6 +226,7 @@ impl Link {
             (writer.header_left, writer.is_shifted) = (2 * FRAME_HEADER_BYTES, false);
         }
         writer.owes_frame = false;
+        self.slack.handle_acknowledgement(self.received);
         match kind {
             FrameKind::Data(length) => writer.body_left = length,
             FrameKind::End => writer.end_started = true,

@@ -32,6 +32,9 @@ pub(super) struct UrgentSends {
     settled: u64,
     /// How many of them this stream has had a copy of, or needs none of.
     copied: usize,
+    /// Whether a stream was lost, and nothing has been acknowledged since. A copy starts again on
+    /// each stream, so on streams that all end early it would keep the sequence from ever moving.
+    is_stalled: bool,
     /// The end of the last one of which any stream has carried a copy.
     pub(super) reach: u64,
 }
@@ -59,7 +62,10 @@ impl UrgentSends {
             self.copied += 1;
         }
         // Later ones are looked at again once this one has been written.
-        if !self.has_new() || is_soon_written(&self.queued[self.copied]) {
+        if !self.has_new()
+            || is_soon_written(&self.queued[self.copied])
+            || self.is_stalled && cursor < credit
+        {
             return None;
         }
         let UrgentSend { end, copy, .. } = &mut self.queued[self.copied];
@@ -74,11 +80,12 @@ impl UrgentSends {
 
     /// Copies that were on their way may be lost.
     pub(super) fn handle_lost_stream(&mut self) {
-        self.copied = 0;
+        (self.copied, self.is_stalled) = (0, true);
     }
 
     #[inline]
     pub(super) fn settle(&mut self, offset: u64) {
+        self.is_stalled = false;
         while self.queued.pop_front_if(|it| it.end <= offset).is_some() {
             (self.settled, self.copied) = (self.settled + 1, self.copied.saturating_sub(1));
         }

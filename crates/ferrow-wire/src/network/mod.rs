@@ -125,6 +125,22 @@ pub trait Network: Send {
         descriptors: &mut Vec<OwnedFd>,
     ) -> io::Result<usize>;
 
+    /// Stops reporting `stream` as readable for the bytes that it has now, or starts again. Says
+    /// whether the network can do that, in which case it also has [`read_into`](Self::read_into).
+    fn put_off(&mut self, _stream: StreamId, _is_put_off: bool) -> bool {
+        false
+    }
+
+    /// Like [`read`](Self::read), where the first bytes go to `first`.
+    fn read_into(
+        &mut self,
+        _stream: StreamId,
+        _first: &mut [u8],
+        _rest: (&mut BytesMut, usize),
+    ) -> io::Result<usize> {
+        Err(io::ErrorKind::WouldBlock.into())
+    }
+
     /// Writes at least one byte of `parts`, with `descriptors` attached to the first, and returns
     /// how many went.
     ///

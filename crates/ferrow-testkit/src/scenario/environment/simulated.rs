@@ -2,7 +2,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::{Duration, Instant};
 
-use ferrow_core::{Address, Error, Transport, Wait};
+use ferrow_core::{Address, Error, Secret, Transport, Wait};
 use ferrow_wire::Settings;
 
 use super::{Environment, Output};
@@ -128,6 +128,7 @@ impl Environment for Simulated<'_> {
         if self.script.network.direct_rma {
             host = host.with_direct_rma();
         }
+        host.secret = self.script.network.encrypted.then(|| Secret::from_key([7; 32]));
         if self.script.network.shared_memory {
             host = host.with_shared_memory();
         }

@@ -109,8 +109,9 @@ impl Generator {
         let (count, bytes) = (self.random.u32(most / 2..=most), self.loan_size());
         let (first, silent) = (self.take_numbers(count), self.one_in(4));
         self.maybe_wait(lender, Condition::Room);
-        let burst = Burst { first, count, bytes, owned: false, lent: true, silent };
+        let burst = Burst { first, count, bytes, owned: false, lent: true, silent, urgent: false };
         self.act(lender, Action::Send(burst));
+        self.maybe_send_urgent(lender);
         self.maybe_wait(reader, Condition::Message(first + count - 1));
         self.maybe_wait(lender, Condition::Flush);
         first + count - 1

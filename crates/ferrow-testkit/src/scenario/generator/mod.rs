@@ -7,7 +7,7 @@ mod rma;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use ferrow_core::Class;
+use ferrow_core::{Class, Message};
 
 use super::model::LONG_TIMEOUT;
 use super::text::{
@@ -70,13 +70,15 @@ impl Generator {
     }
 
     fn network(&mut self) -> NetworkFaults {
-        // A stream must outlast its handshake.
-        let least = 250 + self.scale as u64 / 4;
+        // A stream must outlast its handshake, and an encrypted one its first record too.
+        let encrypted = self.one_in(2);
+        let least = if encrypted { 750 } else { 250 } + self.scale as u64 / 4;
         let delay = self.pick(&[0, 50, 1000, 5000]);
         NetworkFaults {
             delay: Duration::from_micros(delay),
             partial_io: self.one_in(2),
             direct_rma: self.one_in(3),
+            encrypted,
             shared_memory: self.one_in(if self.scale == loans::SCALE { 2 } else { 6 }),
             buffer_bytes: self.one_in(3).then(|| self.near_scale()),
             cut_every: self.one_in(3).then(|| least / 8..least * self.random.u64(2..10)),
@@ -301,8 +303,22 @@ impl Generator {
     fn send(&mut self, side: Side, count: u32, bytes: usize) -> Number {
         let (first, owned, silent) = (self.take_numbers(count), self.one_in(2), self.one_in(4));
         let lent = self.one_in(4);
-        self.act(side, Action::Send(Burst { first, count, bytes, owned, lent, silent }));
+        self.act(
+            side,
+            Action::Send(Burst { first, count, bytes, owned, lent, silent, urgent: false }),
+        );
+        self.maybe_send_urgent(side);
         first + count - 1
+    }
+
+    fn maybe_send_urgent(&mut self, side: Side) {
+        if self.one_in(4) {
+            // Some room is left for the metadata.
+            let (count, bytes) = (self.random.u32(1..4), self.size(Message::MAX_URGENT_BYTES - 64));
+            let (first, owned, silent) = (self.take_numbers(count), self.one_in(2), self.one_in(4));
+            let burst = Burst { first, count, bytes, owned, lent: false, silent, urgent: true };
+            self.act(side, Action::Send(burst));
+        }
     }
 
     fn send_some(&mut self, side: Side) -> Number {

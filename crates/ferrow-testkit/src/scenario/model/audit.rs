@@ -1,5 +1,7 @@
 //! The checks that hold one end's reports against the other's.
 
+use std::collections::VecDeque;
+
 use ferrow_core::{Class, Outcome};
 
 use super::reports::ONLY_SENT;
@@ -40,10 +42,19 @@ impl Model {
         require!(is_one, ONLY_SENT, "the sends of {name} went to two connections");
         let receiver = first.map(|at| &self.ends[at]);
         if let Some(receiver) = receiver.filter(|_| link.class == Class::ReliableOrdered) {
-            let pairs = receiver.arrivals.iter().zip(&end.sends);
-            if let Some((got, due)) = pairs.into_iter().find(|(got, due)| got != due) {
-                let name = receiver.name();
-                require!(false, IN_ORDER, "{name} got {got} in place of {due}");
+            // An urgent message may pass any but another urgent one.
+            let mut waiting = VecDeque::from_iter(sends());
+            for got in &receiver.arrivals {
+                let is_urgent = self.sends[got].is_urgent;
+                let next = waiting.iter().position(|(_, send)| send.is_urgent || !is_urgent);
+                if let Some((due, _)) = next.and_then(|at| waiting.remove(at)) {
+                    require!(
+                        got == due,
+                        IN_ORDER,
+                        "{} got {got} in place of {due}",
+                        receiver.name()
+                    );
+                }
             }
         }
 

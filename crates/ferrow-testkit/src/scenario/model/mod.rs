@@ -138,6 +138,7 @@ struct Send {
     has_token: bool,
     is_handle: bool,
     may_be_loan: bool,
+    is_urgent: bool,
     is_taken: bool,
     outcome: Option<Outcome>,
     arrived_at: Option<usize>,
@@ -338,6 +339,7 @@ impl Model {
                         number,
                         Send {
                             may_be_loan: burst.lent,
+                            is_urgent: burst.urgent,
                             ..offer(burst.bytes, !burst.silent, false)
                         },
                     )

@@ -83,6 +83,7 @@ pub(crate) struct Burst {
     pub(crate) lent: bool,
     /// Whether they go without tokens.
     pub(crate) silent: bool,
+    pub(crate) urgent: bool,
 }
 
 /// A loan whose payload starts at `offset`, and is the rest of it.
@@ -160,6 +161,7 @@ impl Burst {
             owned: words.flag("owned"),
             lent: words.flag("loan"),
             silent: words.flag("silent"),
+            urgent: words.flag("urgent"),
         })
     }
 }
@@ -322,12 +324,15 @@ impl Action {
             Self::Disconnect(timeout) | Self::Wait(_, Some(timeout)) => {
                 write!(f, " timeout={}", Time(timeout))
             }
-            Self::Send(Burst { first, count, bytes, owned, lent, silent }) => {
+            Self::Send(Burst { first, count, bytes, owned, lent, silent, urgent }) => {
                 write!(f, " id={first} bytes={bytes}")?;
                 if count != 1 {
                     write!(f, " count={count}")?;
                 }
-                write_flags(f, &[("owned", owned), ("loan", lent), ("silent", silent)])
+                write_flags(
+                    f,
+                    &[("owned", owned), ("loan", lent), ("silent", silent), ("urgent", urgent)],
+                )
             }
             Self::Forward { number, of } => write!(f, " id={number} of={of}"),
             Self::Prepare(span) | Self::Read(span) | Self::Write(span) => {

@@ -37,6 +37,7 @@ pub(crate) struct NetworkFaults {
     pub(crate) delay: Duration,
     pub(crate) partial_io: bool,
     pub(crate) direct_rma: bool,
+    pub(crate) encrypted: bool,
     /// Whether connections carry packets and loans. Nothing cuts or holds up those.
     pub(crate) shared_memory: bool,
     pub(crate) buffer_bytes: Option<usize>,
@@ -190,6 +191,7 @@ impl NetworkFaults {
             delay,
             partial_io: words.flag("partial-io"),
             direct_rma: words.flag("direct-rma"),
+            encrypted: words.flag("encrypted"),
             shared_memory: words.flag("shared-memory"),
             buffer_bytes: words.optional("buffer")?,
             cut_every: words.optional("cut-every")?.map(|Between(bytes)| bytes),
@@ -211,6 +213,7 @@ impl Display for NetworkFaults {
             &[
                 ("partial-io", self.partial_io),
                 ("direct-rma", self.direct_rma),
+                ("encrypted", self.encrypted),
                 ("shared-memory", self.shared_memory),
             ],
         )

@@ -8,7 +8,7 @@ mod rma;
 mod serve;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ferrow_core::{
     Address, ConnectOptions, ConnectionId, Error, Message, Region, RegionHandle, SendError, Token,
@@ -151,6 +151,7 @@ impl Worker {
             .with_payload(label.to_string())
             .with_timeout(dial.timeout)
             .with_class(dial.class);
+        options.slack = Duration::from_millis((label.dial % 2).into());
         options.wait_for_listener = dial.waits_for_listener;
         let call = if dial.shared { <dyn Transport>::peer } else { <dyn Transport>::connect };
         let id = call(&mut *self.transport, address, &options).map_err(|it| it.to_string())?;
@@ -225,6 +226,7 @@ impl Worker {
                 true => self.lend(Fill { number, offset: 0, bytes: burst.bytes })?,
                 false => content::patterned(number, burst.bytes),
             };
+            let message = if burst.urgent { message.urgent() } else { message };
             if !self.send(label, &message, burst.owned || burst.lent, token)? {
                 break;
             }
