@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::ptr;
 
-use ferrow::cache::{Cache, Client, Key, Row, Servers, local_address};
+use ferrow::cache::{Cache, Client, Key, Row, Servers};
 
 use crate::arguments::{Out, buffer, given, items, text, transports};
 use crate::status::{ferrow_status, free, guard};
@@ -18,7 +18,8 @@ pub struct ferrow_cache {
 pub struct ferrow_row(Row);
 
 /// Opens the cache `name` of the default session. `servers` is an address, a pool's with commas
-/// between, or NULL for the local server. `fingerprint` and `secret` may be NULL.
+/// between, or NULL for `FERROW_SERVER` or else the local server.
+/// `fingerprint` and `secret` may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ferrow_cache_open(
     servers: *const c_char,
@@ -35,10 +36,7 @@ pub unsafe extern "C" fn ferrow_cache_open(
             // SAFETY: likewise.
             (!it.is_null()).then(|| unsafe { text(it, name) }).transpose()
         };
-        let servers: Servers = match optional(servers, "servers")? {
-            Some(servers) => servers.parse()?,
-            None => (&local_address()?).into(),
-        };
+        let servers = Servers::resolve(optional(servers, "servers")?)?;
         let key = optional(fingerprint, "fingerprint")?
             .into_iter()
             .fold(Key::new(name), Key::with_fingerprint);

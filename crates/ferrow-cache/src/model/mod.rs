@@ -19,5 +19,6 @@ pub(crate) use key::{check_session, companion_session};
 pub use layout::{Column, Layout};
 pub use row::{Row, RowRef};
 pub use schema::{Field, Schema};
+pub use share::Owner;
 pub(crate) use share::Share;
 pub(crate) use usage::Usage;

@@ -81,12 +81,6 @@ impl<'a> RowRef<'a> {
         layout.check_rows(1, bytes).map(|()| Self { layout, bytes })
     }
 
-    /// A copy that can be kept.
-    pub fn to_row(self) -> Row {
-        let columns: Vec<_> = self.columns().map(|(_, bytes)| bytes).collect();
-        Row::new(self.layout, &columns).expect("the columns come from the layout")
-    }
-
     /// What the bytes mean.
     pub fn layout(self) -> &'a Layout {
         self.layout

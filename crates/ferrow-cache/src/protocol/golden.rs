@@ -9,7 +9,7 @@ use crate::model::{CacheState, Column, Decline, DiskInfo, ElementType, Field, Us
 
 const KEY: &[u8] = b"\x01s\x01a\0";
 const OPTIONS: &[u8] = b"\x01\x09\x01\0\x01";
-const SHARE: &[u8] = b"\x05\x02\x06\x07\x08";
+const SHARE: &[u8] = b"\x05\x02\x06\x07\x08\x01\x06\x09";
 const LAYOUT: &[u8] = b"\x0b\x01\0\x01xu\0\x01\0\0\0\0";
 const SCHEMA: &[u8] = b"\x01\x01xu\0\x01\0\0\0\x01\x02\0\x01\x03";
 const USAGE: &[u8] = b"\x17\x01p\x01\x01\x18\x02\x06";
@@ -29,7 +29,7 @@ fn options() -> CacheOptions {
 }
 
 fn share() -> Share {
-    Share { generation: 5, owners: vec![6, 7], rows: 8 }
+    Share { generation: 5, owners: vec![6, 7], rows: 8, weights: vec![Owner::new(6, 9)] }
 }
 
 fn layout() -> Layout {
@@ -131,9 +131,10 @@ fn targets_keep_their_bytes() {
     keeps(Target::Existing(key()), &[&[0], KEY]);
     keeps(Target::Created { key: key(), options, assigns_ids: true }, &[&[1], KEY, OPTIONS, &[1]]);
     keeps(Target::Load(key(), Cookie(7)), &[&[2], KEY, &[7]]);
+    let Share { owners, weights, .. } = share();
     let founded =
-        Target::FirstShare { key: key(), options, assigns_ids: false, owners: vec![6], after: 7 };
-    keeps(founded, &[&[4], KEY, OPTIONS, &[0, 1, 6, 7]]);
+        Target::FirstShare { key: key(), options, assigns_ids: false, owners, weights, after: 7 };
+    keeps(founded, &[&[4], KEY, OPTIONS, &[0, 2, 6, 7, 1, 6, 9, 7]]);
     let share = Target::Share { key: key(), options: None, assigns_ids: true, share: share() };
     keeps(share, &[&[5], KEY, &[0, 1], SHARE]);
 }

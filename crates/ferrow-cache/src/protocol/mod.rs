@@ -21,7 +21,8 @@ pub(crate) use self::refusal::Refusal;
 pub(crate) use self::share::{LAST_GENERATION, MAX_MEMBERS, Scope, generation_now};
 use crate::format::sequence::Sequence;
 use crate::model::{
-    CacheInfo, CacheOptions, Cookie, Key, Layout, Schema, ServerInfo, SessionInfo, Share, Stored,
+    CacheInfo, CacheOptions, Cookie, Key, Layout, Owner, Schema, ServerInfo, SessionInfo, Share,
+    Stored,
 };
 
 /// What a client connects with: a version of two bytes, and the service. The server ignores
@@ -38,8 +39,10 @@ pub(crate) const PUT_WINDOW: usize = 8;
 /// The region that a fetch by RMA writes to has this many slots, of this size.
 pub(crate) const SLOTS: u64 = 4;
 pub(crate) const SLOT_BYTES: usize = 1 << 20;
-/// A list in one message takes no new entry past this. The largest entry still fits after it.
+/// A list of runs in one message takes no new entry past this. The largest still fits after it.
 pub(crate) const LIST_BYTES: usize = 20 << 10;
+/// The same for a list of caches, each of which may name every member of a pool twice.
+pub(crate) const PAGE_BYTES: usize = 4 << 10;
 
 /// A client's number for one attachment to one generation of a cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Encode, Decode)]
@@ -119,6 +122,7 @@ pub(crate) enum Target {
         options: CacheOptions,
         assigns_ids: bool,
         owners: Vec<u64>,
+        weights: Vec<Owner>,
         after: u64,
     },
     /// This server's share of a pool's cache, which is created if there are `options`.

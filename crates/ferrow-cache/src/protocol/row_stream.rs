@@ -14,6 +14,9 @@ use crate::protocol::{LIST_BYTES, MAX_IDS, Run};
 
 /// The most payload in a part. It is still in the processor's cache when it is copied out.
 pub(crate) const PART_BYTES: usize = 256 << 10;
+/// From this size on a row is sent from where it lies, in parts of its own. Smaller ones are copied
+/// together.
+pub(crate) const IN_PLACE_BYTES: usize = 32 << 10;
 /// At least what a run takes in a message, apart from its layout.
 const RUN_BYTES: usize = 16;
 

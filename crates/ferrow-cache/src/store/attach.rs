@@ -73,17 +73,19 @@ impl Store {
                     entry => Found::own(entry?, assigns_ids, user),
                 }
             }
-            Target::FirstShare { key, options, assigns_ids, owners, after } => match catalog
-                .get(&key)
-            {
-                Some(entry) if entry.pool_generation() <= after => Err(Refusal::OtherGeneration),
-                Some(entry) => Found::own(entry, assigns_ids, user),
-                None => {
-                    let generation = catalog.next_generation(&key).max(after.saturating_add(1));
-                    let share = Share { generation, owners, rows: 0 };
-                    self.create_share(catalog, new(key, options, assigns_ids), share)
+            Target::FirstShare { key, options, assigns_ids, owners, weights, after } => {
+                match catalog.get(&key) {
+                    Some(entry) if entry.pool_generation() <= after => {
+                        Err(Refusal::OtherGeneration)
+                    }
+                    Some(entry) => Found::own(entry, assigns_ids, user),
+                    None => {
+                        let generation = catalog.next_generation(&key).max(after.saturating_add(1));
+                        let share = Share { generation, owners, rows: 0, weights };
+                        self.create_share(catalog, new(key, options, assigns_ids), share)
+                    }
                 }
-            },
+            }
             Target::Share { key, options, assigns_ids, share } => {
                 match (catalog.get(&key), options) {
                     _ if share.generation <= catalog.tombstones.of_key(&key) => {
@@ -114,6 +116,7 @@ impl Store {
         if key.fingerprint.is_none()
             || share.generation > LAST_GENERATION
             || !(usize::from(new.assigns_ids)..=MAX_MEMBERS).contains(&share.owners.len())
+            || share.weights.len() > MAX_MEMBERS
         {
             return Err(Refusal::invalid("a share's key, generation or owners are out of range"));
         }

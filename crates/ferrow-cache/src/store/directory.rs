@@ -11,8 +11,9 @@ use bincode::{Decode, Encode};
 use nix::sys::statvfs::fstatvfs;
 
 use super::User;
+use super::manifest::{Manifest, StoredShare};
 use crate::format::checksum::checksum;
-use crate::model::{CacheOptions, CacheState, Decline, Key, Layout, Schema, Share};
+use crate::model::Decline;
 use crate::protocol;
 
 const VERSION: u32 = 1;
@@ -34,22 +35,6 @@ const CREATOR: &str = "creator";
 const UNFINISHED_CREATOR: &str = "creator-new";
 const ENDINGS: [&str; 6] =
     [MANIFEST, ROWS, EXTENTS, UNFINISHED_MANIFEST, CREATOR, UNFINISHED_CREATOR];
-
-/// What is known of a cache, apart from its rows. The order of the fields is part of format 1.
-#[derive(Clone, Debug, Encode, Decode)]
-pub(crate) struct Manifest {
-    pub(crate) generation: u64,
-    pub(crate) key: Key,
-    pub(crate) options: CacheOptions,
-    /// A cache that is loading is not saved, so a crash leaves nothing of it.
-    pub(crate) state: CacheState,
-    /// The layout of rows without a preamble.
-    pub(crate) common: Option<Layout>,
-    pub(crate) schema: Option<Schema>,
-    /// How many rows its load gave it, once that has finished.
-    pub(crate) loaded_rows: u64,
-    pub(crate) share: Option<Share>,
-}
 
 /// A directory that this server has to itself. Files that are not named like its own are ignored.
 #[derive(Debug)]
@@ -131,7 +116,7 @@ impl Directory {
     /// It is `None` only if there is no such file, so that the cache's other files are leftovers.
     pub(crate) fn manifest(&self, generation: u64) -> io::Result<Option<Manifest>> {
         let file = file_name(generation, MANIFEST);
-        match self.load::<Manifest>(&file)? {
+        match self.load::<Manifest<StoredShare>>(&file)?.map(Manifest::convert) {
             Some(manifest) if manifest.generation != generation => Err(damaged(&file)),
             found => Ok(found),
         }
@@ -146,7 +131,10 @@ impl Directory {
         if creator != User::OWNER {
             self.save(&file_name(manifest.generation, CREATOR), &creator)?;
         }
-        self.save(&file_name(manifest.generation, MANIFEST), manifest)
+        self.save(
+            &file_name(manifest.generation, MANIFEST),
+            &manifest.clone().convert::<StoredShare>(),
+        )
     }
 
     /// Like [`save`](Self::save), without waiting for the disk.

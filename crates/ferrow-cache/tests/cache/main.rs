@@ -14,6 +14,7 @@ mod metrics;
 mod pool;
 mod pool_generations;
 mod pool_owners;
+mod pool_weights;
 mod prefetching;
 mod pruning;
 mod putting;

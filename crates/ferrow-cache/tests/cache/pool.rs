@@ -141,7 +141,11 @@ fn with_every_member_lost_rows_are_still_computed() {
 
 #[test]
 fn a_loaded_row_on_a_lost_member_is_an_error_that_names_it() {
-    let mut servers = [Running::new(), Running::spilling(1 << 20), Running::new()];
+    let mut servers = [
+        Running::with(1 << 20, SECRET),
+        Running::spilling(1 << 20),
+        Running::with(1 << 20, SECRET),
+    ];
     let (client, data, ids) = (pool(&servers), noise(300), Vec::from_iter(0..300));
     load(&client, "rows", 1, &data).unwrap();
     let (mut cache, mut out, mut batch) = (client.open("rows").unwrap(), [0; 300], Batch::new());
@@ -235,7 +239,7 @@ fn a_visitor_that_calls_its_pool_gets_an_error_and_the_next_read_is_unharmed() {
 
 #[test]
 fn a_member_that_was_away_when_the_schema_was_set_gets_it_on_its_return() {
-    let mut servers = [Running::new(), Running::spilling(1 << 20)];
+    let mut servers = [Running::with(1 << 20, SECRET), Running::spilling(1 << 20)];
     let cache = create(&pool(&servers), "rows");
     servers[1].stop();
     let schema = Schema::new([Field::new("data", ferrow_cache::ElementType::U8)]);

@@ -3,7 +3,7 @@
 use ferrow_cache::{CacheOptions, Decline, Error, Missing};
 
 use crate::fixture::{
-    Running, bytes_layout, create, exists, load, misses, pool, put, recomputable, row_of,
+    Running, SECRET, bytes_layout, create, exists, load, misses, pool, put, recomputable, row_of,
 };
 
 fn three() -> [Running; 3] {
@@ -38,7 +38,11 @@ fn nothing_is_dropped_while_a_member_is_away() {
 
 #[test]
 fn a_name_is_not_taken_again_while_a_member_that_may_hold_it_is_away() {
-    let mut servers = [Running::new(), Running::new(), Running::spilling(1 << 20)];
+    let mut servers = [
+        Running::with(1 << 20, SECRET),
+        Running::with(1 << 20, SECRET),
+        Running::spilling(1 << 20),
+    ];
     put(&create(&pool(&servers), "rows"), 0..300, 8);
     servers[2].stop();
     servers[..2].iter_mut().for_each(Running::restart);

@@ -1,6 +1,7 @@
 //! The endpoint that a client's connections share, so that a pool costs one thread.
 
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use ferrow_core::{Address, TransportFactory};
 use ferrow_runtime::Endpoint;
@@ -12,6 +13,8 @@ pub(crate) struct Dialer {
     transports: Arc<dyn TransportFactory>,
     /// Only a network needs heartbeats, and so a thread to keep them going between calls.
     has_thread: bool,
+    /// Several servers answer later than a spin lasts, and one on this machine needs the core.
+    spins: bool,
     pub(super) rma_bytes: usize,
     endpoint: PerProcess<Mutex<Weak<Endpoint>>>,
 }
@@ -23,7 +26,8 @@ impl Dialer {
         rma_bytes: usize,
     ) -> Self {
         let has_thread = addresses.iter().any(|address| address.path().is_none());
-        Self { transports, has_thread, rma_bytes, endpoint: PerProcess::default() }
+        let spins = addresses.len() == 1;
+        Self { transports, has_thread, spins, rma_bytes, endpoint: PerProcess::default() }
     }
 
     /// This process's endpoint, which lasts as long as any of its connections.
@@ -34,6 +38,7 @@ impl Dialer {
         }
         let builder = Endpoint::builder().linger(CLOSE_TIMEOUT);
         let builder = if self.has_thread { builder } else { builder.caller_driven() };
+        let builder = if self.spins { builder } else { builder.spin(Duration::ZERO) };
         let endpoint = Arc::new(builder.build(self.transports.create()?)?);
         *current = Arc::downgrade(&endpoint);
         Ok(endpoint)

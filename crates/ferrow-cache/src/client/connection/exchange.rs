@@ -97,6 +97,25 @@ impl<'a> Exchange<'a> {
         Ok((self.decode(message.metadata())?, message))
     }
 
+    /// A further reply to request `number`, with its payload at the start of `buffer`, and how long
+    /// that is. It is `None`, and nothing is taken, if the payload does not fit.
+    pub(crate) fn receive_into(
+        &mut self,
+        number: u64,
+        buffer: &mut [u8],
+    ) -> Result<Option<(Reply, usize)>> {
+        let connection = self.connection;
+        let receive = |part| match connection.inner.recv_into_timeout(buffer, part) {
+            Err(ferrow_core::Error::BufferTooSmall { .. }) => Ok(None),
+            received => received.map(Some),
+        };
+        match connection.wait(self.timeout, receive)? {
+            Some((_, head)) if head.tag() != number => Err(unexpected_reply()),
+            Some((bytes, head)) => Ok(Some((self.decode(head.metadata())?, bytes))),
+            None => Ok(None),
+        }
+    }
+
     /// The reply to request `number`, unless it has been skipped.
     pub(crate) fn receive_unless_skipped(&mut self, number: u64) -> Result<Option<Reply>> {
         (self.state.answered < number).then(|| Ok(self.receive(number)?.0)).transpose()

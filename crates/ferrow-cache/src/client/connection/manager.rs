@@ -20,6 +20,7 @@ pub(crate) struct ConnectionManager {
     /// For a pool's local socket, the members that it may lead to.
     listed: Vec<Arc<Self>>,
     identity: AtomicU64,
+    budget_bytes: AtomicU64,
     /// Never held for long.
     current: PerProcess<Mutex<Option<Arc<Connection>>>>,
     dialing: PerProcess<Mutex<()>>,
@@ -28,8 +29,18 @@ pub(crate) struct ConnectionManager {
 
 impl ConnectionManager {
     pub(crate) fn new(dialer: Arc<Dialer>, address: Address, is_member: bool) -> Self {
-        let (listed, identity, current, dialing, last_number) = Default::default();
-        Self { address, dialer, is_member, listed, identity, current, dialing, last_number }
+        let (listed, identity, budget_bytes, current, dialing, last_number) = Default::default();
+        Self {
+            address,
+            dialer,
+            is_member,
+            listed,
+            identity,
+            budget_bytes,
+            current,
+            dialing,
+            last_number,
+        }
     }
 
     /// Makes it another way to one of the `listed` members, with the rights that it has there.
@@ -45,6 +56,11 @@ impl ConnectionManager {
     /// The identity of a member that has answered, and has not been disconnected since.
     pub(crate) fn identity(&self) -> Option<u64> {
         Some(self.identity.load(Relaxed)).filter(|&identity| identity != 0)
+    }
+
+    /// A member's memory budget, as it was when it was last connected to.
+    pub(crate) fn budget_bytes(&self) -> u64 {
+        self.budget_bytes.load(Relaxed)
     }
 
     /// This process's connection, which is made if there is none that works.
@@ -63,7 +79,8 @@ impl ConnectionManager {
     /// Returns the member's identity. The kernel knows a local client only by its user, so one that
     /// holds the secret shows a pass that it gets over the network.
     fn introduce(&self, connection: &Connection) -> Result<u64> {
-        let ServerInfo { identity, user, .. } = server_info(connection)?;
+        let ServerInfo { identity, user, memory_budget_bytes, .. } = server_info(connection)?;
+        self.budget_bytes.store(memory_budget_bytes, Relaxed);
         if user.is_some() && !self.listed.is_empty() {
             let Some(member) = self.listed.iter().find(|it| it.identity() == Some(identity)) else {
                 let reason = EndReason::Refused("it is no member of the pool that answers".into());

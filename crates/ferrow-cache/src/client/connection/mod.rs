@@ -34,7 +34,7 @@ pub(super) use self::interrupt::{is_interruption, wait_interruptibly};
 pub(super) use self::manager::{ConnectionManager, all_pages};
 pub(super) use self::per_process::PerProcess;
 pub(super) use self::timeouts::CLOSE_TIMEOUT;
-use self::timeouts::{DURABLE_TIMEOUT, MEMBER_CONNECT_TIMEOUT, REPLY_TIMEOUT};
+use self::timeouts::{DURABLE_TIMEOUT, MEMBER_CONNECT_TIMEOUT, REPLY_TIMEOUT, SLACK};
 use crate::model::{CacheInfo, Error, Key, Result};
 use crate::protocol::{self, GREETING, Reply, Request};
 
@@ -69,6 +69,9 @@ impl Connection {
         let mut options = ConnectOptions::default().with_payload(GREETING);
         if is_member && matches!(address.scheme(), "tcp" | "unix" | "shm") {
             options = options.with_timeout(MEMBER_CONNECT_TIMEOUT);
+        }
+        if address.scheme() == "tcp" {
+            options = options.with_slack(SLACK);
         }
         let inner = endpoint.connect(address, &options).map_err(failed)?;
         let peer = inner.peer_info().map_err(failed)?;

@@ -17,6 +17,9 @@ const PING_AFTER: Duration = Duration::from_millis(500);
 const PING_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long it has to accept a connection over TCP. A fabric's first takes longer to set up.
 pub(super) const MEMBER_CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
+/// How long a connection over TCP may put work off. A server never waits for its replies to be
+/// acknowledged, and each acknowledgement of its own would wake it.
+pub(super) const SLACK: Duration = Duration::from_millis(5);
 /// How long dropping a handle waits for a server that is behind.
 pub(crate) const CLOSE_TIMEOUT: Duration = Duration::from_secs(1);
 

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::routing::{Route, RoutingTable, ShareSpec};
 use super::{Failures, Pool, Positions, in_parallel};
 use crate::client::connection::{Exchange, Handle, PerProcess, expect_info};
-use crate::model::{CacheInfo, Decline, Error, Missing, Rejection, Result};
+use crate::model::{CacheInfo, Decline, Error, Missing, Owner, Rejection, Result};
 use crate::protocol::Operation;
 
 /// A call is made again once, with the members and handles that are left after the first time.
@@ -199,6 +199,12 @@ impl OpenCache {
             (info, count) if count == table.handles().count() => Ok(info),
             _ => Err(self.incomplete("a member comes and goes".into())),
         }
+    }
+
+    /// The owners now, each with whether its rows are read from shared memory.
+    pub(crate) fn owners(&self) -> Result<Vec<(Owner, bool)>> {
+        let is_local = |route: &Route| route.handle.as_ref().is_some_and(|it| it.is_local);
+        Ok(self.table()?.routes.iter().map(|route| (route.member, is_local(route))).collect())
     }
 
     pub(crate) fn has_fixed_owners(&self) -> bool {

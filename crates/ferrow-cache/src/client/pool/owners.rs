@@ -3,6 +3,10 @@
 use std::hint::select_unpredictable;
 use std::ops::Range;
 
+use ferrow_core::support::split_mix;
+
+use crate::model::Owner;
+
 /// Says which of a pool's servers owns each row. Adding or removing one moves only its own rows.
 ///
 /// ```
@@ -15,23 +19,50 @@ use std::ops::Range;
 pub struct Owners {
     /// For each server, what an id's hash is flipped and then multiplied by.
     seeds: Vec<[u64; 2]>,
+    /// One over each server's weight. There are none if all weights are the same.
+    scales: Vec<f64>,
 }
 
 impl Owners {
-    /// Among the servers with these [identities](crate::ServerInfo::identity).
+    /// Equal shares for the servers with these [identities](crate::ServerInfo::identity).
     pub fn new(identities: &[u64]) -> Self {
-        let seeds = |&identity| [scramble(identity), scramble(!identity) | 1];
-        Self { seeds: identities.iter().map(seeds).collect() }
+        Self::weighted(&Vec::from_iter(identities.iter().map(|&it| Owner::new(it, 1))))
     }
 
-    /// The position of the owner of `id` among the identities, or 0 if there are none.
+    /// Shares in proportion to the members' weights.
+    pub fn weighted(members: &[Owner]) -> Self {
+        let seeds = members.iter().map(|it| [split_mix(it.identity), split_mix(!it.identity) | 1]);
+        let differ = members.iter().any(|it| it.weight != members[0].weight);
+        let scales = members.iter().filter(|_| differ).map(|it| f64::from(it.weight).recip());
+        Self { seeds: seeds.collect(), scales: scales.collect() }
+    }
+
+    /// The position of the owner of `id` among the servers, or 0 if there are none.
     #[inline]
     pub fn of(&self, id: u64) -> usize {
-        let (hash, mut best, mut owner) = (scramble(id), 0, 0);
-        for (position, [flip, factor]) in self.seeds.iter().enumerate() {
-            let score = (hash ^ flip).wrapping_mul(*factor);
+        let hash = split_mix(id);
+        let scores = self.seeds.iter().map(|[flip, factor]| (hash ^ flip).wrapping_mul(*factor));
+        if !self.scales.is_empty() {
+            return self.first_to_arrive(scores);
+        }
+        let (mut best, mut owner) = (0, 0);
+        for (position, score) in scores.enumerate() {
             owner = select_unpredictable(score > best, position, owner);
             best = best.max(score);
+        }
+        owner
+    }
+
+    /// Makes of each score an exponentially distributed time, whose rate is the server's weight.
+    fn first_to_arrive(&self, scores: impl Iterator<Item = u64>) -> usize {
+        let (mut first, mut owner) = (f64::INFINITY, 0);
+        for (position, (score, scale)) in scores.zip(&self.scales).enumerate() {
+            let gap = (!score >> 11) as f64 / (1_u64 << 53) as f64;
+            // No time is less than this product, so most need no logarithm.
+            if gap * scale < first {
+                let time = -(1.0 - gap).ln() * scale;
+                (first, owner) = if time < first { (time, position) } else { (first, owner) };
+            }
         }
         owner
     }
@@ -84,15 +115,6 @@ impl Positions {
     }
 }
 
-/// One step of SplitMix64.
-#[inline]
-fn scramble(value: u64) -> u64 {
-    let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    value ^ value >> 31
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -105,6 +127,31 @@ mod tests {
             Vec::from_iter((0..12).map(|id| owners.of(id))),
             [1, 2, 0, 0, 0, 1, 1, 0, 0, 2, 0, 1]
         );
+    }
+
+    fn weighted(weights: &[u32]) -> Owners {
+        Owners::weighted(&Vec::from_iter((1..).zip(weights).map(|(at, &it)| Owner::new(at, it))))
+    }
+
+    #[test]
+    fn weighted_owners_keep_their_rows_from_version_to_version() {
+        let owners = weighted(&[1, 2, 4]);
+        assert_eq!(
+            Vec::from_iter((0..12).map(|id| owners.of(id))),
+            [1, 2, 0, 1, 2, 1, 1, 0, 0, 2, 2, 1]
+        );
+    }
+
+    #[test]
+    fn shares_follow_the_weights_and_a_server_that_comes_takes_only_its_own() {
+        let (all, fewer) = (weighted(&[2, 2, 1, 5]), weighted(&[2, 2]));
+        let mut owned = [0_i32; 4];
+        for id in 0..100_000 {
+            owned[all.of(id)] += 1;
+            assert!(all.of(id) >= 2 || all.of(id) == fewer.of(id));
+        }
+        let due = [20_000, 20_000, 10_000, 50_000];
+        assert!(owned.iter().zip(due).all(|(rows, due)| (rows - due).abs() < 500), "{owned:?}");
     }
 
     #[test]

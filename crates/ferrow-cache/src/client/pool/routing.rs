@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 
 use super::{Owners, Pool, Upstream, in_parallel};
 use crate::client::connection::{Attached, ConnectionManager, Handle, is_interruption};
-use crate::model::{CacheInfo, CacheOptions, CacheState, Error, Key, Rejection, Result, Share};
+use crate::model::{
+    CacheInfo, CacheOptions, CacheState, Error, Key, Owner, Rejection, Result, Share,
+};
 use crate::protocol::{Operation, Request, Scope, Target};
 
 /// How often a member that answers, and could give no share, is asked again.
@@ -31,6 +33,7 @@ impl ShareSpec {
             generation: info.generation,
             owners: Vec::from_iter(info.is_standalone().then_some(holder)),
             rows: 0,
+            weights: Vec::new(),
         });
         let assigns_ids = info.state.assigns_ids();
         Self {
@@ -78,7 +81,7 @@ impl ShareSpec {
 
 /// The way to one owner's share.
 pub(super) struct Route {
-    identity: u64,
+    pub(super) member: Owner,
     /// There is none for a fixed owner that is down.
     pub(super) upstream: Option<Arc<Upstream>>,
     pub(super) handle: Option<Arc<Handle>>,
@@ -89,8 +92,8 @@ pub(super) struct Route {
 }
 
 impl Route {
-    fn new(identity: u64, upstream: Option<Arc<Upstream>>, handle: Option<Arc<Handle>>) -> Self {
-        Self { identity, upstream, handle, error: None, is_stale: AtomicBool::new(false) }
+    fn new(member: Owner, upstream: Option<Arc<Upstream>>, handle: Option<Arc<Handle>>) -> Self {
+        Self { member, upstream, handle, error: None, is_stale: AtomicBool::new(false) }
     }
 }
 
@@ -108,7 +111,8 @@ pub(crate) struct RoutingTable {
 impl RoutingTable {
     /// The table of a standalone server, which is always current.
     pub(super) fn of_one(pool: &Pool, handle: Arc<Handle>) -> Self {
-        let routes = vec![Route::new(0, pool.upstreams.first().cloned(), Some(handle))];
+        let routes =
+            vec![Route::new(Owner::new(0, 1), pool.upstreams.first().cloned(), Some(handle))];
         Self {
             owners: Owners::new(&[0]),
             routes,
@@ -134,7 +138,9 @@ impl RoutingTable {
         let mut routes = Vec::from_iter(owners.iter().map(|&identity| {
             let upstream = live.get(&identity).copied();
             let handle = earlier.zip(upstream).and_then(|(table, it)| table.working(identity, it));
-            Route::new(identity, upstream.cloned(), handle)
+            let member =
+                spec.share.owner(identity, upstream.map_or(1, |it| it.weight(spec.options)));
+            Route::new(member, upstream.cloned(), handle)
         }));
 
         let kept = routes.iter().filter(|route| route.handle.is_some()).count();
@@ -159,7 +165,8 @@ impl RoutingTable {
                 }
             }
         }
-        let table = Self { owners: Owners::new(&owners), routes, identities, retry_at };
+        let owners = Owners::weighted(&Vec::from_iter(routes.iter().map(|route| route.member)));
+        let table = Self { owners, routes, identities, retry_at };
         if kept > 0 && table.handles().count() > kept {
             // The others may know of a drop that it missed, and hold claims on rows that are now its.
             return Self::new(pool, spec, None, created);
@@ -188,7 +195,7 @@ impl RoutingTable {
 
     /// The handle on the share of `identity`, if it has not failed and goes through `upstream`.
     fn working(&self, identity: u64, upstream: &Upstream) -> Option<Arc<Handle>> {
-        let route = self.routes.iter().find(|route| route.identity == identity)?;
+        let route = self.routes.iter().find(|route| route.member.identity == identity)?;
         let handle = route.handle.clone().filter(|_| !route.is_stale.load(Relaxed));
         handle.filter(|handle| Arc::ptr_eq(&handle.server, &upstream.server))
     }
@@ -204,7 +211,9 @@ impl RoutingTable {
             lacking().for_each(|share| _ = share.execute(Operation::SetSchema(schema.clone())));
         }
         if shares().any(|share| share.info.state == CacheState::ReadOnly) {
-            let new = self.handles().filter(|&(at, _)| created.contains(&self.routes[at].identity));
+            let new = self
+                .handles()
+                .filter(|&(at, _)| created.contains(&self.routes[at].member.identity));
             new.for_each(|(_, share)| _ = share.execute(Operation::SetWritable(false)));
         }
     }

@@ -9,7 +9,7 @@ use super::routing::ShareSpec;
 use super::{OpenCache, Pool, in_parallel, is_unreachable};
 use crate::client::connection::{Attached, ConnectionManager, Handle, unexpected_reply};
 use crate::model::{
-    CacheInfo, CacheOptions, DEFAULT_SESSION, Error, Key, Missing, Rejection, Result,
+    CacheInfo, CacheOptions, DEFAULT_SESSION, Error, Key, Missing, Owner, Rejection, Result,
     companion_session,
 };
 use crate::protocol::{self, MAX_IDS, Refusal, Reply, Request, Scope, Target};
@@ -249,7 +249,10 @@ impl PoolCatalog<'_> {
         }
         let has_fixed_owners = assigns_ids || !options.recomputable;
         let owners = Vec::from_iter(live.keys().copied().filter(|_| has_fixed_owners));
-        let target = Target::FirstShare { key: key.clone(), options, assigns_ids, owners, after };
+        let weights = live.iter().map(|(&identity, it)| Owner::new(identity, it.weight(options)));
+        let weights = weights.collect();
+        let target =
+            Target::FirstShare { key: key.clone(), options, assigns_ids, owners, weights, after };
         for (identity, upstream) in live {
             let attached = Handle::attach(&upstream.server, key, target.clone());
             match attached.inspect_err(|error| _ = self.pool.fail_over(upstream, error)) {

@@ -8,7 +8,7 @@ use ferrow_core::EndReason;
 use parking_lot::Mutex;
 
 use crate::client::connection::{ConnectionManager, PerProcess};
-use crate::model::{Error, Result};
+use crate::model::{CacheOptions, Error, Owner, Result};
 
 /// How often a member that is down is dialled, while the client is in use.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -56,6 +56,11 @@ impl Upstream {
     /// The server's identity, unless it is down. Any will do for the only server.
     pub(super) fn identity(&self) -> Option<u64> {
         if self.role == Role::Standalone { Some(0) } else { self.server.identity() }
+    }
+
+    /// Its weight in a cache that is created now, with these options.
+    pub(super) fn weight(&self, options: CacheOptions) -> u32 {
+        Owner::weight_of(self.server.budget_bytes().min(options.memory_limit.unwrap_or(u64::MAX)))
     }
 
     /// Connects now, and waits for the outcome.

@@ -12,7 +12,7 @@ use super::prefetch::Prefetches;
 use super::sink::{BufferSink, CallbackSink, RowSink, Sink, no_such_row};
 use crate::client::pool::OpenCache;
 use crate::model::{
-    CacheInfo, CacheState, Decline, Error, Layout, Rejection, Result, Row, RowRef, Schema,
+    CacheInfo, CacheState, Decline, Error, Layout, Owner, Rejection, Result, Row, RowRef, Schema,
 };
 use crate::protocol::Operation;
 
@@ -109,6 +109,12 @@ impl Cache {
     /// Whether all rows are read from shared memory.
     pub fn is_local(&self) -> bool {
         self.shared.direct.as_ref().is_some_and(|handle| handle.is_local)
+    }
+
+    /// The servers that own its rows now, for [`Owners::weighted`](crate::Owners::weighted), each with
+    /// whether its rows are read from shared memory. A server that is in no pool has identity 0.
+    pub fn owners(&self) -> Result<Vec<(Owner, bool)>> {
+        self.shared.owners()
     }
 
     /// What [`set_schema`](Self::set_schema) stored, if anything.

@@ -13,9 +13,9 @@ use crate::protocol::MAX_IDS;
 use crate::protocol::row_stream::Piece;
 
 /// About how much each owner is asked for at a time over TCP, with two such fetches on their way.
-/// Rows that arrive far ahead of their turn leave the processor's cache. Half and twice as much both
-/// measure slower.
-const STEP_BYTES: usize = 600 << 10;
+/// Rows that arrive far ahead of their turn leave the processor's cache. A third as much and a whole
+/// batch both measure a fifth slower.
+const STEP_BYTES: usize = 1 << 20;
 
 /// Where one owner's rows come from.
 enum Source<'a> {

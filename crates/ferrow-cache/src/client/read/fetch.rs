@@ -3,12 +3,14 @@
 use std::slice::Chunks;
 use std::sync::atomic::Ordering::Relaxed;
 
+use bytes::Bytes;
+
 use super::rma::RmaReceiver;
 use super::sink::Sink;
 use crate::client::connection::{Exchange, Handle, unexpected_reply};
 use crate::model::{Error, Result};
-use crate::protocol::row_stream::{Piece, Unpacker};
-use crate::protocol::{self, MAX_IDS, Operation, Reply, Request};
+use crate::protocol::row_stream::{IN_PLACE_BYTES, Piece, Unpacker};
+use crate::protocol::{self, MAX_IDS, Operation, Reply, Request, Run};
 
 /// The rows of some ids, which are given up if this is dropped before the last.
 pub(super) struct Fetch<'a> {
@@ -115,8 +117,14 @@ impl<'a> Fetch<'a> {
             self.ask_ahead()?;
         }
         loop {
-            self.wait()?;
-            if self.visit_piece(id, sink)? {
+            let is_last = match self.receive_in_place(id, sink)? {
+                Some(is_last) => is_last,
+                None => self
+                    .wait()
+                    .map_err(ReadError::Server)
+                    .and_then(|()| self.visit_piece(id, sink))?,
+            };
+            if is_last {
                 self.current.rows_left -= 1;
                 if self.current.rows_left == 0
                     && let Some(next) = self.next.take()
@@ -126,6 +134,39 @@ impl<'a> Fetch<'a> {
                 return Ok(());
             }
         }
+    }
+
+    /// Among long rows, receives the next part where the sink would copy it to. If the part is one
+    /// piece, this says whether that was the row's last.
+    #[inline]
+    fn receive_in_place<V: Sink>(
+        &mut self,
+        id: u64,
+        sink: &mut V,
+    ) -> Result<Option<bool>, ReadError<V::Error>> {
+        // A row has come before, so no reply to an earlier request will.
+        let is_long = self.unpacker.row_bytes().is_some_and(|it| it >= IN_PLACE_BYTES);
+        if !is_long || self.rma.is_some() || self.unpacker.has_piece()? {
+            return Ok(None);
+        }
+        let Some(space) = sink.space() else { return Ok(None) };
+        let (runs, bytes) = match self.exchange.receive_into(self.current.number, space)? {
+            Some((Reply::Rows(runs), bytes)) => (runs, bytes),
+            Some(_) => return Err(unexpected_reply().into()),
+            None => return Ok(None),
+        };
+        if bytes == 0 || !matches!(runs[..], [] | [Run { rows: 1, layout: Some(_) }]) {
+            self.unpacker.accept(runs, Bytes::copy_from_slice(&space[..bytes]))?;
+            return Ok(None);
+        }
+        self.unpacker.accept_elsewhere(runs, bytes)?;
+        let span = self.unpacker.has_piece()?.then(|| self.unpacker.span()).flatten();
+        let (piece, _) = span.filter(|(_, at)| at.len() == bytes).ok_or_else(unexpected_reply)?;
+        if !sink.fill(piece.layout, bytes, |_| true) {
+            // It has room, so it refuses the layout.
+            sink.piece(id, Some(piece)).map_err(ReadError::Sink)?;
+        }
+        Ok(Some(piece.is_last))
     }
 
     /// Says whether that was the row's last piece.

@@ -50,6 +50,11 @@ pub(super) trait Sink {
     fn fill(&mut self, _: &Layout, _bytes: usize, _read: impl FnOnce(&mut [u8]) -> bool) -> bool {
         false
     }
+
+    /// The memory that [`fill`](Self::fill) would use next, if it has any.
+    fn space(&mut self) -> Option<&mut [u8]> {
+        None
+    }
 }
 
 #[cold]
@@ -131,6 +136,10 @@ impl Sink for BufferSink<'_> {
             self.takes(layout) && self.out.get_mut(self.end..self.end + bytes).is_some_and(read);
         self.end += if is_filled { bytes } else { 0 };
         is_filled
+    }
+
+    fn space(&mut self) -> Option<&mut [u8]> {
+        self.out.get_mut(self.end..)
     }
 }
 

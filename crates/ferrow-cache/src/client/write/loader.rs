@@ -58,8 +58,12 @@ pub(crate) fn only_one_loader() -> Error {
 impl Loader {
     pub(crate) fn new(Load { shares, pool }: Load) -> Self {
         let cookie = shares[0].cookie.unwrap_or(Cookie(0));
-        let spread = shares[0].handle.info.share.as_ref();
-        let owners = Owners::new(spread.map_or(&[0], |share| &share.owners));
+        let owners = match &shares[0].handle.info.share {
+            Some(share) => {
+                Owners::weighted(&Vec::from_iter(share.owners.iter().map(|&it| share.owner(it, 1))))
+            }
+            None => Owners::new(&[0]),
+        };
         let targets = shares.into_iter().map(|share| Target { share, upload: Upload::default() });
         let targets = targets.collect();
         Self { targets, owners, pool, cookie, chunk: Vec::new(), rows: 0, is_over: false }

@@ -19,7 +19,7 @@ use super::put::PutRequest;
 use super::workers::{Job, JobOutput, background};
 use crate::model::CacheState;
 use crate::protocol::{
-    self, HandleId, LAST_GENERATION, LIST_BYTES, Operation, PUT_BYTES, PUT_WINDOW, Refusal, Reply,
+    self, HandleId, LAST_GENERATION, Operation, PAGE_BYTES, PUT_BYTES, PUT_WINDOW, Refusal, Reply,
     Request, Scope, Target,
 };
 use crate::store::{Entry, Found, Store, User};
@@ -356,7 +356,7 @@ fn page<T: bincode::Encode>(items: impl Iterator<Item = T>) -> Vec<T> {
     let has_room = |item: &T| {
         let before = bytes;
         bytes += protocol::encode(item).len();
-        before < LIST_BYTES
+        before < PAGE_BYTES
     };
     items.take_while(has_room).collect()
 }

@@ -10,12 +10,9 @@ use super::answer::with_payload;
 use super::workers::{Job, JobOutput};
 use crate::format::lookahead::Lookahead;
 use crate::format::spilled::Scratch;
-use crate::protocol::row_stream::{PART_BYTES, Packer};
+use crate::protocol::row_stream::{IN_PLACE_BYTES, PART_BYTES, Packer};
 use crate::protocol::{self, Refusal, Reply};
 use crate::store::Entry;
-
-/// From this size on a row is sent from where it lies. Smaller ones are copied together.
-const IN_PLACE_BYTES: usize = 32 << 10;
 
 /// Makes its parts one at a time, as the connection takes them, so a slow client costs only the
 /// connection's queue.
