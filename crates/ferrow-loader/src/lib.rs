@@ -11,13 +11,20 @@
 //!
 //! The pixels are tested against torchvision's and Pillow's, in the Python package's tests.
 
+#[cfg(feature = "batches")]
 mod gather;
+#[cfg(feature = "batches")]
 pub mod image;
+mod local_order;
 mod order;
+#[cfg(feature = "batches")]
 mod threads;
 
+#[cfg(feature = "batches")]
 pub use gather::{Field, Format, Gathered, Outcome, Plan, Task};
+pub use local_order::LocalOrder;
 pub use order::Schedule;
+#[cfg(feature = "batches")]
 pub use threads::{Pending, Threads};
 
 /// Why a row did not get into its batch.

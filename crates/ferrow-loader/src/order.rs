@@ -4,6 +4,9 @@
 //! hold a position, so the order of a seed and an epoch must never change.
 
 use std::ops::Range;
+use std::sync::Arc;
+
+use ferrow_core::support::split_mix;
 
 const ROUNDS: usize = 6;
 const LANES: usize = 8;
@@ -11,7 +14,7 @@ const LANES: usize = 8;
 const MIN_HALF_BITS: u32 = 4;
 
 /// One rank's rows, from some position to the end of an epoch.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Schedule {
     /// How many rows there are.
     pub rows: u64,
@@ -27,11 +30,17 @@ pub struct Schedule {
     pub rank: u64,
     /// How many ranks there are.
     pub ranks: u64,
+    /// This rank's rows of the whole epoch, if a [`LocalOrder`](crate::LocalOrder) has chosen them.
+    pub chosen: Option<Arc<[u64]>>,
 }
 
 impl Schedule {
     /// The row that this rank reads at each of `turns`. Past its end the order starts again.
     pub fn rows(&self, turns: Range<u64>) -> Vec<u64> {
+        if let Some(chosen) = &self.chosen {
+            let at = |turn| (self.position(turn) / self.ranks) as usize % chosen.len();
+            return turns.map(|turn| chosen[at(turn)]).collect();
+        }
         let wrapped = |it| if it < self.rows { it } else { it % self.rows };
         let mut rows = Vec::from_iter(turns.map(|turn| wrapped(self.position(turn))));
         if self.shuffle {
@@ -42,7 +51,16 @@ impl Schedule {
 
     /// The seed of the augmentations at `turn`. It is the same for whichever rank has the position.
     pub fn seed_at(&self, turn: u64) -> u64 {
-        mix(self.key(1).wrapping_add(self.position(turn)))
+        split_mix(self.key(1).wrapping_add(self.position(turn)))
+    }
+
+    /// Puts the rows of one rank in an order of their own.
+    pub(crate) fn reorder(&self, rows: &[u64]) -> Vec<u64> {
+        let mut order = Vec::from_iter(0..rows.len() as u64);
+        if self.shuffle {
+            Permutation::new(rows.len() as u64, self.key(2 + self.rank)).apply(&mut order);
+        }
+        order.into_iter().map(|at| rows[at as usize]).collect()
     }
 
     fn position(&self, turn: u64) -> u64 {
@@ -50,7 +68,7 @@ impl Schedule {
     }
 
     fn key(&self, purpose: u64) -> u64 {
-        mix(mix(mix(self.seed) ^ self.epoch) ^ purpose)
+        split_mix(split_mix(split_mix(self.seed) ^ self.epoch) ^ purpose)
     }
 }
 
@@ -65,7 +83,7 @@ struct Permutation {
 impl Permutation {
     fn new(length: u64, key: u64) -> Self {
         let bits = (u64::BITS - length.saturating_sub(1).leading_zeros()).max(2 * MIN_HALF_BITS);
-        let keys = std::array::from_fn(|round| mix(key.wrapping_add(round as u64)));
+        let keys = std::array::from_fn(|round| split_mix(key.wrapping_add(round as u64)));
         Self { length, low_bits: bits / 2, high_bits: bits - bits / 2, keys }
     }
 
@@ -98,14 +116,6 @@ impl Permutation {
     }
 }
 
-/// One step of SplitMix64.
-fn mix(value: u64) -> u64 {
-    let value = value.wrapping_add(0x9e37_79b9_7f4a_7c15);
-    let value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    let value = (value ^ value >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-    value ^ value >> 31
-}
-
 #[cfg(test)]
 mod tests {
     use std::collections::HashMap;
@@ -113,7 +123,7 @@ mod tests {
     use super::*;
 
     fn shuffled(rows: u64, epoch: u64) -> Schedule {
-        Schedule { rows, shuffle: true, seed: 7, epoch, start: 0, rank: 0, ranks: 1 }
+        Schedule { rows, shuffle: true, seed: 7, epoch, start: 0, rank: 0, ranks: 1, chosen: None }
     }
 
     fn order(rows: u64, epoch: u64) -> Vec<u64> {
@@ -158,7 +168,7 @@ mod tests {
     #[test]
     fn ranks_share_the_order_and_its_draws_and_pad_from_its_start() {
         let whole = shuffled(10, 0);
-        let last = Schedule { start: 3, rank: 2, ranks: 3, ..whole };
+        let last = Schedule { start: 3, rank: 2, ranks: 3, ..whole.clone() };
         let order = order(10, 0);
         assert_eq!(last.rows(0..3), [order[5], order[8], order[1]]);
         assert_eq!(last.seed_at(1), whole.seed_at(8));

@@ -9,6 +9,9 @@ A run can stop in the middle of an epoch, and go on with another number of ranks
     torchrun --nproc-per-node 2 fashion_mnist.py --checkpoint run.pt --stop-after 50
     torchrun --nproc-per-node 3 fashion_mnist.py --checkpoint run.pt
 
+On several nodes, --pool keeps each image on one of them, and --local-order has each node train
+mostly on its own. train.sbatch does that under Slurm.
+
 The files are those of Debian's dataset-fashion-mnist, or of torchvision's FashionMNIST/raw.
 """
 
@@ -86,8 +89,9 @@ def loaders(options: argparse.Namespace) -> list[Any]:
             rows = Subset(Uncached(images, transform), part)
             made.append(DataLoader(rows, options.batch, True, num_workers=options.workers))
         else:
-            train: Any = ferrow.cached(images, transform=transform)
+            train: Any = ferrow.cached(images, transform=transform, pool=options.pool)
             settings: Any = {"seed": options.seed, "num_workers": options.workers, **ranks}
+            settings["local_order"] = options.local_order
             made.append(ferrow.Loader(Subset(train, part), options.batch, True, **settings))
     return made
 
@@ -145,6 +149,8 @@ def main() -> None:
     parser.add_argument("--checkpoint", type=Path, help="go on from this file, and save to it")
     parser.add_argument("--stop-after", type=int, metavar="STEPS")
     parser.add_argument("--no-cache", action="store_true")
+    parser.add_argument("--pool", action="store_true")
+    parser.add_argument("--local-order", action="store_true")
     options = parser.parse_args()
     is_job = "WORLD_SIZE" in os.environ
     if options.no_cache and (options.checkpoint or is_job):

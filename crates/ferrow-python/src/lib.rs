@@ -61,7 +61,7 @@ mod _native {
         inputs::{
             InputLog, Recorder, is_observed, note_file, note_uncheckable, note_variable, unobserved,
         },
-        loader::{Buffers, Gathering, Ring, Schedule, usable_cores},
+        loader::{Buffers, Gathering, LocalOrder, Ring, Schedule, pool_members, usable_cores},
         location::share_server,
         main,
         messaging::{
@@ -69,6 +69,6 @@ mod _native {
             Publisher, Region, Subscriber, Task, Wakeups, close_endpoints,
         },
         secrets::{open_secret, public_key, random_secret, seal_secret},
-        stats::room_bytes,
+        stats::{room_bytes, size_text},
     };
 }

@@ -108,8 +108,8 @@ impl Location {
             PyValueError::new_err(format!("cannot use `server` or FERROW_SERVER: {error}"))
         })?;
         let by_address = match &self.secret {
-            None => return Ok((servers, transports(None)?)),
-            Some(Secrets::Shared(secret)) => return Ok((servers, transports(Some(secret))?)),
+            None => return Ok((servers, transports(None, None)?)),
+            Some(Secrets::Shared(secret)) => return Ok((servers, transports(Some(secret), None)?)),
             Some(Secrets::ByAddress(secrets)) => secrets,
         };
         let by_address = by_address.iter().map(|(text, secret)| Ok((address(text)?, secret)));
@@ -123,9 +123,9 @@ impl Location {
         let mut servers =
             local_address().into_iter().fold(Servers::new(addresses), Servers::with_local);
         for (secret, addresses) in by_secret {
-            servers = servers.with_group(transports(secret)?, addresses);
+            servers = servers.with_group(transports(secret, None)?, addresses);
         }
-        Ok((servers, transports(first)?))
+        Ok((servers, transports(first, None)?))
     }
 }
 
@@ -141,17 +141,22 @@ pub(crate) fn share_server(py: Python<'_>, at: &str, secret: &str) -> PyResult<(
     Ok((bound.to_string(), OsStr::from_bytes(secret.expose()).into()))
 }
 
-fn address(text: &str) -> PyResult<Address> {
+pub(crate) fn address(text: &str) -> PyResult<Address> {
     text.parse().map_err(|error| PyValueError::new_err(format!("{error}")))
 }
 
-fn transports(secret: Option<&OsString>) -> PyResult<Transports> {
+/// What is not given comes from the environment.
+pub(crate) fn transports(
+    secret: Option<&OsString>,
+    plaintext: Option<bool>,
+) -> PyResult<Transports> {
     let text = secret.cloned().or_else(|| setting("FERROW_SECRET"));
     let secret = text.map(|text| Secret::new(text.as_bytes())).transpose().map_err(|error| {
         PyValueError::new_err(format!("cannot use `secret` or FERROW_SECRET: {error}"))
     })?;
-    let plaintext =
-        plaintext_from_environment().map_err(|it| PyValueError::new_err(it.to_string()))?;
+    let plaintext = plaintext
+        .map_or_else(plaintext_from_environment, Ok)
+        .map_err(|it| PyValueError::new_err(it.to_string()))?;
     Ok(secret.into_iter().fold(Transports::new().plaintext(plaintext), Transports::secret))
 }
 

@@ -89,3 +89,9 @@ pub(crate) fn room_bytes(py: Python<'_>, cache: &Cache) -> PyResult<(u64, &'stat
         disk.map_or(0, |disk| room(disk.budget_bytes, disk.used_bytes, |it| it.disk_bytes));
     Ok((in_memory.min(own.memory_limit_bytes.unwrap_or(u64::MAX)).max(on_disk), settings))
 }
+
+/// A number of bytes, as the command prints it.
+#[pyfunction]
+pub(crate) fn size_text(bytes: u64) -> String {
+    ferrow::text::size(bytes).to_string()
+}

@@ -1,5 +1,5 @@
-# What the manual's shell examples run after, in namespaces of their own. `ferrow` and `mpiexec` are
-# the real programs. Each function stands for a command that would build for minutes, or needs what
+# What the manual's shell examples run after, in namespaces of their own. `ferrow` and the MPI
+# launchers are real. Each function stands for a command that would build for minutes, or needs what
 # CI lacks, and does the most that it can.
 #
 # REPOSITORY is the checkout, BUILT holds the programs of its debug build, and FACADE is that build's
@@ -14,6 +14,7 @@ echo "127.0.0.1 localhost $HOSTNAME node-1 node-2 node-3" >hosts
 mount --bind hosts /etc/hosts
 unset http_proxy all_proxy ALL_PROXY
 mpiexec() { mpiexec.hydra -launcher fork "$@" </dev/null; }
+mpirun() { mpirun.openmpi --allow-run-as-root --oversubscribe "$@" </dev/null; }
 scp() { test -f "$1"; }
 
 # This is root already, in its namespaces.
@@ -42,6 +43,7 @@ cargo() {
         ;;
     "xtask scenarios "*) "$BUILT/ferrow-trials" "${@:2}" ;;
     "xtask verbs") bash -n "$REPOSITORY/ci/verbs.sh" ;;
+    "xtask wheels") parse "$BUILT/xtask" wheels ;;
     "xtask bench"*) parse "$BUILT/ferrow-bench" "${@:3}" ;;
     "build --release "*)
         parse cargo "$@"
@@ -61,11 +63,9 @@ cargo() {
     esac
 }
 
-# MPICH's launcher speaks the same PMI-1.
-srun() {
-    [[ $1 == --mpi=pmi2 ]]
-    mpiexec -n "$(value_of -n "$@")" "${@: -1}"
-}
+# ci/cluster.sh runs the real Slurm. Open MPI's launcher speaks the same PMIx.
+srun() { [[ $1 == --mpi=pmix ]] && mpirun -n "$(value_of -n "$@")" "${@: -1}"; }
+sbatch() (cd "$REPOSITORY/crates/ferrow-python/examples" && bash -n "$1" && python "${@:2}" --help >/dev/null)
 
 # ci/python.sh has installed the package, and test_torchrun.py runs a job of two nodes.
 git() { [[ "$1 $2" == "clone URL" ]] && ln -s "$REPOSITORY" "$3"; }
@@ -79,6 +79,6 @@ ci/demo.sh() { test -x "$REPOSITORY/ci/demo.sh" && bash -n "$_" && ferrow demo "
 crates/ferrow-c/install.sh() { "$REPOSITORY/crates/ferrow-c/install.sh" "$@" --debug; }
 
 # These run this very test, or take minutes.
-for script in test python-checks release; do
+for script in test python-checks cluster release; do
     eval "ci/$script.sh() { test -x \"\$REPOSITORY/ci/$script.sh\"; bash -n \"\$_\"; }"
 done

@@ -85,7 +85,7 @@ def test_a_rank_that_dies_before_the_others_have_joined_is_waited_for(monkeypatc
     monkeypatch.setenv("EARLY", "1")
     assert run("job.barrier(); print(restarts)", "--restart=1")[:2] == (0, ["0", "0", "1"])
     status, _, errors = run("")
-    assert status == 3 and "JobFailed" in errors
+    assert status == 3 and "rank 2 exited with status 3, which ended the job" in errors
 
 
 def test_outside_a_launcher_there_is_no_job():

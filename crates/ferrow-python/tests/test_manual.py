@@ -109,7 +109,9 @@ def test_the_python_examples_run_and_fill_their_caches(page, workplace, recipes,
     for block in (it for it in blocks(page, "python") if not it.file):
         exec(compile("\n" * block.line + block.code, ROOT / page, "exec"), notebook)
         if (train := notebook.get("train")) is not None:
-            (batch,) = notebook.pop("loader", None) or DataLoader(train, batch_size=12)
+            loader = notebook.get("loader")
+            is_current = getattr(loader, "dataset", None) is train
+            (batch,) = loader if is_current else DataLoader(train, batch_size=12)
             images = batch["pixels"] if isinstance(batch, dict) else batch[0]
             assert images.shape[:2] == (len(train), 3) and images.shape[2] in (224, 256)
             assert len(getattr(train, "cache", None) or train.dataset.cache) >= len(train)

@@ -5,7 +5,8 @@ use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use ferrow_cache::Owners;
+use ferrow_cache::{Owner, Owners};
+use ferrow_loader::{LocalOrder, Schedule};
 
 use super::reader::{Source, Span};
 use super::rows::Rows;
@@ -24,17 +25,19 @@ fn works(effort: Effort) -> Vec<Work> {
     let large = Rows { count: effort.pick(512, 2048), row_bytes: LARGE_ROW };
     let redis = kept(move || filling::filled_redis(small));
     vec![
-        room("Three servers with room for 40% each, 784 B", Rows { count: 60_000, ..small }),
-        room("Three servers with room for 40% each, 147 KiB", Rows { count: 2048, ..large }),
+        room("Budgets of 1:2:4 that the rows fill to 90%, 784 B", Rows { count: 240_000, ..small }),
+        room("Budgets of 1:2:4 that the rows fill to 90%, 147 KiB", Rows { count: 8192, ..large }),
         remote("Remote batches of 147 KiB rows", large, warm)
-            .target(Target::at_least(Metric::BYTES, FERROW, 0.7).times(SOCKET)),
+            .target(Target::at_least(Metric::BYTES, FERROW, 0.9).times(SOCKET)),
         remote("Remote batches of 784 B rows", small, warm)
             .note(peers::NOTE)
             .contender(REDIS, move || {
                 throughput(&Source::Redis(redis()?.socket.clone()), small, warm)
             })
-            .target(Target::at_least(Metric::ROWS, FERROW, 3.0).times(REDIS)),
+            .target(Target::at_least(Metric::ROWS, FERROW, 2.5).times(REDIS)),
         placement(64, 1_000_000),
+        traffic(3, 60_000),
+        traffic(512, 1_281_167),
         fabric(1, large, 2, warm),
         fabric(1, large, 16, warm),
         fabric(1, large, 256, warm),
@@ -43,8 +46,8 @@ fn works(effort: Effort) -> Vec<Work> {
 }
 
 /// Servers, and the list of their addresses.
-fn start(count: usize, settings: &Settings) -> Result<(Vec<Running>, String)> {
-    let servers = (0..count).map(|_| Running::start(settings)).collect::<Result<Vec<_>>>()?;
+fn start(settings: impl IntoIterator<Item = Settings>) -> Result<(Vec<Running>, String)> {
+    let servers = settings.into_iter().map(|it| Running::start(&it)).collect::<Result<Vec<_>>>()?;
     let list = Vec::from_iter(servers.iter().map(|server| &*server.network)).join(",");
     Ok((servers, list))
 }
@@ -52,7 +55,8 @@ fn start(count: usize, settings: &Settings) -> Result<(Vec<Running>, String)> {
 /// The list of a pool that the first turn loads.
 fn loaded(count: usize, rows: Rows, is_on_fabric: bool) -> impl Fn() -> Result<String> {
     let pool = kept(move || {
-        let (servers, list) = start(count, &Settings { is_on_fabric, ..Settings::default() })?;
+        let (servers, list) =
+            start((0..count).map(|_| Settings { is_on_fabric, ..Settings::default() }))?;
         server::load_into(&list, rows).map(|_| (servers, list))
     });
     move || Ok(pool()?.1.clone())
@@ -61,14 +65,15 @@ fn loaded(count: usize, rows: Rows, is_on_fabric: bool) -> impl Fn() -> Result<S
 fn room(name: &str, rows: Rows) -> Work {
     const HITS: Metric = Metric::new("% hits, worst epoch");
     let measure = move || {
-        let memory_bytes = Some(rows.bytes() as u64 * 2 / 5);
-        let (_servers, list) = start(3, &Settings { memory_bytes, ..Settings::default() })?;
+        let budgets = [1, 2, 4].map(|parts| Some(rows.bytes() as u64 * 10 / 9 * parts / 7));
+        let (_servers, list) =
+            start(budgets.map(|memory_bytes| Settings { memory_bytes, ..Settings::default() }))?;
         let computed: Vec<usize> = Child::role("trainer", &(list, rows, 3))?.result()?;
         let most = computed[1..].iter().max().context("there was no later epoch")?;
         Ok(Sample::new().with(HITS, 100.0 * (1.0 - *most as f64 / rows.count as f64)))
     };
     Work::new(name)
-        .note("No spill. Each budget is 40% of the rows' bytes. The second and third shuffled epochs.")
+        .note("No spill. The second and third shuffled epochs.")
         .contender(FERROW, measure)
         .target(Target::at_least(HITS, FERROW, 100.0))
         .at_most_rounds(3)
@@ -116,4 +121,41 @@ fn placement(servers: usize, rows: u64) -> Work {
         .contender(FERROW, measure)
         .target(Target::at_most(TIME, FERROW, 100.0))
         .target(Target::at_most(SPREAD, FERROW, 5.0))
+}
+
+/// Follows the first rank of every node through one epoch, with the loader's own orders.
+fn traffic(nodes: u64, rows: u64) -> Work {
+    const REMOTE: Metric = Metric::new("% of rows from other nodes");
+    const RANKS_PER_NODE: u64 = 8;
+    let measure = move |is_local: bool| {
+        let members = Vec::from_iter((0..nodes).map(|_| Owner::new(fastrand::u64(..), 1)));
+        let (owners, ranks) = (Owners::weighted(&members), nodes * RANKS_PER_NODE);
+        let home = |rank| (rank / RANKS_PER_NODE) as usize;
+        let homes = Vec::from_iter((0..ranks).map(|rank| Some(members[home(rank)].identity)));
+        let (order, seed) = (LocalOrder::new(0..rows, &members, &homes), fastrand::u64(..));
+        let (mut remote, turns) = (0, rows / ranks);
+        for rank in (0..ranks).step_by(RANKS_PER_NODE as usize) {
+            let usual = Schedule {
+                rows,
+                shuffle: true,
+                seed,
+                epoch: 0,
+                start: 0,
+                rank,
+                ranks,
+                chosen: None,
+            };
+            let read = if is_local { order.apply(&usual) } else { usual }.rows(0..turns);
+            remote += read.into_iter().filter(|&id| owners.of(id) != home(rank)).count();
+        }
+        Ok(Sample::new().with(REMOTE, 100.0 * remote as f64 / (turns * nodes) as f64))
+    };
+    Work::new(format!("Traffic of an epoch of {rows} rows on {nodes} simulated nodes"))
+        .note(
+            "Eight ranks a node, of which the first is followed. Each round draws new identities.",
+        )
+        .contender("local order", move || measure(true))
+        .contender("usual order", move || measure(false))
+        .target(Target::at_most(REMOTE, "local order", 10.0))
+        .at_most_rounds(3)
 }

@@ -215,6 +215,18 @@ class Schedule:
         """The seeds of their augmentations."""
 
 @final
+class LocalOrder:
+    """Has each rank read mostly the rows that its own node holds."""
+
+    def __new__(
+        cls, rows: int, ids: Any, members: list[tuple[int, int]], homes: list[int | None]
+    ) -> LocalOrder: ...
+    def apply(self, usual: Schedule) -> Schedule: ...
+
+def pool_members(cache: Cache) -> list[tuple[int, int, bool]]:
+    """The identity and the weight of each server that owns rows, and whether it is local."""
+
+@final
 class Buffers:
     """The memory of a loader's batches. `allocate` gives a new array of so many bytes."""
 
@@ -487,6 +499,7 @@ def seal_secret(secret: str, public_key: str) -> str:
 def open_secret(sealed: str, own: str) -> str:
     """A secret that is as good as the one that was sealed to the public key of `own`."""
 
+def size_text(bytes: int) -> str: ...
 def room_bytes(cache: Cache) -> tuple[int, str]:
     """What the cache holds and could still get, counting evictions, and the settings for more."""
 

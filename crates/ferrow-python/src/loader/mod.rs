@@ -8,4 +8,4 @@ mod template;
 
 pub(crate) use batches::Buffers;
 pub(crate) use ring::{Gathering, Ring, usable_cores};
-pub(crate) use schedule::Schedule;
+pub(crate) use schedule::{LocalOrder, Schedule, pool_members};

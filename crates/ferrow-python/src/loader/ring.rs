@@ -89,7 +89,8 @@ impl Ring {
             *whole = stored.clone();
         }
         let ids = ids.map(|ids| ids::many(ids, Purpose::Reading)).transpose()?;
-        let plan = Arc::new(Plan { schedule: schedule.0, ids, format, recipe, field_bytes });
+        let plan =
+            Arc::new(Plan { schedule: schedule.0.clone(), ids, format, recipe, field_bytes });
         let threads = Some(py.detach(|| Threads::start(threads, &cache, &plan))?);
         let task_rows = (TASK_BYTES / row_bytes.max(1)).max(1);
         Ok(Self { threads, shape: shape.into(), buffers, task_rows })

@@ -1,21 +1,19 @@
 //! `ferrow.Endpoint`.
 
-use std::env;
 use std::ffi::OsString;
-use std::os::unix::ffi::OsStrExt;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use ferrow::socket::plaintext_from_environment;
-use ferrow::{ConnectOptions, Incoming, Secret, Subscription, Transports};
+use ferrow::{ConnectOptions, Incoming, Subscription};
 use parking_lot::Mutex;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use super::errors::Raise;
 use super::task::{block_on, coroutine, nothing};
-use super::waiting::{Handle, address, duration, wait};
+use super::waiting::{Handle, duration, wait};
 use super::{Call, Connection, Message, Publisher, Region, Subscriber};
+use crate::location::{address, transports};
 
 /// How long the end of the program waits for what each endpoint has queued.
 const LINGER: Duration = Duration::from_secs(10);
@@ -45,16 +43,9 @@ impl Endpoint {
     #[new]
     #[pyo3(signature = (*, secret=None, plaintext=None))]
     fn new(py: Python<'_>, secret: Option<OsString>, plaintext: Option<bool>) -> PyResult<Self> {
-        let secret = secret.or_else(|| env::var_os("FERROW_SECRET").filter(|it| !it.is_empty()));
-        let make = || {
-            let transports =
-                Transports::new().plaintext(plaintext.map_or_else(plaintext_from_environment, Ok)?);
-            match secret {
-                Some(secret) => transports.secret(Secret::new(secret.as_bytes())?).endpoint(),
-                None => transports.endpoint(),
-            }
-        };
-        let shared = Arc::new(Handle::from(py.detach(make).map_err(|it| it.raise(py))?));
+        let transports = py.detach(|| transports(secret.as_ref(), plaintext))?;
+        let endpoint = py.detach(|| transports.endpoint()).map_err(|it| it.raise(py))?;
+        let shared = Arc::new(Handle::from(endpoint));
         let mut open = OPEN.lock();
         open.retain(|it| it.strong_count() > 0);
         open.push(Arc::downgrade(&shared));

@@ -3,7 +3,6 @@
 use std::ops::Deref;
 use std::time::{Duration, Instant};
 
-use ferrow::Address;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -21,10 +20,6 @@ pub(super) fn duration(seconds: Option<f64>) -> PyResult<Duration> {
             Ok(seconds.and_then(|it| Duration::try_from_secs_f64(it).ok()).unwrap_or(Duration::MAX))
         }
     }
-}
-
-pub(super) fn address(text: &str) -> PyResult<Address> {
-    text.parse().map_err(|error: ferrow::AddressError| PyValueError::new_err(error.to_string()))
 }
 
 /// Makes `call`, which has no effect if it times out, again and again for `timeout` seconds.

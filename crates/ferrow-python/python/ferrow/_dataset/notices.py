@@ -12,6 +12,7 @@ from functools import partial
 from types import FrameType
 
 from ferrow._inputs.code import is_library_file
+from ferrow._native import size_text
 from ferrow._native import Cache, room_bytes, unobserved
 
 ON_RANDOM = (
@@ -75,8 +76,8 @@ class Notices:
         if needed > room and len(cache) < length:
             self.warn(
                 "full",
-                f"needs about {_size(needed)} and has room for {_size(room)}, so about "
-                f"{100 * room // needed}% of its rows will be cached, and the rest computed in "
+                f"needs about {size_text(needed)} and has room for {size_text(room)}, so "
+                f"about {100 * room // needed}% of its rows will be cached, and the rest computed in "
                 f"every epoch. For more room, set a larger {settings}.",
             )
 
@@ -110,11 +111,3 @@ def _users_level() -> int:
     while frame and frame.f_back and is_library_file(frame.f_code.co_filename):
         frame, level = frame.f_back, level + 1
     return level
-
-
-def _size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1000:
-            return f"{count:.3g} {unit}"
-        count /= 1024
-    return f"{count:.3g} TiB"

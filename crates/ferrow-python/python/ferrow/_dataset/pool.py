@@ -31,7 +31,7 @@ def meeting(pool: Pool | None) -> Iterator[Agree]:
     everyone: list[str | None] = []
 
     def agree(own: str | None) -> list[str | None]:
-        everyone[:] = everyone or (_gather(own) if pool else [own])
+        everyone[:] = everyone or (gather(own) if pool else [own])
         return everyone
 
     try:
@@ -55,7 +55,7 @@ def join() -> Pool | None:
         return None
 
     host = _own_host()
-    if len(set(_gather((host, os.environ.get("FERROW_DIR"))))) == 1:
+    if len(set(gather((host, os.environ.get("FERROW_DIR"))))) == 1:
         return None
     secret = _agree_on_secret()
     address = f"tcp://[{host}]:0" if ":" in host else f"tcp://{host}:0"
@@ -67,7 +67,7 @@ def join() -> Pool | None:
         outcome = error
     # All ranks fail together, where the others would wait for the one that has gone.
     members = {}
-    for rank, member in enumerate(_gather(outcome)):
+    for rank, member in enumerate(gather(outcome)):
         if isinstance(member, Exception):
             raise type(member)(f"the node of rank {rank} cannot join the pool: {member}")
         members[member[0]] = _native.open_secret(member[1], secret)
@@ -79,12 +79,12 @@ def _agree_on_secret() -> str:
     import torch.distributed as distributed
 
     own, rank = _native.random_secret(), distributed.get_rank()
-    keys = _gather(_native.public_key(own))
-    sealed = _gather([_native.seal_secret(own, key) for key in keys] if rank == 0 else [])
+    keys = gather(_native.public_key(own))
+    sealed = gather([_native.seal_secret(own, key) for key in keys] if rank == 0 else [])
     return _native.open_secret(sealed[0][rank], own)
 
 
-def _gather(own: T) -> list[T]:
+def gather(own: T) -> list[T]:
     import torch.distributed as distributed
 
     everyone: list[Any] = [None] * distributed.get_world_size()
@@ -97,7 +97,7 @@ def _own_host() -> str:
     chosen = os.environ.get("FERROW_HOST", "").strip().strip("[]")
     own = chosen or _source_towards(os.environ.get("MASTER_ADDR") or socket.gethostname())
     # The master's own name may mean loopback to it, as on Debian.
-    others = [host for host in _gather(own) if not _is_loopback(host)]
+    others = [host for host in gather(own) if not _is_loopback(host)]
     return _source_towards(others[0]) if others and not chosen and _is_loopback(own) else own
 
 

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from ferrow._loader.epoch import Epoch, Settings
+from ferrow._loader.placement import LocalSchedules, Placement
 from ferrow._loader.source import Collate, Source, numpy_collate
 from ferrow._native import Buffers, Schedule, usable_cores
 from ferrow._stats import LoaderStats
@@ -34,6 +35,8 @@ class _Progress:
     position: int = 0
     #: Whether an iterator has taken this epoch, so that another takes the next.
     is_taken: bool = False
+    #: The digest of the placement under which the local order has come so far, or else 0.
+    placement: int = 0
 
 
 class Loader:
@@ -52,6 +55,7 @@ class Loader:
             the cores, up to 16. With 0, the data set's own code runs in this process.
         rank: This process's, among `world_size`. Both come from `torch.distributed` by default.
         channels_last: Gives tensors of four dimensions in `torch.channels_last` memory format.
+        local_order: In a pool, has each rank read mostly the rows that its own node holds.
     """
 
     def __init__(
@@ -68,6 +72,7 @@ class Loader:
         world_size: int | None = None,
         *,
         channels_last: bool = False,
+        local_order: bool = False,
     ) -> None:
         torch = _torch()
         if torch is None and (device not in (None, "cpu") or channels_last):
@@ -78,7 +83,8 @@ class Loader:
             raise ValueError("give both rank and world_size, or neither")
         self.dataset, self.batch_size = rows, _number("batch_size", batch_size, 1, 2**32)
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
-        self._channels_last = bool(channels_last)
+        self._channels_last, self._local_order = bool(channels_last), bool(local_order)
+        self._local: LocalSchedules | None = None
         self._seed = None if seed is None else _number("seed", seed, -(2**63), 2**64 - 1) % 2**64
         self._drawn_seed = _draw_seed() if seed is None else 0
         self._device = _device(device) if torch else None
@@ -123,6 +129,7 @@ class Loader:
             "seed": self._own_seed(self._rank()[1]),
             "epoch": self._progress.epoch,
             "position": self._progress.position,
+            "placement": self._progress.placement,
         }
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
@@ -140,6 +147,7 @@ class Loader:
             _Progress(
                 _number("epoch", state.get("epoch"), 0, 2**63),
                 _number("position", state.get("position"), 0, own["rows"]),
+                placement=_number("placement", state.get("placement", 0), 0, 2**63),
             ),
         )
 
@@ -164,11 +172,13 @@ class Loader:
         started, source = asked - stats["seconds"], Source(self.dataset, self._collate)
         rows, (rank, ranks) = source.length, self._rank()
         step = self.batch_size * ranks
+        local = self._place(progress, source, ranks)
         progress.position = min(progress.position + step * skips_one, rows)
         order = self._shuffle, self._own_seed(ranks), progress.epoch, progress.position
         if turns := self._turns(rows - progress.position, ranks):
             settings = self._settings(source, rank, turns)
-            epoch = Epoch(source, Schedule(rows, *order, rank, ranks), turns, settings)
+            usual = Schedule(rows, *order, rank, ranks)
+            epoch = Epoch(source, local.of(source, usual) if local else usual, turns, settings)
             with closing(epoch), ExitStack() as cleanup:
                 for batch in self._delivered(epoch, cleanup):
                     progress.position = min(progress.position + step, rows)
@@ -183,6 +193,19 @@ class Loader:
             stats["seconds"] = asked - started
         if self._progress is progress:
             self._progress = _Progress(progress.epoch + 1)
+
+    def _place(self, progress: _Progress, source: Source, ranks: int) -> LocalSchedules | None:
+        """Fails if the epoch was begun in another order, as rows would be skipped."""
+        if self._local_order and (not self._local or len(self._local.placement.homes) != ranks):
+            self._local = LocalSchedules(Placement.agreed(source, ranks))
+        digest = self._local.placement.digest() if self._local else 0
+        if digest != progress.placement and 0 < progress.position < source.length:
+            raise ValueError(
+                "an epoch goes on only with the same local_order, and under that with the same "
+                f"nodes and ranks; call set_epoch({progress.epoch + 1}) to start the next"
+            )
+        progress.placement = digest
+        return self._local
 
     def _delivered(self, epoch: Epoch, cleanup: ExitStack) -> Iterator[Any]:
         batches = epoch.batches()
