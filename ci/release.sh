@@ -5,10 +5,12 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 source ci/steps.sh
 
-step ci/install.sh git=git python3-venv=/usr/share/doc/python3-venv systemd=systemd-analyze
+step ci/install.sh git=git python3-venv=/usr/share/doc/python3-venv
 step cargo xtask oldest-rust
 step cargo xtask aarch64
 step cargo xtask fuzz --check
 step env DIFFERENTIAL_SEEDS=300 ci/python-checks.sh -k test_differential
+step ci/cluster.sh
+step cargo xtask wheels
 step cargo xtask outside
 printf '\n[%3d s] every check passed\n' "$SECONDS"

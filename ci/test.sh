@@ -9,7 +9,7 @@ step cargo fmt --all --check
 step cargo fmt --check --manifest-path crates/ferrow-trials/fuzz/Cargo.toml
 linters=$(ci/conda.sh linters actionlint cargo-deny)/bin
 step "$linters/actionlint" .github/workflows/ci.yml
-step "$linters/cargo-deny" --locked --workspace check licenses
+step "$linters/cargo-deny" --locked --workspace check licenses bans
 step cargo xtask check
 step cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
 step env RUSTDOCFLAGS="-D warnings" cargo doc --locked --workspace --lib --all-features --no-deps

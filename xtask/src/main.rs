@@ -6,10 +6,12 @@ mod api;
 mod bindings;
 mod folders;
 mod fuzz;
+mod notices;
 mod outside;
 mod portability;
 mod rules;
 mod toolchain;
+mod wheels;
 mod workspace;
 
 use std::ffi::OsString;
@@ -56,6 +58,8 @@ enum Task {
         #[arg(long)]
         short: bool,
     },
+    /// Build the Python package's manylinux wheels and source distribution in dist/, and test them
+    Wheels(wheels::Wheels),
 }
 
 /// Arguments that another program reads.
@@ -85,6 +89,7 @@ fn main() -> Result<()> {
             Err(Command::new(script).args(short.then_some("--short")).exec())
                 .context("cannot run ci/verbs.sh")
         }
+        Task::Wheels(wheels) => wheels.run(),
         Task::Check => {
             let workspace = workspace::Workspace::read()?;
             let mut breaches = rules::breaches(&workspace);

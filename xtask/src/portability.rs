@@ -7,7 +7,7 @@ use crate::toolchain;
 use crate::workspace::Workspace;
 
 const OLDEST_RUST: &str = env!("CARGO_PKG_RUST_VERSION");
-const AARCH64: &str = "aarch64-unknown-linux-gnu";
+pub(crate) const AARCH64: &str = "aarch64-unknown-linux-gnu";
 const AARCH64_COMPILER: &str = "aarch64-conda-linux-gnu-gcc";
 
 pub(crate) fn check_with_oldest_rust() -> Result<()> {

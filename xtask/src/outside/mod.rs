@@ -39,8 +39,6 @@ enum Check {
     GitInstall,
     /// bash completes the program's commands and flags
     Completions,
-    /// systemd accepts the sample unit, and its command line serves
-    Service,
     /// The Python package installs from its wheel, its source archive and a git URL
     Python,
     /// The quick benchmarks end in time and name missing peers. It needs an idle machine
@@ -80,7 +78,6 @@ impl Check {
             Self::Packages => packages::check(place),
             Self::GitInstall => program::demo(place),
             Self::Completions => program::completions(place),
-            Self::Service => program::service(place),
             Self::Python => python::check(place),
             Self::Bench => bench::check(place),
         }
