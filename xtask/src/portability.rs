@@ -6,7 +6,7 @@ use xshell::{Shell, cmd};
 use crate::toolchain;
 use crate::workspace::Workspace;
 
-const OLDEST_RUST: &str = env!("CARGO_PKG_RUST_VERSION");
+pub(crate) const OLDEST_RUST: &str = env!("CARGO_PKG_RUST_VERSION");
 pub(crate) const AARCH64: &str = "aarch64-unknown-linux-gnu";
 const AARCH64_COMPILER: &str = "aarch64-conda-linux-gnu-gcc";
 
@@ -34,7 +34,7 @@ pub(crate) fn build_for_aarch64() -> Result<()> {
 /// One toolchain serves both checks, which saves a download.
 fn with_oldest_rust() -> Result<Shell> {
     let (shell, target) = (crate::shell()?, Workspace::read()?.target_directory);
-    let cross = [&format!("rust-std-{AARCH64}"), "gcc_impl_linux-aarch64"];
+    let cross = [&format!("rust-std-{AARCH64}={OLDEST_RUST}"), "gcc_impl_linux-aarch64"];
     toolchain::switch(&shell, &target, "oldest-rust", OLDEST_RUST, &cross)?;
     Ok(shell)
 }

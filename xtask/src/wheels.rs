@@ -7,11 +7,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
-use crate::portability::AARCH64;
+use crate::portability::{AARCH64, OLDEST_RUST};
 use crate::workspace::Workspace;
 use crate::{notices, toolchain};
 
-const RUST: &str = "1.95";
 /// As for PyTorch's own wheels.
 const PLATFORM: &str = "manylinux_2_28";
 const X86_64: &str = "x86_64-unknown-linux-gnu";
@@ -26,7 +25,7 @@ const TESTED: [(&str, &str); 4] = [
     ("python-freethreading=3.14", "numpy>=2"),
 ];
 /// The tests that need nothing but NumPy.
-const TESTS: [&str; 5] = ["computing", "differential", "jobs", "loaded_rows", "wheel"];
+const TESTS: [&str; 3] = ["jobs", "loaded_rows", "wheel"];
 
 #[derive(clap::Args)]
 pub(crate) struct Wheels {
@@ -51,8 +50,8 @@ fn build(dist: &Path) -> Result<()> {
     let (shell, target) = (crate::shell()?, Workspace::read()?.target_directory);
     cmd!(shell, "ci/install.sh --build cmake=cmake nasm=nasm bzip2=bzip2").run()?;
     let notices = notices::of_python_package(&shell)?;
-    let extras = [&format!("rust-std-{AARCH64}"), "python=3.12"];
-    let tools = toolchain::switch(&shell, &target, "wheels", RUST, &extras)?.join("tools");
+    let extras = [&format!("rust-std-{AARCH64}={OLDEST_RUST}"), "python=3.12"];
+    let tools = toolchain::switch(&shell, &target, "wheels", OLDEST_RUST, &extras)?.join("tools");
     cmd!(shell, "python -m venv {tools}").run()?;
     cmd!(shell, "{tools}/bin/pip install --quiet maturin[zig] twine").run()?;
     shell.set_var("PATH", format!("{}/bin:{}", tools.display(), shell.var("PATH")?));

@@ -87,7 +87,8 @@ extern "C" {
 #endif // __cplusplus
 
 // Opens the cache `name` of the default session. `servers` is an address, a pool's with commas
-// between, or NULL for the local server. `fingerprint` and `secret` may be NULL.
+// between, or NULL for `FERROW_SERVER` or else the local server.
+// `fingerprint` and `secret` may be NULL.
 enum ferrow_status ferrow_cache_open(const char *servers,
                                      const char *secret,
                                      const char *name,

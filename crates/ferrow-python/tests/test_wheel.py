@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import os
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -59,3 +60,33 @@ def test_an_array_crosses_an_encrypted_connection(monkeypatch):
     connection = ferrow.Endpoint().connect(server.listen("tcp://127.0.0.1:0"))
     connection.send(sent := np.arange(100_000, dtype=np.float32))
     assert (server.recv(timeout=60)[1].value == sent).all()
+
+
+PROGRAM = """
+import pathlib, ferrow
+
+SCALE = {scale}
+
+class Rows:
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return {sign}index * SCALE + int(pathlib.Path("offset").read_text())
+
+rows = ferrow.cached(Rows())
+print(len(rows.cache) == 40, [rows[index] for index in range(40)][-1])
+"""
+
+
+def test_rows_are_reused_until_their_code_state_or_files_change(tmp_path):
+    def run(scale=1, sign=""):
+        (tmp_path / "train.py").write_text(PROGRAM.format(scale=scale, sign=sign))
+        line = [sys.executable, "train.py"]
+        return subprocess.check_output(line, cwd=tmp_path, text=True, timeout=120).strip()
+
+    (tmp_path / "offset").write_text("0")
+    assert [run(), run()] == ["False 39", "True 39"]
+    assert [run(scale=2), run(sign="-")] == ["False 78", "False -39"]
+    (tmp_path / "offset").write_text("100")
+    assert run() == "False 139"

@@ -222,3 +222,24 @@ fn rows_that_come_in_order_are_found_across_segments_and_among_others() {
         assert!(matches!(error, Error::NotFound(Missing::Row(_, 7000))));
     }
 }
+
+#[test]
+fn long_rows_land_in_the_buffer_among_short_and_empty_ones_with_or_without_encryption() {
+    let bytes_of = |id: u64| [150_000, 40_000, 5, 7, 600_001, 0, 33_000][id as usize % 7];
+    for server in [Running::new(), Running::with(1 << 30, None)] {
+        let mut cache = create(&server.remote(), "rows");
+        (0..70).for_each(|id| _ = put(&cache, id..id + 1, bytes_of(id)));
+        let ids = shuffled(70);
+        let rows = ids.iter().map(|&id| row_of(id, bytes_of(id)).bytes().to_vec());
+        let expected = Vec::from_iter(rows).concat();
+        let mut out = vec![0; expected.len()];
+        assert_eq!(cache.gather(&ids, &mut out).unwrap(), out.len());
+        assert!(out == expected);
+
+        let short = cache.gather(&ids, &mut out[..1_000_000]).unwrap_err();
+        assert!(matches!(short, Error::Rejected { reason: Rejection::BufferTooSmall { .. }, .. }));
+        let other = cache.gather_rows(&[0, 7, 1], &bytes_layout(150_000), &mut out[..450_000]);
+        assert!(matches!(other, Err(Error::Rejected { reason: Rejection::Layout(1, _), .. })));
+        assert!(matches!(cache.gather(&[0, 7, 99, 1], &mut out), Err(Error::NotFound(_))));
+    }
+}

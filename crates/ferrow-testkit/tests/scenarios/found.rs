@@ -174,11 +174,14 @@ fn an_unreliable_connection_ends_after_a_loan_that_passed_its_credit() {
 
 #[test]
 fn urgent_messages_get_through_streams_that_are_each_too_short_for_a_copy() {
-    passes(
-        "network cut-every=34..2200
-        a: accept 1
-        b: connect 1 timeout=24h to=a
-        b: send 1 id=1 bytes=1899 count=2 urgent
-        b: disconnect 1 timeout=24h",
-    );
+    for window in [14, 100_000] {
+        passes(&format!(
+            "tuning window={window}
+            network cut-every=34..1375
+            a: accept 1
+            b: connect 1 timeout=24h to=a
+            b: send 1 id=1 bytes=1899 count=2 urgent
+            b: disconnect 1 timeout=24h"
+        ));
+    }
 }

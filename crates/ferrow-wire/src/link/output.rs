@@ -159,7 +159,7 @@ impl Link {
 
     #[cold]
     fn begin_copy(&mut self) {
-        // Until a stream has resumed, it is not known whether the sequence can move.
+        // Until a stream has resumed, it is not known what the peer has.
         let is_ready = |it: &&mut Stream| it.writer.is_between_frames() && !it.reader.awaits_resume;
         let Some(Stream { writer, .. }) = self.stream.as_mut().filter(is_ready) else { return };
         if let Some(copy) = self.outbox.urgent.next_copy(writer.cursor, writer.credit) {

@@ -15,6 +15,9 @@ use crate::frame::{Head, LinkError, MessageKind};
 
 /// So many urgent messages may pass a full queue, and run ahead of their originals.
 const MAX_AHEAD: usize = 256;
+/// A copy starts again on each stream. On streams that all end before it does, it would keep the
+/// sequence from ever moving.
+const MAX_COPIES: u8 = 2;
 /// Once a link has sent an urgent message, it writes no more at a time, so that the next finds a gap
 /// between frames and the answer is read.
 const SHORT_TURN_BYTES: usize = 512 << 10;
@@ -32,9 +35,6 @@ pub(super) struct UrgentSends {
     settled: u64,
     /// How many of them this stream has had a copy of, or needs none of.
     copied: usize,
-    /// Whether a stream was lost, and nothing has been acknowledged since. A copy starts again on
-    /// each stream, so on streams that all end early it would keep the sequence from ever moving.
-    is_stalled: bool,
     /// The end of the last one of which any stream has carried a copy.
     pub(super) reach: u64,
 }
@@ -45,6 +45,7 @@ struct UrgentSend {
     end: u64,
     /// Its copy, but for the number.
     copy: Vec<u8>,
+    copies: u8,
 }
 
 impl UrgentSends {
@@ -58,14 +59,12 @@ impl UrgentSends {
     pub(super) fn next_copy(&mut self, cursor: u64, credit: u64) -> Option<&[u8]> {
         let is_soon_written =
             |it: &UrgentSend| it.end <= cursor || it.start == cursor && it.end <= credit;
-        while self.has_new() && self.queued[self.copied].end <= cursor {
+        let needs_none = |it: &UrgentSend| it.end <= cursor || it.copies == MAX_COPIES;
+        while self.has_new() && needs_none(&self.queued[self.copied]) {
             self.copied += 1;
         }
         // Later ones are looked at again once this one has been written.
-        if !self.has_new()
-            || is_soon_written(&self.queued[self.copied])
-            || self.is_stalled && cursor < credit
-        {
+        if !self.has_new() || is_soon_written(&self.queued[self.copied]) {
             return None;
         }
         let UrgentSend { end, copy, .. } = &mut self.queued[self.copied];
@@ -75,17 +74,17 @@ impl UrgentSends {
     }
 
     pub(super) fn count_copy(&mut self) {
+        self.queued[self.copied].copies += 1;
         self.copied += 1;
     }
 
     /// Copies that were on their way may be lost.
     pub(super) fn handle_lost_stream(&mut self) {
-        (self.copied, self.is_stalled) = (0, true);
+        self.copied = 0;
     }
 
     #[inline]
     pub(super) fn settle(&mut self, offset: u64) {
-        self.is_stalled = false;
         while self.queued.pop_front_if(|it| it.end <= offset).is_some() {
             (self.settled, self.copied) = (self.settled + 1, self.copied.saturating_sub(1));
         }
@@ -175,6 +174,7 @@ impl Link {
             start,
             end: self.outbox.bytes.end(),
             copy,
+            copies: 0,
         });
         Ok(())
     }

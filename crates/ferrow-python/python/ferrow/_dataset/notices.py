@@ -12,8 +12,7 @@ from functools import partial
 from types import FrameType
 
 from ferrow._inputs.code import is_library_file
-from ferrow._native import size_text
-from ferrow._native import Cache, room_bytes, unobserved
+from ferrow._native import Cache, room_bytes, size_text, unobserved
 
 ON_RANDOM = (
     "Move the random step to ferrow.cached(..., transform=), which runs after the cache, or pass "
@@ -77,8 +76,8 @@ class Notices:
             self.warn(
                 "full",
                 f"needs about {size_text(needed)} and has room for {size_text(room)}, so "
-                f"about {100 * room // needed}% of its rows will be cached, and the rest computed in "
-                f"every epoch. For more room, set a larger {settings}.",
+                f"about {100 * room // needed}% of its rows will be cached, and the rest "
+                f"computed in every epoch. For more room, set a larger {settings}.",
             )
 
     def _is_new(self, topic: str, message: str | None) -> bool:
