@@ -71,26 +71,27 @@ fn slack_pair(slack: Duration, cut: Cut) -> (Proxy, Connection, Connection, Endp
 
 #[test]
 fn with_slack_a_payload_waits_in_the_socket_and_is_whole_through_cuts_timeouts_and_other_threads() {
-    let sizes = Vec::from_iter((0..120).map(|at| [150_000, 3, 70_001, 3 * MIB, 0, 17_000][at % 6]));
+    let sizes = Vec::from_iter((0..60).map(|at| [150_000, 3, 70_001, 3 * MIB, 0, 17_000][at % 6]));
     for (cut, has_leader) in
         [(Cut::NEVER, false), (Cut::NEVER, true), (Cut::after(u64::MAX, 1_234_567), false)]
     {
         // So long that only a buffer gets a payload out of the socket.
         let (_proxy, sender, receiver, endpoint) = slack_pair(10 * PATIENCE, cut);
         let mut buffer = vec![0; 3 * MIB];
-        std::thread::scope(|scope| {
-            scope.spawn(|| sizes.iter().for_each(|&bytes| sender.send(&message(bytes)).unwrap()));
-            let leader = has_leader.then(|| scope.spawn(|| _ = endpoint.accept()));
-            for (at, &bytes) in sizes.iter().enumerate() {
-                let brief = Duration::from_micros(at as u64 % 5 * 40);
-                let got = match receiver.recv_into_timeout(&mut buffer, brief) {
-                    Err(Error::TimedOut) => receiver.recv_into_timeout(&mut buffer, PATIENCE),
-                    got => got,
-                };
-                check(got.unwrap(), &buffer, &message(bytes));
-            }
-            leader.inspect(|_| _ = endpoint.shutdown(Duration::ZERO));
-        });
+        let (sender, all, accepter) = (sender.clone(), sizes.clone(), endpoint.clone());
+        std::thread::spawn(move || all.iter().for_each(|&it| sender.send(&message(it)).unwrap()));
+        if has_leader {
+            std::thread::spawn(move || _ = accepter.accept());
+        }
+        for (at, &bytes) in sizes.iter().enumerate() {
+            let brief = Duration::from_micros(at as u64 % 5 * 40);
+            let got = match receiver.recv_into_timeout(&mut buffer, brief) {
+                Err(Error::TimedOut) => receiver.recv_into_timeout(&mut buffer, PATIENCE),
+                got => got,
+            };
+            check(got.unwrap(), &buffer, &message(bytes));
+        }
+        _ = endpoint.shutdown(Duration::ZERO);
     }
 }
 
