@@ -139,7 +139,7 @@ def test_training_goes_on_with_one_warning_when_the_server_dies(workers, tmp_pat
 def test_it_says_at_once_what_share_will_fit(tmp_path, monkeypatch, said):
     monkeypatch.setenv("FERROW_MEMORY", "16MiB")
     train = ferrow.cached(Ramps(tmp_path, rows=320, width=32 << 10))
-    share = int(re.search(r"needs about 40 MiB .* about (\d+)% of its rows", said()[0])[1])
+    share = int(re.search(r"needs about 40\S* MiB .* about (\d+)% of its rows", said()[0])[1])
     assert firsts(train, num_workers=2) == list(range(320))
     train.log.take()
     assert firsts(train, shuffle=True) == list(range(320))

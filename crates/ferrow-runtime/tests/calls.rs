@@ -67,6 +67,8 @@ fn the_server_sees_a_cancellation_a_deadline_and_a_caller_that_has_gone() {
 
         let error = connection.call("never taken", Duration::from_millis(5)).unwrap_err();
         assert!(matches!(error.cause(), Error::TimedOut) && error.may_have_run());
+        // The cancellation has arrived once it is acknowledged.
+        connection.flush().unwrap();
         let pending = connection.start_call("orphaned", AMPLE).unwrap();
         let call = server.recv_call().unwrap();
         assert_eq!(call.request().payload(), "orphaned");

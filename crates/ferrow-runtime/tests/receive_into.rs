@@ -133,6 +133,7 @@ fn a_payload_that_waits_for_a_buffer_does_not_hold_up_a_close() {
     sender.send(&message(100_000)).unwrap();
     until("it waits for a buffer", || receiver.counters().unwrap().awaits_buffer);
     receiver.close(PATIENCE).unwrap();
+    assert!(sender.recv_timeout(PATIENCE).unwrap_err().is_closed());
 }
 
 /// A transport of a user's own, which knows nothing of buffers.

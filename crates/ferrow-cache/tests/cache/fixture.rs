@@ -22,9 +22,16 @@ pub(crate) const SECRET: Option<&str> = Some(concat!(
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 
 pub(crate) fn transports(secret: Option<&'static str>) -> impl TransportFactory {
+    transports_with(secret, false)
+}
+
+fn transports_with(secret: Option<&'static str>, plaintext: bool) -> impl TransportFactory {
     move || {
         let transport = match secret {
-            Some(secret) => SocketTransport::builder().secret(Secret::new(secret)?).build()?,
+            Some(secret) => SocketTransport::builder()
+                .secret(Secret::new(secret)?)
+                .plaintext(plaintext)
+                .build()?,
             None => SocketTransport::new()?,
         };
         Ok(Box::new(transport) as Box<dyn Transport>)
@@ -38,6 +45,7 @@ pub(crate) struct Running {
     pub(crate) tcp: Address,
     pub(crate) metrics: Option<SocketAddr>,
     secret: Option<&'static str>,
+    plaintext: bool,
     settings: Settings,
     running: Option<(StopHandle, JoinHandle<Result<(), Error>>)>,
     directory: TempDir,
@@ -50,6 +58,13 @@ impl Running {
 
     pub(crate) fn with(budget_bytes: u64, secret: Option<&'static str>) -> Self {
         Self::launch(secret, Box::new(move |builder, _| builder.memory_budget(budget_bytes)))
+    }
+
+    pub(crate) fn in_plaintext() -> Self {
+        let mut server = Self::new();
+        server.plaintext = true;
+        server.restart();
+        server
     }
 
     pub(crate) fn spilling(budget_bytes: u64) -> Self {
@@ -69,15 +84,24 @@ impl Running {
         let directory = tempfile::tempdir().unwrap();
         let unix = Address::unix(directory.path().join("cache"));
         let tcp = "tcp://127.0.0.1:0".parse().unwrap();
-        let mut server =
-            Self { unix, tcp, metrics: None, secret, settings, running: None, directory };
+        let mut server = Self {
+            unix,
+            tcp,
+            metrics: None,
+            secret,
+            plaintext: false,
+            settings,
+            running: None,
+            directory,
+        };
         server.start();
         server
     }
 
     /// Starts it again, at the same addresses.
     pub(crate) fn start(&mut self) {
-        let builder = Server::builder(transports(self.secret).create().unwrap());
+        let builder =
+            Server::builder(transports_with(self.secret, self.plaintext).create().unwrap());
         let builder = builder.identity_from(self.directory.path());
         let mut server = (self.settings)(builder, &self.spill_directory()).build().unwrap();
         server.listen(&self.unix).unwrap();
@@ -119,7 +143,7 @@ impl Running {
     }
 
     pub(crate) fn remote(&self) -> Client {
-        Client::connect(transports(SECRET), &self.tcp).unwrap()
+        Client::connect(transports_with(SECRET, self.plaintext), &self.tcp).unwrap()
     }
 
     pub(crate) fn both(&self) -> [Client; 2] {

@@ -226,7 +226,7 @@ fn rows_that_come_in_order_are_found_across_segments_and_among_others() {
 #[test]
 fn long_rows_land_in_the_buffer_among_short_and_empty_ones_with_or_without_encryption() {
     let bytes_of = |id: u64| [150_000, 40_000, 5, 7, 600_001, 0, 33_000][id as usize % 7];
-    for server in [Running::new(), Running::with(1 << 30, None)] {
+    for server in [Running::new(), Running::in_plaintext()] {
         let mut cache = create(&server.remote(), "rows");
         (0..70).for_each(|id| _ = put(&cache, id..id + 1, bytes_of(id)));
         let ids = shuffled(70);

@@ -231,8 +231,8 @@ impl Link {
         if let Some(stream) = &mut self.stream {
             stream.reader.body_left -= bytes;
             // Part of a message is worth no frame of its own: it settles no send.
-            stream.writer.owes_frame |=
-                self.inbox.delivered > delivered && self.slack.handle_delivery(now, self.received);
+            stream.writer.owes_frame |= self.inbox.delivered > delivered
+                && (self.closing || self.slack.handle_delivery(now, self.received));
         }
         Ok(())
     }
