@@ -11,8 +11,9 @@ ci/install.sh --build libfabric-bin=fi_pingpong
 seeds=2
 if [[ ${1-} != --short ]]; then
     seeds=20
-    step cargo test --locked --workspace --test fabric \
-        --config "target.'cfg(unix)'.runner = ['$PWD/ci/rdma-machine.sh']" -- --ignored
+    in_machine=(--config "target.'cfg(unix)'.runner = ['$PWD/ci/rdma-machine.sh']" -- --ignored)
+    step cargo test --locked --package ferrow-fabric --lib "${in_machine[@]}"
+    step cargo test --locked --workspace --test fabric "${in_machine[@]}"
 fi
 # A test of each package has its programs built as `cargo test` has them.
 step cargo test --locked --workspace --no-run --quiet

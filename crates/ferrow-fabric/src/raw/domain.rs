@@ -69,7 +69,9 @@ impl Domain {
         // SAFETY: each object is opened on one that is dropped after it, here and as a field.
         let mut domain = unsafe {
             let object = Object::<fid_domain>::open("fi_domain", |domain| {
-                call!(fabric.0.get(), ops.domain(info.as_ptr(), domain, none))
+                precautions::one_at_a_time(|| {
+                    call!(fabric.0.get(), ops.domain(info.as_ptr(), domain, none))
+                })
             })?;
             let open_table = |av| call!(object.get(), ops.av_open(&mut table, av, none));
             let addresses = (!is_connected).then(|| Object::open("fi_av_open", open_table));
@@ -134,5 +136,34 @@ impl Domain {
         }
         let origin = if self.mode & FI_MR_VIRT_ADDR != 0 { 0 } else { start.addr() };
         Ok(Registration { object, origin })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Query;
+    use super::*;
+
+    #[test]
+    #[ignore = "cargo xtask verbs runs it"]
+    fn on_verbs_domains_that_are_opened_at_the_same_moment_have_no_cache() {
+        let quirks = Quirks::of("verbs", (1, 17));
+        let query = Query {
+            provider: Some(c"verbs"),
+            kind: Kind::Connected,
+            source: None,
+            destination: None,
+            domain: None,
+            is_shared: false,
+            interface: quirks.interface,
+        };
+        let open_many = || {
+            let info = Info::find(query).unwrap().unwrap();
+            precautions::prepare_process(&quirks).unwrap();
+            for _ in 0..500 {
+                assert_eq!(Domain::open(&info, &quirks, 8, false).unwrap().lending_refusal, None);
+            }
+        };
+        std::thread::scope(|scope| _ = [(); 4].map(|()| scope.spawn(open_many)));
     }
 }

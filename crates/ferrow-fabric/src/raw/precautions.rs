@@ -1,7 +1,7 @@
 //! What a provider's [`Quirks`] ask for before it is safe to use.
 
 use std::ffi::{CStr, c_int};
-use std::sync::Once;
+use std::sync::{Mutex, Once};
 use std::{env, fs, io, mem, ptr};
 
 use ferrow_os::ForkDelay;
@@ -89,6 +89,15 @@ fn turn_cache_off() -> io::Result<()> {
         }
     }
     Ok(())
+}
+
+/// Opens a domain while no other is being opened. libfabric starts the monitor only for the first
+/// cache on its list, so one that joined before that start had failed would use the closed monitor.
+pub(super) fn one_at_a_time<T>(open_domain: impl FnOnce() -> T) -> T {
+    static OPENING: Mutex<()> = Mutex::new(());
+    let _delay = ForkDelay::begin();
+    let _turn = OPENING.lock();
+    open_domain()
 }
 
 /// Prepares a new domain for lending memory to peers, or says what keeps it from that.
