@@ -13,7 +13,7 @@ pub(crate) struct Dialer {
     transports: Arc<dyn TransportFactory>,
     /// Only a network needs heartbeats, and so a thread to keep them going between calls.
     has_thread: bool,
-    /// Several servers answer later than a spin lasts, and one on this machine needs the core.
+    /// Several servers on TCP answer later than a spin lasts, and one on this machine needs the core.
     spins: bool,
     pub(super) rma_bytes: usize,
     endpoint: PerProcess<Mutex<Weak<Endpoint>>>,
@@ -26,7 +26,8 @@ impl Dialer {
         rma_bytes: usize,
     ) -> Self {
         let has_thread = addresses.iter().any(|address| address.path().is_none());
-        let spins = addresses.len() == 1;
+        let spins =
+            addresses.len() == 1 || addresses.iter().any(|address| address.scheme() != "tcp");
         Self { transports, has_thread, spins, rma_bytes, endpoint: PerProcess::default() }
     }
 
