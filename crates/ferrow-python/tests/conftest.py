@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import tempfile
 
@@ -7,6 +8,10 @@ import pytest
 from PIL import Image
 
 from ferrow._command import program
+
+# A shell starts a background job with SIGINT ignored, and the programs that tests start would
+# inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def command(*arguments, check=True):

@@ -213,11 +213,9 @@ def test_a_pool_spreads_its_rows_and_names_a_member_that_is_lost(monkeypatch, ow
 def test_ctrl_c_ends_a_wait_during_which_other_threads_run(wait):
     cache = ferrow.Cache("rows")
     ctrl_c = threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT])
-    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
     with frozen(server_of(cache)["pid"]), pytest.raises(KeyboardInterrupt) as raised:
         ctrl_c.start()
         wait(cache)
-    signal.signal(signal.SIGINT, handler)
     assert raised.value.__context__ is None, "the wait ran out first"
     cache.put(2, np.ones(1 << 20))
     assert cache.get(2).all()
