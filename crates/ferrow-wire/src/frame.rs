@@ -242,14 +242,15 @@ impl MessageHeader {
         Ok(header)
     }
 
-    /// The header of a send that has only a payload, within a limit that is under 4 GiB.
+    /// The header of a send without descriptors, whose payload is within a limit that is under 4 GiB.
     #[inline]
     pub(crate) fn decode_plain(
         bytes: [u8; MESSAGE_HEADER_BYTES],
         max_payload_bytes: usize,
     ) -> Option<Self> {
         let header = Self::unchecked(bytes);
-        (header.shape % (1 << PADDING_SHIFT) <= max_payload_bytes as u64).then_some(header)
+        let without_metadata = header.shape & !(0xffff << 32);
+        (without_metadata % (1 << PADDING_SHIFT) <= max_payload_bytes as u64).then_some(header)
     }
 
     #[inline]

@@ -3,6 +3,7 @@
 //! They have one reserved tag, and a header before the user's metadata. `docs/formats/calls-and-topics.md`
 //! gives the bytes.
 
+use bytes::BufMut;
 use ferrow_core::{Bytes, ConnectionId, Error, Message, MessageRef, Outgoing};
 use smallvec::SmallVec;
 
@@ -77,16 +78,22 @@ impl Envelope {
 }
 
 /// Calls `send` with `message` under another `tag`, and with `head` before its metadata.
-#[inline]
+#[inline(always)]
 pub(super) fn with_head<T>(
     message: Outgoing<'_>,
     tag: u64,
     head: &[&[u8]],
     send: impl FnOnce(Outgoing<'_>) -> T,
 ) -> T {
-    let mut metadata = SmallVec::<[u8; 64]>::new();
-    head.iter().for_each(|part| metadata.extend_from_slice(part));
-    metadata.extend_from_slice(borrowed(message).metadata);
+    let own = borrowed(message).metadata;
+    let length = head.iter().map(|part| part.len()).sum::<usize>() + own.len();
+    let mut metadata: SmallVec<[u8; 64]> = match length {
+        ..=64 => SmallVec::from_buf_and_len([0; 64], length),
+        _ => vec![0; length].into(),
+    };
+    let mut rest = &mut metadata[..];
+    head.iter().for_each(|part| rest.put_slice(part));
+    rest.put_slice(own);
     match message {
         Outgoing::Copied(it) => send(it.with_tag(tag).with_metadata(&metadata).into()),
         Outgoing::Owned(it) => send(

@@ -123,9 +123,15 @@ impl Publisher {
         timeout: Duration,
     ) -> Result<(), Error> {
         let (message, length) = (message.into(), topic_length(topic)?);
-        let lent = self.lent(message)?;
-        let attempt = try_publish(topic, length, lent.as_ref().map_or(message, Into::into));
-        self.0.0.0.driver.block(None, timeout, attempt)
+        let driver = &self.0.0.0.driver;
+        if is_worth_a_loan(message) {
+            return driver.block(
+                None,
+                timeout,
+                try_publish(topic, length, (&self.lent(message)?).into()),
+            );
+        }
+        driver.block(None, timeout, try_publish(topic, length, message))
     }
 
     /// [`publish`](Self::publish), as a future.
@@ -135,7 +141,7 @@ impl Publisher {
         message: impl Into<Outgoing<'a>>,
     ) -> Result<(), Error> {
         let (message, length) = (message.into(), topic_length(topic)?);
-        let lent = self.lent(message)?;
+        let lent = is_worth_a_loan(message).then(|| self.lent(message)).transpose()?;
         let attempt = try_publish(topic, length, lent.as_ref().map_or(message, Into::into));
         self.0.0.0.driver.block_async(None, attempt).await
     }
@@ -153,18 +159,17 @@ impl Publisher {
         })
     }
 
-    #[inline]
-    fn lent(&self, message: Outgoing<'_>) -> Result<Option<Message>, Error> {
-        let Outgoing::Copied(it) = message else { return Ok(None) };
-        if it.payload.len() < LOAN_BYTES {
-            return Ok(None);
-        }
+    fn lent(&self, message: Outgoing<'_>) -> Result<Message, Error> {
+        let it = borrowed(message);
         let mut loan = self.0.0.loan(it.payload.len())?;
         copy(&mut loan, it.payload);
-        Ok(Some(
-            Message::new(loan).with_tag(it.tag).with_metadata(Bytes::copy_from_slice(it.metadata)),
-        ))
+        Ok(Message::new(loan).with_tag(it.tag).with_metadata(Bytes::copy_from_slice(it.metadata)))
     }
+}
+
+#[inline]
+fn is_worth_a_loan(message: Outgoing<'_>) -> bool {
+    matches!(message, Outgoing::Copied(it) if it.payload.len() >= LOAN_BYTES)
 }
 
 fn try_publish(topic: &str, length: u8, message: Outgoing<'_>) -> impl Attempt<()> {

@@ -191,6 +191,10 @@ impl Subscriber {
 
     /// [`recv`](Self::recv), or [`Error::TimedOut`].
     pub fn recv_timeout(&self, timeout: Duration) -> Result<Sample, Error> {
+        // Not only an attempt, through whose result the message would be moved several times.
+        if let Some(message) = self.0.owner.driver.lock()?.take_sample(self.0.id) {
+            return sample(message);
+        }
         self.0.block(timeout, self.try_recv()).and_then(sample)
     }
 
@@ -208,44 +212,56 @@ impl Subscriber {
     }
 
     fn try_recv(&self) -> impl Attempt<Message> {
-        |state: &mut State| {
-            let id = self.0.id;
-            let Some(message) = state.take_message(id) else { return state.end(id).map(Err) };
-            state.count_taken(id);
-            Some(Ok(message))
-        }
+        let id = self.0.id;
+        move |state: &mut State| state.take_sample(id).map(Ok).or_else(|| state.end(id).map(Err))
     }
 }
 
+#[inline(always)]
 fn sample(message: Message) -> Result<Sample, Error> {
-    let mut metadata = message.metadata().clone();
+    let metadata = message.metadata();
     let Some(length) = split_topic(&mut &metadata[..]).map(str::len) else {
         let reason = EndReason::Protocol("the peer sent a sample without a topic".into());
         return Err(Error::Ended { reason, outcomes: Default::default() });
     };
-    let rest = metadata.split_off(1 + length);
-    Ok(Sample { topic: metadata.split_off(1), message: message.with_metadata(rest) })
+    let (topic, rest) = (metadata.slice(1..=length), metadata.slice(1 + length..));
+    Ok(Sample { topic, message: message.with_metadata(rest) })
 }
 
 impl State {
     /// Tells a publisher that is held of the room, whenever half of the queue has been taken.
-    fn count_taken(&mut self, id: ConnectionId) {
-        let Some(it) = self.mailboxes.get_mut(&id).and_then(|it| it.subscribed.as_mut()) else {
-            return;
-        };
+    #[inline(always)]
+    fn take_sample(&mut self, id: ConnectionId) -> Option<Message> {
+        let mailbox = self.mailboxes.get_mut(&id).filter(|it| !it.is_empty())?;
+        let it = mailbox.subscribed.as_mut()?;
         it.taken += 1;
-        if !it.queue.keeps_newest && 2 * (it.taken - it.told) >= it.queue.samples as u64 {
-            let taken = it.taken;
-            if self.notify(id, Kind::Taken, taken, "")
-                && let Some(it) = self.mailboxes.get_mut(&id).and_then(|it| it.subscribed.as_mut())
-            {
-                it.told = taken;
-            }
+        let tells = !it.queue.keeps_newest && 2 * (it.taken - it.told) >= it.queue.samples as u64;
+        if !(tells || mailbox.is_paused()) {
+            return mailbox.pop();
+        }
+        let message = self.take_message(id);
+        if tells {
+            self.tell_taken(id);
+        }
+        message
+    }
+
+    #[cold]
+    fn tell_taken(&mut self, id: ConnectionId) {
+        let Some(taken) = self.subscribed(id).map(|it| it.taken) else { return };
+        if self.notify(id, Kind::Taken, taken, "")
+            && let Some(it) = self.subscribed(id)
+        {
+            it.told = taken;
         }
     }
 
+    fn subscribed(&mut self, id: ConnectionId) -> Option<&mut Subscribed> {
+        self.mailboxes.get_mut(&id)?.subscribed.as_deref_mut()
+    }
+
     pub(super) fn handle_dropped(&mut self, id: ConnectionId, total: u64) {
-        if let Some(it) = self.mailboxes.get_mut(&id).and_then(|it| it.subscribed.as_mut()) {
+        if let Some(it) = self.subscribed(id) {
             it.dropped_there = total;
         }
     }

@@ -264,11 +264,7 @@ impl<N: Network> Transport for StreamTransport<N> {
         message: MessageRef<'_>,
         token: Option<Token>,
     ) -> Result<(), SendError> {
-        if token.is_none()
-            && message.metadata.is_empty()
-            && !message.is_urgent
-            && self.send_plain(connection, message.tag, message.payload)
-        {
+        if token.is_none() && self.send_plain(connection, message) {
             return Ok(());
         }
         self.send_with(connection, move |connection, context, channel| match channel {
@@ -285,11 +281,9 @@ impl<N: Network> Transport for StreamTransport<N> {
         token: Option<Token>,
     ) -> Result<(), SendError> {
         if token.is_none()
-            && message.metadata().is_empty()
-            && !message.is_urgent()
             && message.descriptors().is_empty()
             && message.payload().len() < ZERO_COPY_BYTES
-            && self.send_plain(connection, message.tag(), message.payload())
+            && self.send_plain(connection, message.borrowed())
         {
             return Ok(());
         }

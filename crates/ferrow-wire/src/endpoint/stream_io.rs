@@ -3,7 +3,7 @@
 use std::io;
 use std::ops::Range;
 
-use ferrow_core::{ConnectionId, EndReason, Error, SendError};
+use ferrow_core::{ConnectionId, EndReason, Error, MessageRef, SendError};
 
 use super::StreamTransport;
 use super::connection::{Connection, Phase};
@@ -20,19 +20,20 @@ const LARGE_READ_BYTES: usize = 32 << 10;
 const TURN_BYTES: usize = 512 << 10;
 
 impl<N: Network> StreamTransport<N> {
-    /// Takes a send with only a tag and a payload, if there is nothing special about it. Otherwise
-    /// it returns false, and has done nothing.
+    /// Takes a send, if there is nothing special about it. Otherwise it returns false, and has done
+    /// nothing.
     #[inline(always)]
-    pub(super) fn send_plain(&mut self, id: ConnectionId, tag: u64, payload: &[u8]) -> bool {
+    pub(super) fn send_plain(&mut self, id: ConnectionId, message: MessageRef<'_>) -> bool {
         let Some(connection) = self.connections.get_mut(id) else { return false };
         let link = &mut connection.link;
-        let is_taken = link.has_room_for(payload.len())
+        let is_taken = link.would_take(message)
             && match connection.channel {
-                Some(stream) if link.sends_at_once(payload.len()) => {
+                Some(_) if !message.metadata.is_empty() => false,
+                Some(stream) if link.sends_at_once(message.payload.len()) => {
                     let Some(channel) = self.network.channel(stream) else { return false };
-                    link.send_whole(channel, tag, payload)
+                    link.send_whole(channel, message.tag, message.payload)
                 }
-                _ => link.queue_plain(tag, payload),
+                _ => link.queue_plain(message),
             };
         if is_taken
             && !(connection.dirty && connection.busy && link.queue_end() < connection.write_at)

@@ -111,17 +111,19 @@ impl Inbox {
         Ok(())
     }
 
-    /// The tag and the aligned payload of a whole send with nothing else, and what follows it.
+    /// The tag, the metadata and the aligned payload of a whole send without descriptors, and what
+    /// follows it.
     #[inline]
-    fn split_plain<'a>(&self, input: &'a [u8]) -> Option<(u64, &'a [u8], &'a [u8])> {
+    fn split_plain<'a>(&self, input: &'a [u8]) -> Option<(u64, [&'a [u8]; 3])> {
         let (header, body) = input.split_first_chunk()?;
         let header = MessageHeader::decode_plain(*header, self.max_payload_bytes)?;
         let (payload, rest) =
-            body.get(header.padding_bytes()..)?.split_at_checked(header.payload_bytes())?;
-        is_aligned(payload, payload.len()).then_some((header.tag(), payload, rest))
+            body.get(header.payload_offset()..)?.split_at_checked(header.payload_bytes())?;
+        let metadata = &body[..header.metadata_bytes()];
+        is_aligned(payload, payload.len()).then_some((header.tag(), [metadata, payload, rest]))
     }
 
-    /// Delivers the whole sends with only a payload that `input` starts with, and returns the rest.
+    /// Delivers the whole sends without descriptors that `input` starts with, and returns the rest.
     /// Most messages are such, and a loop that knows no others has less to check.
     #[inline]
     fn take_plain<'a>(
@@ -131,8 +133,13 @@ impl Inbox {
         mut input: &'a [u8],
     ) -> &'a [u8] {
         let (connection, before) = (self.connection, events.len());
-        while let Some((tag, payload, rest)) = self.split_plain(input) {
-            push_plain(events, connection, tag, view(read, payload));
+        while let Some((tag, [metadata, payload, rest])) = self.split_plain(input) {
+            let message = || Message::new(view(read, payload)).with_tag(tag);
+            if metadata.is_empty() {
+                push_message(events, connection, message);
+            } else {
+                push_message(events, connection, || message().with_metadata(view(read, metadata)));
+            }
             input = rest;
         }
         self.delivered += (events.len() - before) as u64;
@@ -313,14 +320,12 @@ impl Inbox {
 /// Builds the event where it will lie. `push` would build it on the stack and copy it in wider
 /// pieces than it was written in, which stalls the processor.
 #[inline(always)]
-pub(super) fn push_plain(
+pub(super) fn push_message(
     events: &mut Vec<Event>,
     connection: ConnectionId,
-    tag: u64,
-    payload: Bytes,
+    message: impl FnOnce() -> Message,
 ) {
-    let event = || Event::Message { connection, message: Message::new(payload).with_tag(tag) };
-    events.extend(std::iter::once_with(event));
+    events.extend(std::iter::once_with(|| Event::Message { connection, message: message() }));
 }
 
 /// As `slice_ref`, which would move an empty `part` to an address that is not aligned.

@@ -225,18 +225,20 @@ impl Link {
         Ok(())
     }
 
-    /// Whether a send of `bytes` and nothing else would simply be taken.
+    /// Whether `message` would simply be put at the end of the queue.
     #[inline]
-    pub(crate) fn has_room_for(&self, bytes: usize) -> bool {
-        bytes <= self.peers.max_payload_bytes
+    pub(crate) fn would_take(&self, message: MessageRef<'_>) -> bool {
+        message.payload.len() <= self.peers.max_payload_bytes
+            && message.metadata.len() <= Message::MAX_METADATA_BYTES
+            && !message.is_urgent
             && !self.closing
             && !self.outbox.is_full(self.send_queue_bytes)
     }
 
     /// Queues such a send, unless that takes a new buffer. Most sends are such.
     #[inline(always)]
-    pub(crate) fn queue_plain(&mut self, tag: u64, payload: &[u8]) -> bool {
-        self.outbox.push_plain(tag, payload)
+    pub(crate) fn queue_plain(&mut self, message: MessageRef<'_>) -> bool {
+        self.outbox.push_plain(message)
     }
 
     /// Queues `message` without copying a large payload.

@@ -71,11 +71,9 @@ impl Outbox {
     }
 
     #[inline(always)]
-    pub(super) fn push_plain(&mut self, tag: u64, payload: &[u8]) -> bool {
-        let message = MessageRef::new(payload).with_tag(tag);
-        let fits = self
-            .bytes
-            .copy_plain(Head::new(MessageKind::Send, message, 0, self.bytes.end()), payload);
+    pub(super) fn push_plain(&mut self, message: MessageRef<'_>) -> bool {
+        let head = Head::new(MessageKind::Send, message, 0, self.bytes.end());
+        let fits = self.bytes.copy_plain(head, message.payload);
         if fits {
             self.finish_message(None);
         }

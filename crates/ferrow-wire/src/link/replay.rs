@@ -44,7 +44,7 @@ impl ReplayBuffer {
         }
     }
 
-    /// Appends a message without metadata, if the present buffer has room for it.
+    /// Appends a message, if the present buffer has room for it.
     #[inline(always)]
     pub(super) fn copy_plain(&mut self, head: Head<'_>, payload: &[u8]) -> bool {
         let (buffer, bytes) = (&mut self.tail.buffer, head.bytes() + payload.len());
@@ -55,6 +55,10 @@ impl ReplayBuffer {
         let start = buffer.len();
         buffer.resize(start + head.bytes(), 0);
         buffer[start..][..MESSAGE_HEADER_BYTES].copy_from_slice(&head.header());
+        if !head.metadata.is_empty() {
+            buffer[start + MESSAGE_HEADER_BYTES..][..head.metadata.len()]
+                .copy_from_slice(head.metadata);
+        }
         append(buffer, payload);
         self.end += bytes as u64;
         true

@@ -9,7 +9,7 @@ use ferrow_core::{Event, Message};
 use super::landing::Landing;
 use super::{ABORT, COPY, END, HEARTBEAT, PACKET_BYTES};
 use crate::frame::{Abort, LinkError, MAX_COPY_BYTES, MESSAGE_HEADER_BYTES};
-use crate::link::inbox::push_plain;
+use crate::link::inbox::push_message;
 use crate::link::{Context, Link, Stream};
 use crate::network::{Packet, PacketChannel};
 
@@ -53,7 +53,7 @@ impl Link {
     #[inline(always)]
     fn deliver_whole(&mut self, events: &mut Vec<Event>, tag: u64, payload: Bytes) {
         let bytes = (MESSAGE_HEADER_BYTES + payload.len()) as u64;
-        push_plain(events, self.connection, tag, payload);
+        push_message(events, self.connection, || Message::new(payload).with_tag(tag));
         self.inbox.delivered += 1;
         self.received += bytes;
         self.bytes_received += bytes;

@@ -29,7 +29,7 @@ impl Link {
         self.pace.in_burst |= self.pace.is_remote;
     }
 
-    /// Sends a message that [has room](Self::has_room_for) as one packet, if nothing is in its way.
+    /// Sends a message that it [would take](Self::would_take) as one packet, if nothing is in its way.
     #[inline(always)]
     pub(crate) fn send_whole(
         &mut self,
