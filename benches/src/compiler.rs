@@ -32,7 +32,7 @@ pub(crate) fn compile(sources: &[(&str, &str)], library: Option<Library>) -> Res
             what: header.into(),
             install: format!("apt install {package}"),
         })?;
-        compile.arg(flag);
+        compile.args([flag, "-lm"]);
     }
     Child::program(&mut compile, INSTALL_COMPILER)?.finish()?;
     Ok(folder)
